@@ -1,0 +1,20 @@
+"""Tag and caption radiology images at scale, on Ray."""
+
+from importlib import import_module
+from typing import Any
+
+from raycap.errors import InputError, RaycapError
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "RaycapError", "predict", "run", "sweep"]
+
+_COMMANDS = {"run": "raycap.job.run", "sweep": "raycap.job.sweep", "predict": "raycap.job.predict"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that the method packages import on a host with no Ray or storage.
+    if name in _COMMANDS:
+        return getattr(import_module(_COMMANDS[name]), name)
+    if name == "concepts":
+        return import_module("raycap.concepts")
+    raise AttributeError(f"module 'raycap' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from raycap.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""InstructBLIP: loading, assembling, fine-tuning and captioning."""

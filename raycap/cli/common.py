@@ -1,0 +1,69 @@
+"""Options, output and exit statuses that the commands share."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from raycap.errors import InputError, RaycapError
+
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file.")]
+Data = Annotated[str | None, typer.Option(help="The corpus: a folder or an fsspec address.")]
+Out = Annotated[str | None, typer.Option(help="The run folder. By default, runs/ and the job file's name.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="PATH=VALUE", help="Change a setting, as in captions.beams=5."),
+]
+Address = Annotated[
+    str | None, typer.Option(help="Join the Ray cluster at HOST:PORT, or `auto` on one of its nodes.")
+]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Show the steps, what is stored and what fits, and stop.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@contextmanager
+def reported(as_json: bool) -> Iterator[None]:
+    """Exit with status 2 for bad input and 1 for other failures, with a message and no traceback."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        _fail("Interrupted. Run the same command again to resume.", 1, as_json)
+    except RaycapError as error:
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        _fail(message, 2 if isinstance(error, InputError) else 1, as_json)
+
+
+def _fail(message: str, status: int, as_json: bool) -> None:
+    print(f"Error: {message}", file=sys.stderr)
+    if as_json:
+        print_json({"error": message})
+    raise typer.Exit(status)
+
+
+def print_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 160).print(
+        table
+    )
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.4f}" if isinstance(value, float) else "-" if value is None else str(value)

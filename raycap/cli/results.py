@@ -1,0 +1,77 @@
+"""Prints what a run, a dry run or a sweep gave."""
+
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from raycap.cli.common import print_json, print_table, reported
+
+
+def run_and_show(
+    command: Callable[..., dict[str, Any]],
+    job: object,
+    assignments: list[str] | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    from raycap.job.files import parse_assignments
+
+    with reported(as_json):
+        outcome = command(job, overrides=parse_assignments(assignments or ()), **options)
+    show(outcome, as_json)
+
+
+def show(outcome: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(outcome)
+    elif "runnable" in outcome:
+        _show_plan(outcome)
+    else:
+        if "sweep" in outcome:
+            _show_sweep(outcome["sweep"])
+        if "metrics" in outcome:
+            _show_metrics(outcome["metrics"]["steps"])
+        for task, path in outcome["submissions"].items():
+            print(f"{task.capitalize()}: {path}")
+        if outcome["rejects"]:
+            print(f"Unreadable images: {outcome['rejects']:,}, listed in {outcome['out']}/rejects.csv")
+        print(f"Results are in {outcome['out']}")
+    if not outcome.get("runnable", True):
+        raise typer.Exit(2)
+
+
+def _show_plan(plan: dict[str, Any]) -> None:
+    columns = ("name", "use", "stored", "fits", "on")
+    print_table(("step", *columns[1:]), ([step[column] for column in columns] for step in plan["steps"]))
+    for step in plan["steps"]:
+        if step["problem"]:
+            print(f"{step['name']}: {step['problem']}")
+    if search := plan.get("sweep"):
+        print(
+            f"Sweep: {search['trials']:,} trials ({search['search']}) for {search['maximize']} on {search['split']}."
+        )
+    print(f"The cluster has {plan['cluster']}. The job {'can' if plan['runnable'] else 'cannot'} run.")
+
+
+def _show_metrics(steps: dict[str, dict[str, dict[str, float | None]]]) -> None:
+    splits = list(dict.fromkeys(split for scores in steps.values() for split in scores))
+    rows = [
+        [step, metric, *(scores.get(split, {}).get(metric) for split in splits)]
+        for step, scores in steps.items()
+        for metric in dict.fromkeys(name for values in scores.values() for name in values)
+    ]
+    if rows:
+        print_table(("step", "metric", *splits), rows)
+
+
+def _show_sweep(search: dict[str, Any]) -> None:
+    best = search["best"]
+    rows = ([*(_value(value) for value in each["values"].values()), each["score"]] for each in best)
+    print_table((*best[0]["values"], f"{search['maximize']} on {search['split']}"), rows)
+    print(f"Trials: {', '.join(f'{count:,} {status}' for status, count in search['statuses'].items())}")
+    print(f"All results: {search['results']}\nThe winning job: {search['job']}")
+
+
+def _value(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,20 @@
+"""`raycap sweep`."""
+
+import raycap
+from raycap.cli.common import Address, Data, DryRun, JobFile, Json, Out, Set
+from raycap.cli.results import run_and_show
+
+
+def sweep(
+    job: JobFile,
+    data: Data = None,
+    out: Out = None,
+    assignments: Set = None,
+    address: Address = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Search the job's `sweep` block with Ray Tune, and run the winner."""
+    run_and_show(
+        raycap.sweep, job, assignments, as_json, data=data, out=out, address=address, dry_run=dry_run
+    )

@@ -1,0 +1,42 @@
+"""Between lists of CUIs and image-by-concept matrices."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Gold(NamedTuple):
+    present: np.ndarray
+    """(images, concepts) bool."""
+    sizes: np.ndarray
+    """Each image's number of gold concepts, including those that have no column."""
+
+
+def vocabulary_of(labels: Iterable[Iterable[str]], min_count: int = 1) -> list[str]:
+    counts = Counter(cui for cuis in labels for cui in cuis)
+    return sorted(cui for cui, count in counts.items() if count >= min_count)
+
+
+def indices_of(labels: Iterable[Iterable[str]], vocabulary: Sequence[str]) -> list[list[int]]:
+    column = {cui: index for index, cui in enumerate(vocabulary)}
+    return [[column[cui] for cui in cuis if cui in column] for cuis in labels]
+
+
+def gold_of(labels: Sequence[Sequence[str]], vocabulary: Sequence[str]) -> Gold:
+    present = np.zeros((len(labels), len(vocabulary)), dtype=bool)
+    for row, columns in enumerate(indices_of(labels, vocabulary)):
+        present[row, columns] = True
+    return Gold(present, np.array([len(cuis) for cuis in labels], dtype=np.int64))
+
+
+def concept_lists(chosen: np.ndarray, scores: np.ndarray, vocabulary: Sequence[str]) -> list[list[str]]:
+    """Each image's chosen concepts, highest score first."""
+    lists = []
+    for row, row_scores in zip(chosen, scores, strict=True):
+        columns = np.flatnonzero(row)
+        lists.append(
+            [vocabulary[column] for column in columns[np.argsort(-row_scores[columns], kind="stable")]]
+        )
+    return lists

@@ -1,0 +1,1 @@
+"""Corpora: their layout, tables and images, and the submissions made for them."""

@@ -1,0 +1,74 @@
+"""A corpus in memory: IDs, labels and where the images are. Never the images themselves."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raycap.corpus import images
+from raycap.corpus.tables import Task
+from raycap.errors import InputError
+
+
+class ImageFile(NamedTuple):
+    path: str
+    size: int
+    stamp: str
+    """Changes whenever the content may have."""
+
+
+def natural(key: str) -> tuple[list[str | int], str]:
+    """Sorts image_2 before image_10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", key))], key
+
+
+@dataclass
+class Split:
+    ids: list[str]
+    """In natural order, whether or not their files exist."""
+    files: dict[str, ImageFile]
+    concepts: dict[str, list[str]] | None = None
+    manual: dict[str, list[str]] | None = None
+    captions: dict[str, str] | None = None
+    unlisted: list[str] = field(default_factory=list)
+    """Images in the split's folder that none of its tables names. They are not used."""
+
+    def labels(self, task: Task) -> dict[str, Any] | None:
+        return self.concepts if task == "concepts" else self.captions
+
+    def submission_order(self, task: Task) -> list[str]:
+        """The ground truth's order where there is one."""
+        return list(self.labels(task) or self.concepts or self.captions or self.ids)
+
+
+@dataclass
+class Corpus:
+    address: str
+    fs: Any
+    splits: dict[str, Split]
+    names: dict[str, str] = field(default_factory=dict)
+
+    def labels(self, split: str, task: Task) -> dict[str, Any]:
+        labels = self.splits[split].labels(task) if split in self.splits else None
+        if not labels:
+            raise InputError(f"{self.address} has no {task} for the split '{split}' ({split}_{task}.csv).")
+        return labels
+
+
+def load_image(fs: Any, file: ImageFile | None, size: int, fit: images.Fit = "stretch") -> np.ndarray:
+    """Raises `Unreadable` for a fault of the file. A fault of the storage is left to fail the step."""
+    if file is None:
+        raise images.Unreadable("no image file")
+    if file.size > images.MAX_BYTES:
+        raise images.Unreadable(f"more than {images.MAX_BYTES:,} bytes")
+    return images.decode(content_of(fs, file), size, fit)
+
+
+def content_of(fs: Any, file: ImageFile) -> bytes:
+    try:
+        return bytes(fs.cat_file(file.path))
+    except FileNotFoundError:
+        raise images.Unreadable("no image file") from None
+    except PermissionError:
+        raise images.Unreadable("no permission to read the file") from None

@@ -1,0 +1,94 @@
+"""Finds the splits, tables and images of a corpus in the ROCOv2 layout."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from raycap.corpus.corpus import Corpus, ImageFile, Split, natural
+from raycap.corpus.tables import IMAGE_ENDINGS, image_id, read_captions, read_concepts, read_names
+from raycap.errors import InputError, sample
+from raycap.files import Place, address, locate
+
+T = TypeVar("T")
+
+SPLITS = ("train", "valid", "test")
+NEW = "new"
+_STAMPS = ("size", "mtime", "created", "ETag", "LastModified", "etag", "md5Hash", "updated")
+
+
+def open_corpus(place: Place) -> Corpus:
+    fs, root = _folder(place)
+    location = address(place)
+    entries = {name.lower(): name for path in fs.ls(root, detail=False) if (name := _last(path))}
+
+    def table(stem: str, read: Callable[[Place], T]) -> T | None:
+        found = [
+            entries[name] for name in (f"{stem}.csv", f"{stem}.csv.gz", f"{stem}.tsv") if name in entries
+        ]
+        if len(found) > 1:
+            raise InputError(f"{location} holds both {found[0]} and {found[1]}. Keep one.")
+        return read(f"{location}/{found[0]}") if found else None
+
+    splits = {}
+    for name in SPLITS:
+        concepts, captions = (
+            table(f"{name}_concepts", read_concepts),
+            table(f"{name}_captions", read_captions),
+        )
+        folder = entries.get(name) or entries.get(f"{name}_images")
+        files = _images(fs, f"{root}/{folder}") if folder else {}
+        listed = {*(concepts or ()), *(captions or ())} or set(files)
+        if listed:
+            splits[name] = Split(
+                ids=sorted(listed, key=natural),
+                files={key: file for key, file in files.items() if key in listed},
+                concepts=concepts or None,
+                manual=table(f"{name}_concepts_manual", read_concepts) or None,
+                captions=captions or None,
+                unlisted=sorted(files.keys() - listed, key=natural),
+            )
+    if not splits:
+        raise InputError(
+            f"{location} is not a corpus. Expected the image folders train, valid and test, beside tables "
+            f"such as train_captions.csv and train_concepts.csv. It holds: {sample(entries.values()) or 'nothing'}."
+        )
+    return Corpus(location, fs, splits, table("cui_mapping", read_names) or {})
+
+
+def open_images(place: Place) -> Corpus:
+    """A folder of unlabelled images, as a corpus with the one split `new`."""
+    fs, root = _folder(place)
+    files = _images(fs, root)
+    if not files:
+        raise InputError(f"{place} holds no images ({', '.join(IMAGE_ENDINGS)}).")
+    return Corpus(address(place), fs, {NEW: Split(sorted(files, key=natural), files)})
+
+
+def list_files(fs: Any, folder: str) -> Iterable[ImageFile]:
+    """Every file below a folder, apart from hidden ones and what macOS adds to archives."""
+    for path, info in sorted(fs.find(folder, detail=True).items()):
+        if not any(part.startswith(".") or part == "__MACOSX" for part in path[len(folder) :].split("/")):
+            yield ImageFile(path, info["size"], repr([info.get(key) for key in _STAMPS]))
+
+
+def _folder(place: Place) -> tuple[Any, str]:
+    fs, root = locate(place)
+    if not fs.isdir(root):
+        raise InputError(f"{place} is not a folder." if fs.exists(root) else f"{place} does not exist.")
+    return fs, root
+
+
+def _last(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
+
+
+def _images(fs: Any, folder: str) -> dict[str, ImageFile]:
+    files: dict[str, ImageFile] = {}
+    for file in list_files(fs, folder):
+        if file.path.lower().endswith(IMAGE_ENDINGS):
+            key = image_id(_last(file.path))
+            if not key.isprintable():
+                raise InputError(f"The name of {file.path!r} cannot be an ID. Rename the file.")
+            if key in files:
+                raise InputError(f"Two images have the ID {key}: {files[key].path} and {file.path}.")
+            files[key] = file
+    return files

@@ -1,0 +1,50 @@
+"""Submission files under the rules of the challenge's 2026 checker, and rejects.csv."""
+
+import csv
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from io import BytesIO, StringIO
+
+from raycap.corpus.tables import Task
+
+MAX_CONCEPTS = 100
+# An empty caption crashes the challenge's evaluator, so an image with none gets this one.
+FALLBACK_CAPTION = "Radiology image."
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def concepts_of(predicted: Sequence[str] | None) -> list[str]:
+    """What is submitted and scored. Predictions come best first, and None is a rejected image's."""
+    return list(dict.fromkeys(predicted or ()))[:MAX_CONCEPTS]
+
+
+def caption_of(candidates: Sequence[str] | None) -> str:
+    """The best candidate on one line, with a space before what a spreadsheet would take for a formula."""
+    caption = " ".join(candidates[0].split()) if candidates else ""
+    return f" {caption}" if caption.startswith(_FORMULA_STARTS) else caption or FALLBACK_CAPTION
+
+
+def submission(task: Task, order: Sequence[str], predictions: Mapping[str, Sequence[str]]) -> bytes:
+    if task == "concepts":
+        return _csv(("ID", "CUIs"), ((key, ";".join(concepts_of(predictions.get(key)))) for key in order))
+    return _csv(("ID", "Caption"), ((key, caption_of(predictions.get(key))) for key in order))
+
+
+def zipped(content: bytes) -> bytes:
+    archive = BytesIO()
+    with zipfile.ZipFile(archive, "w") as opened:
+        member = zipfile.ZipInfo("submission.csv")
+        member.external_attr = 0o644 << 16
+        opened.writestr(member, content, zipfile.ZIP_DEFLATED)
+    return archive.getvalue()
+
+
+def rejects_table(rejects: Iterable[tuple[str, str]]) -> bytes:
+    rows = ((f"'{key}" if key.startswith(_FORMULA_STARTS) else key, reason) for key, reason in rejects)
+    return _csv(("ID", "reason"), rows)
+
+
+def _csv(header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:
+    text = StringIO()
+    csv.writer(text, lineterminator="\n").writerows([header, *rows])
+    return text.getvalue().encode()

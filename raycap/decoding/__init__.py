@@ -1,0 +1,1 @@
+"""Batched beam search and sampling over any decoder that can step."""

@@ -1,0 +1,73 @@
+"""Greedy decoding and sampling: each sequence goes its own way."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raycap.decoding.rules import apply_rules
+from raycap.decoding.settings import Decoding
+from raycap.decoding.stepper import Hypothesis, Stepper, survivors
+
+
+def roll_out(decoder: Stepper, settings: Decoding, keys: Sequence[int]) -> list[list[Hypothesis]]:
+    """`settings.candidates` sequences for each row, in the order drawn.
+
+    A row's draws depend on its key and the seed alone, so they do not change with the batch.
+    """
+    width, limit, device = settings.candidates, settings.max_tokens, decoder.device
+    count = decoder.begin(width, limit)
+    draws = np.stack([np.random.default_rng([settings.seed, key]).random((width, limit)) for key in keys])
+    uniform = torch.tensor(draws, dtype=torch.float32, device=device)
+    rows = torch.arange(count, device=device)
+    history = torch.full((count, width, 1), decoder.start, device=device)
+    ended = torch.zeros((count, width), dtype=torch.bool, device=device)
+    written = torch.full((count, width, limit), -1, device=device)
+    totals = torch.zeros((count, width), device=device)
+
+    for step in range(limit):
+        logits = decoder.step(history[..., -1]).float()
+        apply_rules(logits, history, settings, decoder.end)
+        if settings.sample:
+            logits = _truncate(logits / settings.temperature, settings)
+            tokens = _draw(logits, uniform[rows, :, step])
+        else:
+            tokens = logits.argmax(-1)
+        totals[rows] += logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0].masked_fill(ended, 0)
+        written[rows, :, step] = tokens.masked_fill(ended, -1)
+        history = torch.cat([history, tokens[..., None]], -1)
+        ended = ended | (tokens == decoder.end)
+        alive = ~ended.all(1)
+        if not alive.all():
+            kept = survivors(alive)
+            if not len(kept):
+                break
+            decoder.keep(kept)
+            rows, history, ended = rows[kept], history[kept], ended[kept]
+
+    scores = totals / (written >= 0).sum(-1) ** settings.length_penalty
+    return [
+        [
+            Hypothesis([token for token in tokens if token >= 0], score)
+            for tokens, score in zip(*row, strict=True)
+        ]
+        for row in zip(written.tolist(), scores.tolist(), strict=True)
+    ]
+
+
+def _truncate(logits: Tensor, settings: Decoding) -> Tensor:
+    if 0 < settings.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(settings.top_k).values[..., -1:], -torch.inf)
+    if settings.top_p < 1:
+        shares, order = logits.softmax(-1).sort(-1, descending=True)
+        beyond = shares.cumsum(-1) - shares >= settings.top_p
+        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+    return logits
+
+
+def _draw(logits: Tensor, uniform: Tensor) -> Tensor:
+    cumulative = logits.softmax(-1).cumsum(-1)
+    # A point in (0, total] never lands on a token whose probability is zero.
+    point = (1 - uniform[..., None]).clamp(min=1e-12) * cumulative[..., -1:]
+    return torch.searchsorted(cumulative, point)[..., 0].clamp(max=logits.shape[-1] - 1)

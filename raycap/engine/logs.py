@@ -1,0 +1,36 @@
+"""Keeps what Ray and its workers print off the user's terminal."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import TextIO
+
+
+class _Diverted(io.TextIOBase):
+    """Libraries keep the stream that they first see, so this one outlives the log file."""
+
+    def __init__(self, target: TextIO) -> None:
+        self.target = target
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return "utf-8"
+
+    def write(self, text: str) -> int:
+        return self.target.write(text)
+
+    def fileno(self) -> int:
+        return self.target.fileno()
+
+
+@contextmanager
+def diverted(log: Path) -> Iterator[None]:
+    with log.open("a", encoding="utf-8", errors="replace", buffering=1) as file:
+        stream = _Diverted(file)
+        try:
+            with redirect_stdout(stream), redirect_stderr(stream):
+                yield
+        finally:
+            stream.target = sys.stderr

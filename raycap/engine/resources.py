@@ -1,0 +1,106 @@
+"""What a step asks for, and whether a cluster can give it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from pydantic import Field, field_validator
+
+from raycap.errors import InputError
+from raycap.settings import Settings
+
+DeviceName = Literal["auto", "cpu", "cuda"]
+Work = Literal["tasks", "inference", "training"]
+
+# Each CPU actor holds a copy of its model, so a large node gets a few actors with several cores each.
+CPU_ACTORS_PER_NODE = 4
+
+
+class Resources(Settings):
+    """Whatever is left out is chosen to fill the cluster."""
+
+    workers: int | None = Field(None, ge=1)
+    cpus: float | None = Field(None, gt=0)
+    gpus: float | None = Field(None, ge=0, le=1)
+
+    @field_validator("cpus")
+    @classmethod
+    def _whole_above_one(cls, cpus: float | None) -> float | None:
+        if cpus is not None and cpus > 1 and cpus % 1:
+            raise ValueError("above 1, give a whole number of CPUs")
+        return cpus
+
+
+class Machine(NamedTuple):
+    cpus: float
+    gpus: float
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    cpus: float
+    gpus: float
+
+    @property
+    def threads(self) -> int:
+        return max(1, int(self.cpus))
+
+    def __str__(self) -> str:
+        return f"{self.workers} x {self.cpus:g} CPU" + (f" + {self.gpus:g} GPU" if self.gpus else "")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    machines: tuple[Machine, ...]
+
+    def __str__(self) -> str:
+        cpus, gpus = (sum(amounts) for amounts in zip(*self.machines, strict=True))
+        return f"{cpus:g} CPUs and {gpus:g} GPUs on {len(self.machines)} node{'s' * (len(self.machines) > 1)}"
+
+    def place(
+        self, work: Work, asked: Resources, device: DeviceName = "auto", most: int | None = None
+    ) -> Placement:
+        """Settle what was left open, with at most `most` workers. Refuses what can never be scheduled."""
+        has_gpus = any(machine.gpus for machine in self.machines)
+        on_gpu = work != "tasks" and device != "cpu" and asked.gpus != 0
+        gpus = (asked.gpus or 1.0) if on_gpu and (has_gpus or device == "cuda" or asked.gpus) else 0.0
+        workers = asked.workers or (1 if work == "training" and not gpus else None)
+        cpus = asked.cpus or (1.0 if gpus or work == "tasks" else self._cpu_share(workers))
+        room = sum(_room(machine, cpus, gpus) for machine in self.machines)
+        placement = Placement(workers or max(1, min(room, most or room)), cpus, gpus)
+        if placement.workers > room:
+            raise InputError(f"needs {placement}, and the cluster has {self}")
+        if work == "training" and placement.workers > 1 and 0 < gpus < 1:
+            raise InputError("training workers cannot share a GPU")
+        return placement
+
+    def holds(self, placements: Sequence[Placement]) -> bool:
+        """Whether all of these can run at once."""
+        free = list(self.machines)
+        for placement in sorted(placements, key=lambda each: (each.gpus, each.cpus), reverse=True):
+            left = placement.workers
+            for index, machine in enumerate(free):
+                taken = min(left, _room(machine, placement.cpus, placement.gpus))
+                free[index] = Machine(
+                    machine.cpus - taken * placement.cpus, machine.gpus - taken * placement.gpus
+                )
+                left -= taken
+            if left:
+                return False
+        return True
+
+    def _cpu_share(self, workers: int | None) -> float:
+        sizes = [machine.cpus for machine in self.machines if machine.cpus] or [1]
+        per_node = math.ceil(workers / len(sizes)) if workers else CPU_ACTORS_PER_NODE
+        return max(1.0, min(sizes) // per_node)
+
+
+def _room(machine: Machine, cpus: float, gpus: float) -> int:
+    by_cpu = int(machine.cpus / cpus + 1e-6)
+    if not gpus:
+        return by_cpu
+    # A share never spans two GPUs.
+    whole, part = divmod(machine.gpus + 1e-6, 1)
+    return min(by_cpu, int(whole) * int(1 / gpus + 1e-6) + int(part / gpus))

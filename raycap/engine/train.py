@@ -1,0 +1,135 @@
+"""Runs a function on a Ray Train worker group, and relays its progress."""
+
+import os
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from threading import Thread
+from typing import Any
+from uuid import uuid4
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchConfig, TorchTrainer
+
+from raycap.engine.failures import explain
+from raycap.engine.resources import Placement
+from raycap.errors import RaycapError
+
+Post = Callable[[Any], None]
+
+_POLL_SECONDS = 0.5
+_STOP_SECONDS = 60
+
+
+class _Mailbox:
+    """Holds the workers' latest news, and the driver's wish that they stop."""
+
+    def __init__(self) -> None:
+        self.news: Any = None
+        self.stopped = False
+
+    def post(self, news: Any) -> bool:
+        self.news = news
+        return self.stopped
+
+    def latest(self) -> Any:
+        return self.news
+
+    def stop(self) -> None:
+        self.stopped = True
+
+
+def train_on_workers(
+    work: Callable[[Post], None],
+    placement: Placement,
+    scratch: str,
+    restarts: int,
+    watch: Callable[[Any], None],
+) -> None:
+    """Run `work` on every worker, inside one torch process group.
+
+    `watch` is called here, twice a second, with what the first worker last posted, or None. If it
+    raises, the workers stop and free their resources. After a crash `work` starts again, up to
+    `restarts` times, and must pick up from its own checkpoint. `scratch` is shared storage for Ray.
+    """
+    mailbox = ray.remote(num_cpus=0)(_Mailbox).remote()
+    shared = ray.put(work)
+    for attempts_left in range(restarts, -1, -1):
+        fitting = _fit_in_background(_trainer(shared, mailbox, placement, scratch))
+        try:
+            while not wait([fitting], _POLL_SECONDS).done:
+                watch(ray.get(mailbox.latest.remote()))
+        except BaseException:
+            if ray.is_initialized():
+                mailbox.stop.remote()
+                wait([fitting], _STOP_SECONDS)
+            raise
+        error = fitting.exception()
+        if error is None:
+            return
+        traceback.print_exception(error)
+        failure = explain(error, "Training")
+        if failure.__class__ is not RaycapError or not attempts_left:
+            raise failure from error
+
+
+def _trainer(work: Any, mailbox: Any, placement: Placement, scratch: str) -> Any:
+    from fsspec.core import url_to_fs
+    from pyarrow.fs import FSSpecHandler, PyFileSystem
+
+    fs, path = url_to_fs(scratch)
+    return TorchTrainer(
+        _worker,
+        train_loop_config={"work": work, "mailbox": mailbox},
+        torch_config=TorchConfig(backend="nccl" if placement.gpus else "gloo"),
+        scaling_config=ScalingConfig(
+            num_workers=placement.workers,
+            use_gpu=bool(placement.gpus),
+            resources_per_worker={"CPU": placement.cpus, "GPU": placement.gpus},
+        ),
+        run_config=RunConfig(
+            name=uuid4().hex,
+            storage_path=path,
+            storage_filesystem=PyFileSystem(FSSpecHandler(fs)),
+            failure_config=FailureConfig(max_failures=0),
+            # DeepSpeed would otherwise take any GPU that it sees, whatever the job's device.
+            worker_runtime_env={"env_vars": {"DS_ACCELERATOR": "cuda" if placement.gpus else "cpu"}},
+        ),
+    )
+
+
+def _fit_in_background(trainer: Any) -> "Future[None]":
+    fitting: Future[None] = Future()
+
+    def fit() -> None:
+        try:
+            trainer.fit()
+            fitting.set_result(None)
+        except BaseException as error:
+            fitting.set_exception(error)
+
+    Thread(target=fit, daemon=True).start()
+    return fitting
+
+
+def _worker(config: dict[str, Any]) -> None:
+    import torch
+
+    if os.environ["DS_ACCELERATOR"] == "cuda":
+        # DeepSpeed takes LOCAL_RANK for the GPU's index, which it is not when jobs share a node.
+        device = ray.train.torch.get_device()
+        torch.cuda.set_device(device)
+        os.environ["LOCAL_RANK"] = str(device.index)
+    leads = ray.train.get_context().get_world_rank() == 0
+    posted = 0.0
+
+    def post(news: Any) -> None:
+        nonlocal posted
+        if leads and time.monotonic() - posted >= _POLL_SECONDS:
+            posted = time.monotonic()
+            if ray.get(config["mailbox"].post.remote(news)):
+                raise InterruptedError("The driver stopped this training.")
+
+    ray.get(config["work"])(post)

@@ -1,0 +1,129 @@
+"""Reads and writes job files, and applies `--set`."""
+
+import re
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raycap.errors import InputError, suggest
+from raycap.files import Place, locate, reading
+from raycap.job.schema import Job
+
+MAX_BYTES = 2**20
+MAX_VALUES = 100_000
+MAX_DEPTH = 20
+
+_PACKAGE = Path(__file__).parent.parent
+# A checkout keeps its jobs beside the package, and a wheel inside it.
+BUNDLED = _PACKAGE / "jobs" if (_PACKAGE / "jobs").is_dir() else _PACKAGE.parent / "jobs"
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-3 for text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]*[0-9][eE][-+]?[0-9]+$"), None
+)
+
+
+def read_job(place: Place) -> dict[str, Any]:
+    fs, path = locate(place)
+    with reading(place), fs.open(path, "rt", encoding="utf-8-sig") as file:
+        text = file.read(MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{place} is over {MAX_BYTES:,} bytes, the limit for a job file.")
+    document = _parse(text, str(place))
+    if not isinstance(document, dict):
+        raise InputError(f"{place} is not a job file: it needs a `steps` mapping.")
+    return document
+
+
+def job_text(document: Mapping[str, Any]) -> bytes:
+    return yaml.safe_dump(
+        dict(document), sort_keys=False, allow_unicode=True, default_flow_style=None
+    ).encode()
+
+
+def _parse(text: str, where: str) -> Any:
+    try:
+        loader = _Loader(text)
+        if (root := loader.get_single_node()) is None:
+            return None
+        _check_size(root, where)
+        return loader.construct_document(root)
+    except RecursionError:
+        raise InputError(f"{where} nests more than {MAX_DEPTH} levels deep.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line}: {error.problem}.") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{where}: {error}") from error
+
+
+def _check_size(root: yaml.Node, where: str) -> None:
+    """Counts values as aliases would expand them, before anything is built."""
+    waiting, count = [(root, 1)], 1
+    while waiting:
+        node, depth = waiting.pop()
+        if depth > MAX_DEPTH:
+            raise InputError(f"{where} nests more than {MAX_DEPTH} levels deep.")
+        if isinstance(node, yaml.CollectionNode):
+            children = [pair[1] for pair in node.value] if isinstance(node, yaml.MappingNode) else node.value
+            if (count := count + len(children)) > MAX_VALUES:
+                raise InputError(f"{where} holds more than {MAX_VALUES:,} values.")
+            waiting += [(child, depth + 1) for child in children]
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Each is `path=value`, with the value in YAML."""
+    values = {}
+    for assignment in assignments:
+        path, equals, text = assignment.partition("=")
+        if not equals or not path.strip():
+            raise InputError(f"--set takes path=value, such as captions.beams=5, not '{assignment}'.")
+        values[path.strip()] = _parse(text, f"--set {path}")
+    return values
+
+
+def locate_setting(document: Mapping[str, Any], path: str) -> list[str]:
+    """A path starts with a step's name, or with a field of the job itself."""
+    keys, steps = path.split("."), document.get("steps")
+    names = [name for name in steps if isinstance(name, str)] if isinstance(steps, dict) else []
+    if keys[0] in Job.model_fields:
+        # The keys of a sweep's space are paths themselves.
+        return [*keys[:2], ".".join(keys[2:])] if keys[:2] == ["sweep", "space"] and keys[2:] else keys
+    if keys[0] in names:
+        return ["steps", *keys]
+    raise InputError(
+        f"{path}: the job has no step or field '{keys[0]}'. {suggest(keys[0], [*names, *Job.model_fields])}"
+    )
+
+
+def overridden(document: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy with these values set. Blocks that the file shares through an alias are changed apart."""
+    changed = dict(document)
+    for path, value in values.items():
+        *parents, last = locate_setting(changed, path)
+        block = changed
+        for key in parents:
+            inner = block.get(key)
+            if not isinstance(inner, dict | None):
+                raise InputError(f"{path}: '{key}' is a value, and has no fields.")
+            block[key] = dict(inner or {})
+            block = block[key]
+        block[last] = deepcopy(value)
+    return changed

@@ -1,0 +1,95 @@
+"""Says what determines each result. Its fingerprint, and so its folder, follows from that."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from raycap.corpus.corpus import Corpus
+from raycap.corpus.layout import list_files
+from raycap.corpus.tables import Task
+from raycap.files import locate
+from raycap.pretrained import Source, resolve
+from raycap.steps.base import Node
+from raycap.steps.score import Score, task_of
+from raycap.store.digests import Digests
+from raycap.store.results import fingerprint
+
+Identity = dict[str, Any]
+
+
+@dataclass
+class Fingerprints:
+    """Remembers what it has resolved and digested, so one object serves all the trials of a sweep."""
+
+    corpus: Corpus
+    digests: Digests
+    _sources: dict[str, Source] = field(default_factory=dict)
+    _known: dict[tuple[str, ...], str] = field(default_factory=dict)
+
+    def source(self, name: str) -> Source:
+        if name not in self._sources:
+            self._sources[name] = resolve(name)
+        return self._sources[name]
+
+    def of_fit(self, node: Node) -> Identity:
+        identity, step = self._common(node), node.step
+        identity["splits"] = {
+            split: {
+                "rows": self._input_rows(node, split),
+                "labels": step.learns and self._labels(split, step.learns),
+            }
+            for split in step.fit_splits()
+        }
+        return identity
+
+    def of_rows(self, node: Node, split: str, shard_size: int) -> Identity:
+        # A fit's fingerprint covers the step's settings already.
+        identity = {"kind": node.step.kind, "fit": node.fitted.key} if node.fitted else self._common(node)
+        identity["rows"] = self._input_rows(node, split)
+        if not identity["rows"]:
+            identity |= {"images": self._images(split), "shard_size": shard_size}
+        if isinstance(node.step, Score):
+            identity["labels"] = self._labels(split, task_of(node.input("predictions")))
+            identity["manual"] = fingerprint(self.corpus.splits[split].manual)
+        return identity
+
+    def _common(self, node: Node) -> Identity:
+        return {
+            "kind": node.step.kind,
+            "version": node.step.version,
+            "settings": node.step.identity(),
+            "models": {name: self._model(source) for name, source in node.models.items()},
+            "fits": {
+                name: [parent.fitted and parent.fitted.key for parent in group]
+                for name, group in node.inputs.items()
+                if any(parent.fitted for parent in group)
+            },
+        }
+
+    @staticmethod
+    def _input_rows(node: Node, split: str) -> dict[str, list[str]]:
+        return {
+            name: [parent.rows[split].key for parent in group]
+            for name, group in node.inputs.items()
+            if group[0].step.applies
+        }
+
+    def _model(self, source: Source) -> str:
+        if source.revision is not None:
+            return f"{source.name}@{source.revision}"
+        if ("model", source.name) not in self._known:
+            fs, root = locate(source.name)
+            files = {file.path[len(root) :]: file for file in list_files(fs, root)}
+            self._known["model", source.name] = self.digests.of(fs, files)
+        return self._known["model", source.name]
+
+    def _images(self, split: str) -> str:
+        if ("images", split) not in self._known:
+            part = self.corpus.splits[split]
+            files = {key: part.files.get(key) for key in part.ids}
+            self._known["images", split] = self.digests.of(self.corpus.fs, files)
+        return self._known["images", split]
+
+    def _labels(self, split: str, task: Task) -> str:
+        if (task, split) not in self._known:
+            self._known[task, split] = fingerprint(self.corpus.labels(split, task))
+        return self._known[task, split]

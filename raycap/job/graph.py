@@ -1,0 +1,114 @@
+"""Links a job's steps into a graph."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+from raycap.corpus.tables import Task
+from raycap.errors import InputError, suggest
+from raycap.job.schema import Job
+from raycap.steps.base import Node, Step
+from raycap.steps.score import Score
+
+TASKS: tuple[Task, ...] = ("concepts", "captions")
+
+
+@dataclass
+class Graph:
+    nodes: dict[str, Node]
+    """Each after its inputs. A repeated step `name` gives `name[1]`, `name[2]` and so on."""
+    scorers: dict[str, Node]
+    """For each node that yields predictions, the node that scores them."""
+    submitted: dict[Task, Node]
+
+
+def build_graph(job: Job) -> Graph:
+    groups: dict[str, list[Node]] = {}
+    for name in _in_order(job):
+        groups[name] = list(_expand(name, job.steps[name], groups))
+    nodes = {node.name: node for group in groups.values() for node in group}
+    scorers = {
+        name: Node(f"{name}:score", Score(use=Score.kind, predictions=name), {"predictions": [node]})
+        for name, node in nodes.items()
+        if node.step.yields in TASKS
+    }
+    submitted = {}
+    for task in TASKS:
+        offered = {node.name: node for name in job.steps for node in groups[name] if node.step.yields == task}
+        if (chosen := getattr(job.submit, task)) is not None and chosen not in offered:
+            raise InputError(f"submit.{task}: no step '{chosen}' yields {task}. {suggest(chosen, offered)}")
+        if offered:
+            submitted[task] = offered[chosen or list(offered)[-1]]
+    return Graph(nodes | {node.name: node for node in scorers.values()}, scorers, submitted)
+
+
+def _names(link: str | Sequence[str]) -> Sequence[str]:
+    return [link] if isinstance(link, str) else link
+
+
+def _in_order(job: Job) -> list[str]:
+    """The file's order, except that a step comes after its inputs."""
+    needs: dict[str, list[str]] = {name: [] for name in job.steps}
+    for name, step in job.steps.items():
+        for field, mark, link in step.links():
+            fitting = [
+                other for other, each in job.steps.items() if each.yields in mark.products and other != name
+            ]
+            for given in _names(link):
+                target = given.partition("[")[0]
+                if target not in job.steps:
+                    raise InputError(
+                        f"steps.{name}.{field}: there is no step '{target}'. {suggest(target, fitting)}"
+                    )
+                if job.steps[target].yields not in mark.products:
+                    raise InputError(
+                        f"steps.{name}.{field}: needs {' or '.join(mark.products)}, and '{target}' yields "
+                        f"{job.steps[target].yields}. {suggest(target, fitting)}"
+                    )
+                needs[name].append(target)
+    sorter = TopologicalSorter(needs)
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise InputError(f"These steps need each other: {' -> '.join(error.args[1])}.") from None
+    order: list[str] = []
+    ready: set[str] = set()
+    while sorter.is_active():
+        ready.update(sorter.get_ready())
+        order.append(next(name for name in job.steps if name in ready))
+        ready.remove(order[-1])
+        sorter.done(order[-1])
+    return order
+
+
+def _expand(name: str, step: Step, groups: dict[str, list[Node]]) -> Iterator[Node]:
+    """A step that takes one repeated input is repeated with it. A list input takes all the members."""
+    inputs = {
+        field: [node for given in _names(link) for node in _members(f"steps.{name}.{field}", given, groups)]
+        for field, _, link in step.links()
+    }
+    paired = [field for field, _, link in step.links() if isinstance(link, str) and len(inputs[field]) > 1]
+    members = step.members()
+    counts = {len(members), *(len(inputs[field]) for field in paired)} - {1}
+    if len(counts) > 1:
+        raise InputError(
+            f"steps.{name}: it and its inputs are repeated {' and '.join(map(str, sorted(counts)))} times."
+        )
+    count = max(counts, default=1)
+    for index in range(count):
+        own = inputs | {field: [inputs[field][index]] for field in paired}
+        node = Node(f"{name}[{index + 1}]" if count > 1 else name, members[index % len(members)], own)
+        try:
+            node.step.check(node)
+        except InputError as error:
+            raise InputError(f"steps.{name}: {error}.") from None
+        yield node
+
+
+def _members(place: str, given: str, groups: dict[str, list[Node]]) -> list[Node]:
+    if given in groups:
+        return groups[given]
+    named = {node.name: node for node in groups[given.partition("[")[0]]}
+    if given not in named:
+        raise InputError(f"{place}: there is no member '{given}'. {suggest(given, named)}")
+    return [named[given]]

@@ -1,0 +1,68 @@
+"""What a run leaves for people: submissions, metrics.json, rejects.csv and run.json."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import raycap
+from raycap.corpus import submissions
+from raycap.corpus.corpus import Corpus
+from raycap.job.graph import TASKS, Graph
+from raycap.job.plan import Plan
+from raycap.job.rejects import rejects_of
+from raycap.steps.score import predictions_of
+from raycap.store.folder import Folder
+
+RUN = "run.json"
+METRICS = "metrics.json"
+REJECTS = "rejects.csv"
+
+
+def write_rejects(out: Folder, plan: Plan) -> int:
+    rejects = rejects_of(plan.nodes)
+    out.write(REJECTS, submissions.rejects_table((key, reason) for (_, key), reason in rejects.items()))
+    return len(rejects)
+
+
+def write_submissions(out: Folder, graph: Graph, corpus: Corpus, split: str) -> dict[str, str]:
+    """Also removes those of an earlier job, which would pass for this one's."""
+    written = {}
+    for task in TASKS:
+        if task in graph.submitted and split in corpus.splits:
+            order = corpus.splits[split].submission_order(task)
+            content = submissions.submission(task, order, predictions_of(graph.submitted[task], split))
+            out.write(f"{task}/submission.csv", content)
+            out.write(f"{task}/submission.zip", submissions.zipped(content))
+            written[str(task)] = f"{out.address}/{task}/submission.csv"
+        else:
+            out.remove(f"{task}/submission.csv")
+            out.remove(f"{task}/submission.zip")
+    return written
+
+
+def write_metrics(out: Folder, graph: Graph) -> dict[str, Any]:
+    """The submitted steps' scores by split, and under `steps` those of every step."""
+    steps = {
+        name: {split: result.facts["metrics"] for split, result in scorer.rows.items()}
+        for name, scorer in graph.scorers.items()
+    }
+    metrics: dict[str, Any] = {}
+    for node in graph.submitted.values():
+        for split, values in steps[node.name].items():
+            metrics.setdefault(split, {}).update(values)
+    metrics |= {"submitted": {task: node.name for task, node in graph.submitted.items()}, "steps": steps}
+    out.write_record(METRICS, metrics)
+    return metrics
+
+
+def write_run(out: Folder, document: Mapping[str, Any], plan: Plan) -> None:
+    """Names each step's results and models, which is all that `predict` needs."""
+    steps = {
+        node.name: {
+            "fit": node.fitted and node.fitted.key,
+            "rows": {split: result.key for split, result in node.rows.items()},
+            "models": {field: asdict(source) for field, source in node.models.items()},
+        }
+        for node in plan.nodes
+    }
+    out.write_record(RUN, {"raycap": raycap.__version__, "job": dict(document), "steps": steps})

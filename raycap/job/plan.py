@@ -1,0 +1,130 @@
+"""Works out which results a job needs, where each lives, and which are stored already."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from raycap.corpus.corpus import Corpus
+from raycap.engine.resources import Cluster, Placement
+from raycap.errors import InputError
+from raycap.job.fingerprints import Fingerprints, Identity
+from raycap.job.graph import Graph
+from raycap.job.schema import Job
+from raycap.steps.base import Node
+from raycap.steps.score import task_of
+from raycap.store.folder import Folder
+from raycap.store.results import Result, result_for
+
+HELD_OUT = ("valid", "dev", "test")
+ON_DRIVER = Placement(0, 0, 0)
+
+Targets = Mapping[Node, Iterable[str]]
+"""The nodes that are wanted, each with the splits whose rows are."""
+
+
+@dataclass
+class Plan:
+    job: Job
+    corpus: Corpus
+    store: Folder
+    nodes: list[Node] = field(default_factory=list)
+    """Each after its inputs."""
+    identities: dict[str, Identity] = field(default_factory=dict)
+    """By the key of each result that is not pinned."""
+    problems: dict[Node, str] = field(default_factory=dict)
+    """Why a node has no fingerprint."""
+
+    def missing(self, node: Node) -> list[Result]:
+        return [result for result in (node.fitted, *node.rows.values()) if result and not result.is_stored]
+
+    def place(self, node: Node, cluster: Cluster) -> Placement:
+        if (needs := node.step.needs()) is None:
+            return ON_DRIVER
+        training = getattr(node.step, "train", None)
+        return cluster.place(*needs, self.job.device, training.batch_size if training else None)
+
+    def placements(self, nodes: Iterable[Node], cluster: Cluster) -> dict[Node, Placement]:
+        """Refuses the job if any of these can never run."""
+        placed, refusals = {}, []
+        for node in nodes:
+            try:
+                placed[node] = self.place(node, cluster)
+            except InputError as error:
+                refusals.append(f"  {node.name}: {error}.")
+        if refusals:
+            advice = "Change these steps' `resources`, or join a larger cluster with --address."
+            raise InputError("\n".join(["The job does not fit the cluster.", *refusals, advice]))
+        return placed
+
+    def require_sound(self) -> None:
+        if self.problems:
+            node, problem = next(iter(self.problems.items()))
+            raise InputError(f"steps.{node.name}: {problem}")
+
+
+def scored_splits(node: Node, corpus: Corpus) -> list[str]:
+    """The held-out splits that have labels for this node's predictions."""
+    return [
+        split for split in HELD_OUT if split in corpus.splits and corpus.splits[split].labels(task_of(node))
+    ]
+
+
+def whole_job(graph: Graph, corpus: Corpus) -> Targets:
+    """Scores on the labelled held-out splits, test predictions, and all rows of a step that nothing uses."""
+    used = {parent for node in graph.nodes.values() for parent in node.parents}
+    targets = {node: list(corpus.splits) for node in graph.nodes.values() if node not in used}
+    for name, scorer in graph.scorers.items():
+        targets[scorer] = scored_splits(graph.nodes[name], corpus)
+        targets[graph.nodes[name]] = ["test"] if "test" in corpus.splits else []
+    return targets
+
+
+def make_plan(job: Job, graph: Graph, targets: Targets, prints: Fingerprints, store: Folder) -> Plan:
+    """A node that comes with its fit and models is pinned: it is applied as it is."""
+    plan = Plan(job, prints.corpus, store)
+    wanted = _demand(graph, targets)
+    for node in graph.nodes.values():
+        if node not in wanted:
+            continue
+        plan.nodes.append(node)
+        if blocked := next((parent for parent in node.parents if parent in plan.problems), None):
+            plan.problems[node] = f"waits for {blocked.name}"
+            continue
+        try:
+            _bind(plan, node, wanted[node], prints)
+        except InputError as error:
+            plan.problems[node] = str(error)
+    return plan
+
+
+def _demand(graph: Graph, targets: Targets) -> dict[Node, set[str]]:
+    wanted: dict[Node, set[str]] = defaultdict(set, {node: set(splits) for node, splits in targets.items()})
+    for node in reversed(graph.nodes.values()):
+        if node in wanted:
+            if not node.step.applies:
+                wanted[node] = set()
+            learning = node.step.fit_splits() if node.step.fits and node.fitted is None else ()
+            for parent in node.parents:
+                wanted[parent] |= {*wanted[node], *learning}
+    return wanted
+
+
+def _bind(plan: Plan, node: Node, splits: set[str], prints: Fingerprints) -> None:
+    def result(part: str, identity: Identity) -> Result:
+        made = result_for(plan.store, f"{node.step.kind}-{part}", identity)
+        plan.identities[made.key] = identity
+        return made
+
+    corpus, shard_size = plan.corpus, plan.job.shard_size
+    if absent := sorted(splits - corpus.splits.keys()):
+        raise InputError(f"The job needs the split '{absent[0]}', and {corpus.address} has none.")
+    node.models = node.models or {
+        field: prints.source(name) for field, name in node.step.model_names().items()
+    }
+    if node.step.fits and node.fitted is None:
+        node.fitted = result("fit", prints.of_fit(node))
+    for split in corpus.splits:
+        if split in splits:
+            node.rows[split] = result("rows", prints.of_rows(node, split, shard_size))
+            node.shard_counts[split] = math.ceil(len(corpus.splits[split].ids) / shard_size)

@@ -1,0 +1,64 @@
+"""Applies a finished run to new images."""
+
+from typing import Any
+
+from raycap.corpus.layout import NEW, open_images
+from raycap.errors import InputError
+from raycap.files import Place
+from raycap.job import outputs
+from raycap.job.files import overridden
+from raycap.job.graph import build_graph
+from raycap.job.plan import make_plan
+from raycap.job.run import execute
+from raycap.job.schema import validate
+from raycap.job.workspace import STORE, open_workspace
+from raycap.pretrained import Source
+from raycap.progress import Progress
+from raycap.store.folder import Folder
+from raycap.store.results import Result
+
+
+def predict(
+    run: Place,
+    images: Place,
+    *,
+    out: Place,
+    address: str | None = None,
+    device: str = "auto",
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Write concepts, captions and rejects for a folder of images. The run's corpus is not needed."""
+    finished = Folder(run)
+    if not finished.exists(outputs.RUN):
+        raise InputError(f"{run} is not a finished run: it has no {outputs.RUN}.")
+    if Folder(out).exists(outputs.RUN):
+        raise InputError(f"{out} holds a run, whose submissions would be overwritten. Choose another --out.")
+    record = finished.read_record(outputs.RUN)
+    # The run's own resources suited the cluster that trained it, which need not be this one.
+    steps = {
+        name: {field: value for field, value in step.items() if field != "resources"}
+        for name, step in record["job"]["steps"].items()
+    }
+    job = validate(overridden(record["job"], {"steps": steps, "device": device, "max_rejects": 1}))
+    graph = build_graph(job)
+    if not graph.submitted:
+        raise InputError(f"The job of {run} has no step that yields concepts or captions.")
+    for node in {each for target in graph.submitted.values() for each in target.lineage()}:
+        pinned = record["steps"][node.name]
+        node.models = {field: Source(**source) for field, source in pinned["models"].items()}
+        if pinned["fit"]:
+            node.fitted = Result(f"{finished.address}/{STORE}/{pinned['fit']}")
+            if not node.fitted.is_stored:
+                raise InputError(
+                    f"{node.fitted.address} is gone, and '{node.name}' needs it. Run the job again."
+                )
+
+    with open_workspace(out, open_images(images), address, Progress(progress)) as workspace:
+        targets = {node: [NEW] for node in graph.submitted.values()}
+        _, rejects = execute(make_plan(job, graph, targets, workspace.prints, workspace.store), workspace)
+        return {
+            "out": workspace.out.address,
+            "images": len(workspace.corpus.splits[NEW].ids),
+            "rejects": rejects,
+            "submissions": outputs.write_submissions(workspace.out, graph, workspace.corpus, NEW),
+        }

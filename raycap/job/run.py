@@ -1,0 +1,94 @@
+"""Runs or resumes a job."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from raycap.errors import InputError
+from raycap.files import Place
+from raycap.job import outputs
+from raycap.job.execute import Executor
+from raycap.job.graph import build_graph
+from raycap.job.plan import Plan, make_plan, whole_job
+from raycap.job.schema import validate
+from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
+from raycap.progress import Progress
+from raycap.steps.base import Node
+
+
+def run(
+    job: JobSource,
+    *,
+    data: Place | None = None,
+    out: Place | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    address: str | None = None,
+    dry_run: bool = False,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Run a job file, or a mapping of the same form, and return what `raycap run --json` prints.
+
+    `overrides` maps paths such as `captions.beams` to values.
+    """
+    document, shown = job_document(job, data, overrides), Progress(progress)
+    typed = validate(document)
+    build_graph(typed)
+    with open_workspace(
+        out or default_out(job), corpus_of(typed, shown), address, shown, dry_run
+    ) as workspace:
+        return describe(document, workspace) if dry_run else complete(document, workspace)
+
+
+def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
+    job = validate(document)
+    graph, out = build_graph(job), workspace.out
+    plan = make_plan(job, graph, whole_job(graph, workspace.corpus), workspace.prints, workspace.store)
+    computed, rejects = execute(plan, workspace)
+    submissions = outputs.write_submissions(out, graph, workspace.corpus, "test")
+    metrics = outputs.write_metrics(out, graph)
+    outputs.write_run(out, document, plan)
+    return {
+        "out": out.address,
+        "computed": computed,
+        "rejects": rejects,
+        "submissions": submissions,
+        "metrics": metrics,
+    }
+
+
+def execute(plan: Plan, workspace: Workspace) -> tuple[list[str], int]:
+    """Returns the steps that ran, and the number of rejects. rejects.csv is written even on failure."""
+    try:
+        computed = Executor(plan, workspace.runtime, workspace.progress).run()
+    except InputError as error:
+        if outputs.rejects_of(plan.nodes):
+            outputs.write_rejects(workspace.out, plan)
+            error.add_note(f"Unreadable images are listed in {workspace.out.address}/{outputs.REJECTS}")
+        raise
+    return computed, outputs.write_rejects(workspace.out, plan)
+
+
+def describe(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
+    """Each step, whether it is stored, and whether it fits the cluster. Nothing is written."""
+    job = validate(document)
+    graph, cluster = build_graph(job), workspace.runtime.cluster
+    plan = make_plan(job, graph, whole_job(graph, workspace.corpus), workspace.prints, workspace.store)
+
+    def step(node: Node) -> dict[str, Any]:
+        problem, fits, where = plan.problems.get(node), True, "the driver"
+        stored = problem is None and not plan.missing(node)
+        try:
+            where = str(plan.place(node, cluster)) if node.step.needs() else where
+        except InputError as error:
+            fits, where = False, str(error)
+        return {
+            "name": node.name,
+            "use": node.step.kind,
+            "stored": stored,
+            "fits": fits,
+            "on": where,
+            "problem": problem,
+        }
+
+    steps = [step(node) for node in plan.nodes]
+    runnable = all(each["stored"] or (each["fits"] and not each["problem"]) for each in steps)
+    return {"out": workspace.out.address, "cluster": str(cluster), "runnable": runnable, "steps": steps}

@@ -1,0 +1,112 @@
+"""The typed form of a job file."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from raycap.engine.resources import DeviceName
+from raycap.errors import InputError, suggest
+from raycap.job.rejects import MAX_REJECTS
+from raycap.settings import Settings
+from raycap.steps.base import Step
+from raycap.steps.kinds import KINDS
+
+JOB_FORMAT = 1
+MAX_CONFIGURATIONS = 1_000_000
+_STEP_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+
+class Dimension(Settings):
+    """The values that a sweep tries for one setting. A plain list means `choice`."""
+
+    choice: list[Any] | None = Field(None, min_length=1)
+    uniform: tuple[float, float] | None = None
+    log_uniform: tuple[float, float] | None = None
+    integer: tuple[int, int] | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(getattr(self, kind) is not None for kind in type(self).model_fields) != 1:
+            raise ValueError("give one of choice, uniform, log_uniform and integer")
+        bounds = self.uniform or self.log_uniform or self.integer
+        if bounds and (bounds[0] > bounds[1] or (self.log_uniform and bounds[0] <= 0)):
+            raise ValueError("bounds are [low, high], and above 0 for log_uniform")
+        return self
+
+
+class Asha(Settings):
+    grace_epochs: int = Field(1, ge=1)
+    reduction: int = Field(3, ge=2)
+
+
+class Sweep(Settings):
+    space: dict[
+        str,
+        Annotated[
+            Dimension, BeforeValidator(lambda given: {"choice": given} if isinstance(given, list) else given)
+        ],
+    ] = Field(min_length=1)
+    maximize: str
+    search: Literal["auto", "grid", "random", "optuna"] = "auto"
+    trials: int = Field(20, ge=1, le=MAX_CONFIGURATIONS)
+    seed: int = Field(0, ge=0, lt=2**32)
+    asha: Asha | None = None
+    at_once: int | None = Field(None, ge=1)
+
+
+class Submit(Settings):
+    """The steps whose predictions are submitted. By default, the last of each kind."""
+
+    concepts: str | None = None
+    captions: str | None = None
+
+
+def _typed_step(given: Any) -> Any:
+    if not isinstance(given, dict) or "use" not in given:
+        raise ValueError("a step is a mapping with `use`, such as {use: decode}")
+    if not isinstance(given["use"], str) or given["use"] not in KINDS:
+        raise ValueError(f"there is no step kind '{given['use']}'. {suggest(given['use'], KINDS)}")
+    return KINDS[given["use"]].model_validate(given)
+
+
+class Job(Settings):
+    format: int = Field(JOB_FORMAT, ge=1)
+    data: str | None = None
+    device: DeviceName = "auto"
+    shard_size: int = Field(128, ge=1, le=65536)
+    max_rejects: float = Field(MAX_REJECTS, ge=0, le=1)
+    steps: dict[str, Annotated[Step, BeforeValidator(_typed_step)]] = Field(min_length=1, max_length=500)
+    submit: Submit = Submit()
+    sweep: Sweep | None = None
+
+    @field_validator("steps")
+    @classmethod
+    def _plain_names(cls, steps: dict[str, Step]) -> dict[str, Step]:
+        for name in steps:
+            if name in cls.model_fields or not _STEP_NAME.fullmatch(name):
+                raise ValueError(
+                    f"'{name}' cannot name a step. Use letters, digits, _ and -, and no field name of the job"
+                )
+        return steps
+
+
+def validate(document: Mapping[str, Any]) -> Job:
+    version = document.get("format")
+    if isinstance(version, int) and version > JOB_FORMAT:
+        raise InputError(f"The job has format {version}. Upgrade raycap to run it.")
+    try:
+        return Job.model_validate(dict(document))
+    except ValidationError as error:
+        raise InputError("\n".join(_describe(each) for each in error.errors()[:10])) from None
+
+
+def _describe(error: Any) -> str:
+    place = [str(key) for key in error["loc"]]
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "unknown_field":
+        place.append(error["ctx"]["field"])
+    elif error["type"] not in ("missing", "value_error"):
+        message += f", not {error['input']!r:.60}"
+    return f"{'.'.join(place) or 'job'}: {message}"

@@ -1,0 +1,91 @@
+"""Everything that a command has open while it works on one run folder."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from raycap.corpus.check import table_warnings
+from raycap.corpus.corpus import Corpus
+from raycap.corpus.layout import open_corpus
+from raycap.engine.runtime import Runtime
+from raycap.errors import InputError, RaycapError
+from raycap.files import Place, address, is_local
+from raycap.job.files import overridden, read_job
+from raycap.job.fingerprints import Fingerprints
+from raycap.job.schema import JOB_FORMAT, Job
+from raycap.progress import Progress
+from raycap.store.digests import Digests
+from raycap.store.folder import Folder
+
+JobSource = Place | Mapping[str, Any]
+
+STORE = "steps"
+LOG = "ray.log"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    out: Folder
+    prints: Fingerprints
+    runtime: Runtime
+    progress: Progress
+
+    @property
+    def store(self) -> Folder:
+        return self.out / STORE
+
+    @property
+    def corpus(self) -> Corpus:
+        return self.prints.corpus
+
+
+def job_document(job: JobSource, data: Place | None, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The job as it will run: with the overrides, its format version, and the corpus's full address."""
+    document = overridden(
+        {"format": JOB_FORMAT, **(job if isinstance(job, Mapping) else read_job(job))}, overrides or {}
+    )
+    data = document.get("data") if data is None else data
+    return document | {"data": address(data)} if isinstance(data, str | Path) else document
+
+
+def default_out(job: JobSource) -> str:
+    return f"runs/{'job' if isinstance(job, Mapping) else PurePosixPath(str(job)).stem}"
+
+
+def corpus_of(job: Job, progress: Progress) -> Corpus:
+    if job.data is None:
+        raise InputError("The job names no corpus. Give --data, or set `data` in the job file.")
+    corpus = open_corpus(job.data)
+    for warning in table_warnings(corpus):
+        progress.say(f"Warning: {warning}")
+    return corpus
+
+
+@contextmanager
+def open_workspace(
+    place: Place, corpus: Corpus, ray_address: str | None, progress: Progress, read_only: bool = False
+) -> Iterator[Workspace]:
+    out = Folder(place)
+    if out.fs.isfile(out.path):
+        raise InputError(f"{place} is a file, and the results need a folder.")
+    prints = Fingerprints(corpus, Digests(out / STORE, remember=not read_only))
+    with TemporaryDirectory() as scratch:
+        in_place = is_local(out.fs) and not read_only
+        log = Path(out.path if in_place else scratch, LOG)
+        try:
+            log.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot make the folder {place}: {error.strerror}.") from error
+        try:
+            with Runtime(ray_address, log) as runtime:
+                yield Workspace(out, prints, runtime, progress)
+        except RaycapError as error:
+            if type(error) is RaycapError and log.exists() and not read_only:
+                error.add_note(f"Ray's log is {out.address}/{LOG}")
+            raise
+        finally:
+            if log.exists() and not in_place and not read_only:
+                out.write(LOG, log.read_bytes())

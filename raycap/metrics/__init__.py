@@ -1,0 +1,1 @@
+"""The challenge's metrics, image by image."""

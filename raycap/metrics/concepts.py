@@ -1,0 +1,32 @@
+"""Concept F1, as the challenge's evaluator computes it."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+SECONDARY_CONCEPTS = frozenset(
+    {
+        *("C0002978", "C0040405", "C0024485", "C0032743", "C0041618", "C1306645", "C1140618", "C0037949"),
+        *("C0030797", "C0023216", "C0037303", "C0817096", "C0006141", "C0000726", "C0920367"),
+    }
+)
+
+Sets = Sequence[Collection[str]]
+
+
+def f1_from_counts(hits: np.ndarray, predicted: np.ndarray, gold: np.ndarray) -> np.ndarray:
+    """The evaluator gives 1 where both sets are empty."""
+    total = predicted + gold
+    return np.where(total > 0, 2 * hits / np.maximum(total, 1), 1.0)
+
+
+def f1(predicted: Sets, gold: Sets) -> np.ndarray:
+    pairs = [(set(one), set(other)) for one, other in zip(predicted, gold, strict=True)]
+    counts = np.array([(len(one & other), len(one), len(other)) for one, other in pairs]).reshape(-1, 3)
+    return f1_from_counts(*counts.T)
+
+
+def f1_secondary(predicted: Sets, manual: Sets) -> np.ndarray:
+    """F1 over the 15 modality and anatomy concepts. NaN marks an image whose gold has none of them."""
+    kept, gold = ([SECONDARY_CONCEPTS.intersection(each) for each in side] for side in (predicted, manual))
+    return np.where([bool(each) for each in gold], f1(kept, gold), np.nan)

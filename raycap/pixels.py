@@ -1,0 +1,27 @@
+"""From stored uint8 images to what a vision model takes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Normalise(nn.Module):
+    """Turns uint8 (N, H, W, 3) into normalised (N, 3, size, size), channels-last in memory."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], size: int | None = None) -> None:
+        super().__init__()
+        self.size = size
+        centre, spread = (torch.tensor(values).view(1, -1, 1, 1) for values in (mean, std))
+        self.register_buffer("scale", 1 / (255 * spread), persistent=False)
+        self.register_buffer("shift", -centre / spread, persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        images = pixels.permute(0, 3, 1, 2).float()
+        if self.size is not None and images.shape[-2:] != (self.size, self.size):
+            images = functional.interpolate(images, (self.size, self.size), mode="bicubic", antialias=True)
+        return torch.addcmul(self.shift, images, self.scale).to(self.scale.dtype)

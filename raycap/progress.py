@@ -1,0 +1,69 @@
+"""Progress on standard error: live bars on a terminal, and an occasional line in a log."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+
+LOG_EVERY_SECONDS = 20
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+class Meter:
+    """Counts one piece of work. Its rate starts at the first update, which leaves start-up out."""
+
+    def __init__(self, progress: "Progress", name: str, total: int, unit: str) -> None:
+        self.progress, self.name, self.total, self.unit = progress, name, total, unit
+        self.bar = progress.bars.add_task(name, total=total, status="starting")
+        self.first: tuple[float, int] | None = None
+        self.logged = time.monotonic()
+
+    def update(self, done: int, note: str = "") -> None:
+        now = time.monotonic()
+        self.first = self.first or (now, done)
+        parts = [f"{done:,}/{self.total:,} {self.unit}"]
+        if done > self.first[1] and now > self.first[0]:
+            rate = (done - self.first[1]) / (now - self.first[0])
+            parts += [f"{rate:,.1f}/s", f"{duration((self.total - done) / rate)} left"]
+        status = ", ".join([*parts, note] if note else parts)
+        self.progress.bars.update(self.bar, completed=done, status=status)
+        if not self.progress.console.is_terminal and now - self.logged >= LOG_EVERY_SECONDS:
+            self.logged = now
+            self.progress.say(f"{self.name}: {status}")
+
+
+class Progress:
+    def __init__(self, shown: bool = True) -> None:
+        # Bound to the stream of this moment: while Ray runs, sys.stderr leads to its log file.
+        self.console = Console(file=sys.stderr, quiet=not shown, markup=False, highlight=False, emoji=False)
+        self.bars = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(bar_width=20),
+            bars.TextColumn("{task.fields[status]}", markup=False),
+            console=self.console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def say(self, line: str) -> None:
+        self.console.print(line, soft_wrap=True)
+
+    @contextmanager
+    def meter(self, name: str, total: int, unit: str = "images") -> Iterator[Meter]:
+        meter = Meter(self, name, total, unit)
+        if self.console.is_terminal:
+            self.bars.start()
+        try:
+            yield meter
+        finally:
+            self.bars.remove_task(meter.bar)
+            if self.console.is_terminal and not self.bars.tasks:
+                self.bars.stop()

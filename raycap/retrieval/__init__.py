@@ -1,0 +1,1 @@
+"""Image embeddings, and what is looked up with them."""

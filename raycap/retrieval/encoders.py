@@ -1,0 +1,81 @@
+"""One vector for each image, from any timm or transformers vision encoder."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from raycap.errors import InputError
+from raycap.pixels import Normalise
+from raycap.pretrained import Source, loading
+
+Pooling = Literal["model", "mean"]
+
+
+class TimmEncoder(nn.Module):
+    def __init__(self, source: Source, pooling: Pooling) -> None:
+        import timm
+
+        super().__init__()
+        options = {"global_pool": "avg"} if pooling == "mean" else {}
+        self.model = timm.create_model(source.timm_name, pretrained=True, num_classes=0, **options)
+        config = self.model.pretrained_cfg
+        self.normalise = Normalise(config["mean"], config["std"], config["input_size"][-1])
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.model(self.normalise(pixels))
+
+
+class TransformersEncoder(nn.Module):
+    """A vision model, or the image side of a CLIP-style one."""
+
+    def __init__(self, source: Source, pooling: Pooling) -> None:
+        from transformers import AutoImageProcessor, AutoModel
+
+        super().__init__()
+        model, report = AutoModel.from_pretrained(
+            source.name, revision=source.revision, dtype=torch.float32, output_loading_info=True
+        )
+        self.paired = hasattr(model, "get_text_features") and pooling == "model"
+        self.model = model if self.paired else getattr(model, "vision_model", model)
+        if not self.paired and self.model.main_input_name != "pixel_values":
+            raise InputError(f"{source.name} is not a vision encoder.")
+        # A classifier's checkpoint, such as ViT's, has no pooler: loading would make up a random one.
+        self.has_pooler = not any("pooler" in name for name in report["missing_keys"])
+        self.pooling = pooling
+        processor = AutoImageProcessor.from_pretrained(source.name, revision=source.revision)
+        self.normalise = Normalise(processor.image_mean, processor.image_std, _input_size(processor))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        images = self.normalise(pixels)
+        if self.paired:
+            return self.model.get_image_features(pixel_values=images).pooler_output
+        output = self.model(pixel_values=images)
+        pooled, states = getattr(output, "pooler_output", None), output.last_hidden_state
+        if self.pooling == "model" and self.has_pooler and pooled is not None:
+            return pooled.flatten(1)
+        if states.ndim == 4:
+            return states.mean((2, 3))
+        return states[:, 0] if self.pooling == "model" else states.mean(1)
+
+
+def load_encoder(source: Source, pooling: Pooling = "model") -> nn.Module:
+    """A module from uint8 images to vectors. `model` pools as the model does, and `mean` over its tokens."""
+    with loading(source.name):
+        is_timm = "architecture" in json.loads(_config_path(source).read_bytes())
+        return (TimmEncoder if is_timm else TransformersEncoder)(source, pooling)
+
+
+def _config_path(source: Source) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    if source.is_folder:
+        return Path(source.name, "config.json")
+    return Path(hf_hub_download(source.name, "config.json", revision=source.revision))
+
+
+def _input_size(processor: Any) -> int:
+    size = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
+    return int(size.get("height") or size.get("shortest_edge"))

@@ -1,0 +1,49 @@
+"""The base of every typed block of a job file."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic_core import PydanticCustomError
+
+from raycap.errors import suggest
+
+Precision = Literal["auto", "fp32", "bf16"]
+
+
+class Unhashed:
+    """Marks a field, in `Annotated`, whose value stays out of fingerprints."""
+
+
+SPEED_ONLY = Unhashed()
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, given: Any) -> Any:
+        for name in given if isinstance(given, dict) else ():
+            if name not in cls.model_fields:
+                context = {"field": str(name), "hint": suggest(name, cls.model_fields)}
+                raise PydanticCustomError("unknown_field", "unknown field. {hint}", context)
+        return given
+
+    def identity(self) -> dict[str, Any]:
+        """The values that determine a result.
+
+        Values at their default are left out, so that a release can add a setting without orphaning
+        stored results. Changing a default therefore needs a new step version.
+        """
+        values = {}
+        for name, field in type(self).model_fields.items():
+            if any(isinstance(mark, Unhashed) for mark in field.metadata):
+                continue
+            value = _identity(getattr(self, name))
+            if field.is_required() or value != _identity(field.get_default(call_default_factory=True)):
+                values[name] = value
+        return values
+
+
+def _identity(value: Any) -> Any:
+    return value.identity() if isinstance(value, Settings) else value

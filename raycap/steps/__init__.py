@@ -1,0 +1,4 @@
+"""One file for each kind of step: its typed settings, and the glue from a method to the engine.
+
+These files import torch and Ray only inside functions, so that reading a job needs neither.
+"""

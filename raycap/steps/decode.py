@@ -1,0 +1,78 @@
+"""`decode`: image files to square uint8 arrays, once, on CPU tasks."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from raycap.corpus.corpus import ImageFile, load_image
+from raycap.corpus.images import Fit, Unreadable
+from raycap.engine.mapper import Mapper
+from raycap.files import locate
+from raycap.steps.base import Facts, RayStep
+from raycap.steps.context import Context
+from raycap.steps.mapping import run_missing
+from raycap.store.shards import Rows, Shard
+
+_REJECTS = ".rejects.json"
+
+
+class Decode(RayStep):
+    kind = "decode"
+    yields = "pixels"
+    work = "tasks"
+
+    size: int = Field(224, ge=16, le=2048)
+    shape: Fit = "stretch"
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        def work(split: str, output: Shard) -> _Files:
+            files = context.corpus.splits[split].files
+            return _Files({key: files.get(key) for key in context.shard_ids(split, output.number)}, output)
+
+        run_missing(context, splits, _Decoder(context.corpus.address, self.size, self.shape), work)
+        facts = {}
+        for split in splits:
+            result = context.node.rows[split]
+            lists = [
+                json.loads(result.read(name)) for name in sorted(result.names()) if name.endswith(_REJECTS)
+            ]
+            facts[split] = {"rejects": {key: reason for each in lists for key, reason in each.items()}}
+        return facts
+
+
+class _Files(NamedTuple):
+    files: dict[str, ImageFile | None]
+    output: Shard
+
+
+@dataclass
+class _Decoder(Mapper[_Files]):
+    address: str
+    size: int
+    shape: Fit
+    has_model = False
+
+    def read(self, item: _Files) -> tuple[Rows, dict[str, str]]:
+        fs, _ = locate(self.address)
+        pixels = np.empty((len(item.files), self.size, self.size, 3), np.uint8)
+        ids: list[str] = []
+        rejects = {}
+        for key, file in item.files.items():
+            try:
+                pixels[len(ids)] = load_image(fs, file, self.size, self.shape)
+                ids.append(key)
+            except Unreadable as reason:
+                rejects[key] = str(reason)
+        return Rows(ids, pixels[: len(ids)]), rejects
+
+    def write(self, item: _Files, inputs: tuple[Rows, dict[str, str]]) -> int:
+        rows, rejects = inputs
+        # The shard goes last, because its presence marks the work as done.
+        if rejects:
+            item.output.folder.write(f"{item.output.number:06}{_REJECTS}", json.dumps(rejects).encode())
+        item.output.write(rows)
+        return len(item.files)

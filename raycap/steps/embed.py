@@ -1,0 +1,33 @@
+"""`embed`: one vector for each image, from a frozen vision encoder."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Literal
+
+from raycap.engine.resources import Placement
+from raycap.pretrained import Source
+from raycap.steps.base import Facts, Input, Model
+from raycap.steps.context import Context
+from raycap.steps.mapping import Compute, InferenceStep, map_rows, worker_device
+
+
+class Embed(InferenceStep):
+    kind = "embed"
+    yields = "embeddings"
+
+    images: Annotated[str, Input("pixels")]
+    model: Annotated[str, Model()]
+    pooling: Literal["model", "mean"] = "model"
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        build = partial(self._load, context.node.models["model"], context.placement)
+        return map_rows(
+            context, splits, [context.node.input("images")], build, self.batch(context.placement, 8)
+        )
+
+    def _load(self, source: Source, placement: Placement) -> Compute:
+        from raycap.retrieval.encoders import load_encoder
+
+        device = worker_device(placement, self.precision)
+        encoder = device.serve(load_encoder(source, self.pooling))
+        return lambda ids, pixels: encoder(device.put(pixels)).float().cpu().numpy()

@@ -1,0 +1,119 @@
+"""Applies a function to every row of some splits, skipping the shards that are stored already."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from raycap.engine.mapper import Mapper
+from raycap.engine.resources import Placement, Work
+from raycap.settings import SPEED_ONLY, Precision
+from raycap.steps.base import Facts, Node, RayStep
+from raycap.steps.context import Context
+from raycap.store.shards import Rows, Shard
+
+if TYPE_CHECKING:
+    from raycap.devices import Device
+
+Compute = Callable[..., Any]
+"""Takes a batch's IDs and then each input's values. Returns an array or a list, with a row for each ID."""
+
+
+class InferenceStep(RayStep):
+    work: ClassVar[Work] = "inference"
+
+    precision: Precision = "auto"
+    batch_size: Annotated[int | None, SPEED_ONLY] = Field(None, ge=1)
+
+    def batch(self, placement: Placement, on_cpu: int) -> int:
+        return self.batch_size or (128 if placement.gpus else on_cpu)
+
+
+def worker_device(placement: Placement, precision: Precision) -> "Device":
+    """Call it on the worker."""
+    import torch
+
+    from raycap.devices import Device
+
+    torch.set_num_threads(placement.threads)
+    return Device.choose(bool(placement.gpus), precision)
+
+
+class ShardWork(NamedTuple):
+    inputs: list[Shard]
+    output: Shard
+    images: int
+
+
+@dataclass
+class _RowMapper(Mapper[ShardWork]):
+    build: Callable[[], Compute]
+    batch_size: int
+    has_model: bool
+
+    def load(self) -> None:
+        self.compute = self.build()
+
+    def read(self, item: ShardWork) -> list[Rows]:
+        return join([shard.read() for shard in item.inputs])
+
+    def write(self, item: ShardWork, inputs: list[Rows]) -> int:
+        compute, ids = self.compute if self.has_model else self.build(), inputs[0].ids
+        batches = [slice(start, start + self.batch_size) for start in range(0, len(ids), self.batch_size)]
+        outputs = [compute(ids[batch], *(rows.values[batch] for rows in inputs)) for batch in batches]
+        if item.output.is_text:
+            item.output.write(Rows(ids, list(chain(*outputs))))
+        else:
+            item.output.write(Rows(ids, np.concatenate(outputs) if outputs else np.zeros(0, np.float32)))
+        return item.images
+
+
+def join(inputs: Sequence[Rows]) -> list[Rows]:
+    """Line up by ID, keeping the images that every input has. One that is missing was rejected."""
+    shared = set(inputs[0].ids).intersection(*(rows.ids for rows in inputs[1:]))
+    ids = [key for key in inputs[0].ids if key in shared]
+    return [rows if rows.ids == ids else rows.take(ids) for rows in inputs]
+
+
+def map_rows(
+    context: Context,
+    splits: Sequence[str],
+    inputs: Sequence[Node],
+    build: Callable[[], Compute],
+    batch_size: int | None = None,
+    facts: Facts | None = None,
+) -> dict[str, Facts]:
+    """With a `batch_size`, `build` loads a model, once in each actor. Without, it runs on CPU tasks."""
+    sources = {split: [node.shards(split) for node in inputs] for split in splits}
+
+    def work(split: str, output: Shard) -> ShardWork:
+        shards = [source[output.number] for source in sources[split]]
+        return ShardWork(shards, output, len(context.shard_ids(split, output.number)))
+
+    run_missing(
+        context, splits, _RowMapper(build, batch_size or context.shard_size, batch_size is not None), work
+    )
+    return {split: facts or {} for split in splits}
+
+
+def run_missing(
+    context: Context, splits: Sequence[str], mapper: Mapper[Any], work: Callable[[str, Shard], Any]
+) -> None:
+    from raycap.engine.map import map_shards
+
+    node, items, done = context.node, [], 0
+    for split in splits:
+        stored = node.rows[split].names()
+        for shard in node.shards(split):
+            if shard.name in stored:
+                done += len(context.shard_ids(split, shard.number))
+            else:
+                items.append(work(split, shard))
+    total = sum(len(context.corpus.splits[split].ids) for split in splits)
+    with context.progress.meter(node.name, total) as meter:
+        for images in map_shards(mapper, items, context.placement):
+            meter.update(done := done + images)
+            context.stop_if_cancelled()

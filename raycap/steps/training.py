@@ -1,0 +1,157 @@
+"""Trains any objective on Ray Train, from stored rows and the corpus's labels."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+from pydantic import Field, field_validator
+
+from raycap.corpus.tables import Task
+from raycap.engine.resources import Placement, Work
+from raycap.errors import InputError
+from raycap.settings import SPEED_ONLY, Precision
+from raycap.steps.base import Facts, Node, RayStep
+from raycap.steps.context import Context
+from raycap.steps.mapping import worker_device
+from raycap.store.results import Result
+from raycap.store.shards import RowReader, Shard
+from raycap.training.history import History
+from raycap.training.settings import HISTORY, WEIGHTS, Training
+
+if TYPE_CHECKING:
+    from raycap.devices import Device
+    from raycap.training.objective import Examples, Objective
+
+Encode = Callable[[list[Any]], Sequence[Any]]
+Build = Callable[["Device"], tuple["Objective", Encode]]
+"""Runs on each worker. Gives the objective, and the function that turns labels into its targets."""
+
+
+class TrainingStep(RayStep):
+    work: ClassVar[Work] = "training"
+    learns: ClassVar[Task]
+
+    precision: Precision = "auto"
+    train: Training = Training()
+    repeat: Annotated[int, SPEED_ONLY] = Field(1, ge=1, le=100)
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _over_this_steps_defaults(cls, given: Any) -> Any:
+        defaults = cls.model_fields["train"].default
+        return defaults.model_dump(exclude_unset=True) | given if isinstance(given, dict) else given
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _no_fp16(cls, given: Any) -> Any:
+        if given == "fp16":
+            raise ValueError("fp16 overflows in T5 and gives NaN losses; use bf16 or fp32")
+        return given
+
+    def fit_splits(self) -> tuple[str, ...]:
+        return ("train", "valid")
+
+    def members(self) -> Sequence[Self]:
+        seeds = range(self.train.seed, self.train.seed + self.repeat)
+        return [
+            self.model_copy(update={"train": self.train.model_copy(update={"seed": seed})}) for seed in seeds
+        ]
+
+    def labelled(self, context: Context, rows: Node) -> tuple["Labelled", "Labelled"]:
+        """The images to train on, and those to validate on."""
+        train, valid = (
+            Labelled.of(rows.shards(split), context.corpus.labels(split, self.learns), f"the {split} split")
+            for split in ("train", "valid")
+        )
+        return train, valid
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The labels of the images that could be read, and the shards that hold those images."""
+
+    shards: list[Shard]
+    labels: dict[str, Any]
+
+    @classmethod
+    def of(cls, shards: list[Shard], labels: dict[str, Any], what: str) -> "Labelled":
+        # A blank caption is a missing one. An empty list of concepts is a label like any other.
+        usable = {key: label for key, label in labels.items() if not isinstance(label, str) or label.strip()}
+        kept = {key: usable[key] for key in RowReader(shards).places if key in usable}
+        if not kept:
+            raise InputError(f"No image of {what} is both readable and labelled.")
+        return cls(shards, kept)
+
+    def examples(self, encode: Encode) -> "Examples":
+        from raycap.training.objective import Examples
+
+        reader, ids = RowReader(self.shards), list(self.labels)
+        return Examples(
+            encode(list(self.labels.values())), lambda rows: reader.read([ids[row] for row in rows])
+        )
+
+
+def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labelled, Labelled]) -> Facts:
+    """Leaves the best epoch's trained weights in the step's result."""
+    from raycap.engine.train import train_on_workers
+
+    result, settings, count = context.node.fit, step.train, len(data[0].labels)
+    work = partial(_work, step, build, data, context.placement, result)
+    reported = 0
+
+    def report_epochs(valid_losses: list[float]) -> None:
+        nonlocal reported
+        while context.on_epoch and reported < len(valid_losses):
+            reported += 1
+            context.on_epoch(reported, valid_losses[reported - 1])
+
+    with context.progress.meter(context.node.name, settings.epochs * count) as meter:
+
+        def watch(news: tuple[int, float, list[float]] | None) -> None:
+            context.stop_if_cancelled()
+            if news is not None:
+                steps, loss, valid_losses = news
+                epochs, within = divmod(steps, -(-count // settings.batch_size))
+                note = f"epoch {epochs + bool(within)}, loss {loss:.3f}"
+                note += f", valid {valid_losses[-1]:.3f}" if valid_losses else ""
+                meter.update(epochs * count + within * settings.batch_size, note)
+                report_epochs(valid_losses)
+
+        train_on_workers(work, context.placement, (context.store / "ray").address, settings.restarts, watch)
+    history = History(**json.loads(result.read(HISTORY)))
+    return {
+        "images": count,
+        "epochs": len(history.valid_losses),
+        "best_epoch": history.best_epoch,
+        "valid_loss": min(history.valid_losses),
+    }
+
+
+def _work(
+    step: TrainingStep,
+    build: Build,
+    data: tuple[Labelled, Labelled],
+    placement: Placement,
+    result: Result,
+    post: Callable[[Any], None],
+) -> None:
+    import torch
+
+    from raycap.training.loop import Loop
+
+    device = worker_device(placement, step.precision)
+    torch.manual_seed(step.train.seed)
+    objective, encode = build(device)
+    loop = Loop(objective, data[0].examples(encode), data[1].examples(encode), step.train, device, result)
+    loop.run(lambda history: post((len(history.losses), history.losses[-1], history.valid_losses)))
+
+
+def load_weights(model: Any, result: Result) -> None:
+    """Lay a training step's weights over the model that it started from. DeepSpeed is not needed."""
+    from safetensors.torch import load
+
+    from raycap.training.objective import load_trained
+
+    load_trained(model, load(result.read(WEIGHTS)))

@@ -1,0 +1,1 @@
+"""Results on any fsspec file system."""

@@ -1,0 +1,1 @@
+"""The one training loop. It needs DeepSpeed and a process group, but not Ray."""

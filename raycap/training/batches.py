@@ -1,0 +1,62 @@
+"""Which examples each worker takes at each step. It follows from the seed, so any step can be resumed."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from raycap.training.objective import Examples, Objective
+
+READ_AHEAD = 3
+
+
+class Share(NamedTuple):
+    """One worker's part of one optimizer step."""
+
+    passes: list[tuple[dict[str, Tensor], bool]]
+    """Each pass's batch, and whether it counts. Workers must all make every pass, so a short step pads."""
+    weight: int
+    """The weight of the whole step, over all workers."""
+
+
+def epoch_order(count: int, seed: int, epoch: int) -> list[int]:
+    return np.random.default_rng([seed, epoch]).permutation(count).tolist()
+
+
+def cut(order: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def shares(
+    objective: Objective,
+    examples: Examples,
+    steps: Iterable[Sequence[int]],
+    passes: int,
+    rank: int,
+    world: int,
+) -> Iterator[Share]:
+    """Read and collate this worker's shares, a few steps ahead of their use."""
+
+    def prepare(step: Sequence[int]) -> Share:
+        weights = {row: objective.weight(examples.targets[row]) for row in step}
+        # Rows of like length share a pass, which saves padding and leaves the step's gradient as it is.
+        ordered = np.array(sorted(step, key=weights.__getitem__, reverse=True))
+        batches = []
+        for group in np.array_split(ordered, passes):
+            mine = group[rank::world].tolist()
+            rows = mine or ordered[-1:].tolist()
+            batch = objective.collate(examples.fetch(rows), [examples.targets[row] for row in rows])
+            batches.append((batch, bool(mine)))
+        return Share(batches, sum(weights.values()))
+
+    with ThreadPoolExecutor(READ_AHEAD) as pool:
+        ahead: deque[Future[Share]] = deque()
+        for step in steps:
+            ahead.append(pool.submit(prepare, step))
+            if len(ahead) > READ_AHEAD:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()

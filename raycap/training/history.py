@@ -1,0 +1,38 @@
+"""A training run's losses so far. The learning rate and early stopping follow from them."""
+
+import math
+from dataclasses import dataclass, field
+
+from raycap.training.settings import Training
+
+
+@dataclass
+class History:
+    steps_per_epoch: int
+    losses: list[float] = field(default_factory=list)
+    """One for each optimizer step."""
+    valid_losses: list[float] = field(default_factory=list)
+    """One for each finished epoch."""
+
+    @property
+    def best_epoch(self) -> int:
+        """Counted from 1. The earliest wins a tie."""
+        return self.valid_losses.index(min(self.valid_losses)) + 1
+
+    def is_over(self, settings: Training) -> bool:
+        epochs = len(self.valid_losses)
+        stale = epochs > 0 and settings.patience is not None and epochs - self.best_epoch >= settings.patience
+        return stale or epochs >= settings.epochs
+
+    def rate(self, step: int, settings: Training) -> float:
+        """The learning rate of a step, counted from 0."""
+        rate = settings.learning_rate * min(1.0, (step + 1) / max(settings.warmup_steps, 1))
+        if settings.schedule == "cosine":
+            return rate * (1 + math.cos(math.pi * step / (settings.epochs * self.steps_per_epoch))) / 2
+        if settings.schedule == "plateau":
+            best, waited = math.inf, 0
+            for loss in self.valid_losses[: step // self.steps_per_epoch]:
+                best, waited = (loss, 0) if loss < best else (best, waited + 1)
+                if waited >= settings.plateau_patience:
+                    rate, waited = rate * settings.plateau_factor, 0
+        return rate

@@ -1,0 +1,158 @@
+"""Trains any objective on the workers of a process group."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Protocol
+
+import numpy as np
+import torch
+from safetensors.torch import load, save
+from torch import Tensor, distributed
+
+from raycap.devices import Device
+from raycap.errors import RaycapError
+from raycap.training import batches
+from raycap.training.curves import events_since
+from raycap.training.history import History
+from raycap.training.objective import Examples, Objective, load_trained
+from raycap.training.settings import CHECKPOINT, HISTORY, WEIGHTS, Training
+from raycap.training.zero import Sharded
+
+
+class Workspace(Protocol):
+    """Files that every worker sees. A write is all or nothing."""
+
+    def exists(self, name: str) -> bool: ...
+    def read(self, name: str) -> bytes: ...
+    def write(self, name: str, content: bytes) -> None: ...
+
+
+class Diverged(RaycapError):
+    def __init__(self, step: int) -> None:
+        super().__init__(step)
+
+    def __str__(self) -> str:
+        return (
+            f"Training gave NaN or infinity at step {self.args[0]}. The last good checkpoint is kept. "
+            "Lower train.learning_rate or set train.clip."
+        )
+
+
+class Loop:
+    """Leaves the best epoch's weights, the losses and the curves in the workspace.
+
+    The order of the data and the random state of each pass follow from the seed and the step, so a
+    checkpoint's step number restores both.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        train: Examples,
+        valid: Examples,
+        settings: Training,
+        device: Device,
+        workspace: Workspace,
+    ) -> None:
+        self.objective, self.train, self.valid = objective, train, valid
+        self.settings, self.device, self.workspace = settings, device, workspace
+        self.rank, self.world = distributed.get_rank(), distributed.get_world_size()
+        self.history = History(math.ceil(len(train.targets) / settings.batch_size))
+        if settings.activation_checkpointing:
+            objective.checkpoint_activations()
+        saved = load(workspace.read(CHECKPOINT)) if workspace.exists(CHECKPOINT) else {}
+        load_trained(objective.model, {name: each for name, each in saved.items() if "/" not in name})
+        self.sharded = Sharded(objective, settings, device)
+        if saved:
+            self._resume(saved)
+        self.saved_steps = len(self.history.losses)
+
+    def run(self, on_step: Callable[[History], None] = lambda history: None) -> History:
+        history, settings = self.history, self.settings
+        while not history.is_over(settings):
+            epoch = len(history.valid_losses)
+            order = batches.epoch_order(len(self.train.targets), settings.seed, epoch)
+            done = len(history.losses) - epoch * history.steps_per_epoch
+            for share in self._shares(self.train, batches.cut(order, settings.batch_size)[done:]):
+                step = len(history.losses)
+                history.losses.append(self._step(share, step, history.rate(step, settings)))
+                if (step + 1) % settings.checkpoint_steps == 0 and (step + 1) % history.steps_per_epoch:
+                    self._save(best=False)
+                on_step(history)
+            history.valid_losses.append(self._validate())
+            self._save(best=history.best_epoch == epoch + 1)
+            on_step(history)
+        if self.rank == 0:
+            self.workspace.write(HISTORY, json.dumps(asdict(history)).encode())
+        return history
+
+    def _shares(self, examples: Examples, steps: Iterable[Sequence[int]]) -> Iterator[batches.Share]:
+        return batches.shares(
+            self.objective, examples, steps, self.settings.accumulation, self.rank, self.world
+        )
+
+    def _loss(self, batch: dict[str, Tensor], counts: bool) -> Tensor:
+        on_device = {name: each.to(self.device.where, non_blocking=True) for name, each in batch.items()}
+        return self.sharded.engine(**on_device) * float(counts)
+
+    def _step(self, share: batches.Share, step: int, rate: float) -> float:
+        engine = self.sharded.engine
+        engine.train()
+        self.sharded.set_rate(rate)
+        total = torch.zeros((), device=self.device.where)
+        for index, (batch, counts) in enumerate(share.passes):
+            seed = np.random.SeedSequence([self.settings.seed, step, index, self.rank])
+            torch.manual_seed(int(seed.generate_state(1)[0]))
+            loss = self._loss(batch, counts) / share.weight
+            total += loss.detach()
+            # DeepSpeed averages over workers and passes, but these shares of the loss must add up.
+            engine.backward(loss * (self.world * len(share.passes)))
+            engine.step()
+        return self._sum_over_workers(total, step + 1)
+
+    @torch.no_grad()
+    def _validate(self) -> float:
+        self.sharded.engine.eval()
+        self.sharded.average_buffers()
+        weights = [self.objective.weight(target) for target in self.valid.targets]
+        by_length = sorted(range(len(weights)), key=weights.__getitem__)
+        total = torch.zeros((), dtype=torch.float64, device=self.device.where)
+        for share in self._shares(self.valid, batches.cut(by_length, self.settings.batch_size)):
+            for batch, counts in share.passes:
+                total += self._loss(batch, counts)
+        return self._sum_over_workers(total, len(self.history.losses)) / sum(weights)
+
+    def _sum_over_workers(self, value: Tensor, step: int) -> float:
+        distributed.all_reduce(value)
+        if not value.isfinite():
+            raise Diverged(step)
+        return value.item()
+
+    def _save(self, best: bool) -> None:
+        history, weights, moments = self.history, self.sharded.weights(), self.sharded.moments()
+        # A finite loss can still give gradients that spoil the weights.
+        extremes = sum(float(each.abs().max()) for each in weights.values())
+        self._sum_over_workers(torch.tensor(extremes, device=self.device.where), len(history.losses))
+        if self.rank == 0:
+            if best:
+                self.workspace.write(WEIGHTS, save(weights))
+            events = events_since(self.saved_steps, history, self.settings)
+            self.workspace.write(f"curves/events.out.tfevents.{self.saved_steps:010d}", events)
+            losses = {
+                "history/losses": torch.tensor(history.losses, dtype=torch.float64),
+                "history/valid_losses": torch.tensor(history.valid_losses, dtype=torch.float64),
+            }
+            self.workspace.write(CHECKPOINT, save(weights | moments | losses))
+        self.saved_steps = len(history.losses)
+
+    def _resume(self, saved: dict[str, Tensor]) -> None:
+        self.history.losses = saved["history/losses"].tolist()
+        self.history.valid_losses = saved["history/valid_losses"].tolist()
+        # A step at rate zero moves no weight, and makes the optimizer allocate its state.
+        for share in self._shares(
+            self.train, [range(min(self.settings.batch_size, len(self.train.targets)))]
+        ):
+            self._step(share, len(self.history.losses), 0.0)
+        self.sharded.restore(saved, len(self.history.losses))

@@ -1,0 +1,50 @@
+"""What differs from one trained system to the next: its model, its batch and its loss."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from raycap.errors import RaycapError
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Targets in memory, and a way to fetch the inputs of any few of them."""
+
+    targets: Sequence[Any]
+    fetch: Callable[[Sequence[int]], np.ndarray]
+
+
+class Objective(nn.Module):
+    """A model with its loss. `forward(**batch)` returns the loss summed over the batch."""
+
+    fp32_weights = False
+    """Under bf16, keep the weights in fp32 and cast within the forward pass, as batch norm needs."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def collate(self, inputs: np.ndarray, targets: Sequence[Any]) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def checkpoint_activations(self) -> None:
+        raise NotImplementedError
+
+    def weight(self, target: Any) -> int:
+        """How many terms this target adds to the sum: its tokens, say. The loop divides by the total."""
+        return 1
+
+    def rate_scale(self, name: str) -> float:
+        """The factor on the learning rate for this parameter of the model."""
+        return 1.0
+
+
+def load_trained(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Lay trained weights over a model whose frozen ones are in place already."""
+    unknown = model.load_state_dict(weights, strict=False).unexpected_keys
+    if unknown:
+        raise RaycapError(f"The stored weights do not belong to this model, which has no {unknown[0]}.")

@@ -1,0 +1,104 @@
+"""A model under DeepSpeed ZeRO, and its state as whole tensors that fit any stage and worker count."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils as fragments
+from torch import Tensor, distributed
+
+from raycap.devices import Device
+from raycap.training.objective import Objective
+from raycap.training.settings import Training
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Sharded:
+    """Every method is collective: all workers call it, in the same order."""
+
+    def __init__(self, objective: Objective, settings: Training, device: Device) -> None:
+        model = objective.model
+        self.device = device
+        half = device.dtype == torch.bfloat16
+        self.bf16_weights = half and not objective.fp32_weights
+        if half and objective.fp32_weights:
+            objective.forward = torch.autocast(device.where.type, torch.bfloat16)(objective.forward)
+        self.trainable = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        saved = model.state_dict()
+        self.buffer_names = [name for name, _ in model.named_buffers() if name in saved]
+        groups: dict[float, list[Tensor]] = {}
+        for name, parameter in self.trainable.items():
+            groups.setdefault(objective.rate_scale(name), []).append(parameter)
+        self.scales = list(groups)
+        self.adam = torch.optim.AdamW(
+            [{"params": group} for group in groups.values()], weight_decay=settings.weight_decay, fused=True
+        )
+        # On CPUs DeepSpeed would first spend minutes compiling a shared-memory transport.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        self.engine, *_ = deepspeed.initialize(
+            model=objective, optimizer=self.adam, config=self._config(settings)
+        )
+
+    def _config(self, settings: Training) -> dict[str, Any]:
+        # DeepSpeed's default buckets take 2 GB whatever the model's size.
+        bucket = min(sum(each.numel() for each in self.trainable.values()) + 1024, 100_000_000)
+        return {
+            "train_micro_batch_size_per_gpu": 1,  # Only its throughput log reads this.
+            "gradient_accumulation_steps": settings.accumulation,
+            "gradient_clipping": settings.clip,
+            "bf16": {"enabled": self.bf16_weights},
+            "zero_optimization": {
+                "stage": settings.zero_stage,
+                "reduce_bucket_size": bucket,
+                "allgather_bucket_size": bucket,
+            },
+            "steps_per_print": 2**62,
+        }
+
+    def set_rate(self, rate: float) -> None:
+        for group, scale in zip(self.adam.param_groups, self.scales, strict=True):
+            group["lr"] = rate * scale
+
+    def average_buffers(self) -> None:
+        """Batch-norm statistics are each worker's own until they are averaged."""
+        for name in self.buffer_names:
+            buffer = self.engine.module.model.get_buffer(name)
+            if buffer.is_floating_point():
+                distributed.all_reduce(buffer)
+                buffer /= distributed.get_world_size()
+
+    def weights(self) -> dict[str, Tensor]:
+        """Trained parameters in fp32, and buffers. Only the first worker receives them."""
+        self.average_buffers()
+        model = self.engine.module.model
+        buffers = {name: model.get_buffer(name).to("cpu", copy=True) for name in self.buffer_names}
+        return buffers | self._gather(fragments.safe_get_full_fp32_param)
+
+    def moments(self) -> dict[str, Tensor]:
+        return {
+            f"{moment}/{name}": tensor
+            for moment in MOMENTS
+            for name, tensor in self._gather(fragments.safe_get_full_optimizer_state, moment).items()
+        }
+
+    def _gather(self, get: Callable[..., Tensor], *arguments: str) -> dict[str, Tensor]:
+        gathered = {}
+        for name, parameter in self.trainable.items():
+            whole = get(parameter, *arguments)
+            if distributed.get_rank() == 0:
+                gathered[name] = whole.detach().to("cpu", copy=True).contiguous()
+        return gathered
+
+    def restore(self, saved: Mapping[str, Tensor], steps: int) -> None:
+        """Overwrite the state. The optimizer has state to overwrite only after its first step."""
+        for name, parameter in self.trainable.items():
+            fragments.safe_set_full_fp32_param(parameter, saved[name].to(self.device.where))
+            for moment in MOMENTS:
+                value = saved[f"{moment}/{name}"].to(self.device.where)
+                fragments.safe_set_full_optimizer_state(parameter, value, moment)
+        for name in self.buffer_names:
+            self.engine.module.model.get_buffer(name).copy_(saved[name])
+        for state in self.adam.state.values():
+            state["step"].fill_(steps)
