@@ -1,9 +1,11 @@
 """Progress on standard error: live bars on a terminal, and an occasional line in a log."""
 
+import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 from rich import progress as bars
 from rich.console import Console
@@ -14,6 +16,13 @@ LOG_EVERY_SECONDS = 20
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def _own_stderr() -> TextIO:
+    """A stream that stays where standard error is now. While Ray runs, standard error leads to its log."""
+    if sys.stderr is not sys.__stderr__:
+        return sys.stderr
+    return os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="backslashreplace")
 
 
 class Meter:
@@ -41,8 +50,9 @@ class Meter:
 
 class Progress:
     def __init__(self, shown: bool = True) -> None:
-        # Bound to the stream of this moment: while Ray runs, sys.stderr leads to its log file.
-        self.console = Console(file=sys.stderr, quiet=not shown, markup=False, highlight=False, emoji=False)
+        self.console = Console(
+            file=_own_stderr(), quiet=not shown, markup=False, highlight=False, emoji=False
+        )
         self.bars = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(bar_width=20),

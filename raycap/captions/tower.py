@@ -12,6 +12,10 @@ from raycap.pixels import Normalise
 from raycap.pretrained import Source, loading
 
 
+class _VisionOnly(InstructBlipVisionModel):
+    _keys_to_ignore_on_load_unexpected = (r"^(qformer|query_tokens|language_)",)
+
+
 class Tower(nn.Module):
     """Maps uint8 images to vision tokens, rounded to the type in which they are stored."""
 
@@ -26,7 +30,7 @@ class Tower(nn.Module):
         """Read only the tower's weights out of a whole InstructBLIP checkpoint."""
         config = instructblip_config(source)
         with loading(source.name):
-            vision_model, report = InstructBlipVisionModel.from_pretrained(
+            vision_model, report = _VisionOnly.from_pretrained(
                 source.name,
                 revision=source.revision,
                 config=config.vision_config,

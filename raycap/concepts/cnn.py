@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raycap.concepts.augment import augmented
+from raycap.concepts.settings import Augment
 from raycap.devices import Device
 from raycap.errors import InputError
 from raycap.pixels import Normalise
@@ -83,9 +85,11 @@ class TaggerObjective(Objective):
 
     fp32_weights = True
 
-    def __init__(self, model: CnnTagger, freeze_norm: bool, head_rate: float = 1.0) -> None:
+    def __init__(
+        self, model: CnnTagger, freeze_norm: bool, head_rate: float = 1.0, augment: Augment | None = None
+    ) -> None:
         super().__init__(model)
-        self.freeze_norm, self.head_rate = freeze_norm, head_rate
+        self.freeze_norm, self.head_rate, self.augment = freeze_norm, head_rate, augment or Augment()
         used = {id(each) for each in self._used_parameters()}
         for parameter in model.backbone.parameters():
             parameter.requires_grad_(id(parameter) in used)
@@ -110,6 +114,7 @@ class TaggerObjective(Objective):
         return {"pixels": torch.tensor(inputs), "present": present}
 
     def forward(self, pixels: Tensor, present: Tensor) -> Tensor:
+        pixels = augmented(pixels, self.augment) if self.training else pixels
         return functional.binary_cross_entropy_with_logits(
             self.model(pixels).float(), present, reduction="sum"
         )

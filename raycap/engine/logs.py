@@ -1,6 +1,7 @@
 """Keeps what Ray and its workers print off the user's terminal."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -29,8 +30,14 @@ class _Diverted(io.TextIOBase):
 def diverted(log: Path) -> Iterator[None]:
     with log.open("a", encoding="utf-8", errors="replace", buffering=1) as file:
         stream = _Diverted(file)
+        # Ray's C++ core writes its warnings straight to the descriptor.
+        sys.stderr.flush()
+        terminal = os.dup(2)
+        os.dup2(file.fileno(), 2)
         try:
             with redirect_stdout(stream), redirect_stderr(stream):
                 yield
         finally:
+            os.dup2(terminal, 2)
+            os.close(terminal)
             stream.target = sys.stderr

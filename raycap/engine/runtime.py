@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from threading import Event
 from typing import Self
@@ -118,11 +119,15 @@ class Runtime:
     def cluster(self) -> Cluster:
         if self.log is not None:
             self._open.enter_context(diverted(self.log))
-        import ray
-
-        if not ray.is_initialized():
+        # Ray reads some of its settings on import, so the first import is left to what starts it.
+        if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
             embedded = self.address in (None, "local")
             self._open.enter_context(embedded_ray() if embedded else joined_ray(str(self.address)))
+        import ray
+
+        # Steps run side by side on threads, and Ray's libraries import each other in circles.
+        for module in ("map", "train", "tune"):
+            import_module(f"raycap.engine.{module}")
         alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         return Cluster(tuple(Machine(each.get("CPU", 0), each.get("GPU", 0)) for each in alive))
 

@@ -1,6 +1,5 @@
 """Runs a function on a Ray Train worker group, and relays its progress."""
 
-import os
 import time
 import traceback
 from collections.abc import Callable
@@ -11,9 +10,10 @@ from uuid import uuid4
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raycap.engine.failures import explain
+from raycap.engine.group import OwnGroup, process_group
 from raycap.engine.resources import Placement
 from raycap.errors import RaycapError
 
@@ -71,7 +71,12 @@ def train_on_workers(
             return
         traceback.print_exception(error)
         failure = explain(error, "Training")
-        if failure.__class__ is not RaycapError or not attempts_left:
+        # A worker that raises before its first step would only raise again.
+        died = any(
+            hasattr(each, "health_check_failure") for each in getattr(error, "worker_failures", {}).values()
+        )
+        worth_repeating = died or ray.get(mailbox.latest.remote()) is not None
+        if type(failure) is not RaycapError or not worth_repeating or not attempts_left:
             raise failure from error
 
 
@@ -80,10 +85,10 @@ def _trainer(work: Any, mailbox: Any, placement: Placement, scratch: str) -> Any
     from pyarrow.fs import FSSpecHandler, PyFileSystem
 
     fs, path = url_to_fs(scratch)
-    return TorchTrainer(
+    return DataParallelTrainer(
         _worker,
-        train_loop_config={"work": work, "mailbox": mailbox},
-        torch_config=TorchConfig(backend="nccl" if placement.gpus else "gloo"),
+        train_loop_config={"work": work, "mailbox": mailbox, "gpu": bool(placement.gpus)},
+        backend_config=OwnGroup(),
         scaling_config=ScalingConfig(
             num_workers=placement.workers,
             use_gpu=bool(placement.gpus),
@@ -94,8 +99,6 @@ def _trainer(work: Any, mailbox: Any, placement: Placement, scratch: str) -> Any
             storage_path=path,
             storage_filesystem=PyFileSystem(FSSpecHandler(fs)),
             failure_config=FailureConfig(max_failures=0),
-            # DeepSpeed would otherwise take any GPU that it sees, whatever the job's device.
-            worker_runtime_env={"env_vars": {"DS_ACCELERATOR": "cuda" if placement.gpus else "cpu"}},
         ),
     )
 
@@ -115,21 +118,14 @@ def _fit_in_background(trainer: Any) -> "Future[None]":
 
 
 def _worker(config: dict[str, Any]) -> None:
-    import torch
-
-    if os.environ["DS_ACCELERATOR"] == "cuda":
-        # DeepSpeed takes LOCAL_RANK for the GPU's index, which it is not when jobs share a node.
-        device = ray.train.torch.get_device()
-        torch.cuda.set_device(device)
-        os.environ["LOCAL_RANK"] = str(device.index)
-    leads = ray.train.get_context().get_world_rank() == 0
     posted = 0.0
 
     def post(news: Any) -> None:
         nonlocal posted
-        if leads and time.monotonic() - posted >= _POLL_SECONDS:
+        if rank == 0 and time.monotonic() - posted >= _POLL_SECONDS:
             posted = time.monotonic()
             if ray.get(config["mailbox"].post.remote(news)):
                 raise InterruptedError("The driver stopped this training.")
 
-    ray.get(config["work"])(post)
+    with process_group(config["gpu"]) as rank:
+        ray.get(config["work"])(post)

@@ -60,7 +60,7 @@ class Executor:
 
         try:
             while waiting or running:
-                for node in list(waiting):
+                for node in sorted(waiting, key=lambda each: waiting[each] is not ON_DRIVER):
                     if self._can_start(node, waiting, running):
                         running[node] = waiting.pop(node)
                         Thread(target=work, args=(node, running[node]), daemon=True).start()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from raycap.concepts.matrices import indices_of, vocabulary_of
+from raycap.concepts.settings import Augment
 from raycap.errors import InputError
 from raycap.steps.base import Facts, Input, Model, Node
 from raycap.steps.context import Context
@@ -31,6 +32,7 @@ class TrainTagger(TrainingStep):
     min_count: int = Field(1, ge=1)
     freeze_norm: bool = False
     head_rate: float = Field(1.0, gt=0)
+    augment: Augment = Augment()
     train: Training = Training(epochs=100, learning_rate=1e-3, schedule="plateau")
 
     def model_names(self) -> dict[str, str]:
@@ -60,7 +62,7 @@ class TrainTagger(TrainingStep):
 
         model = self._model(node, len(vocabulary))
         model.start_from_frequencies(indices_of(labels, vocabulary))
-        return TaggerObjective(model, self.freeze_norm, self.head_rate), partial(
+        return TaggerObjective(model, self.freeze_norm, self.head_rate, self.augment), partial(
             indices_of, vocabulary=vocabulary
         )
 

@@ -133,7 +133,7 @@ class Loop:
     def _save(self, best: bool) -> None:
         history, weights, moments = self.history, self.sharded.weights(), self.sharded.moments()
         # A finite loss can still give gradients that spoil the weights.
-        extremes = sum(float(each.abs().max()) for each in weights.values())
+        extremes = float(sum(each.abs().max().item() for each in weights.values()))
         self._sum_over_workers(torch.tensor(extremes, device=self.device.where), len(history.losses))
         if self.rank == 0:
             if best:

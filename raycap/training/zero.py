@@ -43,7 +43,7 @@ class Sharded:
 
     def _config(self, settings: Training) -> dict[str, Any]:
         # DeepSpeed's default buckets take 2 GB whatever the model's size.
-        bucket = min(sum(each.numel() for each in self.trainable.values()) + 1024, 100_000_000)
+        bucket = min(sum(each.numel() for each in self.trainable.values()) // 1024 + 1, 100_000) * 1024
         return {
             "train_micro_batch_size_per_gpu": 1,  # Only its throughput log reads this.
             "gradient_accumulation_steps": settings.accumulation,
@@ -76,7 +76,16 @@ class Sharded:
         buffers = {name: model.get_buffer(name).to("cpu", copy=True) for name in self.buffer_names}
         return buffers | self._gather(fragments.safe_get_full_fp32_param)
 
+    def _link_moments(self) -> None:
+        # ZeRO 1 and 2 map parameters to their moments once the first group has stepped, and so miss the
+        # other groups. Mapping again finds them.
+        zero = self.engine.optimizer
+        if hasattr(zero, "_hp_optimizer_states_linked"):
+            zero._hp_optimizer_states_linked = False
+            zero._lazy_init_hp_params_optimizer_state()
+
     def moments(self) -> dict[str, Tensor]:
+        self._link_moments()
         return {
             f"{moment}/{name}": tensor
             for moment in MOMENTS
@@ -93,6 +102,7 @@ class Sharded:
 
     def restore(self, saved: Mapping[str, Tensor], steps: int) -> None:
         """Overwrite the state. The optimizer has state to overwrite only after its first step."""
+        self._link_moments()
         for name, parameter in self.trainable.items():
             fragments.safe_set_full_fp32_param(parameter, saved[name].to(self.device.where))
             for moment in MOMENTS:

@@ -1,0 +1,46 @@
+# The main job with small pretrained models, for a few thousand images on two CPU cores.
+format: 1
+device: cpu
+steps:
+  pixels: {use: decode, size: 224}
+
+  tagger:
+    use: train_tagger
+    images: pixels
+    backbone: resnet18.a1_in1k
+    size: 160
+    augment: {crop: 0.8, rotate: 0.3, degrees: 10, flip: 0.5, light: 0.5, contrast: 0.5}
+    train: {epochs: 10, learning_rate: 1e-3, schedule: cosine, patience: null}
+  scores: {use: tag, model: tagger, images: pixels}
+  concepts: {use: threshold, scores: scores, search: grid}
+
+  base: {use: assemble_instructblip, vision: facebook/dinov2-small, language: google/flan-t5-small}
+  vision: {use: vision_tokens, model: base, images: pixels}
+  captioner:
+    use: train_captioner
+    features: vision
+    recipe: full
+    train:
+      epochs: 4
+      batch_size: 16
+      accumulation: 2
+      learning_rate: 5e-4
+      weight_decay: 0.01
+      warmup_steps: 20
+      schedule: cosine
+      zero_stage: 2
+    resources: {workers: 2}
+  captions:
+    use: caption
+    model: captioner
+    features: vision
+    beams: 3
+    min_tokens: 20
+    max_tokens: 60
+    repetition_penalty: 1.5
+    no_repeat_ngram: 3
+
+sweep:
+  space:
+    captions.min_tokens: [5, 20, 28]
+  maximize: captions.rouge1

@@ -1,0 +1,61 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from raycap.corpus.phantoms import write_phantoms
+from raycap.engine.runtime import embedded_ray
+from raycap.pretrained import Source
+
+# Every model in the tests is made on the spot.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["DS_ACCELERATOR"] = "cpu"
+# Ray's workers must find the functions that tests hand them.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not os.environ.get("RAYCAP_SHARED"):
+        pytest.skip("RAYCAP_SHARED does not name the folder of real data")
+    return Path(os.environ["RAYCAP_SHARED"])
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray for all tests. Its GPU exists in name only, so jobs here say `device: cpu`."""
+    with embedded_ray(cpus=2, gpus=1):
+        yield
+
+
+@pytest.fixture(scope="session")
+def phantoms(tmp_path_factory):
+    """A small clean corpus. A test that changes it works on a copy."""
+    folder = tmp_path_factory.mktemp("phantoms")
+    write_phantoms(folder, {"train": 101, "valid": 24, "test": 24})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, phantoms):
+    """Folders of tiny InstructBLIP models, by language model."""
+    import torch
+
+    from raycap.captions.tiny import save_tiny
+    from raycap.corpus.tables import read_captions
+
+    texts = [
+        "Describe this image, briefly or in full.",
+        *read_captions(phantoms / "train_captions.csv").values(),
+    ]
+    sources = {}
+    for language in ("t5", "llama"):
+        torch.manual_seed(0)
+        folder = tmp_path_factory.mktemp(language)
+        save_tiny(texts, language, 32, 32, folder)
+        sources[language] = Source(str(folder))
+    return sources

@@ -1,0 +1,119 @@
+"""Training runs for the tests of the loop. As a program, it is one of two workers that run them all."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import distributed
+
+from raycap.captions.captioner import Captioner
+from raycap.captions.objective import CaptionObjective
+from raycap.captions.recipes import apply_recipe
+from raycap.captions.settings import Lora
+from raycap.captions.tower import Tower
+from raycap.concepts.cnn import CnnTagger, TaggerObjective, load_backbone
+from raycap.devices import Device
+from raycap.pretrained import Source
+from raycap.store.folder import Folder
+from raycap.training.objective import Examples
+from raycap.training.settings import Training
+
+# 17 rows leave one for the last step, so one worker has nothing to do in it.
+ROWS = 17
+BASE = {
+    "epochs": 2,
+    "batch_size": 8,
+    "learning_rate": 2e-3,
+    "weight_decay": 0.1,
+    "clip": 0.5,
+    "patience": None,
+}
+RESUMED = {"checkpoint_steps": 2, "schedule": "cosine"}
+
+SCENARIOS = {
+    **{f"stage{stage}": {"train": {"zero_stage": stage}} for stage in (1, 2, 3)},
+    **{f"accumulated{stage}": {"train": {"zero_stage": stage, "accumulation": 3}} for stage in (1, 2, 3)},
+    "unclipped": {"train": {"clip": 0}},
+    "recomputed_activations": {"train": {"activation_checkpointing": True, "zero_stage": 3}},
+    "llama": {"model": "llama", "train": {"zero_stage": 3}},
+    "paper": {"recipe": "ds4dh", "train": {"zero_stage": 3}},
+    "pixels": {"pixels": True, "train": {"zero_stage": 3}},
+    "tagger": {"model": "tagger", "freeze_norm": True, "train": {"activation_checkpointing": True}},
+    "bf16": {"precision": "bf16", "pixels": True},
+    "bf16_tagger": {"model": "tagger", "freeze_norm": True, "precision": "bf16"},
+    "nan": {"poison": 5, "train": {"checkpoint_steps": 2}},
+    "early": {"train": {"epochs": 30, "patience": 2, "learning_rate": 2e-2, "schedule": "plateau"}},
+    "other_stage": {
+        "stop": 5,
+        "train": {"checkpoint_steps": 2},
+        "then": {"zero_stage": 3, "accumulation": 2},
+    },
+    "other_workers": {"stop": 5, "train": {"checkpoint_steps": 2}, "then": None},
+}
+RESUMES = {
+    **{f"lora{stage}": {"recipe": "lora", "train": RESUMED | {"zero_stage": stage}} for stage in (1, 2, 3)},
+    "lora_bf16": {"recipe": "lora", "precision": "bf16", "train": RESUMED},
+    "batch_norm": {"model": "tagger", "train": RESUMED},
+}
+for name, scenario in RESUMES.items():
+    SCENARIOS |= {name: scenario, f"{name}_resumed": scenario | {"stop": 5}}
+
+
+def build(scenario, models):
+    """The objective, its examples and its settings. LoRA brings dropout, and nothing else has any."""
+    torch.manual_seed(0)
+    rng, kind = np.random.default_rng(0), scenario.get("model", "t5")
+    pixels = rng.integers(0, 256, (2 * ROWS, 32, 32, 3), dtype=np.uint8)
+    if kind == "tagger":
+        objective = TaggerObjective(
+            CnnTagger(load_backbone("test_resnet"), 6, 64), "freeze_norm" in scenario, 3.0
+        )
+        inputs, targets = pixels, [rng.choice(6, rng.integers(4), replace=False).tolist() for _ in pixels]
+    else:
+        source = Source(models[kind])
+        tower = Tower.load(source, torch.float32)
+        model = Captioner.load(source, torch.float32, tower if "pixels" in scenario else None)
+        apply_recipe(model, scenario.get("recipe", "full"), Lora(rank=2, dropout=0.3))
+        objective = CaptionObjective(model, "Describe.")
+        inputs = pixels if "pixels" in scenario else tower(torch.tensor(pixels)).numpy()
+        targets = [[*rng.integers(4, 60, rng.integers(1, 20)).tolist(), 1] for _ in pixels]
+    train = Examples(targets[:ROWS], lambda rows: inputs[list(rows)])
+    valid = Examples(targets[ROWS:], lambda rows: inputs[ROWS:][list(rows)])
+    return objective, train, valid, Training(**BASE | scenario.get("train", {}))
+
+
+def run(scenario, models, folder):
+    from raycap.training.loop import Diverged, Loop
+
+    objective, train, valid, settings = build(scenario, models)
+    device = Device.choose(False, scenario.get("precision", "fp32"))
+    loop = Loop(objective, train, valid, settings, device, Folder(folder))
+    resumed_at = len(loop.history.losses)
+
+    def on_step(history):
+        if len(history.losses) == scenario.get("stop"):
+            raise InterruptedError
+        if len(history.losses) == scenario.get("poison") and distributed.get_rank() == 1:
+            objective.register_forward_hook(lambda module, inputs, loss: loss * torch.nan)
+
+    try:
+        return asdict(loop.run(on_step)) | {"resumed_at": resumed_at}
+    except Diverged as error:
+        return {"error": str(error)}
+    except InterruptedError:
+        distributed.barrier()
+        if (then := scenario.get("then", {})) is None:
+            return {}
+        return run(scenario | {"stop": None, "train": scenario["train"] | then}, models, folder)
+
+
+if __name__ == "__main__":
+    root, models, rank, world = Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{root}/group{world}", rank=rank, world_size=world)
+    chosen = SCENARIOS if world == 2 else {"other_workers": {}}
+    results = {name: run(scenario, models, root / name) for name, scenario in chosen.items()}
+    (root / f"results-{rank}-of-{world}.json").write_text(json.dumps(results))

@@ -1,0 +1,174 @@
+"""Two DeepSpeed workers, against a plain torch loop in this process."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from raycap.training.history import History
+from raycap.training.objective import load_trained
+from raycap.training.settings import CHECKPOINT, WEIGHTS, Training
+from tests.training.scenarios import RESUMES, ROWS, SCENARIOS, build
+
+
+@pytest.fixture(scope="module")
+def models(tiny):
+    return {language: source.name for language, source in tiny.items()}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("training")
+
+
+def launch(root, models, world):
+    workers = [
+        subprocess.Popen(
+            [
+                sys.executable,
+                "-m",
+                "tests.training.scenarios",
+                root,
+                json.dumps(models),
+                str(rank),
+                str(world),
+            ],
+            env=os.environ | {"LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"},
+        )
+        for rank in range(world)
+    ]
+    try:
+        assert [worker.wait(600) for worker in workers] == [0] * world
+    finally:
+        for worker in workers:
+            worker.kill()
+    return [json.loads((root / f"results-{rank}-of-{world}.json").read_text()) for rank in range(world)]
+
+
+@pytest.fixture(scope="module")
+def results(root, models):
+    first, second = launch(root, models, 2)
+    assert first == second
+    return first
+
+
+def mean_loss(objective, examples, rows):
+    targets = [examples.targets[row] for row in rows]
+    return objective(**objective.collate(examples.fetch(rows), targets)) / sum(map(objective.weight, targets))
+
+
+def plain(name, models):
+    objective, train, valid, settings = build(SCENARIOS[name], models)
+    trained = {name: each for name, each in objective.model.named_parameters() if each.requires_grad}
+    groups = [
+        {"params": [each], "lr": settings.learning_rate * objective.rate_scale(name)}
+        for name, each in trained.items()
+    ]
+    optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay)
+    losses, valid_losses = [], []
+    for epoch in range(settings.epochs):
+        order = np.random.default_rng([settings.seed, epoch]).permutation(ROWS)
+        for start in range(0, ROWS, settings.batch_size):
+            optimizer.zero_grad()
+            loss = mean_loss(objective.train(), train, order[start : start + settings.batch_size])
+            loss.backward()
+            if settings.clip:
+                torch.nn.utils.clip_grad_norm_(trained.values(), settings.clip)
+            optimizer.step()
+            losses.append(loss.item())
+        valid_losses.append(mean_loss(objective.eval(), valid, range(ROWS)).item())
+    return losses + valid_losses
+
+
+def losses_of(result):
+    return result["losses"] + result["valid_losses"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{kind}{stage}" for kind in ("stage", "accumulated") for stage in (1, 2, 3)),
+        *("unclipped", "recomputed_activations", "llama", "paper", "pixels", "tagger", "other_stage"),
+    ],
+)
+def test_two_workers_give_the_losses_of_one_plain_process(results, models, name):
+    assert losses_of(results[name]) == pytest.approx(plain(name, models), rel=2e-5)
+
+
+@pytest.mark.parametrize("name", ["bf16", "bf16_tagger"])
+def test_bf16_stays_close_to_fp32(results, models, name):
+    exact = plain(name, models)
+    assert losses_of(results[name]) == pytest.approx(exact, rel=0.05)
+    assert losses_of(results[name]) != pytest.approx(exact, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", RESUMES)
+def test_a_resumed_run_equals_an_unbroken_one(results, root, name):
+    assert results[f"{name}_resumed"]["resumed_at"] == 4
+    assert losses_of(results[f"{name}_resumed"]) == pytest.approx(losses_of(results[name]), rel=1e-6)
+    torch.testing.assert_close(
+        load_file(root / f"{name}_resumed" / WEIGHTS), load_file(root / name / WEIGHTS)
+    )
+
+
+def test_a_run_resumes_on_another_number_of_workers(results, root, models):
+    (alone,) = launch(root, models, 1)
+    assert alone["other_workers"]["resumed_at"] == 4
+    assert losses_of(alone["other_workers"]) == pytest.approx(losses_of(results["stage2"]), rel=2e-5)
+
+
+@pytest.mark.parametrize("name", ["lora3", "paper", "batch_norm", "early"])
+def test_the_exported_weights_give_the_best_validation_loss_without_deepspeed(results, root, models, name):
+    objective, _, valid, _ = build(SCENARIOS[name], models)
+    load_trained(objective.model, load_file(root / name / WEIGHTS))
+    loss = mean_loss(objective.eval(), valid, range(ROWS)).item()
+    assert loss == pytest.approx(min(results[name]["valid_losses"]), rel=1e-5)
+
+
+def test_a_checkpoint_holds_no_frozen_weight(results, root, models):
+    objective, *_ = build(SCENARIOS["lora3"], models)
+    trained = {name: each for name, each in objective.model.named_parameters() if each.requires_grad}
+    assert load_file(root / "lora3" / WEIGHTS).keys() == trained.keys()
+    stored = sum(each.numel() for each in load_file(root / "lora3" / CHECKPOINT).values())
+    assert stored == 3 * sum(each.numel() for each in trained.values()) + len(losses_of(results["lora3"]))
+
+
+def test_nan_on_one_worker_stops_all_and_keeps_the_last_checkpoint(results, root):
+    assert "NaN or infinity at step 6" in results["nan"]["error"]
+    checkpoint = load_file(root / "nan" / CHECKPOINT)
+    assert len(checkpoint["history/losses"]) == 4
+    assert all(each.isfinite().all() for each in checkpoint.values())
+
+
+def test_training_stops_when_validation_has_not_improved(results):
+    losses = results["early"]["valid_losses"]
+    assert len(losses) < 30
+    assert np.argmin(losses) == len(losses) - 3
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume(results, root):
+    curves = EventAccumulator(str(root / "lora2_resumed" / "curves")).Reload()
+    assert [(each.step, each.value) for each in curves.Scalars("loss/train")] == [
+        (step, pytest.approx(loss)) for step, loss in enumerate(results["lora2"]["losses"], 1)
+    ]
+    assert [each.step for each in curves.Scalars("loss/valid")] == [3, 6]
+
+
+@pytest.mark.parametrize("patience", [1, 2, 3])
+def test_the_plateau_schedule_is_torchs(patience):
+    losses = np.random.default_rng(patience).random(25).tolist()
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    # torch lowers the rate after more than `patience` bad epochs, and Keras and raycap after that many.
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        optimizer, factor=0.5, patience=patience - 1, threshold=0, eps=0
+    )
+    settings = Training(learning_rate=1.0, schedule="plateau", plateau_factor=0.5, plateau_patience=patience)
+    for epoch, loss in enumerate(losses):
+        assert History(4, [], losses).rate(4 * epoch + 1, settings) == optimizer.param_groups[0]["lr"]
+        scheduler.step(loss)
