@@ -1,6 +1,7 @@
-"""From stored uint8 images to what a vision model takes."""
+"""From stored uint8 images to what a vision model takes, and on to its features."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,3 +26,13 @@ class Normalise(nn.Module):
         if self.size is not None and images.shape[-2:] != (self.size, self.size):
             images = functional.interpolate(images, (self.size, self.size), mode="bicubic", antialias=True)
         return torch.addcmul(self.shift, images, self.scale).to(self.scale.dtype)
+
+
+def feature_map(backbone: Any, images: Tensor) -> Tensor:
+    """A timm model's (N, positions, channels), whichever layout it uses."""
+    features = backbone.forward_features(images)
+    if features.ndim == 3:
+        return features[:, getattr(backbone, "num_prefix_tokens", 0) :]
+    if getattr(backbone, "output_fmt", "NCHW") == "NHWC":
+        return features.flatten(1, 2)
+    return features.flatten(2).transpose(1, 2)

@@ -1,6 +1,6 @@
 """The base of every typed block of a job file."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
@@ -22,11 +22,15 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_fields(cls, given: Any) -> Any:
-        for name in given if isinstance(given, dict) else ():
+    def _refuse_mistakes(cls, given: Any) -> Any:
+        for name, value in given.items() if isinstance(given, dict) else ():
             if name not in cls.model_fields:
                 context = {"field": str(name), "hint": suggest(name, cls.model_fields)}
-                raise PydanticCustomError("unknown_field", "unknown field. {hint}", context)
+                raise PydanticCustomError("field", "unknown field. {hint}", context)
+            # pydantic would take YAML's `yes` or `on` for the number 1.
+            kinds = {cls.model_fields[name].annotation, *get_args(cls.model_fields[name].annotation)}
+            if isinstance(value, bool) and bool not in kinds and kinds & {int, float}:
+                raise PydanticCustomError("field", "needs a number, not true or false", {"field": name})
         return given
 
     def identity(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from raycap.concepts.augment import augmented
 from raycap.concepts.settings import Augment
 from raycap.devices import Device
 from raycap.errors import InputError
-from raycap.pixels import Normalise
+from raycap.pixels import Normalise, feature_map
 from raycap.pretrained import Source, loading
 from raycap.training.objective import Objective
 
@@ -46,13 +46,7 @@ class CnnTagger(nn.Module):
         self.head = nn.Linear(backbone.num_features, concepts)
 
     def feature_map(self, pixels: Tensor) -> Tensor:
-        """(N, positions, channels), whichever layout the backbone uses."""
-        features = self.backbone.forward_features(self.normalise(pixels))
-        if features.ndim == 3:
-            return features[:, getattr(self.backbone, "num_prefix_tokens", 0) :]
-        if getattr(self.backbone, "output_fmt", "NCHW") == "NHWC":
-            return features.flatten(1, 2)
-        return features.flatten(2).transpose(1, 2)
+        return feature_map(self.backbone, self.normalise(pixels))
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.head(self.pool(self.feature_map(pixels)))

@@ -105,7 +105,7 @@ def validate(document: Mapping[str, Any]) -> Job:
 def _describe(error: Any) -> str:
     place = [str(key) for key in error["loc"]]
     message = error["msg"].removeprefix("Value error, ")
-    if error["type"] == "unknown_field":
+    if error["type"] == "field":
         place.append(error["ctx"]["field"])
     elif error["type"] not in ("missing", "value_error"):
         message += f", not {error['input']!r:.60}"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raycap.errors import InputError
-from raycap.pixels import Normalise
+from raycap.pixels import Normalise, feature_map
 from raycap.pretrained import Source, loading
 
 Pooling = Literal["model", "mean"]
@@ -19,13 +19,14 @@ class TimmEncoder(nn.Module):
         import timm
 
         super().__init__()
-        options = {"global_pool": "avg"} if pooling == "mean" else {}
-        self.model = timm.create_model(source.timm_name, pretrained=True, num_classes=0, **options)
+        self.pooling = pooling
+        self.model = timm.create_model(source.timm_name, pretrained=True, num_classes=0)
         config = self.model.pretrained_cfg
         self.normalise = Normalise(config["mean"], config["std"], config["input_size"][-1])
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.model(self.normalise(pixels))
+        images = self.normalise(pixels)
+        return self.model(images) if self.pooling == "model" else feature_map(self.model, images).mean(1)
 
 
 class TransformersEncoder(nn.Module):

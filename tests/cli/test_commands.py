@@ -1,0 +1,103 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from raycap.cli.main import app
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def as_json(*arguments, status=0):
+    result = invoke(*arguments, "--json")
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout)
+
+
+def test_help_imports_neither_torch_nor_ray():
+    shown = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "raycap", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
+    assert "predict" in shown.stdout
+    assert {"typer", "torch", "ray"} & imported == {"typer"}
+
+
+def test_score_matches_the_challenges_evaluator(shared):
+    gold, cases = shared / "data/rocov2-tables", shared / "cases"
+    concepts = ("--gold", gold / "valid_concepts.csv.gz", "--manual", gold / "valid_concepts_manual.csv.gz")
+    assert as_json("score", *concepts, "--pred", cases / "valid_concepts_predicted.csv.gz") == pytest.approx(
+        {"f1": 0.605440386915, "f1_secondary": 0.573947888957}, abs=1e-9
+    )
+    captions = ("--gold", gold / "valid_captions.csv.gz", "--pred", cases / "valid_captions_predicted.csv.gz")
+    assert as_json("score", *captions) == pytest.approx({"rouge1": 0.594170349991}, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("predictions", "options", "message"),
+    [
+        ("ID,CUIs\na,C1\n", [], "lack 1 IDs of the gold table: b"),
+        ("ID,CUIs\na,C1\nb,\nc,\n", [], "1 IDs that the gold lacks: c"),
+        ("ID,Caption\na,x\nb,y\n", [], "holds captions"),
+        ("ID,CUIs\na,C1\nb,\n", ["--metrics", "f1_secondary"], "manual concepts"),
+        ("ID,CUIs\na,C1\nb,\n", ["--metrics", "rouge1"], "scores captions"),
+    ],
+)
+def test_score_refuses_what_does_not_match(tmp_path, predictions, options, message):
+    (tmp_path / "gold.csv").write_text("ID,CUIs\na,C1\nb,C2\n")
+    (tmp_path / "pred.csv").write_text(predictions)
+    arguments = ("score", "--gold", tmp_path / "gold.csv", "--pred", tmp_path / "pred.csv", *options)
+    assert message in as_json(*arguments, status=2)["error"]
+
+
+def test_check_fails_only_when_a_job_would(phantoms, tmp_path):
+    assert "No faults found" in invoke("check", phantoms).stdout
+    shutil.copytree(phantoms, tmp_path, dirs_exist_ok=True)
+    shutil.rmtree(tmp_path / "valid")
+    assert "24 of the 24 images in 'valid'" in as_json("check", tmp_path, status=2)["errors"][0]
+
+
+@pytest.mark.parametrize(
+    "arguments", [["run", "no.yaml"], ["check", "nowhere"], ["predict", "a", "b", "--out", "c"]]
+)
+def test_bad_input_exits_with_2_and_one_line(arguments):
+    result = invoke(*arguments)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+
+
+def test_the_demo_starts_its_own_quiet_ray_and_beats_a_constant_guess(tmp_path):
+    from raycap.corpus.tables import read_captions, read_concepts
+    from raycap.metrics.captions import rouge1
+    from raycap.metrics.concepts import f1
+
+    home = tmp_path / "home"
+    home.mkdir()
+    fresh = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    shorter = ["--set", "captioner.train.epochs=8", "--set", "tagger.train.epochs=3"]
+    demo = subprocess.run(
+        [sys.executable, "-m", "raycap", "demo", "--out", tmp_path / "run", "--json", *shorter],
+        env=fresh | {"HOME": str(home)},
+        capture_output=True,
+        text=True,
+    )
+    assert demo.returncode == 0, demo.stderr
+    scores = json.loads(demo.stdout)["metrics"]["test"]
+    notice, *progress = demo.stderr.splitlines()
+    steps = json.loads((tmp_path / "run/run.json").read_text())["steps"]
+    assert "synthetic" in notice
+    assert all(line.partition(": ")[0] in steps for line in progress), progress
+    assert list(home.iterdir()) == []
+
+    for name, metric, read, table in (
+        ("f1", f1, read_concepts, "concepts"),
+        ("rouge1", rouge1, read_captions, "captions"),
+    ):
+        gold = list(read(tmp_path / f"run/phantoms/test_{table}.csv").values())
+        constant = max(metric([guess] * len(gold), gold).mean() for guess in gold[:40])
+        assert scores[name] > constant + 0.2

@@ -1,0 +1,62 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from raycap.corpus import images
+from raycap.corpus.images import Unreadable, decode
+
+RAMP = np.tile(np.arange(256, dtype=np.uint8), (256, 1))
+
+
+def encoded(image, kind="PNG", **options):
+    content = io.BytesIO()
+    image.save(content, kind, **options)
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("L", "PNG"), ("P", "PNG"), ("LA", "PNG"), ("RGBA", "PNG"), ("CMYK", "TIFF")]
+)
+def test_every_mode_gives_the_same_rgb(mode, kind):
+    pixels = decode(encoded(Image.fromarray(RAMP).convert(mode), kind), 256)
+    assert pixels.dtype == np.uint8
+    assert np.array_equal(pixels, np.dstack([RAMP] * 3))
+
+
+@pytest.mark.parametrize("top", [4095, 65535])
+@pytest.mark.parametrize(("order", "kind"), [("<u2", "PNG"), (">u2", "TIFF"), ("<f4", "TIFF")])
+def test_deep_images_are_scaled_and_not_clipped(top, order, kind):
+    deep = (RAMP / 255 * top).round().astype(order)
+    assert np.array_equal(decode(encoded(Image.fromarray(deep), kind), 256)[..., 0], RAMP)
+
+
+def test_exif_rotation_is_applied():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert np.array_equal(decode(encoded(Image.fromarray(RAMP), exif=exif), 256)[..., 0], np.rot90(RAMP, -1))
+
+
+def test_padding_keeps_the_aspect_ratio():
+    rows = decode(encoded(Image.new("L", (64, 16), 200)), 32, "pad")[:, 0, 0]
+    assert rows.tolist() == [0] * 12 + [200] * 8 + [0] * 12
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "empty file"),
+        (b"<html>", "not a JPEG"),
+        (encoded(Image.fromarray(RAMP), "JPEG")[:900], "damaged"),
+    ],
+)
+def test_a_bad_file_has_a_reason(content, reason):
+    with pytest.raises(Unreadable, match=reason):
+        decode(content, 32)
+
+
+def test_too_many_pixels_are_refused(monkeypatch):
+    monkeypatch.setattr(images, "MAX_PIXELS", 1000)
+    with pytest.raises(Unreadable, match="more than 1,000 pixels"):
+        decode(encoded(Image.fromarray(RAMP)), 32)
