@@ -9,8 +9,9 @@ steps:
     images: pixels
     backbone: resnet18.a1_in1k
     size: 160
-    augment: {crop: 0.8, rotate: 0.3, degrees: 10, flip: 0.5, light: 0.5, contrast: 0.5}
-    train: {epochs: 10, learning_rate: 1e-3, schedule: cosine, patience: null}
+    min_count: 10
+    augment: {crop: 0.5, flip: 0.5}
+    train: {epochs: 6, learning_rate: 1e-3, schedule: cosine, patience: null, keep: last}
   scores: {use: tag, model: tagger, images: pixels}
   concepts: {use: threshold, scores: scores, search: grid}
 

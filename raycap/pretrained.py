@@ -7,6 +7,9 @@ from pathlib import Path
 
 from raycap.errors import InputError
 
+OPEN_CLIP_CONFIG = "open_clip_config.json"
+_CONFIGS = ("config.json", OPEN_CLIP_CONFIG)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -31,22 +34,35 @@ def resolve(name: str) -> Source:
     """
     folder = Path(name).expanduser()
     if folder.is_dir():
-        if not (folder / "config.json").is_file():
+        if not any((folder / config).is_file() for config in _CONFIGS):
             raise InputError(f"The model folder {name} has no config.json.")
         return Source(str(folder.resolve()))
     if name.startswith((".", "/", "~")):
         raise InputError(f"The model folder {name} does not exist.")
 
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
     repository, _, revision = name.partition("@")
     if "/" not in repository:
         repository = _timm_repository(repository)
     with loading(name):
-        config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
-        if not isinstance(config, str):
-            config = hf_hub_download(repository, "config.json", revision=revision or None)
-    return Source(repository, Path(config).parent.name)
+        return Source(repository, config_path(Source(repository, revision or None)).parent.name)
+
+
+def config_path(source: Source) -> Path:
+    """The model's config.json, or else its open_clip one."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError
+
+    for config in _CONFIGS:
+        if source.is_folder and Path(source.name, config).is_file():
+            return Path(source.name, config)
+        if not source.is_folder and isinstance(
+            cached := try_to_load_from_cache(source.name, config, revision=source.revision), str
+        ):
+            return Path(cached)
+    try:
+        return Path(hf_hub_download(source.name, _CONFIGS[0], revision=source.revision))
+    except EntryNotFoundError:
+        return Path(hf_hub_download(source.name, OPEN_CLIP_CONFIG, revision=source.revision))
 
 
 def _timm_repository(name: str) -> str:

@@ -20,9 +20,10 @@ def duration(seconds: float) -> str:
 
 def _own_stderr() -> TextIO:
     """A stream that stays where standard error is now. While Ray runs, standard error leads to its log."""
+    encoding = sys.stderr.encoding
     if sys.stderr is not sys.__stderr__:
         return sys.stderr
-    return os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="backslashreplace")
+    return os.fdopen(os.dup(2), "w", encoding=encoding, errors="backslashreplace")
 
 
 class Meter:

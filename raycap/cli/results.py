@@ -31,7 +31,7 @@ def show(outcome: dict[str, Any], as_json: bool) -> None:
         if "sweep" in outcome:
             _show_sweep(outcome["sweep"])
         if "metrics" in outcome:
-            _show_metrics(outcome["metrics"]["steps"])
+            _show_metrics(outcome["metrics"])
         for task, path in outcome["submissions"].items():
             print(f"{task.capitalize()}: {path}")
         if outcome["rejects"]:
@@ -48,19 +48,22 @@ def _show_plan(plan: dict[str, Any]) -> None:
         if step["problem"]:
             print(f"{step['name']}: {step['problem']}")
     if search := plan.get("sweep"):
-        print(
-            f"Sweep: {search['trials']:,} trials ({search['search']}) for {search['maximize']} on {search['split']}."
-        )
+        aim = f"{search['maximize']} on {search['split']}"
+        print(f"Sweep: {search['trials']:,} configurations ({search['search']}) for {aim}.")
     print(f"The cluster has {plan['cluster']}. The job {'can' if plan['runnable'] else 'cannot'} run.")
 
 
-def _show_metrics(steps: dict[str, dict[str, dict[str, float | None]]]) -> None:
-    splits = list(dict.fromkeys(split for scores in steps.values() for split in scores))
-    rows = [
-        [step, metric, *(scores.get(split, {}).get(metric) for split in splits)]
-        for step, scores in steps.items()
-        for metric in dict.fromkeys(name for values in scores.values() for name in values)
+def _show_metrics(metrics: dict[str, Any]) -> None:
+    """All scores of the submitted steps, and the first of each other step."""
+    steps, submitted = metrics["steps"], metrics["submitted"].values()
+    splits = [
+        split for split in ("valid", "dev", "test") if any(split in scores for scores in steps.values())
     ]
+    rows = []
+    for step, scores in steps.items():
+        names = list(dict.fromkeys(name for values in scores.values() for name in values))
+        for name in names if step in submitted else names[:1]:
+            rows.append([step, name, *(scores.get(split, {}).get(name) for split in splits)])
     if rows:
         print_table(("step", "metric", *splits), rows)
 

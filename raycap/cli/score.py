@@ -13,7 +13,7 @@ def score(
     pred: Annotated[str, typer.Option(help="A submission for the same IDs, in any order.")],
     manual: Annotated[str | None, typer.Option(help="The manual concepts, for f1_secondary.")] = None,
     metrics: Annotated[
-        str | None, typer.Option(help="Names, separated by commas. By default, all that apply.")
+        str | None, typer.Option(help="Names, separated by commas. By default, the official ones.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -28,7 +28,7 @@ def score(
 
 def _score(gold: str, pred: str, manual: str | None, metrics: str | None) -> dict[str, float | None]:
     from raycap.corpus.tables import read_captions, read_concepts, tasks_in
-    from raycap.metrics.scoring import means, metrics_for, per_image, require_metrics
+    from raycap.metrics.scoring import METRICS, means, metrics_for, per_image, require_metrics
 
     in_gold, in_pred = tasks_in(gold), tasks_in(pred)
     shared = [task for task in in_gold if task in in_pred]
@@ -40,9 +40,8 @@ def _score(gold: str, pred: str, manual: str | None, metrics: str | None) -> dic
     task = shared[0]
     if manual and task != "concepts":
         raise InputError("--manual is for concepts, and these are captions.")
-    names = (
-        [name.strip().lower() for name in metrics.split(",")] if metrics else metrics_for(task, bool(manual))
-    )
+    official = [name for name in metrics_for(task, bool(manual)) if METRICS[name].official]
+    names = [name.strip().lower() for name in metrics.split(",")] if metrics else official
     require_metrics(names, task, bool(manual))
     read: Any = read_concepts if task == "concepts" else read_captions
     if not (truth := read(gold)):

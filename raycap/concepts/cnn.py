@@ -1,21 +1,18 @@
 """AUEB's CNN-FFNN tagger: a timm backbone, learnable GeM pooling and a sigmoid head."""
 
-from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 import timm
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from raycap.concepts.augment import augmented
+from raycap.concepts.multilabel import MultiLabelObjective
 from raycap.concepts.settings import Augment
-from raycap.devices import Device
 from raycap.errors import InputError
 from raycap.pixels import Normalise, feature_map
 from raycap.pretrained import Source, loading
-from raycap.training.objective import Objective
 
 
 class GeM(nn.Module):
@@ -51,15 +48,6 @@ class CnnTagger(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         return self.head(self.pool(self.feature_map(pixels)))
 
-    def start_from_frequencies(self, targets: Sequence[Sequence[int]]) -> None:
-        """Begin at each concept's base rate, which the first epochs would otherwise be spent learning."""
-        counts = np.bincount(
-            [concept for target in targets for concept in target], minlength=len(self.head.bias)
-        )
-        with torch.no_grad():
-            self.head.weight.zero_()
-            self.head.bias.copy_(torch.tensor((counts + 0.5) / (len(targets) + 1)).logit())
-
 
 def load_backbone(source: Source | str) -> Any:
     """A pretrained timm model from its source, or one with random weights from an architecture's name."""
@@ -74,11 +62,7 @@ def load_backbone(source: Source | str) -> Any:
             raise InputError(f"{source.name} is not a timm model: its config.json lacks {error}.") from error
 
 
-class TaggerObjective(Objective):
-    """Binary cross-entropy, summed over concepts. A target is a list of concept indices."""
-
-    fp32_weights = True
-
+class TaggerObjective(MultiLabelObjective):
     def __init__(
         self, model: CnnTagger, freeze_norm: bool, head_rate: float = 1.0, augment: Augment | None = None
     ) -> None:
@@ -101,41 +85,11 @@ class TaggerObjective(Objective):
             self.model.backbone.eval()
         return self
 
-    def collate(self, inputs: np.ndarray, targets: Sequence[Sequence[int]]) -> dict[str, Tensor]:
-        present = torch.zeros(len(targets), self.model.head.out_features)
-        for row, target in enumerate(targets):
-            present[row, list(target)] = 1
-        return {"pixels": torch.tensor(inputs), "present": present}
-
-    def forward(self, pixels: Tensor, present: Tensor) -> Tensor:
-        pixels = augmented(pixels, self.augment) if self.training else pixels
-        return functional.binary_cross_entropy_with_logits(
-            self.model(pixels).float(), present, reduction="sum"
-        )
+    def forward(self, inputs: Tensor, present: Tensor, counted: Tensor | None = None) -> Tensor:
+        return super().forward(augmented(inputs, self.augment) if self.training else inputs, present, counted)
 
     def rate_scale(self, name: str) -> float:
         return 1.0 if name.startswith("backbone.") else self.head_rate
 
     def checkpoint_activations(self) -> None:
         self.model.backbone.set_grad_checkpointing()
-
-
-class CnnScorer:
-    """Concept probabilities from a trained tagger, channels-last and optionally compiled."""
-
-    def __init__(self, model: CnnTagger, device: Device, compiled_batch: int | None = None) -> None:
-        self.device, self.compiled_batch = device, compiled_batch
-        served: Any = device.serve(model)
-        served.to(memory_format=torch.channels_last)
-        # Freezing folds batch norm into the convolutions and packs their weights once.
-        self.model = (
-            torch.compile(served, dynamic=False, options={"freezing": True}) if compiled_batch else served
-        )
-
-    @torch.no_grad()
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        batch = self.device.put(pixels)
-        if self.compiled_batch:
-            # A short batch is padded, since another shape would be compiled anew.
-            batch = functional.pad(batch, (0, 0, 0, 0, 0, 0, 0, self.compiled_batch - len(batch)))
-        return self.model(batch)[: len(pixels)].float().sigmoid().cpu().numpy()

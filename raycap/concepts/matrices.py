@@ -40,3 +40,12 @@ def concept_lists(chosen: np.ndarray, scores: np.ndarray, vocabulary: Sequence[s
             [vocabulary[column] for column in columns[np.argsort(-row_scores[columns], kind="stable")]]
         )
     return lists
+
+
+def widened(scores: np.ndarray, own: Sequence[str], vocabulary: Sequence[str]) -> np.ndarray:
+    """The scores with a column for each concept of `vocabulary`. One that the model lacks scores 0."""
+    if list(own) == list(vocabulary):
+        return scores
+    wide = np.zeros((len(scores), len(vocabulary)), scores.dtype)
+    wide[:, indices_of([own], vocabulary)[0]] = scores
+    return wide

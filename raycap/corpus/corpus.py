@@ -49,8 +49,14 @@ class Corpus:
     splits: dict[str, Split]
     names: dict[str, str] = field(default_factory=dict)
 
+    def split(self, name: str) -> Split:
+        if name not in self.splits:
+            advice = " Add `resplit` to the job, which makes one." if name == "dev" else ""
+            raise InputError(f"The job needs the split '{name}', and {self.address} has none.{advice}")
+        return self.splits[name]
+
     def labels(self, split: str, task: Task) -> dict[str, Any]:
-        labels = self.splits[split].labels(task) if split in self.splits else None
+        labels = self.split(split).labels(task)
         if not labels:
             raise InputError(f"{self.address} has no {task} for the split '{split}' ({split}_{task}.csv).")
         return labels

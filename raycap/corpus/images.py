@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-Fit = Literal["stretch", "pad"]
+Fit = Literal["stretch", "pad", "shrink"]
 
 MAX_PIXELS = 80_000_000
 MAX_BYTES = 2**30
@@ -18,7 +18,7 @@ class Unreadable(Exception):
 
 
 def decode(content: bytes, size: int, fit: Fit = "stretch") -> np.ndarray:
-    """(size, size, 3). `pad` keeps the aspect ratio and fills with black."""
+    """(size, size, 3). `pad` keeps the aspect ratio and `shrink` enlarges no axis. Both fill with black."""
     if not content:
         raise Unreadable("empty file")
     try:
@@ -32,7 +32,7 @@ def decode(content: bytes, size: int, fit: Fit = "stretch") -> np.ndarray:
         raise Unreadable("not a JPEG, PNG, TIFF, BMP or WebP image") from None
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         raise Unreadable(f"damaged image: {error}") from None
-    shape = (size, size)
+    shape = (min(image.width, size), min(image.height, size)) if fit == "shrink" else (size, size)
     if fit == "pad":
         scale = size / max(image.size)
         shape = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))

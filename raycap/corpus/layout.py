@@ -49,7 +49,8 @@ def open_corpus(place: Place) -> Corpus:
     if not splits:
         raise InputError(
             f"{location} is not a corpus. Expected the image folders train, valid and test, beside tables "
-            f"such as train_captions.csv and train_concepts.csv. It holds: {sample(entries.values()) or 'nothing'}."
+            "such as train_captions.csv and train_concepts.csv. "
+            f"It holds: {sample(entries.values()) or 'nothing'}."
         )
     return Corpus(location, fs, splits, table("cui_mapping", read_names) or {})
 
@@ -67,7 +68,11 @@ def list_files(fs: Any, folder: str) -> Iterable[ImageFile]:
     """Every file below a folder, apart from hidden ones and what macOS adds to archives."""
     for path, info in sorted(fs.find(folder, detail=True).items()):
         if not any(part.startswith(".") or part == "__MACOSX" for part in path[len(folder) :].split("/")):
-            yield ImageFile(path, info["size"], repr([info.get(key) for key in _STAMPS]))
+            yield stamped(path, info)
+
+
+def stamped(path: str, info: dict[str, Any]) -> ImageFile:
+    return ImageFile(path, info["size"], repr([info.get(key) for key in _STAMPS]))
 
 
 def _folder(place: Place) -> tuple[Any, str]:

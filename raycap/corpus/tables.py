@@ -9,19 +9,19 @@ from typing import Literal, NamedTuple
 import fsspec
 
 from raycap.errors import InputError
-from raycap.files import Place, reading
+from raycap.files import Place, locate, reading
 
 Task = Literal["concepts", "captions"]
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
 HEADER_LINES = 20
-_DELIMITERS = ",\t;"
-_ID_HEADERS = ("id", "image_id")
+DELIMITERS = ",\t;"
+ID_HEADERS = ("id", "image_id")
 _VALUE_HEADERS: dict[Task, tuple[str, ...]] = {
     "concepts": ("cuis", "cui"),
     "captions": ("caption", "captions"),
 }
-_CUI = re.compile(r"C[0-9]+")
+CUI = re.compile(r"C[0-9]+")
 
 
 class _Header(NamedTuple):
@@ -47,7 +47,7 @@ def read_concepts(place: Place) -> dict[str, list[str]]:
     table = {}
     for line, key, value in _by_image(place, "concepts"):
         cuis = [cui for cui in re.split(r"[;,\s]+", value.upper()) if cui]
-        if wrong := next((cui for cui in cuis if not _CUI.fullmatch(cui)), None):
+        if wrong := next((cui for cui in cuis if not CUI.fullmatch(cui)), None):
             raise InputError(
                 f"{place}, line {line}: '{wrong[:40]}' is not a CUI, which is C and then digits."
             )
@@ -63,20 +63,20 @@ def read_names(place: Place) -> dict[str, str]:
 
 def tasks_in(place: Place) -> list[Task]:
     """The tasks that a table has a column for."""
-    with reading(place), _open(place) as file:
+    with reading(place), open_text(place) as file:
         head = list(islice(file, HEADER_LINES))
-    header = _find_header(place, head, _ID_HEADERS, [*chain(*_VALUE_HEADERS.values())])
+    header = _find_header(place, head, ID_HEADERS, [*chain(*_VALUE_HEADERS.values())])
     return [task for task, names in _VALUE_HEADERS.items() if set(names) & set(header.names)]
 
 
-def _open(place: Place) -> fsspec.core.OpenFile:
-    fs, path = fsspec.core.url_to_fs(str(place))
+def open_text(place: Place) -> fsspec.core.OpenFile:
+    fs, path = locate(place)
     return fsspec.core.OpenFile(fs, path, "rt", compression="infer", encoding="utf-8-sig", newline="")
 
 
 def _by_image(place: Place, task: Task) -> Iterator[tuple[int, str, str]]:
     seen: dict[str, int] = {}
-    for line, name, value in _rows(place, _ID_HEADERS, _VALUE_HEADERS[task], spills=task == "concepts"):
+    for line, name, value in _rows(place, ID_HEADERS, _VALUE_HEADERS[task], spills=task == "concepts"):
         key = image_id(name)
         if not key:
             raise InputError(f"{place}, line {line}: the ID is empty.")
@@ -89,7 +89,7 @@ def _rows(
     place: Place, keys: Sequence[str], values: Sequence[str], spills: bool = False
 ) -> Iterator[tuple[int, str, str]]:
     """Yields (line, key, value). With `spills`, a last column may run on into further fields."""
-    with reading(place), _open(place) as file:
+    with reading(place), open_text(place) as file:
         head = list(islice(file, HEADER_LINES))
         header = _find_header(place, head, keys, values)
         width = max(index for index, name in enumerate(header.names) if name) + 1
@@ -100,7 +100,7 @@ def _rows(
                 first, line = line, header.line + reader.line_num + 1
                 if not "".join(fields).strip():
                     continue
-                if len(fields) == 1 and any(each in fields[0] for each in _DELIMITERS):
+                if len(fields) == 1 and any(each in fields[0] for each in DELIMITERS):
                     raise InputError(f"{place}, line {first}: this row's separator is not the header's.")
                 fields += [""] * (width - len(fields))
                 if spills and header.value == width - 1:
@@ -119,7 +119,7 @@ def _rows(
 
 def _find_header(place: Place, head: list[str], keys: Sequence[str], values: Sequence[str]) -> _Header:
     for number, line in enumerate(head, 1):
-        for delimiter in _DELIMITERS:
+        for delimiter in DELIMITERS:
             names = [name.strip().strip('"').strip().lower() for name in line.split(delimiter)]
             key, value = (
                 [at for at, name in enumerate(names) if name in wanted] for wanted in (keys, values)

@@ -55,6 +55,10 @@ class Placement:
 class Cluster:
     machines: tuple[Machine, ...]
 
+    @property
+    def cpus(self) -> float:
+        return sum(machine.cpus for machine in self.machines)
+
     def __str__(self) -> str:
         cpus, gpus = (sum(amounts) for amounts in zip(*self.machines, strict=True))
         return f"{cpus:g} CPUs and {gpus:g} GPUs on {len(self.machines)} node{'s' * (len(self.machines) > 1)}"

@@ -31,7 +31,7 @@ class Executor:
 
     def run(self) -> list[str]:
         """Returns the names of the steps that had work to do."""
-        self.plan.require_sound()
+        self.plan.sound()
         todo = [node for node in self.plan.nodes if self.plan.missing(node)]
         on_ray = [node for node in todo if node.step.needs()]
         placed = self.plan.placements(on_ray, self.runtime.cluster) if on_ray else {}
@@ -80,7 +80,7 @@ class Executor:
         if any(parent in waiting or parent in running for parent in node.parents):
             return False
         # Two steps with the same settings share their results, so the second only finds them.
-        if any(_keys(node) & _keys(other) for other in running):
+        if any(node.keys & other.keys for other in running):
             return False
         busy = [placement for placement in running.values() if placement is not ON_DRIVER]
         if waiting[node] is ON_DRIVER:
@@ -102,16 +102,16 @@ class Executor:
         )
         if placement is not ON_DRIVER:
             self.progress.say(f"{node.name}: {node.step.kind} on {placement}")
-        with self.hold(min(_keys(node))):
+        with self.hold(min(node.keys)):
             if node.fitted and not node.fitted.is_stored:
                 facts = node.step.fit(context)
-                node.fitted.commit(plan.identities[node.fitted.key], facts, time.monotonic() - began)
+                node.fitted.commit(plan.identities[node.fitted.name], facts, time.monotonic() - began)
                 node.fitted.remove(CHECKPOINT)
             if splits := [split for split, result in node.rows.items() if not result.is_stored]:
                 applying = time.monotonic()
                 for split, facts in node.step.apply(context, splits).items():
                     result = node.rows[split]
-                    result.commit(plan.identities[result.key], facts, time.monotonic() - applying)
+                    result.commit(plan.identities[result.name], facts, time.monotonic() - applying)
         self._check_rejects(node)
         self.progress.say(f"{node.name}: done in {duration(time.monotonic() - began)}")
 
@@ -119,7 +119,3 @@ class Executor:
         for split, result in node.rows.items() if node.step.yields == "pixels" else ():
             images = len(self.plan.corpus.splits[split].ids)
             require_few(split, images, list(result.facts["rejects"].values()), self.plan.job.max_rejects)
-
-
-def _keys(node: Node) -> set[str]:
-    return {result.key for result in (node.fitted, *node.rows.values()) if result}

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raycap.corpus.corpus import Corpus
-from raycap.corpus.layout import list_files
+from raycap.corpus.layout import list_files, stamped
 from raycap.corpus.tables import Task
-from raycap.files import locate
+from raycap.files import locate, reading
 from raycap.pretrained import Source, resolve
 from raycap.steps.base import Node
 from raycap.steps.score import Score, task_of
@@ -39,11 +39,15 @@ class Fingerprints:
             }
             for split in step.fit_splits()
         }
+        if (more := step.also_reads(self.corpus)) is not None:
+            identity["corpus"] = fingerprint(more)
         return identity
 
     def of_rows(self, node: Node, split: str, shard_size: int) -> Identity:
         # A fit's fingerprint covers the step's settings already.
-        identity = {"kind": node.step.kind, "fit": node.fitted.key} if node.fitted else self._common(node)
+        identity: Identity = (
+            {"kind": node.step.kind, "fit": node.fitted.name} if node.fitted else self._common(node)
+        )
         identity["rows"] = self._input_rows(node, split)
         if not identity["rows"]:
             identity |= {"images": self._images(split), "shard_size": shard_size}
@@ -53,13 +57,14 @@ class Fingerprints:
         return identity
 
     def _common(self, node: Node) -> Identity:
-        return {
+        files = [self._file(name) for name in node.step.file_names()]
+        return ({"files": files} if files else {}) | {
             "kind": node.step.kind,
             "version": node.step.version,
             "settings": node.step.identity(),
             "models": {name: self._model(source) for name, source in node.models.items()},
             "fits": {
-                name: [parent.fitted and parent.fitted.key for parent in group]
+                name: [parent.fitted and parent.fitted.name for parent in group]
                 for name, group in node.inputs.items()
                 if any(parent.fitted for parent in group)
             },
@@ -68,7 +73,7 @@ class Fingerprints:
     @staticmethod
     def _input_rows(node: Node, split: str) -> dict[str, list[str]]:
         return {
-            name: [parent.rows[split].key for parent in group]
+            name: [parent.rows[split].name for parent in group]
             for name, group in node.inputs.items()
             if group[0].step.applies
         }
@@ -81,6 +86,11 @@ class Fingerprints:
             files = {file.path[len(root) :]: file for file in list_files(fs, root)}
             self._known["model", source.name] = self.digests.of(fs, files)
         return self._known["model", source.name]
+
+    def _file(self, name: str) -> str:
+        fs, path = locate(name)
+        with reading(name):
+            return self.digests.of(fs, {"": stamped(path, fs.info(path))})
 
     def _images(self, split: str) -> str:
         if ("images", split) not in self._known:

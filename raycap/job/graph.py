@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from raycap.corpus.tables import Task
 from raycap.errors import InputError, suggest
 from raycap.job.schema import Job
-from raycap.steps.base import Node, Step
+from raycap.steps.base import Input, Node, Step
 from raycap.steps.score import Score
 
 TASKS: tuple[Task, ...] = ("concepts", "captions")
@@ -22,7 +22,7 @@ class Graph:
     submitted: dict[Task, Node]
 
 
-def build_graph(job: Job) -> Graph:
+def build_graph(job: Job, scored: bool = True) -> Graph:
     groups: dict[str, list[Node]] = {}
     for name in _in_order(job):
         groups[name] = list(_expand(name, job.steps[name], groups))
@@ -30,7 +30,7 @@ def build_graph(job: Job) -> Graph:
     scorers = {
         name: Node(f"{name}:score", Score(use=Score.kind, predictions=name), {"predictions": [node]})
         for name, node in nodes.items()
-        if node.step.yields in TASKS
+        if scored and node.step.yields in TASKS
     }
     submitted = {}
     for task in TASKS:
@@ -51,20 +51,10 @@ def _in_order(job: Job) -> list[str]:
     needs: dict[str, list[str]] = {name: [] for name in job.steps}
     for name, step in job.steps.items():
         for field, mark, link in step.links():
-            fitting = [
-                other for other, each in job.steps.items() if each.yields in mark.products and other != name
-            ]
             for given in _names(link):
                 target = given.partition("[")[0]
-                if target not in job.steps:
-                    raise InputError(
-                        f"steps.{name}.{field}: there is no step '{target}'. {suggest(target, fitting)}"
-                    )
-                if job.steps[target].yields not in mark.products:
-                    raise InputError(
-                        f"steps.{name}.{field}: needs {' or '.join(mark.products)}, and '{target}' yields "
-                        f"{job.steps[target].yields}. {suggest(target, fitting)}"
-                    )
+                if target not in job.steps or job.steps[target].yields not in mark.products:
+                    raise InputError(f"steps.{name}.{field}: {_why_not(job, name, target, mark)}")
                 needs[name].append(target)
     sorter = TopologicalSorter(needs)
     try:
@@ -79,6 +69,14 @@ def _in_order(job: Job) -> list[str]:
         ready.remove(order[-1])
         sorter.done(order[-1])
     return order
+
+
+def _why_not(job: Job, name: str, target: str, mark: Input) -> str:
+    fitting = [other for other, step in job.steps.items() if step.yields in mark.products and other != name]
+    if target not in job.steps:
+        return f"there is no step '{target}'. {suggest(target, fitting)}"
+    wanted, given = " or ".join(mark.products), job.steps[target].yields
+    return f"needs {wanted}, and '{target}' yields {given}. {suggest(target, fitting)}"
 
 
 def _expand(name: str, step: Step, groups: dict[str, list[Node]]) -> Iterator[Node]:
@@ -101,7 +99,7 @@ def _expand(name: str, step: Step, groups: dict[str, list[Node]]) -> Iterator[No
         try:
             node.step.check(node)
         except InputError as error:
-            raise InputError(f"steps.{name}: {error}.") from None
+            raise InputError(f"steps.{name}: {error}") from None
         yield node
 
 

@@ -41,16 +41,20 @@ def write_submissions(out: Folder, graph: Graph, corpus: Corpus, split: str) -> 
 
 
 def write_metrics(out: Folder, graph: Graph) -> dict[str, Any]:
-    """The submitted steps' scores by split, and under `steps` those of every step."""
-    steps = {
-        name: {split: result.facts["metrics"] for split, result in scorer.rows.items()}
-        for name, scorer in graph.scorers.items()
-    }
+    """The submitted steps' scores by split. Under `steps` and `intervals` are those of every step."""
+    steps, intervals = (
+        {
+            name: {split: result.facts[fact] for split, result in scorer.rows.items()}
+            for name, scorer in graph.scorers.items()
+        }
+        for fact in ("metrics", "intervals")
+    )
     metrics: dict[str, Any] = {}
     for node in graph.submitted.values():
         for split, values in steps[node.name].items():
             metrics.setdefault(split, {}).update(values)
     metrics |= {"submitted": {task: node.name for task, node in graph.submitted.items()}, "steps": steps}
+    metrics["intervals"] = intervals
     out.write_record(METRICS, metrics)
     return metrics
 
@@ -59,8 +63,8 @@ def write_run(out: Folder, document: Mapping[str, Any], plan: Plan) -> None:
     """Names each step's results and models, which is all that `predict` needs."""
     steps = {
         node.name: {
-            "fit": node.fitted and node.fitted.key,
-            "rows": {split: result.key for split, result in node.rows.items()},
+            "fit": node.fitted and node.fitted.name,
+            "rows": {split: result.name for split, result in node.rows.items()},
             "models": {field: asdict(source) for field, source in node.models.items()},
         }
         for node in plan.nodes

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 from raycap.corpus.corpus import Corpus
 from raycap.engine.resources import Cluster, Placement
@@ -13,10 +14,10 @@ from raycap.job.graph import Graph
 from raycap.job.schema import Job
 from raycap.steps.base import Node
 from raycap.steps.score import task_of
+from raycap.steps.split import draws_behind
 from raycap.store.folder import Folder
 from raycap.store.results import Result, result_for
 
-HELD_OUT = ("valid", "dev", "test")
 ON_DRIVER = Placement(0, 0, 0)
 
 Targets = Mapping[Node, Iterable[str]]
@@ -57,16 +58,19 @@ class Plan:
             raise InputError("\n".join(["The job does not fit the cluster.", *refusals, advice]))
         return placed
 
-    def require_sound(self) -> None:
+    def sound(self) -> Self:
+        """Raises the first problem, if there is one."""
         if self.problems:
             node, problem = next(iter(self.problems.items()))
             raise InputError(f"steps.{node.name}: {problem}")
+        return self
 
 
 def scored_splits(node: Node, corpus: Corpus) -> list[str]:
-    """The held-out splits that have labels for this node's predictions."""
+    """The splits that have labels for this node's predictions, and that it did not train on."""
+    held_out = ("dev", "test") if draws_behind(node) else ("valid", "dev", "test")
     return [
-        split for split in HELD_OUT if split in corpus.splits and corpus.splits[split].labels(task_of(node))
+        split for split in held_out if split in corpus.splits and corpus.splits[split].labels(task_of(node))
     ]
 
 
@@ -113,12 +117,12 @@ def _demand(graph: Graph, targets: Targets) -> dict[Node, set[str]]:
 def _bind(plan: Plan, node: Node, splits: set[str], prints: Fingerprints) -> None:
     def result(part: str, identity: Identity) -> Result:
         made = result_for(plan.store, f"{node.step.kind}-{part}", identity)
-        plan.identities[made.key] = identity
+        plan.identities[made.name] = identity
         return made
 
     corpus, shard_size = plan.corpus, plan.job.shard_size
-    if absent := sorted(splits - corpus.splits.keys()):
-        raise InputError(f"The job needs the split '{absent[0]}', and {corpus.address} has none.")
+    for split in sorted(splits):
+        corpus.split(split)
     node.models = node.models or {
         field: prints.source(name) for field, name in node.step.model_names().items()
     }

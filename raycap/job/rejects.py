@@ -27,7 +27,8 @@ def require_few(split: str, images: int, reasons: list[str], share: float) -> No
     if len(reasons) > math.ceil(share * images) or len(reasons) == images:
         commonest, count = Counter(reasons).most_common(1)[0]
         raise InputError(
-            f"{len(reasons):,} of the {images:,} images in '{split}' cannot be read ({count:,}: {commonest}). "
+            f"{len(reasons):,} of the {images:,} images in '{split}' cannot be read "
+            f"({count:,}: {commonest}). "
             + (
                 "Mend the files."
                 if len(reasons) == images

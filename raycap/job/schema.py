@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
+from raycap.corpus.splits import Resplit
 from raycap.engine.resources import DeviceName
 from raycap.errors import InputError, suggest
 from raycap.job.rejects import MAX_REJECTS
@@ -74,6 +75,7 @@ def _typed_step(given: Any) -> Any:
 class Job(Settings):
     format: int = Field(JOB_FORMAT, ge=1)
     data: str | None = None
+    resplit: Resplit | None = None
     device: DeviceName = "auto"
     shard_size: int = Field(128, ge=1, le=65536)
     max_rejects: float = Field(MAX_REJECTS, ge=0, le=1)

@@ -14,7 +14,7 @@ Values = dict[str, Any]
 
 
 def search_of(sweep: Sweep, cheap: bool) -> str:
-    """`auto` is the whole grid where the space has one, and otherwise Optuna, or random draws if trials are cheap."""
+    """`auto` is the whole grid if there is one. Otherwise it is Optuna, or random draws for cheap trials."""
     if sweep.search != "auto":
         return sweep.search
     if all(_points(dimension) for dimension in sweep.space.values()):
@@ -66,7 +66,8 @@ class Optimiser:
         import optuna
         from optuna import distributions
 
-        self.space, self.open = sweep.space, {}
+        self.space = sweep.space
+        self.open: dict[int, Any] = {}
         self.distributions: dict[str, Any] = {}
         for path, each in sweep.space.items():
             if each.choice:

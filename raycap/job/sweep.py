@@ -5,26 +5,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from raycap.errors import InputError, RaycapError, suggest
+from raycap.engine.resources import Cluster
+from raycap.errors import InputError, RaycapError
 from raycap.files import Place
-from raycap.job import space
-from raycap.job.files import job_text, locate_setting, overridden
-from raycap.job.graph import Graph, build_graph
+from raycap.job import inplace, space
+from raycap.job.experiment import Experiment, experiment_of
+from raycap.job.files import job_text, overridden
 from raycap.job.ledger import Ledger, results_table
-from raycap.job.plan import Plan, make_plan, scored_splits, whole_job
+from raycap.job.plan import Plan
 from raycap.job.run import complete, describe, execute
 from raycap.job.schema import Sweep, validate
-from raycap.job.trials import Experiment, TrialSearch, run_trial
+from raycap.job.trials import TrialSearch, run_job
 from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
-from raycap.metrics.scoring import require_metrics
 from raycap.progress import Progress
-from raycap.steps.score import task_of
 from raycap.store.results import result_for
 
 RESULTS = "sweep/results.parquet"
 BEST = "sweep/best.yaml"
-_FIXED_FIELDS = ("format", "data", "sweep")
 _SHOWN = 10
+# Optuna learns only from finished blocks, so its blocks are small.
+_OPTUNA_BLOCK = 16
 
 
 def sweep(
@@ -43,13 +43,11 @@ def sweep(
     if (settings := typed.sweep) is None:
         raise InputError("The job has no `sweep` block.")
     document = {field: value for field, value in document.items() if field != "sweep"}
-    graph = build_graph(typed)
-    _check_space(document, settings)
     with open_workspace(
         out or default_out(job), corpus_of(typed, shown), address, shown, dry_run
     ) as workspace:
-        experiment = _experiment(document, settings, graph, workspace)
-        search = space.search_of(settings, cheap=False)
+        experiment = experiment_of(document, settings, workspace.prints, workspace.store)
+        search = space.search_of(settings, cheap=experiment.reach is not None)
         listed = None if search == "optuna" else space.configurations(settings, search)
         count = settings.trials if listed is None else len(listed)
         summary = {
@@ -57,18 +55,17 @@ def sweep(
             "split": experiment.split,
             "search": search,
             "trials": count,
+            "in_memory": experiment.reach is not None,
         }
         if dry_run:
             return describe(document, workspace) | {"sweep": summary}
 
-        plan = experiment.plan({})
+        plan = experiment.whole_plan()
+        if settings.asha and not experiment.trainers(plan):
+            raise InputError("sweep.asha stops training early, and the sweep changes no step that trains.")
         ledger = _ledger(experiment, settings, search, plan)
         if missing := [number for number in range(count) if number not in ledger.outcomes]:
-            execute(
-                replace(plan, nodes=[node for node in plan.nodes if node.name not in experiment.varied]),
-                workspace,
-            )
-            _run_trials(experiment, settings, listed, missing, ledger, workspace)
+            _search(experiment, settings, plan, listed, missing, ledger, workspace)
         ranked = ledger.ranked(count)
         workspace.out.write(RESULTS, results_table(ranked))
         if ranked[0].score is None:
@@ -87,96 +84,66 @@ def sweep(
         return complete(winner, workspace) | {"sweep": summary}
 
 
-def _check_space(document: Mapping[str, Any], settings: Sweep) -> None:
-    """Refuse a value that its setting cannot take, before any trial runs.
-
-    A rule between several settings is left to the trials, where another swept value may satisfy it.
-    """
-    for path, dimension in settings.space.items():
-        keys = locate_setting(document, path)
-        if keys[0] in _FIXED_FIELDS:
-            raise InputError(f"sweep.space.{path}: every trial must share the job's `{keys[0]}`.")
-        for value in space.extremes(dimension):
-            try:
-                validate(overridden(document, {path: value}))
-            except InputError as error:
-                if len(settings.space) == 1 or ".".join(keys[:3]) in str(error):
-                    raise InputError(f"sweep.space.{path} cannot be {value!r}. {error}") from None
-
-
-def _experiment(
-    document: Mapping[str, Any], settings: Sweep, graph: Graph, workspace: Workspace
-) -> Experiment:
-    step, _, metric = settings.maximize.rpartition(".")
-    if step not in graph.scorers:
-        raise InputError(
-            "sweep.maximize is STEP.METRIC, for a step that yields concepts or captions. "
-            + suggest(step or metric, graph.scorers)
-        )
-    node, corpus = graph.nodes[step], workspace.corpus
-    choices = [split for split in scored_splits(node, corpus) if split != "test"]
-    if not choices:
-        raise InputError(
-            f"A sweep chooses on validation images, and there are none with {task_of(node)} for '{step}'."
-        )
-    require_metrics([metric], task_of(node), corpus.splits[choices[-1]].manual is not None)
-
-    paths = [locate_setting(document, path) for path in settings.space]
-    swept = {keys[1] if keys[0] == "steps" and keys[1:] else None for keys in paths}
-    lineage = {each.name.partition("[")[0] for each in node.lineage()}
-    relinked = {field for keys in paths for field in keys[2:3]} & {
-        field for each in node.lineage() for field, _, _ in each.step.links()
-    }
-    if not relinked and (idle := sorted(name for name in swept if name and name not in lineage)):
-        raise InputError(f"sweep.space: the step '{idle[0]}' has no effect on {settings.maximize}.")
-    varied = frozenset(
-        name
-        for name, each in graph.nodes.items()
-        if None in swept or any(earlier.name.partition("[")[0] in swept for earlier in each.lineage())
-    )
-    return Experiment(document, step, metric, choices[-1], varied, workspace.prints, workspace.store)
-
-
 def _ledger(experiment: Experiment, settings: Sweep, search: str, plan: Plan) -> Ledger:
     """More trials, or more at once, continue the same record. Any other change starts a new one."""
-    graph = build_graph(plan.job)
-    whole = make_plan(plan.job, graph, whole_job(graph, plan.corpus), experiment.prints, experiment.store)
     identity = settings.model_dump(exclude={"trials", "at_once"}) | {
         "order": list(settings.space),
         "search": search,
-        "score": plan.nodes[-1].rows[experiment.split].key,
-        # A swept input may name a step that the job as written does not use.
-        "others": [each.rows[experiment.split].key for each in whole.nodes if experiment.split in each.rows],
+        "results": {node.name: sorted(node.keys) for node in plan.nodes},
     }
     return Ledger(result_for(experiment.store, "sweep", identity))
 
 
-def _run_trials(
+def _search(
     experiment: Experiment,
     settings: Sweep,
+    plan: Plan,
     listed: Sequence[space.Values] | None,
     missing: list[int],
     ledger: Ledger,
     workspace: Workspace,
 ) -> None:
-    plan, cluster = experiment.plan({}), workspace.runtime.cluster
+    cluster = workspace.runtime.cluster
+    from raycap.engine.blocks import block_size
     from raycap.engine.tune import Halving, run_trials
 
-    if settings.asha and not experiment.trainers(plan):
-        raise InputError("sweep.asha stops training early, and the sweep changes no step that trains.")
-    varied = [node for node in plan.nodes if node.name in experiment.varied and node.step.needs()]
-    placements = plan.placements(varied, cluster).values()
-    # As many trials as could all be in their most demanding step together, so that none waits on another.
-    room, most = (
-        1,
-        min(settings.at_once or len(missing), len(missing), int(sum(each.cpus for each in cluster.machines))),
+    most = min(settings.at_once or len(missing), len(missing), int(cluster.cpus))
+    at_once = most if experiment.reach else _room(experiment, plan, cluster, most)
+    execute(
+        replace(plan, nodes=[node for node in plan.nodes if node.name not in experiment.varied]), workspace
     )
-    while room < most and all(cluster.holds([placement] * (room + 1)) for placement in placements):
-        room += 1
+    shared: Any = experiment
+    trial: Any = run_job
+    block, cpus = 1, 0
+    if reach := experiment.reach:
+        nodes = [node for node in plan.nodes if node.name in reach.stored]
+        cells = inplace.load_cells(
+            nodes, reach.lowest_score, plan.corpus, experiment.split, experiment.metric
+        )
+        shared, trial, cpus = (
+            inplace.Board(experiment.document, experiment.step, *cells),
+            inplace.score_block,
+            1,
+        )
+        block = min(block_size(len(missing), at_once), len(missing) if listed else _OPTUNA_BLOCK)
+
     finished = [(outcome.values, outcome.score) for _, outcome in sorted(ledger.outcomes.items())]
     source = space.Optimiser(settings, finished) if listed is None else listed
-    halving = settings.asha and Halving(settings.asha.grace_epochs, settings.asha.reduction)
-    workspace.progress.say(f"sweep: {len(missing):,} trials, {room} at once")
-    with workspace.progress.meter("sweep", len(finished) + len(missing), "trials") as meter:
+    halving = Halving(settings.asha.grace_epochs, settings.asha.reduction) if settings.asha else None
+    workspace.progress.say(
+        f"sweep: {len(missing):,} configurations, {block:,} in a trial, {at_once} trials at once"
+    )
+    with workspace.progress.meter("sweep", len(finished) + len(missing), "configurations") as meter:
         meter.update(len(finished))
-        run_trials(TrialSearch(source, iter(missing), ledger, meter), run_trial, experiment, room, 0, halving)
+        run_trials(
+            TrialSearch(source, iter(missing), block, ledger, meter), trial, shared, at_once, cpus, halving
+        )
+
+
+def _room(experiment: Experiment, plan: Plan, cluster: Cluster, most: int) -> int:
+    """As many trials as could all be in their most demanding step together, so that none waits on another."""
+    varied = [node for node in plan.nodes if node.name in experiment.varied and node.step.needs()]
+    placements, room = plan.placements(varied, cluster).values(), 1
+    while room < most and all(cluster.holds([placement] * (room + 1)) for placement in placements):
+        room += 1
+    return room

@@ -1,62 +1,28 @@
-"""Sweep trials that run the job itself, with some of its settings changed."""
+"""A sweep's trials: what proposes them, and the kind that runs the job itself."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from raycap.engine.runtime import Runtime
 from raycap.errors import InputError, RaycapError
 from raycap.job.execute import Executor
-from raycap.job.files import overridden
-from raycap.job.fingerprints import Fingerprints
-from raycap.job.graph import build_graph
+from raycap.job.experiment import Experiment
 from raycap.job.ledger import Ledger, Outcome
-from raycap.job.plan import Plan, make_plan
-from raycap.job.schema import validate
 from raycap.job.space import Optimiser, Values
 from raycap.progress import Meter, Progress
-from raycap.steps.base import Node
-from raycap.steps.training import TrainingStep
-from raycap.store.folder import Folder
+
+Block = list[tuple[int, Values]]
+"""The numbered configurations of one trial."""
 
 
-@dataclass(frozen=True)
-class Experiment:
-    """A job, and the one score of it that a sweep maximises."""
-
-    document: Mapping[str, Any]
-    step: str
-    metric: str
-    split: str
-    varied: frozenset[str]
-    """The nodes that the swept settings reach."""
-    prints: Fingerprints
-    store: Folder
-
-    def plan(self, values: Values) -> Plan:
-        """Its last node is the one that scores."""
-        job = validate(overridden(self.document, values))
-        graph = build_graph(job)
-        if self.step not in graph.scorers:
-            raise InputError(f"With {values}, the job has no step '{self.step}' to score.")
-        plan = make_plan(job, graph, {graph.scorers[self.step]: [self.split]}, self.prints, self.store)
-        plan.require_sound()
-        return plan
-
-    def trainers(self, plan: Plan) -> list[Node]:
-        return [
-            node for node in plan.nodes if node.name in self.varied and isinstance(node.step, TrainingStep)
-        ]
-
-
-def run_trial(
-    experiment: Experiment, proposal: tuple[int, Values], report: Callable[[int, float], None]
-) -> float:
-    """Runs inside a Tune trial. Whatever other trials have stored is found, not redone."""
+def run_job(experiment: Experiment, block: Block, report: Callable[[int, float], None]) -> list[float]:
+    """A Tune trial of one configuration. Whatever other trials have stored is found, not redone."""
     from raycap.engine.tune import claim
 
-    plan = experiment.plan(proposal[1])
+    plan = experiment.plan(block[0][1])
     watched = {node.name: report for node in experiment.trainers(plan)[:1]}
     with Runtime() as runtime:
         Executor(
@@ -70,29 +36,33 @@ def run_trial(
     score = plan.nodes[-1].rows[experiment.split].facts["metrics"][experiment.metric]
     if score is None:
         raise InputError(f"No image of the {experiment.split} split counts toward {experiment.metric}.")
-    return float(score)
+    return [score]
 
 
 @dataclass
 class TrialSearch:
-    """Proposes the trials that the ledger lacks, from a fixed list or from Optuna."""
+    """Proposes the configurations that the ledger lacks, from a fixed list or from Optuna."""
 
     source: Sequence[Values] | Optimiser
     numbers: Iterator[int]
+    block_size: int
     ledger: Ledger
     meter: Meter
 
-    def ask(self) -> tuple[int, Values] | None:
-        if (number := next(self.numbers, None)) is None:
-            return None
-        return number, self.source.ask(number) if isinstance(self.source, Optimiser) else self.source[number]
+    def ask(self) -> Block | None:
+        propose = self.source.ask if isinstance(self.source, Optimiser) else self.source.__getitem__
+        return [(number, propose(number)) for number in islice(self.numbers, self.block_size)] or None
 
-    def tell(self, proposal: tuple[int, Values], outcome: Any) -> None:
-        if isinstance(outcome, RaycapError):
-            entry = Outcome(*proposal, None, "failed", str(outcome))
-        else:
-            entry = Outcome(*proposal, outcome, "stopped" if outcome is None else "done")
+    def tell(self, proposal: Block, outcome: Any) -> None:
+        scores = outcome if isinstance(outcome, list) else [outcome] * len(proposal)
+        entries = [
+            Outcome(*configuration, None, "failed", str(score))
+            if isinstance(score, RaycapError)
+            else Outcome(*configuration, score, "stopped" if score is None else "done")
+            for configuration, score in zip(proposal, scores, strict=True)
+        ]
         if isinstance(self.source, Optimiser):
-            self.source.tell(entry.trial, entry.score)
-        self.ledger.add([entry])
+            for entry in entries:
+                self.source.tell(entry.trial, entry.score)
+        self.ledger.add(entries)
         self.meter.update(len(self.ledger.outcomes))

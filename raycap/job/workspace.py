@@ -10,6 +10,7 @@ from typing import Any
 from raycap.corpus.check import table_warnings
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.layout import open_corpus
+from raycap.corpus.splits import resplit
 from raycap.engine.runtime import Runtime
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place, address, is_local
@@ -61,7 +62,7 @@ def corpus_of(job: Job, progress: Progress) -> Corpus:
     corpus = open_corpus(job.data)
     for warning in table_warnings(corpus):
         progress.say(f"Warning: {warning}")
-    return corpus
+    return corpus if job.resplit is None else resplit(corpus, job.resplit)
 
 
 @contextmanager

@@ -11,6 +11,8 @@ SECONDARY_CONCEPTS = frozenset(
     }
 )
 
+SHORT_GOLD = 4
+
 Sets = Sequence[Collection[str]]
 
 
@@ -30,3 +32,12 @@ def f1_secondary(predicted: Sets, manual: Sets) -> np.ndarray:
     """F1 over the 15 modality and anatomy concepts. NaN marks an image whose gold has none of them."""
     kept, gold = ([SECONDARY_CONCEPTS.intersection(each) for each in side] for side in (predicted, manual))
     return np.where([bool(each) for each in gold], f1(kept, gold), np.nan)
+
+
+def f1_masked(predicted: Sequence[Sequence[str]], gold: Sets) -> np.ndarray:
+    """DS4DH's proposal, which takes a short gold list to be incomplete.
+
+    Against one, a prediction is cut to the gold's length, so that further concepts cost nothing.
+    """
+    pairs = zip(predicted, gold, strict=True)
+    return f1([own[: len(true)] if len(true) <= SHORT_GOLD else own for own, true in pairs], gold)

@@ -15,11 +15,13 @@ class Metric(NamedTuple):
     """From predictions and gold to a score for each image, with NaN for one that does not count."""
     manual: bool = False
     """Whether its gold is the table of manual concepts."""
+    official: bool = True
 
 
 METRICS = {
     "f1": Metric("concepts", concepts.f1),
     "f1_secondary": Metric("concepts", concepts.f1_secondary, manual=True),
+    "f1_masked": Metric("concepts", concepts.f1_masked, official=False),
     "rouge1": Metric("captions", captions.rouge1),
 }
 

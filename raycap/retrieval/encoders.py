@@ -1,15 +1,16 @@
-"""One vector for each image, from any timm or transformers vision encoder."""
+"""One vector for each image, from any timm, transformers or open_clip vision encoder."""
 
 import json
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from raycap.errors import InputError
 from raycap.pixels import Normalise, feature_map
-from raycap.pretrained import Source, loading
+from raycap.pretrained import OPEN_CLIP_CONFIG, Source, config_path, loading
 
 Pooling = Literal["model", "mean"]
 
@@ -62,19 +63,43 @@ class TransformersEncoder(nn.Module):
         return states[:, 0] if self.pooling == "model" else states.mean(1)
 
 
+class OpenClipEncoder(nn.Module):
+    """The image side of an open_clip model, such as BiomedCLIP."""
+
+    def __init__(self, source: Source, pooling: Pooling) -> None:
+        from huggingface_hub import snapshot_download
+
+        try:
+            import open_clip
+        except ImportError:
+            raise InputError(
+                f"{source.name} needs open_clip: pip install '.[open-clip]' in raycap's folder."
+            ) from None
+        super().__init__()
+        if pooling != "model":
+            raise InputError("An open_clip encoder pools in its own way. Leave `pooling` out.")
+        folder = source.name
+        if not source.is_folder:
+            folder = snapshot_download(source.name, revision=source.revision, allow_patterns="open_clip_*")
+        # open_clip would go on with random weights.
+        if not any(file.suffix in (".safetensors", ".bin", ".pth") for file in Path(folder).iterdir()):
+            raise InputError(f"{source.name} holds no weights.")
+        self.model = open_clip.create_model(f"local-dir:{folder}", pretrained_text=False).visual
+        config = self.model.preprocess_cfg
+        self.normalise = Normalise(config["mean"], config["std"], int(np.max(config["size"])))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.model(self.normalise(pixels))
+
+
 def load_encoder(source: Source, pooling: Pooling = "model") -> nn.Module:
     """A module from uint8 images to vectors. `model` pools as the model does, and `mean` over its tokens."""
     with loading(source.name):
-        is_timm = "architecture" in json.loads(_config_path(source).read_bytes())
+        config = config_path(source)
+        if config.name == OPEN_CLIP_CONFIG:
+            return OpenClipEncoder(source, pooling)
+        is_timm = "architecture" in json.loads(config.read_bytes())
         return (TimmEncoder if is_timm else TransformersEncoder)(source, pooling)
-
-
-def _config_path(source: Source) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    if source.is_folder:
-        return Path(source.name, "config.json")
-    return Path(hf_hub_download(source.name, "config.json", revision=source.revision))
 
 
 def _input_size(processor: Any) -> int:

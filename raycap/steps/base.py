@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
+from raycap.corpus.corpus import Corpus
 from raycap.corpus.tables import Task
 from raycap.engine.resources import Resources, Work
 from raycap.pretrained import Source
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 
 Product = Literal[
     "pixels",
+    "split",
+    "vectors",
+    "sequence_tagger",
     "embeddings",
     "tokens",
     "tagger",
@@ -40,6 +45,10 @@ class Input(Unhashed):
 
 class Model(Unhashed):
     """Marks a field that names a pretrained model. Its commit or content counts, and its place does not."""
+
+
+class File(Unhashed):
+    """Marks a field that names the user's files. Their content counts, and their place does not."""
 
 
 class Step(Settings):
@@ -79,6 +88,10 @@ class Step(Settings):
         """The splits whose labels and input rows `fit` reads."""
         return ()
 
+    def also_reads(self, corpus: Corpus) -> Any:
+        """Anything else of the corpus that `fit` depends on, in a form that JSON can hold."""
+        return None
+
     def needs(self) -> tuple[Work, Resources] | None:
         """What it runs on Ray, or None if it runs on the driver."""
         return None
@@ -93,15 +106,26 @@ class Step(Settings):
     def model_names(self) -> dict[str, str]:
         return {name: getattr(self, name) for name, _ in self._marked(Model)}
 
+    def file_names(self) -> list[str]:
+        given = (getattr(self, name) for name, _ in self._marked(File))
+        return [file for each in given for file in ([each] if isinstance(each, str) else each)]
+
     def links(self) -> Iterator[tuple[str, Input, str | list[str]]]:
         """Each input field that is set, with its mark and the step or steps that it names."""
         return ((name, mark, getattr(self, name)) for name, mark in self._marked(Input))
 
     def _marked(self, kind: type) -> Iterator[tuple[str, Any]]:
-        for name, info in type(self).model_fields.items():
-            for mark in info.metadata:
-                if isinstance(mark, kind) and getattr(self, name) is not None:
-                    yield name, mark
+        return (pair for pair in _marks(type(self), kind) if getattr(self, pair[0]) is not None)
+
+
+@cache
+def _marks(step: type[Step], kind: type) -> list[tuple[str, Any]]:
+    return [
+        (name, mark)
+        for name, info in step.model_fields.items()
+        for mark in info.metadata
+        if isinstance(mark, kind)
+    ]
 
 
 class RayStep(Step):
@@ -132,11 +156,24 @@ class Node:
         return self.fitted
 
     @property
+    def step_name(self) -> str:
+        """Its name in the job file: `tagger` for the member `tagger[2]`."""
+        return self.name.partition("[")[0]
+
+    @property
+    def keys(self) -> set[str]:
+        return {result.name for result in (self.fitted, *self.rows.values()) if result}
+
+    @property
     def parents(self) -> list[Node]:
         return [parent for group in self.inputs.values() for parent in group]
 
     def input(self, name: str) -> Node:
         return self.inputs[name][0]
+
+    def vocabulary(self, split: str) -> list[str]:
+        """The concept of each column of its scores."""
+        return list(self.rows[split].facts["vocabulary"])
 
     def shards(self, split: str) -> list[Shard]:
         is_text = self.step.yields in ("concepts", "captions")

@@ -7,6 +7,7 @@ import numpy as np
 
 from raycap.corpus.submissions import caption_of, concepts_of
 from raycap.corpus.tables import Task
+from raycap.metrics.intervals import bootstrap_interval
 from raycap.metrics.scoring import means, metrics_for, per_image
 from raycap.steps.base import Facts, Input, Node, Step
 from raycap.steps.context import Context
@@ -48,4 +49,8 @@ class Score(Step):
         order = np.random.default_rng(0).permutation(sorted(gold)).tolist()
         shuffled = {key: predicted[other] for key, other in zip(order, order[1:] + order[:1], strict=True)}
         scores[f"{names[0]}_shuffled"] = per_image(names[:1], shuffled, gold)[names[0]]
-        return {"metrics": means(scores)}
+        metrics = means(scores)
+        if task == "concepts":
+            metrics["distinct_concepts"] = len({cui for cuis in predicted.values() for cui in cuis})
+            metrics["concepts_per_image"] = sum(map(len, predicted.values())) / len(predicted)
+        return {"metrics": metrics, "intervals": {name: bootstrap_interval(scores[name]) for name in names}}

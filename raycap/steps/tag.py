@@ -6,11 +6,12 @@ from functools import partial
 from typing import Annotated, Literal, cast
 
 from raycap.engine.resources import Placement
+from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY
 from raycap.steps.base import Facts, Input, Node
 from raycap.steps.context import Context
 from raycap.steps.mapping import Compute, InferenceStep, map_rows, worker_device
-from raycap.steps.train_tagger import TrainTagger
+from raycap.steps.tagger import ConceptTraining
 
 # Images for each actor from which compiling, which takes about a minute, saves more than it costs.
 COMPILE_FROM_CPU = 15_000
@@ -22,13 +23,21 @@ class Tag(InferenceStep):
     yields = "scores"
 
     model: Annotated[str, Input("tagger")]
-    images: Annotated[str, Input("pixels")]
+    images: Annotated[str, Input("pixels", "embeddings")]
+    """Pixels for a CNN tagger, and embeddings for a probe."""
     compile: Annotated[bool | Literal["auto"], SPEED_ONLY] = "auto"
+
+    def check(self, node: Node) -> None:
+        tagger, given = node.input("model"), node.input("images")
+        own = tagger.input(cast(ConceptTraining, tagger.step).rows_field)
+        if given is not own and "embeddings" in (given.step.yields, own.step.yields):
+            raise InputError(f"'{tagger.name}' was trained on '{own.name}', and cannot read '{given.name}'")
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         tagger, placement = context.node.input("model"), context.placement
-        batch = min(self.batch(placement, 8), context.shard_size)
-        images = sum(len(context.corpus.splits[split].ids) for split in splits)
+        is_cnn = context.node.input("images").step.yields == "pixels"
+        batch = min(self.batch(placement, 8 if is_cnn else 128), context.shard_size)
+        images = sum(len(context.corpus.splits[split].ids) for split in splits) if is_cnn else 0
         build = partial(self._load, tagger, placement, batch, images // placement.workers)
         facts = {"vocabulary": tagger.fit.facts["vocabulary"]}
         return map_rows(context, splits, [context.node.input("images")], build, batch, facts)
@@ -40,11 +49,11 @@ class Tag(InferenceStep):
         return repays and shutil.which("g++") is not None
 
     def _load(self, tagger: Node, placement: Placement, batch: int, images: int) -> Compute:
-        from raycap.concepts.cnn import CnnScorer
+        from raycap.concepts.multilabel import Scorer
 
         device, model = (
             worker_device(placement, self.precision),
-            cast(TrainTagger, tagger.step).trained(tagger),
+            cast(ConceptTraining, tagger.step).trained(tagger),
         )
-        scorer = CnnScorer(model, device, batch if self.compiles(placement, images) else None)
+        scorer = Scorer(model, device, batch if self.compiles(placement, images) else None)
         return lambda ids, pixels: scorer(pixels)

@@ -30,6 +30,9 @@ class TrainCaptioner(TrainingStep):
     max_tokens: int = Field(128, ge=1, le=1024)
     train: Training = Training(clip=1.0)
 
+    def uses(self, label: str) -> bool:
+        return bool(label.strip())
+
     def fit(self, context: Context) -> Facts:
         tokens = context.node.input("features")
         return train(

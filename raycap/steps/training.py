@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator
 
-from raycap.corpus.tables import Task
 from raycap.engine.resources import Placement, Work
 from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision
 from raycap.steps.base import Facts, Node, RayStep
 from raycap.steps.context import Context
+from raycap.steps.learner import Learner
 from raycap.steps.mapping import worker_device
 from raycap.store.results import Result
 from raycap.store.shards import RowReader, Shard
@@ -29,9 +29,8 @@ Build = Callable[["Device"], tuple["Objective", Encode]]
 """Runs on each worker. Gives the objective, and the function that turns labels into its targets."""
 
 
-class TrainingStep(RayStep):
+class TrainingStep(RayStep, Learner):
     work: ClassVar[Work] = "training"
-    learns: ClassVar[Task]
 
     precision: Precision = "auto"
     train: Training = Training()
@@ -59,13 +58,27 @@ class TrainingStep(RayStep):
             self.model_copy(update={"train": self.train.model_copy(update={"seed": seed})}) for seed in seeds
         ]
 
+    def uses(self, label: Any) -> bool:
+        """Whether an image with this label is trained and validated on."""
+        return True
+
     def labelled(self, context: Context, rows: Node) -> tuple["Labelled", "Labelled"]:
         """The images to train on, and those to validate on."""
-        train, valid = (
-            Labelled.of(rows.shards(split), context.corpus.labels(split, self.learns), f"the {split} split")
-            for split in ("train", "valid")
-        )
-        return train, valid
+
+        def usable(part: str) -> Labelled:
+            shards, labels = self.part(context, rows, part)
+            kept = {
+                key: labels[key]
+                for key in RowReader(shards).places
+                if key in labels and self.uses(labels[key])
+            }
+            if not kept:
+                raise InputError(
+                    f"{context.node.name}: no image of '{part}' is readable and has labels that it uses."
+                )
+            return Labelled(shards, kept)
+
+        return usable("train"), usable("valid")
 
 
 @dataclass(frozen=True)
@@ -74,15 +87,6 @@ class Labelled:
 
     shards: list[Shard]
     labels: dict[str, Any]
-
-    @classmethod
-    def of(cls, shards: list[Shard], labels: dict[str, Any], what: str) -> "Labelled":
-        # A blank caption is a missing one. An empty list of concepts is a label like any other.
-        usable = {key: label for key, label in labels.items() if not isinstance(label, str) or label.strip()}
-        kept = {key: usable[key] for key in RowReader(shards).places if key in usable}
-        if not kept:
-            raise InputError(f"No image of {what} is both readable and labelled.")
-        return cls(shards, kept)
 
     def examples(self, encode: Encode) -> "Examples":
         from raycap.training.objective import Examples
@@ -94,7 +98,7 @@ class Labelled:
 
 
 def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labelled, Labelled]) -> Facts:
-    """Leaves the best epoch's trained weights in the step's result."""
+    """Leaves the kept epoch's trained weights in the step's result."""
     from raycap.engine.train import train_on_workers
 
     result, settings, count = context.node.fit, step.train, len(data[0].labels)
@@ -124,8 +128,8 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
     return {
         "images": count,
         "epochs": len(history.valid_losses),
-        "best_epoch": history.best_epoch,
-        "valid_loss": min(history.valid_losses),
+        "kept_epoch": history.kept_epoch(settings),
+        "valid_loss": history.valid_losses[history.kept_epoch(settings) - 1],
     }
 
 

@@ -49,5 +49,5 @@ def _file(fs: Any, file: ImageFile | None) -> str:
     try:
         with fs.open(file.path, "rb") as opened:
             return hashlib.file_digest(opened, "sha256").hexdigest()
-    except (FileNotFoundError, PermissionError):
+    except (FileNotFoundError, PermissionError, IsADirectoryError):
         return ""

@@ -27,6 +27,14 @@ class Folder:
     def __truediv__(self, name: str) -> "Folder":
         return Folder(f"{self.address}/{name}")
 
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(self.address.rpartition("/")[0])
+
     def exists(self, name: str) -> bool:
         self.fs.invalidate_cache(self.path)
         return bool(self.fs.exists(f"{self.path}/{name}"))
@@ -59,7 +67,7 @@ class Folder:
             self.fs.mv(partial, target)
         except OSError as error:
             raise RaycapError(
-                f"Cannot write {self.address}/{name}: {error}. Finished work is kept: mend this and run again."
+                f"Cannot write {self.address}/{name}: {error}. Finished work is kept for the next run."
             ) from error
 
     def remove(self, name: str) -> None:

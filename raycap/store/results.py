@@ -16,10 +16,6 @@ def fingerprint(value: Any) -> str:
 
 class Result(Folder):
     @property
-    def key(self) -> str:
-        return self.path.rpartition("/")[2]
-
-    @property
     def is_stored(self) -> bool:
         return self.exists(RECORD)
 

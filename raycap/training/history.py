@@ -19,6 +19,9 @@ class History:
         """Counted from 1. The earliest wins a tie."""
         return self.valid_losses.index(min(self.valid_losses)) + 1
 
+    def kept_epoch(self, settings: Training) -> int:
+        return self.best_epoch if settings.keep == "best" else len(self.valid_losses)
+
     def is_over(self, settings: Training) -> bool:
         epochs = len(self.valid_losses)
         stale = epochs > 0 and settings.patience is not None and epochs - self.best_epoch >= settings.patience

@@ -41,7 +41,7 @@ class Diverged(RaycapError):
 
 
 class Loop:
-    """Leaves the best epoch's weights, the losses and the curves in the workspace.
+    """Leaves the kept epoch's weights, the losses and the curves in the workspace.
 
     The order of the data and the random state of each pass follow from the seed and the step, so a
     checkpoint's step number restores both.
@@ -74,15 +74,16 @@ class Loop:
         while not history.is_over(settings):
             epoch = len(history.valid_losses)
             order = batches.epoch_order(len(self.train.targets), settings.seed, epoch)
+            order = self.objective.arrange(order, self.train.targets)
             done = len(history.losses) - epoch * history.steps_per_epoch
             for share in self._shares(self.train, batches.cut(order, settings.batch_size)[done:]):
                 step = len(history.losses)
                 history.losses.append(self._step(share, step, history.rate(step, settings)))
                 if (step + 1) % settings.checkpoint_steps == 0 and (step + 1) % history.steps_per_epoch:
-                    self._save(best=False)
+                    self._save(export=False)
                 on_step(history)
             history.valid_losses.append(self._validate())
-            self._save(best=history.best_epoch == epoch + 1)
+            self._save(export=history.kept_epoch(settings) == epoch + 1)
             on_step(history)
         if self.rank == 0:
             self.workspace.write(HISTORY, json.dumps(asdict(history)).encode())
@@ -130,13 +131,13 @@ class Loop:
             raise Diverged(step)
         return value.item()
 
-    def _save(self, best: bool) -> None:
+    def _save(self, export: bool) -> None:
         history, weights, moments = self.history, self.sharded.weights(), self.sharded.moments()
         # A finite loss can still give gradients that spoil the weights.
         extremes = float(sum(each.abs().max().item() for each in weights.values()))
         self._sum_over_workers(torch.tensor(extremes, device=self.device.where), len(history.losses))
         if self.rank == 0:
-            if best:
+            if export:
                 self.workspace.write(WEIGHTS, save(weights))
             events = events_since(self.saved_steps, history, self.settings)
             self.workspace.write(f"curves/events.out.tfevents.{self.saved_steps:010d}", events)

@@ -32,7 +32,11 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def checkpoint_activations(self) -> None:
-        raise NotImplementedError
+        """Trade compute for memory, in a model large enough to gain by it."""
+
+    def arrange(self, order: list[int], targets: Sequence[Any]) -> list[int]:
+        """An epoch's examples in the order of use, from a shuffled one."""
+        return order
 
     def weight(self, target: Any) -> int:
         """How many terms this target adds to the sum: its tokens, say. The loop divides by the total."""

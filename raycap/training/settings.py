@@ -23,6 +23,7 @@ class Training(Settings):
     plateau_factor: float = Field(0.1, gt=0, lt=1)
     plateau_patience: int = Field(1, ge=1)
     patience: int | None = Field(3, ge=1)
+    keep: Literal["best", "last"] = "best"
     seed: int = Field(0, ge=0)
     accumulation: Annotated[int, SPEED_ONLY] = Field(1, ge=1)
     zero_stage: Annotated[Literal[1, 2, 3], SPEED_ONLY] = 2

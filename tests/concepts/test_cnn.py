@@ -4,7 +4,8 @@ import timm
 import torch
 
 from raycap.concepts.augment import augmented
-from raycap.concepts.cnn import CnnScorer, CnnTagger, GeM, TaggerObjective, load_backbone
+from raycap.concepts.cnn import CnnTagger, GeM, TaggerObjective, load_backbone
+from raycap.concepts.multilabel import Scorer
 from raycap.concepts.settings import Augment
 from raycap.devices import CPU
 from raycap.pretrained import resolve
@@ -35,14 +36,14 @@ def test_each_backbone_trains_throughout_and_scores_alike_in_any_batch(name):
     model = objective.model.eval()
     with torch.no_grad():
         alone = torch.cat([model(torch.tensor(image[None])).sigmoid() for image in PIXELS])
-    np.testing.assert_allclose(CnnScorer(model, CPU)(PIXELS), alone, atol=1e-5)
+    np.testing.assert_allclose(Scorer(model, CPU)(PIXELS), alone, atol=1e-5)
 
 
 def test_the_compiled_tagger_gives_the_eager_scores_on_a_short_batch():
     torch.manual_seed(0)
     model = CnnTagger(load_backbone("test_resnet"), 4)
-    expected = CnnScorer(model, CPU)(PIXELS)
-    np.testing.assert_allclose(CnnScorer(model, CPU, compiled_batch=8)(PIXELS), expected, atol=1e-4)
+    expected = Scorer(model, CPU)(PIXELS)
+    np.testing.assert_allclose(Scorer(model, CPU, compiled_batch=8)(PIXELS), expected, atol=1e-4)
 
 
 def test_a_backbone_loads_from_a_folder(tmp_path):

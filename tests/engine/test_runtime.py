@@ -60,7 +60,8 @@ def test_the_server_that_asks_which_cloud_this_is_never_starts(cluster):
 def test_another_process_joins_by_address(cluster):
     import ray
 
-    code = "import sys\nfrom raycap.engine.runtime import Runtime\nwith Runtime(sys.argv[1]) as r: print(r.cluster)"
+    code = "import sys\nfrom raycap.engine.runtime import Runtime\n"
+    code += "with Runtime(sys.argv[1]) as runtime: print(runtime.cluster)"
     address = ray.get_runtime_context().gcs_address
     joined = subprocess.run(
         [sys.executable, "-c", code, address], env=os.environ, capture_output=True, text=True

@@ -26,13 +26,13 @@ def keys(data, values=None, document=DEMO):
     )
     graph = build_graph(job)
     plan = make_plan(job, graph, whole_job(graph, corpus), Fingerprints(corpus, Digests(store, False)), store)
-    plan.require_sound()
+    plan.sound()
     parts = [
         (node.name, part, result)
         for node in plan.nodes
         for part, result in [("fit", node.fitted), *node.rows.items()]
     ]
-    return {(name, part): result.key for name, part, result in parts if result}
+    return {(name, part): result.name for name, part, result in parts if result}
 
 
 def differing(one, other):

@@ -56,7 +56,7 @@ def test_metrics_are_what_score_gives_for_the_submissions(finished, damaged):
         "score", "--gold", damaged / "test_captions.csv", "--pred", out / "captions/submission.csv"
     )
     metrics = json.loads((out / "metrics.json").read_text())
-    assert (metrics["format"], len(scores)) == (1, 3)
+    assert (metrics["format"], set(scores)) == (1, {"f1", "f1_secondary", "rouge1"})
     assert scores.items() <= metrics["test"].items()
 
 

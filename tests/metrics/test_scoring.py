@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 from raycap.metrics.captions import preprocess, rouge1
-from raycap.metrics.concepts import f1, f1_secondary
+from raycap.metrics.concepts import f1, f1_masked, f1_secondary
+from raycap.metrics.intervals import bootstrap_interval
 
 
 @given(st.lists(st.tuples(st.sets(st.integers(0, 5)), st.sets(st.integers(0, 5))), min_size=1, max_size=8))
@@ -29,4 +30,17 @@ def test_preprocessing():
 def test_rouge_of_empty_captions():
     assert rouge1(["", "", "...", "A 5 cm mass"], ["", "mass", "mass", "mass, 12 cm"]) == pytest.approx(
         [1, 0, 0, 6 / 7]
+    )
+
+
+def test_masked_f1_forgives_extra_concepts_only_against_a_short_gold_list():
+    predicted, gold = ["abc", "bac", "abcdefg"], ["a", "a", "abcde"]
+    assert f1_masked(predicted, gold) == pytest.approx([1, 0, 10 / 12])
+
+
+def test_the_interval_is_the_normal_one_for_many_images():
+    scores = np.append(np.random.default_rng(0).integers(0, 5, 2000) / 4, np.nan)
+    margin = 1.96 * np.nanstd(scores) / 2000**0.5
+    assert bootstrap_interval(scores) == pytest.approx(
+        np.nanmean(scores) + np.array([-margin, margin]), abs=margin / 10
     )

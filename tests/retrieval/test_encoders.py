@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import timm
 import torch
@@ -56,3 +58,31 @@ def test_a_timm_encoder_gives_its_own_embedding(name, tmp_path):
 def test_a_missing_model_is_named(name):
     with pytest.raises(InputError, match=name):
         resolve(name)
+
+
+@pytest.mark.parametrize(
+    "vision", [{"layers": 1, "width": 64, "patch_size": 32}, {"timm_model_name": "test_vit"}]
+)
+@torch.no_grad()
+def test_an_open_clip_encoder_gives_its_own_embedding(vision, tmp_path):
+    import open_clip
+
+    # The second is laid out as BiomedCLIP is: a timm tower with a linear projection.
+    config = {
+        "embed_dim": 8,
+        "vision_cfg": vision | {"image_size": 160, "timm_pool": "", "timm_proj": "linear"},
+        "text_cfg": {"layers": 1, "width": 16, "heads": 2, "vocab_size": 50},
+    }
+    statistics = {"mean": [0.5] * 3, "std": [0.25] * 3}
+    (tmp_path / "open_clip_config.json").write_text(
+        json.dumps({"model_cfg": config, "preprocess_cfg": statistics})
+    )
+    with pytest.raises(InputError, match="no weights"):
+        load_encoder(resolve(str(tmp_path)))
+    model, pixels = (
+        open_clip.CLIP(**config).eval(),
+        torch.randint(0, 256, (2, 160, 160, 3), dtype=torch.uint8),
+    )
+    torch.save(model.state_dict(), tmp_path / "open_clip_pytorch_model.bin")
+    expected = model.encode_image((pixels.permute(0, 3, 1, 2) / 255 - 0.5) / 0.25)
+    assert torch.allclose(load_encoder(resolve(str(tmp_path))).eval()(pixels), expected, atol=1e-5)

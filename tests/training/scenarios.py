@@ -46,6 +46,7 @@ SCENARIOS = {
     "bf16_tagger": {"model": "tagger", "freeze_norm": True, "precision": "bf16"},
     "nan": {"poison": 5, "train": {"checkpoint_steps": 2}},
     "early": {"train": {"epochs": 30, "patience": 2, "learning_rate": 2e-2, "schedule": "plateau"}},
+    "last": {"train": {"epochs": 5, "learning_rate": 2e-2, "keep": "last"}},
     "other_stage": {
         "stop": 5,
         "train": {"checkpoint_steps": 2},

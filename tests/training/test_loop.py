@@ -123,12 +123,13 @@ def test_a_run_resumes_on_another_number_of_workers(results, root, models):
     assert losses_of(alone["other_workers"]) == pytest.approx(losses_of(results["stage2"]), rel=2e-5)
 
 
-@pytest.mark.parametrize("name", ["lora3", "paper", "batch_norm", "early"])
-def test_the_exported_weights_give_the_best_validation_loss_without_deepspeed(results, root, models, name):
+@pytest.mark.parametrize("name", ["lora3", "paper", "batch_norm", "early", "last"])
+def test_the_exported_weights_give_the_kept_validation_loss_without_deepspeed(results, root, models, name):
     objective, _, valid, _ = build(SCENARIOS[name], models)
     load_trained(objective.model, load_file(root / name / WEIGHTS))
     loss = mean_loss(objective.eval(), valid, range(ROWS)).item()
-    assert loss == pytest.approx(min(results[name]["valid_losses"]), rel=1e-5)
+    losses = results[name]["valid_losses"]
+    assert loss == pytest.approx(losses[-1] if name == "last" else min(losses), rel=1e-5)
 
 
 def test_a_checkpoint_holds_no_frozen_weight(results, root, models):

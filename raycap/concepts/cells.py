@@ -1,0 +1,38 @@
+"""The cells of an image-by-concept matrix that some configuration of an ensemble could predict."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raycap.concepts.matrices import Gold
+from raycap.metrics.concepts import f1_from_counts
+
+
+@dataclass(frozen=True)
+class Cells:
+    """With ordinary thresholds they are under 1% of the matrix, which is what makes a sweep cheap."""
+
+    images: np.ndarray
+    """Each cell's row."""
+    correct: np.ndarray
+    counted: np.ndarray | None
+    """Which cells the metric counts, if not all."""
+    sizes: np.ndarray
+    """The number of gold concepts of each image, including images that have no cell."""
+    scored: np.ndarray
+    """Which images the metric counts."""
+    whole: Gold | None
+    """Where the cells are the whole matrix, row by row: the gold that a threshold is fitted to."""
+
+    def all_gold(self) -> Gold:
+        if self.whole is None:
+            raise ValueError("Only some cells of the matrix were kept.")
+        return self.whole
+
+    def f1(self, chosen: np.ndarray) -> float:
+        taken = np.flatnonzero(chosen if self.counted is None else chosen & self.counted)
+        images, count = self.images[taken], len(self.sizes)
+        hits = np.bincount(images[self.correct[taken]], minlength=count)
+        return float(
+            f1_from_counts(hits, np.bincount(images, minlength=count), self.sizes)[self.scored].mean()
+        )

@@ -1,0 +1,99 @@
+"""Splits the labelled images anew, so that each part has the same concepts and caption lengths."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from raycap.corpus.corpus import Corpus, Split
+from raycap.errors import InputError, sample
+from raycap.settings import Settings
+
+LENGTH_BANDS = 10
+
+
+class Resplit(Settings):
+    """Shares of the pooled train and valid images. The defaults are AUEB's 75/10/15."""
+
+    valid: float = Field(0.10, gt=0, lt=1)
+    dev: float = Field(0.15, gt=0, lt=1)
+    seed: int = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _leaves_training_images(self) -> Self:
+        if self.valid + self.dev >= 1:
+            raise ValueError("valid and dev leave no images to train on")
+        return self
+
+
+def resplit(corpus: Corpus, settings: Resplit) -> Corpus:
+    """The corpus with new train, valid and dev splits. Its test split stays as it is."""
+    pool = pooled(corpus)
+    shares = {"train": 1 - settings.valid - settings.dev, "valid": settings.valid, "dev": settings.dev}
+    parts = {name: _subset(pool, ids) for name, ids in stratified(pool, shares, settings.seed).items()}
+    return replace(
+        corpus, splits=parts | {name: split for name, split in corpus.splits.items() if name not in parts}
+    )
+
+
+def pooled(corpus: Corpus) -> Split:
+    splits = [corpus.splits[name] for name in ("train", "valid") if name in corpus.splits]
+    ids = [key for split in splits for key in split.ids]
+    if not ids:
+        raise InputError(f"{corpus.address} has no train or valid images to split.")
+    if shared := [key for key, count in Counter(ids).items() if count > 1]:
+        raise InputError(f"train and valid cannot be pooled, because both have the IDs {sample(shared)}.")
+
+    def merged(name: str) -> Any:
+        return {key: value for split in splits for key, value in (getattr(split, name) or {}).items()} or None
+
+    return Split(ids, merged("files") or {}, merged("concepts"), merged("manual"), merged("captions"))
+
+
+def _subset(pool: Split, ids: list[str]) -> Split:
+    def kept(table: Mapping[str, Any] | None) -> Any:
+        return {key: table[key] for key in ids if table and key in table} or None
+
+    return Split(ids, kept(pool.files) or {}, kept(pool.concepts), kept(pool.manual), kept(pool.captions))
+
+
+def stratified(pool: Split, shares: Mapping[str, float], seed: int) -> dict[str, list[str]]:
+    """Each part's IDs, in the pool's order. A part's size is its share, to the nearest image."""
+    lengths = [len((pool.captions or {}).get(key, "").split()) for key in pool.ids]
+    bands = np.searchsorted(np.quantile(lengths, np.linspace(0, 1, LENGTH_BANDS + 1)[1:-1]), lengths).tolist()
+    strata = [[*(pool.concepts or {}).get(key, ()), band] for key, band in zip(pool.ids, bands, strict=True)]
+    sizes = np.diff(np.rint(np.cumsum([0, *shares.values()]) * len(strata))).astype(int).tolist()
+    if 0 in sizes:
+        raise InputError(f"{len(strata):,} images are too few to give '{list(shares)[sizes.index(0)]}' any.")
+    parts = _deal(strata, sizes, np.random.default_rng(seed))
+    return {
+        name: [key for key, part in zip(pool.ids, parts, strict=True) if part == index]
+        for index, name in enumerate(shares)
+    }
+
+
+def _deal(strata: Sequence[Sequence[Hashable]], sizes: list[int], rng: np.random.Generator) -> list[int]:
+    """Each image goes to the part that is furthest behind on its strata. Those with rare strata go first."""
+    totals = Counter(chain(*strata))
+    order = sorted(
+        rng.permutation(len(strata)).tolist(), key=lambda row: min(totals[each] for each in strata[row])
+    )
+    shares, room = [size / len(strata) for size in sizes], list(sizes)
+    owed: dict[Hashable, list[float]] = defaultdict(lambda: [0.0] * len(sizes))
+    dealt = [0] * len(strata)
+    for row in order:
+        accounts = [owed[each] for each in strata[row]]
+        behind = [
+            sum(column) + share * len(accounts) for share, *column in zip(shares, *accounts, strict=True)
+        ]
+        dealt[row] = chosen = max((part for part, left in enumerate(room) if left), key=behind.__getitem__)
+        room[chosen] -= 1
+        for account in accounts:
+            for part, share in enumerate(shares):
+                account[part] += share
+            account[chosen] -= 1
+    return dealt

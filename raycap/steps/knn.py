@@ -1,0 +1,69 @@
+"""`knn`: concept scores from the nearest training images."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from raycap.concepts.knn import neighbour_scores
+from raycap.concepts.matrices import indices_of, vocabulary_of
+from raycap.errors import InputError
+from raycap.steps.base import Facts, Input, RayStep
+from raycap.steps.context import Context
+from raycap.steps.learner import Learner
+from raycap.steps.mapping import Compute, map_rows
+from raycap.store.results import Result
+from raycap.store.shards import Shard
+
+_LABELS = "labels.json"
+
+
+class Knn(RayStep, Learner):
+    kind = "knn"
+    yields = "scores"
+    learns = "concepts"
+    work = "tasks"
+
+    embeddings: Annotated[str, Input("embeddings")]
+    neighbours: int = Field(20, ge=1, le=2048)
+    temperature: float | None = Field(None, gt=0)
+
+    def fit_splits(self) -> tuple[str, ...]:
+        return self.corpus_splits("train")
+
+    def fit(self, context: Context) -> Facts:
+        """Keeps the labels, and names the stored embeddings. Each actor builds its index from those."""
+        shards, labels = self.part(context, context.node.input("embeddings"), "train")
+        if not (vocabulary := vocabulary_of(labels.values())):
+            raise InputError("No training image has a concept.")
+        context.node.fit.write(_LABELS, json.dumps(labels).encode())
+        return {"vocabulary": vocabulary, "shards": [(shard.folder.name, shard.number) for shard in shards]}
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        fit, source = context.node.fit, context.node.input("embeddings")
+        build = partial(self._load, fit, context.placement.threads)
+        return map_rows(
+            context, splits, [source], build, context.shard_size, {"vocabulary": fit.facts["vocabulary"]}
+        )
+
+    def _load(self, fit: Result, threads: int) -> Compute:
+        from raycap.retrieval.index import Index
+
+        labels, vocabulary, index = json.loads(fit.read(_LABELS)), fit.facts["vocabulary"], None
+        for name, number in fit.facts["shards"]:
+            rows = Shard(fit.parent / name, number, False).read()
+            if ids := [key for key in rows.ids if key in labels]:
+                index = index or Index(rows.values.shape[1], threads)
+                index.add(*rows.take(ids))
+        if index is None:
+            raise InputError("No training image is both readable and labelled.")
+        targets = indices_of((labels[key] for key in index.ids), vocabulary)
+
+        def compute(ids: list[str], embeddings: np.ndarray) -> np.ndarray:
+            found = index.search(ids, embeddings, self.neighbours)
+            return neighbour_scores(found, targets, len(vocabulary), self.temperature)
+
+        return compute
