@@ -1,0 +1,1 @@
+"""raycap beside its peers. Run `python -m benchmarks NAME`."""

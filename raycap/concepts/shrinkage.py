@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raycap.concepts.thresholds import TIE, best_threshold, checked, mean_f1, per_label_thresholds
+from raycap.concepts.per_label import per_label_thresholds
+from raycap.concepts.thresholds import TIE, best_threshold, checked, mean_f1
 
 # From the most cautious, which keeps the global threshold and so wins a tie.
 STRENGTHS = (math.inf, 3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 0.0)

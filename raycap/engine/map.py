@@ -2,14 +2,16 @@
 
 import pickle
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import pyarrow as pa
 import ray
 
 from raycap.engine.failures import explain
 from raycap.engine.mapper import Item, Mapper
 from raycap.engine.resources import Placement
+from raycap.errors import RaycapError
 
 
 def map_shards(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) -> Iterator[int]:
@@ -31,7 +33,7 @@ def map_shards(mapper: Mapper[Item], items: Sequence[Item], placement: Placement
         dataset = dataset.map_batches(_read, fn_args=(mapper,), compute=pool, num_cpus=0, **each_shard)
     if mapper.has_model:
         dataset = dataset.map_batches(
-            _Actor,
+            _Writer,
             fn_constructor_args=(mapper,),
             compute=ray.data.ActorPoolStrategy(
                 size=workers, max_tasks_in_flight_per_actor=2 if placement.gpus else 1
@@ -45,35 +47,59 @@ def map_shards(mapper: Mapper[Item], items: Sequence[Item], placement: Placement
         dataset = dataset.map_batches(
             _write, fn_args=(mapper,), compute=pool, num_cpus=placement.cpus, **each_shard
         )
+    for outcome in _outcomes(dataset):
+        if isinstance(outcome, RaycapError):
+            raise outcome
+        yield outcome
+
+
+def _outcomes(dataset: Any) -> Iterator[int | RaycapError]:
     try:
         for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            yield from batch["images"].to_pylist()
+            yield from map(pickle.loads, batch["outcome"].to_pylist())
     except Exception as error:
         traceback.print_exc()
-        raise explain(error, "A worker") from error
+        raise explain(error, "Ray Data") from error
+
+
+def _attempt(work: Callable[[], Any]) -> Any:
+    """A column of one row, with the result or the failure. Ray Data would reduce an exception to text."""
+    try:
+        outcome = work()
+    except Exception as error:
+        traceback.print_exc()
+        outcome = explain(error, "A worker")
+    return pa.array([pickle.dumps(outcome)], pa.large_binary())
+
+
+def _cell(batch: Any, column: str) -> Any:
+    value = pickle.loads(batch[column][0].as_buffer())
+    if isinstance(value, RaycapError):
+        raise value
+    return value
 
 
 def _read(batch: Any, mapper: Mapper[Any]) -> Any:
-    import pyarrow as pa
-
-    inputs = pickle.dumps(mapper.read(pickle.loads(batch["item"][0].as_py())))
-    return batch.append_column("inputs", pa.array([inputs], pa.large_binary()))
+    return batch.append_column("inputs", _attempt(lambda: mapper.read(_cell(batch, "item"))))
 
 
-def _write(batch: Any, mapper: Mapper[Any]) -> dict[str, list[int]]:
-    item = pickle.loads(batch["item"][0].as_py())
-    fetched = "inputs" in batch.column_names
-    inputs = pickle.loads(batch["inputs"][0].as_buffer()) if fetched else mapper.read(item)
-    return {"images": [mapper.write(item, inputs)]}
-
-
-class _Actor:
+class _Writer:
     def __init__(self, mapper: Mapper[Any]) -> None:
-        self.mapper, self.loaded = mapper, False
+        self.mapper, self.loaded = mapper, not mapper.has_model
 
-    def __call__(self, batch: Any) -> dict[str, list[int]]:
-        # Loading here, and not on construction, makes a bad model an ordinary error of the task.
+    def __call__(self, batch: Any) -> Any:
+        return pa.table({"outcome": _attempt(lambda: self._write(batch))})
+
+    def _write(self, batch: Any) -> int:
+        # Loading here, and not on construction, makes a bad model an ordinary failure of the shard.
         if not self.loaded:
             self.mapper.load()
             self.loaded = True
-        return _write(batch, self.mapper)
+        item = _cell(batch, "item")
+        return self.mapper.write(
+            item, _cell(batch, "inputs") if "inputs" in batch.column_names else self.mapper.read(item)
+        )
+
+
+def _write(batch: Any, mapper: Mapper[Any]) -> Any:
+    return _Writer(mapper)(batch)

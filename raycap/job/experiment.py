@@ -54,6 +54,14 @@ class Experiment:
         wanted = [graph.scorers[self.step], *(graph.nodes[name] for name in self.swapped_in)]
         return make_plan(job, graph, {node: [self.split] for node in wanted}, self.prints, self.store).sound()
 
+    def board(self, plan: Plan) -> inplace.Board | None:
+        """The stored inputs in memory, once the plan's unvaried steps have run."""
+        if self.reach is None:
+            return None
+        nodes = [node for node in plan.nodes if node.name in self.reach.stored]
+        cells = inplace.load_cells(nodes, self.reach.lowest_score, plan.corpus, self.split, self.metric)
+        return inplace.Board(self.document, self.step, *cells)
+
     def trainers(self, plan: Plan) -> list[Node]:
         return [
             node for node in plan.nodes if node.name in self.varied and isinstance(node.step, TrainingStep)

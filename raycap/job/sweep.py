@@ -115,16 +115,8 @@ def _search(
     shared: Any = experiment
     trial: Any = run_job
     block, cpus = 1, 0
-    if reach := experiment.reach:
-        nodes = [node for node in plan.nodes if node.name in reach.stored]
-        cells = inplace.load_cells(
-            nodes, reach.lowest_score, plan.corpus, experiment.split, experiment.metric
-        )
-        shared, trial, cpus = (
-            inplace.Board(experiment.document, experiment.step, *cells),
-            inplace.score_block,
-            1,
-        )
+    if board := experiment.board(plan):
+        shared, trial, cpus = board, inplace.score_block, 1
         block = min(block_size(len(missing), at_once), len(missing) if listed else _OPTUNA_BLOCK)
 
     finished = [(outcome.values, outcome.score) for _, outcome in sorted(ledger.outcomes.items())]

@@ -9,8 +9,9 @@ from pydantic import Field
 
 from raycap.concepts.cells import Cells
 from raycap.concepts.matrices import Gold, concept_lists, gold_of
+from raycap.concepts.per_label import per_label_thresholds
 from raycap.concepts.shrinkage import shrunk_thresholds
-from raycap.concepts.thresholds import best_threshold, mean_f1, per_label_thresholds
+from raycap.concepts.thresholds import best_threshold, mean_f1
 from raycap.errors import InputError
 from raycap.steps.base import Facts, Input, Node
 from raycap.steps.combiner import Combiner

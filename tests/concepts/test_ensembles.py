@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raycap.concepts.expected import best_expected_sets
+from raycap.concepts.per_label import per_label_thresholds
 from raycap.concepts.shrinkage import shrunk_thresholds
-from raycap.concepts.thresholds import best_threshold, mean_f1, per_label_thresholds
+from raycap.concepts.thresholds import best_threshold, mean_f1
 from raycap.concepts.votes import blend, vote
 
 SEEDS = st.integers(0, 2**32)

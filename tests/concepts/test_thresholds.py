@@ -1,11 +1,14 @@
 """Thresholds, against brute force."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raycap
+from raycap.concepts.thresholds import mean_f1
 from raycap.errors import InputError
 
 
@@ -51,6 +54,20 @@ def test_no_single_label_can_improve_in_either_direction(problem, start):
             other = thresholds.copy()
             other[label] = cut
             assert plain_f1(scores >= other, gold, sizes) <= reached + 1e-9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_best_cut_far_down_a_long_column_is_found(seed):
+    rng = np.random.default_rng(seed)
+    scores, gold = rng.random((400, 4)).round(2), rng.random((400, 4)) < [0.01, 0.02, 0.05, 0.3]
+    sizes = gold.sum(1) + 1
+    thresholds = raycap.concepts.per_label_thresholds(scores, gold, sizes, start=0.99)
+    reached = mean_f1(scores >= thresholds, gold, sizes)
+    for label, cut in product(range(4), np.linspace(0, 1.01, 102)):
+        assert (
+            mean_f1(scores >= np.where(np.arange(4) == label, cut, thresholds), gold, sizes) <= reached + 1e-9
+        )
+    assert reached == pytest.approx(plain_f1(scores >= thresholds, gold, sizes))
 
 
 def test_neighbouring_floats_are_parted():
