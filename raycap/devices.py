@@ -41,6 +41,3 @@ class Device:
     def put(self, array: np.ndarray) -> Tensor:
         """Copy an array here in its own type: pixels travel as uint8."""
         return torch.tensor(array, device=self.where)
-
-
-CPU = Device(torch.device("cpu"), torch.float32)

@@ -21,13 +21,13 @@ class Cells:
     """The number of gold concepts of each image, including images that have no cell."""
     scored: np.ndarray
     """Which images the metric counts."""
-    whole: Gold | None
-    """Where the cells are the whole matrix, row by row: the gold that a threshold is fitted to."""
+    concepts: int
+    tuning: dict[str, tuple[slice, Gold]]
+    """The rows and gold of each split that a threshold is fitted to."""
 
-    def all_gold(self) -> Gold:
-        if self.whole is None:
-            raise ValueError("Only some cells of the matrix were kept.")
-        return self.whole
+    def as_matrix(self, values: np.ndarray) -> np.ndarray:
+        """For steps that asked for every cell."""
+        return values.reshape(-1, self.concepts)
 
     def f1(self, chosen: np.ndarray) -> float:
         taken = np.flatnonzero(chosen if self.counted is None else chosen & self.counted)

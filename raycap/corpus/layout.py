@@ -1,6 +1,7 @@
 """Finds the splits, tables and images of a corpus in the ROCOv2 layout."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from raycap.corpus.corpus import Corpus, ImageFile, Split, natural
@@ -61,17 +62,29 @@ def open_images(place: Place) -> Corpus:
     files = _images(fs, root)
     if not files:
         raise InputError(f"{place} holds no images ({', '.join(IMAGE_ENDINGS)}).")
-    return Corpus(address(place), fs, {NEW: Split(sorted(files, key=natural), files)})
+    others = [
+        _last(file.path) for file in list_files(fs, root) if not file.path.lower().endswith(IMAGE_ENDINGS)
+    ]
+    return Corpus(address(place), fs, {NEW: Split(sorted(files, key=natural), files, unlisted=others)})
 
 
-def list_files(fs: Any, folder: str) -> Iterable[ImageFile]:
-    """Every file below a folder, apart from hidden ones and what macOS adds to archives."""
+def list_files(fs: Any, folder: str, above: tuple[str, ...] = ()) -> Iterator[ImageFile]:
+    """Every file below a folder, through links too, but for hidden ones and what macOS adds to archives."""
     for path, info in sorted(fs.find(folder, detail=True).items()):
-        if not any(part.startswith(".") or part == "__MACOSX" for part in path[len(folder) :].split("/")):
-            yield stamped(path, info)
+        if any(part.startswith(".") or part == "__MACOSX" for part in path[len(folder) :].split("/")):
+            continue
+        if not (info.get("islink") and os.path.isdir(path)):
+            yield stamped(fs, path, info)
+        elif (target := os.path.realpath(path)) not in (visited := (*above, os.path.realpath(folder))):
+            yield from (
+                file._replace(path=path + file.path[len(target) :])
+                for file in list_files(fs, target, visited)
+            )
 
 
-def stamped(path: str, info: dict[str, Any]) -> ImageFile:
+def stamped(fs: Any, path: str, info: dict[str, Any]) -> ImageFile:
+    if info.get("islink") and os.path.exists(path):
+        info = fs.info(os.path.realpath(path))
     return ImageFile(path, info["size"], repr([info.get(key) for key in _STAMPS]))
 
 

@@ -1,8 +1,9 @@
 """The one Ray Data runner: it works through shards on CPU tasks or on a pool of actors."""
 
+import gc
 import pickle
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -11,14 +12,22 @@ import ray
 from raycap.engine.failures import explain
 from raycap.engine.mapper import Item, Mapper
 from raycap.engine.resources import Placement
+from raycap.engine.runtime import Cancelled
 from raycap.errors import RaycapError
 
 
-def map_shards(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) -> Iterator[int]:
-    """Yields each shard's image count as it is stored, in any order."""
+def map_shards(
+    mapper: Mapper[Item], items: Sequence[Item], placement: Placement, on_shard: Callable[[int], None]
+) -> None:
+    """`on_shard` gets each shard's image count as it is stored. It may raise `Cancelled`."""
+    if items and (failure := _drain(_dataset(mapper, items, placement), on_shard)):
+        # An actor keeps its CPU or GPU for as long as anything refers to its dataset, a traceback included.
+        gc.collect()
+        raise failure
+
+
+def _dataset(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) -> Any:
     workers = min(placement.workers, len(items))
-    if not workers:
-        return
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
     # One block for each shard: a block is the unit that Ray hands to an actor and retries.
@@ -47,19 +56,22 @@ def map_shards(mapper: Mapper[Item], items: Sequence[Item], placement: Placement
         dataset = dataset.map_batches(
             _write, fn_args=(mapper,), compute=pool, num_cpus=placement.cpus, **each_shard
         )
-    for outcome in _outcomes(dataset):
-        if isinstance(outcome, RaycapError):
-            raise outcome
-        yield outcome
+    return dataset
 
 
-def _outcomes(dataset: Any) -> Iterator[int | RaycapError]:
+def _drain(dataset: Any, on_shard: Callable[[int], None]) -> Exception | None:
     try:
         for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            yield from map(pickle.loads, batch["outcome"].to_pylist())
+            for outcome in map(pickle.loads, batch["outcome"].to_pylist()):
+                if isinstance(outcome, RaycapError):
+                    return outcome
+                on_shard(outcome)
+    except Cancelled:
+        return Cancelled()
     except Exception as error:
         traceback.print_exc()
-        raise explain(error, "Ray Data") from error
+        return explain(error, "Ray Data").with_traceback(None)
+    return None
 
 
 def _attempt(work: Callable[[], Any]) -> Any:

@@ -1,7 +1,8 @@
 """A sweep's question: which score of which job, and which steps its settings change."""
 
+import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raycap.errors import InputError, suggest
@@ -32,8 +33,12 @@ class Experiment:
     """Nodes that only a swept input leads to."""
     reach: inplace.Reach | None
     """Set where every configuration can be scored in memory."""
+    outside: list[str]
+    """Digests of the files and models that any configuration names."""
     prints: Fingerprints
     store: Folder
+    folder: str = field(default_factory=os.getcwd)
+    """Where the job's relative paths start."""
 
     def plan(self, values: space.Values) -> Plan:
         """All that one configuration's score needs. Its last node is the one that scores."""
@@ -42,7 +47,9 @@ class Experiment:
         if self.step not in graph.scorers:
             raise InputError(f"With {values}, the job has no step '{self.step}' to score.")
         if self.split not in scored_splits(graph.nodes[self.step], self.prints.corpus):
-            raise InputError(f"With {values}, '{self.step}' has trained on images of the {self.split} split.")
+            raise InputError(
+                f"With {values}, '{self.step}' has been fitted to images of the {self.split} split."
+            )
         return make_plan(
             job, graph, {graph.scorers[self.step]: [self.split]}, self.prints, self.store
         ).sound()
@@ -51,16 +58,17 @@ class Experiment:
         """The job as written, with whatever else a configuration may take as its input."""
         job = validate(self.document)
         graph = build_graph(job)
-        wanted = [graph.scorers[self.step], *(graph.nodes[name] for name in self.swapped_in)]
-        return make_plan(job, graph, {node: [self.split] for node in wanted}, self.prints, self.store).sound()
+        wanted = [graph.nodes[name] for name in (self.step, *self.swapped_in)]
+        splits = [self.split, *(self.reach.tuning_splits if self.reach else ())]
+        return make_plan(job, graph, dict.fromkeys(wanted, splits), self.prints, self.store).sound()
 
     def board(self, plan: Plan) -> inplace.Board | None:
         """The stored inputs in memory, once the plan's unvaried steps have run."""
         if self.reach is None:
             return None
         nodes = [node for node in plan.nodes if node.name in self.reach.stored]
-        cells = inplace.load_cells(nodes, self.reach.lowest_score, plan.corpus, self.split, self.metric)
-        return inplace.Board(self.document, self.step, *cells)
+        cells = inplace.load_cells(nodes, self.reach, plan.corpus, self.split, self.metric)
+        return inplace.Board(self.document, self.step, *cells) if cells else None
 
     def trainers(self, plan: Plan) -> list[Node]:
         return [
@@ -73,6 +81,7 @@ def experiment_of(
 ) -> Experiment:
     graph, corpus = build_graph(validate(document)), prints.corpus
     variants = [graph, *_variants(document, settings)]
+    _check_weights(document, settings, variants)
     step, _, metric = settings.maximize.rpartition(".")
     if step not in graph.scorers:
         raise InputError(
@@ -85,8 +94,8 @@ def experiment_of(
     ]
     if not open_splits:
         raise InputError(
-            f"A sweep chooses on valid or dev images with {task_of(node)} that '{step}' did not train on, "
-            "and there are none. With a `split` step, add `resplit` to the job."
+            f"A sweep chooses on valid or dev images with {task_of(node)} that '{step}' was not fitted to, "
+            "and there are none. With a `split` step or per-label thresholds, add `resplit` to the job."
         )
     split = open_splits[0]
     require_metrics([metric], task_of(node), corpus.splits[split].manual is not None)
@@ -106,12 +115,31 @@ def experiment_of(
         for name, each in graph.nodes.items()
         if any(earlier.step_name in swept for earlier in each.lineage())
     }
-    reach = inplace.reach_of(variants, swept, step, split) if metric in inplace.METRICS else None
+    reach = inplace.reach_of(variants, swept, step) if metric in inplace.METRICS else None
     extra = (ancestors.keys() | set(reach.stored if reach else ())) & graph.nodes.keys()
     swapped_in = extra - {each.name for each in node.lineage()}
+    steps = [each.step for target in targets for each in target.lineage()]
+    outside = [
+        prints.of_file(name) for name in sorted({name for each in steps for name in each.file_names()})
+    ]
+    models = sorted({name for each in steps for name in each.model_names().values()})
+    outside += [prints.of_model(prints.source(name)) for name in models]
     return Experiment(
-        document, step, metric, split, frozenset(varied), frozenset(swapped_in), reach, prints, store
+        document, step, metric, split, frozenset(varied), frozenset(swapped_in), reach, outside, prints, store
     )
+
+
+def _check_weights(document: Mapping[str, Any], settings: Sweep, variants: list[Graph]) -> None:
+    for path in settings.space:
+        if (keys := locate_setting(document, path))[2:3] == ["weights"] and keys[3:]:
+            nodes = [node for graph in variants for node in graph.nodes.values() if node.step_name == keys[1]]
+            members = {
+                name for node in nodes for each in node.parents for name in (each.name, each.step_name)
+            }
+            if keys[3] not in members:
+                raise InputError(
+                    f"sweep.space.{path}: '{keys[3]}' is not a member. {suggest(keys[3], members)}"
+                )
 
 
 def _variants(document: Mapping[str, Any], settings: Sweep) -> Iterator[Graph]:
@@ -123,11 +151,15 @@ def _variants(document: Mapping[str, Any], settings: Sweep) -> Iterator[Graph]:
         keys = locate_setting(document, path)
         if keys[0] in _FIXED_FIELDS:
             raise InputError(f"sweep.space.{path}: every trial must share the job's `{keys[0]}`.")
+        if settings.asha and keys[2:3] in (["loss"], ["min_count"], ["max_tokens"]):
+            raise InputError(
+                f"sweep.space.{path} changes what the loss means, so ASHA cannot compare trials by it."
+            )
         for value in space.extremes(dimension):
             try:
-                yield build_graph(validate(overridden(document, {path: value})))
+                graph = build_graph(validate(overridden(document, {path: value})), checked=False)
             except InputError as error:
-                if ".".join(keys[:3]) in str(error) or (
-                    keys[2:3] == ["weights"] and "weights names" in str(error)
-                ):
+                if ".".join(keys[:3]) in str(error):
                     raise InputError(f"sweep.space.{path} cannot be {value!r}. {error}") from None
+            else:
+                yield graph

@@ -57,12 +57,12 @@ class Fingerprints:
         return identity
 
     def _common(self, node: Node) -> Identity:
-        files = [self._file(name) for name in node.step.file_names()]
+        files = [self.of_file(name) for name in node.step.file_names()]
         return ({"files": files} if files else {}) | {
             "kind": node.step.kind,
             "version": node.step.version,
             "settings": node.step.identity(),
-            "models": {name: self._model(source) for name, source in node.models.items()},
+            "models": {name: self.of_model(source) for name, source in node.models.items()},
             "fits": {
                 name: [parent.fitted and parent.fitted.name for parent in group]
                 for name, group in node.inputs.items()
@@ -78,7 +78,7 @@ class Fingerprints:
             if group[0].step.applies
         }
 
-    def _model(self, source: Source) -> str:
+    def of_model(self, source: Source) -> str:
         if source.revision is not None:
             return f"{source.name}@{source.revision}"
         if ("model", source.name) not in self._known:
@@ -87,10 +87,10 @@ class Fingerprints:
             self._known["model", source.name] = self.digests.of(fs, files)
         return self._known["model", source.name]
 
-    def _file(self, name: str) -> str:
+    def of_file(self, name: str) -> str:
         fs, path = locate(name)
         with reading(name):
-            return self.digests.of(fs, {"": stamped(path, fs.info(path))})
+            return self.digests.of(fs, {"": stamped(fs, path, fs.info(path))})
 
     def _images(self, split: str) -> str:
         if ("images", split) not in self._known:

@@ -22,11 +22,17 @@ class Graph:
     submitted: dict[Task, Node]
 
 
-def build_graph(job: Job, scored: bool = True) -> Graph:
+def build_graph(job: Job, scored: bool = True, checked: bool = True) -> Graph:
+    """Without `checked`, only the links must be sound."""
     groups: dict[str, list[Node]] = {}
     for name in _in_order(job):
         groups[name] = list(_expand(name, job.steps[name], groups))
     nodes = {node.name: node for group in groups.values() for node in group}
+    for node in nodes.values() if checked else ():
+        try:
+            node.step.check(node)
+        except InputError as error:
+            raise InputError(f"steps.{node.step_name}: {error}") from None
     scorers = {
         name: Node(f"{name}:score", Score(use=Score.kind, predictions=name), {"predictions": [node]})
         for name, node in nodes.items()
@@ -95,12 +101,7 @@ def _expand(name: str, step: Step, groups: dict[str, list[Node]]) -> Iterator[No
     count = max(counts, default=1)
     for index in range(count):
         own = inputs | {field: [inputs[field][index]] for field in paired}
-        node = Node(f"{name}[{index + 1}]" if count > 1 else name, members[index % len(members)], own)
-        try:
-            node.step.check(node)
-        except InputError as error:
-            raise InputError(f"steps.{name}: {error}") from None
-        yield node
+        yield Node(f"{name}[{index + 1}]" if count > 1 else name, members[index % len(members)], own)
 
 
 def _members(place: str, given: str, groups: dict[str, list[Node]]) -> list[Node]:

@@ -14,7 +14,6 @@ from raycap.job.graph import Graph
 from raycap.job.schema import Job
 from raycap.steps.base import Node
 from raycap.steps.score import task_of
-from raycap.steps.split import draws_behind
 from raycap.store.folder import Folder
 from raycap.store.results import Result, result_for
 
@@ -43,7 +42,9 @@ class Plan:
         if (needs := node.step.needs()) is None:
             return ON_DRIVER
         training = getattr(node.step, "train", None)
-        return cluster.place(*needs, self.job.device, training.batch_size if training else None)
+        return cluster.place(
+            *needs, self.job.device, training and max(1, training.batch_size // training.accumulation)
+        )
 
     def placements(self, nodes: Iterable[Node], cluster: Cluster) -> dict[Node, Placement]:
         """Refuses the job if any of these can never run."""
@@ -67,8 +68,9 @@ class Plan:
 
 
 def scored_splits(node: Node, corpus: Corpus) -> list[str]:
-    """The splits that have labels for this node's predictions, and that it did not train on."""
-    held_out = ("dev", "test") if draws_behind(node) else ("valid", "dev", "test")
+    """The splits that have labels for this node's predictions, and that it has not been fitted to."""
+    seen = {split for each in node.lineage() for split in each.step.memorises()}
+    held_out = [split for split in ("valid", "dev", "test") if split not in seen]
     return [
         split for split in held_out if split in corpus.splits and corpus.splits[split].labels(task_of(node))
     ]

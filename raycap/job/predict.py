@@ -3,7 +3,7 @@
 from typing import Any
 
 from raycap.corpus.layout import NEW, open_images
-from raycap.errors import InputError
+from raycap.errors import InputError, sample
 from raycap.files import Place
 from raycap.job import outputs
 from raycap.job.files import overridden
@@ -53,7 +53,10 @@ def predict(
                     f"{node.fitted.address} is gone, and '{node.name}' needs it. Run the job again."
                 )
 
-    with open_workspace(out, open_images(images), address, Progress(progress)) as workspace:
+    corpus, shown = open_images(images), Progress(progress)
+    if others := corpus.splits[NEW].unlisted:
+        shown.say(f"Warning: {len(others):,} files are of no image type that raycap reads: {sample(others)}")
+    with open_workspace(out, corpus, address, shown) as workspace:
         targets = {node: [NEW] for node in graph.submitted.values()}
         _, rejects = execute(make_plan(job, graph, targets, workspace.prints, workspace.store), workspace)
         return {

@@ -7,7 +7,7 @@ from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import outputs
 from raycap.job.execute import Executor
-from raycap.job.graph import build_graph
+from raycap.job.graph import Graph, build_graph
 from raycap.job.plan import Plan, make_plan, whole_job
 from raycap.job.schema import validate
 from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
@@ -38,10 +38,14 @@ def run(
         return describe(document, workspace) if dry_run else complete(document, workspace)
 
 
-def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
+def _planned(document: Mapping[str, Any], workspace: Workspace) -> tuple[Graph, Plan]:
     job = validate(document)
-    graph, out = build_graph(job), workspace.out
-    plan = make_plan(job, graph, whole_job(graph, workspace.corpus), workspace.prints, workspace.store)
+    graph = build_graph(job)
+    return graph, make_plan(job, graph, whole_job(graph, workspace.corpus), workspace.prints, workspace.store)
+
+
+def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
+    (graph, plan), out = _planned(document, workspace), workspace.out
     computed, rejects = execute(plan, workspace)
     submissions = outputs.write_submissions(out, graph, workspace.corpus, "test")
     metrics = outputs.write_metrics(out, graph)
@@ -69,9 +73,7 @@ def execute(plan: Plan, workspace: Workspace) -> tuple[list[str], int]:
 
 def describe(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
     """Each step, whether it is stored, and whether it fits the cluster. Nothing is written."""
-    job = validate(document)
-    graph, cluster = build_graph(job), workspace.runtime.cluster
-    plan = make_plan(job, graph, whole_job(graph, workspace.corpus), workspace.prints, workspace.store)
+    (_, plan), cluster = _planned(document, workspace), workspace.runtime.cluster
 
     def step(node: Node) -> dict[str, Any]:
         problem, fits, where = plan.problems.get(node), True, "the driver"

@@ -18,7 +18,7 @@ from raycap.job.schema import Sweep, validate
 from raycap.job.trials import TrialSearch, run_job
 from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
 from raycap.progress import Progress
-from raycap.store.results import result_for
+from raycap.store.results import fingerprint, result_for
 
 RESULTS = "sweep/results.parquet"
 BEST = "sweep/best.yaml"
@@ -86,9 +86,12 @@ def sweep(
 
 def _ledger(experiment: Experiment, settings: Sweep, search: str, plan: Plan) -> Ledger:
     """More trials, or more at once, continue the same record. Any other change starts a new one."""
+    splits = [split for name, split in plan.corpus.splits.items() if name != "test"]
     identity = settings.model_dump(exclude={"trials", "at_once"}) | {
         "order": list(settings.space),
         "search": search,
+        "outside": experiment.outside,
+        "labels": [fingerprint([each.concepts, each.manual, each.captions]) for each in splits],
         "results": {node.name: sorted(node.keys) for node in plan.nodes},
     }
     return Ledger(result_for(experiment.store, "sweep", identity))
@@ -108,7 +111,7 @@ def _search(
     from raycap.engine.tune import Halving, run_trials
 
     most = min(settings.at_once or len(missing), len(missing), int(cluster.cpus))
-    at_once = most if experiment.reach else _room(experiment, plan, cluster, most)
+    at_once = _room(experiment, plan, cluster, most)
     execute(
         replace(plan, nodes=[node for node in plan.nodes if node.name not in experiment.varied]), workspace
     )
@@ -116,7 +119,7 @@ def _search(
     trial: Any = run_job
     block, cpus = 1, 0
     if board := experiment.board(plan):
-        shared, trial, cpus = board, inplace.score_block, 1
+        shared, trial, cpus, at_once = board, inplace.score_block, 1, most
         block = min(block_size(len(missing), at_once), len(missing) if listed else _OPTUNA_BLOCK)
 
     finished = [(outcome.values, outcome.score) for _, outcome in sorted(ledger.outcomes.items())]

@@ -1,7 +1,9 @@
 """A sweep's trials: what proposes them, and the kind that runs the job itself."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -22,6 +24,9 @@ def run_job(experiment: Experiment, block: Block, report: Callable[[int, float],
     """A Tune trial of one configuration. Whatever other trials have stored is found, not redone."""
     from raycap.engine.tune import claim
 
+    # Tune starts a trial in a folder of its own. On another node, only absolute paths can work.
+    with suppress(OSError):
+        os.chdir(experiment.folder)
     plan = experiment.plan(block[0][1])
     watched = {node.name: report for node in experiment.trainers(plan)[:1]}
     with Runtime() as runtime:

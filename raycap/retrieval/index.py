@@ -7,15 +7,16 @@ import numpy as np
 
 # A copy of an image has the same embedding, but for rounding that differs from batch to batch.
 COPY = 1 - 2e-6
+COPY_IN_BF16 = 1 - 5e-4
 
 
 class Index:
     """Never returns the query itself, a copy of it, or the -1 with which FAISS pads."""
 
-    def __init__(self, width: int, threads: int | None = None) -> None:
+    def __init__(self, width: int, threads: int | None = None, copy: float = COPY) -> None:
         if threads:
             faiss.omp_set_num_threads(threads)
-        self.flat = faiss.IndexFlatIP(width)
+        self.flat, self.copy = faiss.IndexFlatIP(width), copy
         self.ids: list[str] = []
 
     def add(self, ids: Sequence[str], vectors: np.ndarray) -> None:
@@ -36,7 +37,7 @@ class Index:
             for row, similarities, places in zip(short, *self.flat.search(units[short], asked), strict=True):
                 kept = (
                     (places >= 0)
-                    & (similarities < COPY)
+                    & (similarities < self.copy)
                     & [self.ids[place] != ids[int(row)] for place in places]
                 )
                 found[row] = places[kept][:count], similarities[kept][:count]

@@ -88,6 +88,10 @@ class Step(Settings):
         """The splits whose labels and input rows `fit` reads."""
         return ()
 
+    def memorises(self) -> tuple[str, ...]:
+        """Validation splits that it fits so closely that nothing built on it can be scored there."""
+        return ()
+
     def also_reads(self, corpus: Corpus) -> Any:
         """Anything else of the corpus that `fit` depends on, in a form that JSON can hold."""
         return None

@@ -19,9 +19,13 @@ class Combiner(RayStep):
         """What `apply` would give in these cells, from its inputs' values in them."""
         raise NotImplementedError
 
-    def combines_on(self, split: str) -> bool:
-        """Whether this split's rows and labels are all that it needs."""
+    def combines(self) -> bool:
+        """Whether `combine` covers these settings."""
         return True
+
+    def tuning_split(self) -> str | None:
+        """The split whose gold `combine` takes from `cells.tuning`."""
+        return None
 
     def lowest_score(self) -> float:
         """A cell in which every score is below this cannot change its result."""

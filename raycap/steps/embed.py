@@ -21,9 +21,11 @@ class Embed(InferenceStep):
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         build = partial(self._load, context.node.models["model"], context.placement)
-        return map_rows(
-            context, splits, [context.node.input("images")], build, self.batch(context.placement, 8)
-        )
+        facts = {
+            "bf16": self.precision == "bf16" or (self.precision == "auto" and bool(context.placement.gpus))
+        }
+        batch = self.batch(context.placement, 8)
+        return map_rows(context, splits, [context.node.input("images")], build, batch, facts)
 
     def _load(self, source: Source, placement: Placement) -> Compute:
         from raycap.retrieval.encoders import load_encoder

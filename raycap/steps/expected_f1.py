@@ -30,7 +30,7 @@ class ExpectedF1(Combiner):
         return -np.inf
 
     def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        return self._choose(inputs[0].reshape(cells.all_gold().present.shape)).ravel()
+        return self._choose(cells.as_matrix(inputs[0])).ravel()
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         source = context.node.input("scores")

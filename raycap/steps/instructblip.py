@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from threading import Lock
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -15,9 +14,6 @@ from raycap.pretrained import Source
 from raycap.steps.base import Facts, Model, Node, Product, Step
 from raycap.steps.context import Context
 from raycap.store.folder import Folder
-
-# Steps run side by side on threads, and torch has one random generator for them all.
-_SEEDED = Lock()
 
 
 class InstructBlip(Step):
@@ -43,7 +39,7 @@ class _Built(Step):
         from transformers.utils import logging
 
         logging.disable_progress_bar()
-        with TemporaryDirectory() as folder, _SEEDED, torch.random.fork_rng(devices=[]):
+        with TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
             save(Path(folder))
             _model_folder(context.node).upload(Path(folder))

@@ -44,19 +44,20 @@ class Knn(RayStep, Learner):
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         fit, source = context.node.fit, context.node.input("embeddings")
-        build = partial(self._load, fit, context.placement.threads)
+        bf16 = any(source.rows[split].facts["bf16"] for split in splits)
+        build = partial(self._load, fit, context.placement.threads, bf16)
         return map_rows(
             context, splits, [source], build, context.shard_size, {"vocabulary": fit.facts["vocabulary"]}
         )
 
-    def _load(self, fit: Result, threads: int) -> Compute:
-        from raycap.retrieval.index import Index
+    def _load(self, fit: Result, threads: int, bf16: bool) -> Compute:
+        from raycap.retrieval.index import COPY, COPY_IN_BF16, Index
 
         labels, vocabulary, index = json.loads(fit.read(_LABELS)), fit.facts["vocabulary"], None
         for name, number in fit.facts["shards"]:
             rows = Shard(fit.parent / name, number, False).read()
             if ids := [key for key in rows.ids if key in labels]:
-                index = index or Index(rows.values.shape[1], threads)
+                index = index or Index(rows.values.shape[1], threads, COPY_IN_BF16 if bf16 else COPY)
                 index.add(*rows.take(ids))
         if index is None:
             raise InputError("No training image is both readable and labelled.")

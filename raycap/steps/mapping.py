@@ -10,6 +10,7 @@ from pydantic import Field
 
 from raycap.engine.mapper import Mapper
 from raycap.engine.resources import Placement, Work
+from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision
 from raycap.steps.base import Facts, Node, RayStep
 from raycap.steps.context import Context
@@ -114,6 +115,16 @@ def run_missing(
                 items.append(work(split, shard))
     total = sum(len(context.corpus.splits[split].ids) for split in splits)
     with context.progress.meter(node.name, total) as meter:
-        for images in map_shards(mapper, items, context.placement):
+
+        def on_shard(images: int) -> None:
+            nonlocal done
             meter.update(done := done + images)
             context.stop_if_cancelled()
+
+        map_shards(mapper, items, context.placement, on_shard)
+    for split in splits:
+        if not node.rows[split].names() >= {shard.name for shard in node.shards(split)}:
+            raise InputError(
+                f"Workers wrote to {context.store.address}, but their files are not there. On several nodes, "
+                "--out must be a shared file system or an object store."
+            )

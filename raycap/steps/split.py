@@ -31,6 +31,9 @@ class Split(Step):
     def fit_splits(self) -> tuple[str, ...]:
         return POOL
 
+    def memorises(self) -> tuple[str, ...]:
+        return ("valid",)
+
     def also_reads(self, corpus: Corpus) -> Any:
         return [
             (split.ids, split.concepts, split.captions) for name in POOL if (split := corpus.splits.get(name))
@@ -49,8 +52,3 @@ class Split(Step):
 
 def part_of(node: Node, part: str) -> list[str]:
     return list(json.loads(node.fit.read(_PARTS))[part])
-
-
-def draws_behind(node: Node) -> list[Node]:
-    """The `split` steps that a node depends on. With any, it has trained on the corpus's valid images."""
-    return [each for each in node.lineage() if isinstance(each.step, Split)]

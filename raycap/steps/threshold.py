@@ -18,7 +18,7 @@ from raycap.steps.combiner import Combiner
 from raycap.steps.context import Context
 from raycap.steps.learner import Learner
 from raycap.steps.mapping import Compute, map_rows
-from raycap.steps.split import Split, draws_behind
+from raycap.steps.split import Split
 from raycap.store.shards import read_all
 
 
@@ -41,14 +41,21 @@ class Threshold(Combiner, Learner):
     def fit_splits(self) -> tuple[str, ...]:
         return self.corpus_splits(self.tune_on)
 
+    def memorises(self) -> tuple[str, ...]:
+        return (self.tune_on,) if self.fits and self.search in ("per_label", "shrunk") else ()
+
     def check(self, node: Node) -> None:
         if not self.fits or self.tune_on != "valid":
             return
-        for draw in draws_behind(node.input("scores")):
-            if node.inputs.get("split") != [draw] or cast(Split, draw.step).valid == 0:
+        own = node.inputs.get("split", [])
+        for learner in node.input("scores").lineage():
+            draw = learner.inputs.get("split", [])
+            if isinstance(learner.step, Learner) and (
+                draw != own or any(cast(Split, each.step).valid == 0 for each in draw)
+            ):
                 raise InputError(
-                    f"its scores come from a model that trained on valid images, through '{draw.step_name}'. "
-                    "Give this step the same `split`, or `tune_on: dev`, or a fixed `value`"
+                    f"'{learner.step_name}' trained on images that this threshold would be tuned on. Give "
+                    "both the same `split`, or this step `tune_on: dev` or a fixed `value`"
                 )
 
     def fit(self, context: Context) -> Facts:
@@ -92,8 +99,11 @@ class Threshold(Combiner, Learner):
         threshold = context.node.fit.facts["threshold"] if self.value is None else self.value
         return map_rows(context, splits, [source], partial(_cutter, threshold, source.vocabulary(splits[0])))
 
-    def combines_on(self, split: str) -> bool:
-        return self.split is None and (not self.fits or self.tune_on == split)
+    def tuning_split(self) -> str | None:
+        return self.tune_on if self.fits else None
+
+    def combines(self) -> bool:
+        return self.split is None or not self.fits
 
     def lowest_score(self) -> float:
         return -np.inf if self.value is None else self.value
@@ -101,9 +111,8 @@ class Threshold(Combiner, Learner):
     def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
         if self.value is not None:
             return _reaching(inputs[0], self.value)
-        gold = cells.all_gold()
-        scores = inputs[0].reshape(gold.present.shape)
-        return _reaching(scores, self._choose(scores, gold)["threshold"]).ravel()
+        scores, (rows, gold) = cells.as_matrix(inputs[0]), cells.tuning[self.tune_on]
+        return _reaching(scores, self._choose(scores[rows], gold)["threshold"]).ravel()
 
 
 def _reaching(scores: np.ndarray, threshold: Any) -> np.ndarray:

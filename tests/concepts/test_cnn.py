@@ -7,9 +7,10 @@ from raycap.concepts.augment import augmented
 from raycap.concepts.cnn import CnnTagger, GeM, TaggerObjective, load_backbone
 from raycap.concepts.multilabel import Scorer
 from raycap.concepts.settings import Augment
-from raycap.devices import CPU
+from raycap.devices import Device
 from raycap.pretrained import resolve
 
+CPU = Device.choose(gpu=False)
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 64, 64, 3), dtype=np.uint8)
 
 

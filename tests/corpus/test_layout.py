@@ -1,4 +1,5 @@
 import csv
+import os
 import shutil
 
 import numpy as np
@@ -56,3 +57,20 @@ def test_a_phantoms_lesion_is_in_its_box_and_on_its_side(phantoms):
         caption = split.captions[row["ID"]]
         assert inside.mean() > 220 if "bright" in caption else inside.mean() < 35
         assert ("right" in caption.split()[-1]) == (right < 64)
+
+
+def test_links_are_followed_and_a_changed_target_is_noticed(tmp_path):
+    for folder in ("real", "links"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "real/a.png").write_bytes(b"one")
+    for name, target in (
+        ("b.png", "real/a.png"),
+        ("more", "real"),
+        ("loop", "links"),
+        ("broken.png", "nothing"),
+    ):
+        (tmp_path / "links" / name).symlink_to(tmp_path / target)
+    before = open_images(tmp_path / "links").splits["new"].files
+    assert set(before) == {"a", "b", "broken"}
+    os.utime(tmp_path / "real/a.png", (0, 0))
+    assert open_images(tmp_path / "links").splits["new"].files["b"] != before["b"]

@@ -41,7 +41,9 @@ class Recorder(Mapper):
 def run(mapper, placement):
     from raycap.engine.map import map_shards
 
-    return sorted(map_shards(mapper, range(12), placement))
+    counts = []
+    map_shards(mapper, range(12), placement, counts.append)
+    return sorted(counts)
 
 
 def test_actors_that_share_a_gpu_and_hold_every_cpu_load_once_and_are_fed_by_tasks(tmp_path):
@@ -62,7 +64,10 @@ def test_a_killed_actor_loses_no_shard(tmp_path):
     ("fault", "kind", "message"),
     [("model", InputError, "^no such model$"), ("bug", RaycapError, "ZeroDivisionError: oops")],
 )
-def test_a_workers_error_comes_back_in_its_own_words(tmp_path, fault, kind, message):
+def test_a_workers_error_comes_back_in_its_own_words_and_frees_its_cpu(tmp_path, fault, kind, message):
+    import ray
+
     with pytest.raises(RaycapError, match=message) as caught:
         run(Recorder(tmp_path, fault), Placement(1, 1, 0))
     assert type(caught.value) is kind
+    assert ray.get(ray.remote(num_cpus=2)(lambda: "free").remote(), timeout=120) == "free"

@@ -1,6 +1,7 @@
 """Ensembles of imported scores, and the sweeps that try them in memory."""
 
 import json
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 def members(phantoms, tmp_path_factory):
     """Three noisy models, each blind to one concept: their files, and their scores by ID and CUI."""
     folder, rng, corpus = tmp_path_factory.mktemp("members"), np.random.default_rng(0), open_corpus(phantoms)
-    labels = corpus.splits["valid"].concepts | corpus.splits["test"].concepts
+    labels = {key: cuis for split in corpus.splits.values() for key, cuis in split.concepts.items()}
     found = {}
     for number, name in enumerate("abc"):
         ids, cuis = rng.permutation(list(labels)), rng.permutation(np.delete(sorted(corpus.names), number))
@@ -110,11 +111,43 @@ def test_fitted_choices_score_in_memory_as_they_do_when_stored(job, tmp_path, st
     job["steps"] = {name: job["steps"][name] for name in ("a", "b", "mean")} | {
         "first": step | {"scores": "mean"}
     }
+    job["resplit"] = {"valid": 0.3, "dev": 0.3}
     sweep = {"space": space | {"mean.weights.b": [0.5, 1]}, "maximize": "first.f1", "search": search}
     assert raycap.sweep(job | {"sweep": sweep}, out=tmp_path)["sweep"]["in_memory"]
     for row in table(tmp_path)[::3][:3]:
         stored = raycap.run(job, out=tmp_path, overrides={path: row[path] for path in sweep["space"]})
-        assert stored["metrics"]["valid"]["f1"] == pytest.approx(row["score"])
+        assert stored["metrics"]["dev"]["f1"] == pytest.approx(row["score"])
+
+
+def test_per_label_thresholds_are_not_compared_on_the_images_that_they_were_fitted_to(job, tmp_path):
+    job["sweep"] = {"space": {"first.search": ["exact", "per_label"]}, "maximize": "final.f1"}
+    with pytest.raises(InputError, match="add `resplit`"):
+        raycap.sweep(job, out=tmp_path, overrides={"first.value": None})
+
+
+def test_members_that_are_valid_only_with_another_swept_level_are_loaded(job, tmp_path):
+    job["steps"] |= {"fourth": {"use": "threshold", "scores": "a", "value": 0.5}}
+    job["steps"]["final"] |= {"of": ["second", "third", "second"], "level": 3}
+    job["sweep"] = {
+        "space": {"final.of": [["third", "fourth"]], "final.level": [1, 3]},
+        "maximize": "final.f1",
+    }
+    assert raycap.sweep(job, out=tmp_path)["sweep"]["statuses"] == {"done": 1, "failed": 1}
+
+
+def test_a_swept_file_may_be_relative_and_is_searched_again_when_it_changes(
+    job, members, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    job["sweep"] = {"space": {"b.files": [["mine.npz"]]}, "maximize": "second.f1"}
+    job["steps"] = {name: job["steps"][name] for name in ("b", "second")}
+    scores = []
+    for name in "ac":
+        shutil.copy(members[0] / f"{name}.npz", "mine.npz")
+        outcome = raycap.sweep(job, out="run")
+        scores.append(outcome["sweep"]["best"][0]["score"])
+        assert scores[-1] == outcome["metrics"]["valid"]["f1"]
+    assert scores[0] != scores[1]
 
 
 def test_an_image_without_imported_scores_is_named(job, tmp_path):

@@ -74,9 +74,10 @@ def test_aueb_run_1980_is_three_votes_of_eight_models(cluster, phantoms, tmp_pat
     assert search["best"][0]["score"] >= metrics["dev"]["f1"]
 
 
-def test_a_threshold_cannot_be_tuned_on_images_that_its_model_trained_on():
-    with pytest.raises(InputError, match="trained on valid images, through 'folds'"):
-        build_graph(validate(overridden(read_job(BUNDLED / "aueb-concepts.yaml"), {"mc.split": None})))
+@pytest.mark.parametrize("step", ["mc", "mc_tagger"])
+def test_a_threshold_cannot_be_tuned_on_images_that_its_model_trained_on(step):
+    with pytest.raises(InputError, match="'mc_tagger' trained on images"):
+        build_graph(validate(overridden(read_job(BUNDLED / "aueb-concepts.yaml"), {f"{step}.split": None})))
 
 
 def test_ultrasound_specialisation(cluster, phantoms, tmp_path):
