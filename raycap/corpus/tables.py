@@ -21,6 +21,7 @@ _VALUE_HEADERS: dict[Task, tuple[str, ...]] = {
     "concepts": ("cuis", "cui"),
     "captions": ("caption", "captions"),
 }
+_BARE_ID = re.compile(r"\w[\w.-]*")
 CUI = re.compile(r"C[0-9]+")
 
 
@@ -80,6 +81,8 @@ def _by_image(place: Place, task: Task) -> Iterator[tuple[int, str, str]]:
         key = image_id(name)
         if not key:
             raise InputError(f"{place}, line {line}: the ID is empty.")
+        if not key.isprintable():
+            raise InputError(f"{place}, line {line}: the ID {key!r} holds an invisible character.")
         if seen.setdefault(key, line) != line:
             raise InputError(f"{place}, line {line}: the ID {key} is on line {seen[key]} already.")
         yield line, key, value
@@ -100,8 +103,9 @@ def _rows(
                 first, line = line, header.line + reader.line_num + 1
                 if not "".join(fields).strip():
                     continue
-                if len(fields) == 1 and any(each in fields[0] for each in DELIMITERS):
-                    raise InputError(f"{place}, line {first}: this row's separator is not the header's.")
+                # A bare ID is a row with an empty value. Any other lone field is a note, or badly separated.
+                if len(fields) == 1 and not _BARE_ID.fullmatch(fields[0].strip()):
+                    raise InputError(f"{place}, line {first}: this row lacks the header's separator.")
                 fields += [""] * (width - len(fields))
                 if spills and header.value == width - 1:
                     fields[header.value :] = [";".join(fields[header.value :])]

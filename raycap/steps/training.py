@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from raycap.devices import Device
     from raycap.training.objective import Examples, Objective
 
+_SCRATCH = "scratch"
+
 Encode = Callable[[list[Any]], Sequence[Any]]
 Build = Callable[["Device"], tuple["Objective", Encode]]
 """Runs on each worker. Gives the objective, and the function that turns labels into its targets."""
@@ -123,7 +125,8 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
                 meter.update(epochs * count + within * settings.batch_size, note)
                 report_epochs(valid_losses)
 
-        train_on_workers(work, context.placement, (context.store / "ray").address, settings.restarts, watch)
+        train_on_workers(work, context.placement, (result / _SCRATCH).address, settings.restarts, watch)
+    result.remove(_SCRATCH)
     history = History(**json.loads(result.read(HISTORY)))
     return {
         "images": count,

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -71,8 +71,15 @@ class Folder:
             ) from error
 
     def remove(self, name: str) -> None:
-        if self.exists(name):
-            self.fs.rm_file(f"{self.path}/{name}")
+        """A file, or a folder with all that it holds. fsspec's own `rm` would take the path for a pattern."""
+        target = f"{self.path}/{name}"
+        if self.fs.isdir(target):
+            for inner in (self / name).names():
+                (self / name).remove(inner)
+            with suppress(OSError):  # An object store's folders go with their last file.
+                self.fs.rmdir(target)
+        elif self.exists(name):
+            self.fs.rm_file(target)
 
     def write_record(self, name: str, record: dict[str, Any]) -> None:
         """Write JSON that carries the format version."""

@@ -60,6 +60,8 @@ def test_any_caption_comes_back_as_written(tmp_path_factory, captions, delimiter
         (read_captions, 'ID,Caption\na,"x\ny"\na.jpg,two\n', "line 4: the ID a is on line 2"),
         (read_captions, "ID,Caption\n,one\n", "line 2: the ID is empty"),
         (read_captions, "ID,Caption\na\tone\n", "line 2: .*separator"),
+        (read_captions, "ID,Caption\na,one\nTotal: 1 row\n", "line 3: .*separator"),
+        (read_captions, "ID,Caption\na\u200b,one\n", "line 2: .*invisible"),
         (read_captions, "a,one\n", "no header"),
         (read_captions, "", "no header"),
         (read_captions, "ID,Caption,caption\na,b,c\n", "two columns"),

@@ -55,6 +55,13 @@ def test_a_failed_write_leaves_the_old_file_and_commit_sweeps_up(tmp_path, monke
     assert (result.names(), result.facts) == ({"file", "result.json"}, {"fact": 2})
 
 
+def test_removing_a_folder_spares_its_neighbours(folder):
+    for name in ("gone/deep/.file", "gone/file", "kept"):
+        folder.write(name, b"")
+    folder.remove("gone")
+    assert folder.names() == {"kept"}
+
+
 def test_a_newer_format_is_refused(folder):
     folder.write("record.json", b'{"format": 99}')
     with pytest.raises(InputError, match="format 99"):
