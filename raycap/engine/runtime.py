@@ -17,6 +17,7 @@ from raycap.engine.logs import diverted
 from raycap.engine.resources import Cluster, Machine
 from raycap.errors import InputError
 
+NO_API_SERVER = "RAYCAP_NO_API_SERVER"
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -28,6 +29,8 @@ _EMBEDDED = {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_worker_niceness": "0",
+    NO_API_SERVER: "1",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     # Reconciliation asks the dashboard, and there is none.
     "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",
 }

@@ -1,5 +1,6 @@
 """Runs a function on a Ray Train worker group, and relays its progress."""
 
+import os
 import time
 import traceback
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from raycap.engine.failures import explain
 from raycap.engine.group import OwnGroup, process_group
 from raycap.engine.resources import Placement
+from raycap.engine.runtime import NO_API_SERVER
 from raycap.errors import RaycapError
 
 Post = Callable[[Any], None]
@@ -39,6 +41,15 @@ class _Mailbox:
 
     def stop(self) -> None:
         self.stopped = True
+
+
+class _Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        callbacks = super()._create_default_callbacks()
+        if os.environ.get(NO_API_SERVER):
+            # The cleaner works through the API server. Without one, it only delays the end by 12 seconds.
+            return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]
+        return list(callbacks)
 
 
 def train_on_workers(
@@ -85,7 +96,7 @@ def _trainer(work: Any, mailbox: Any, placement: Placement, scratch: str) -> Any
     from pyarrow.fs import FSSpecHandler, PyFileSystem
 
     fs, path = url_to_fs(scratch)
-    return DataParallelTrainer(
+    return _Trainer(
         _worker,
         train_loop_config={"work": work, "mailbox": mailbox, "gpu": bool(placement.gpus)},
         backend_config=OwnGroup(),

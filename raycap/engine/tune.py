@@ -17,6 +17,7 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from raycap.engine.failures import explain
+from raycap.engine.runtime import Cancelled
 from raycap.errors import RaycapError
 
 ReportEpoch = Callable[[int, float], None]
@@ -59,14 +60,8 @@ def run_trials(
             search.tell(proposal, trial(shared, proposal, lambda epoch, loss: None))
         return
     searcher = _Adapter(search)
-    scheduler = halving and ASHAScheduler(
-        "epoch",
-        "loss",
-        "min",
-        max_t=2**20,
-        grace_period=halving.grace_epochs,
-        reduction_factor=halving.reduction,
-    )
+    stops = ray.remote(num_cpus=0)(_Stops).remote() if halving else None
+    scheduler = _GentleAsha(halving, stops) if halving else None
     options = {
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
         "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
@@ -76,7 +71,7 @@ def run_trials(
     with _ONE_TUNER, TemporaryDirectory() as scratch, mock.patch.dict(os.environ, options):
         tune.Tuner(
             tune.with_resources(
-                tune.with_parameters(_trial, trial=trial, shared=shared),
+                tune.with_parameters(_trial, trial=trial, shared=shared, stops=stops),
                 {"cpu": cpus} if cpus else {"cpu": 0, "memory": 2**20},
             ),
             tune_config=tune.TuneConfig(
@@ -92,19 +87,50 @@ def run_trials(
         raise searcher.error
 
 
-def _trial(config: dict[str, Any], trial: Trial, shared: Any) -> None:
-    # A stopped trial needs a moment to end its training workers before its actor is reused.
-    os.environ |= {_IN_TRIAL: "1", "TUNE_FUNCTION_THREAD_TIMEOUT_S": "120"}
+def _trial(config: dict[str, Any], trial: Trial, shared: Any, stops: Any) -> None:
+    os.environ[_IN_TRIAL] = "1"
+
+    def report(epoch: int, loss: float) -> None:
+        # `report` returns once the scheduler has seen the result.
+        tune.report({"epoch": epoch, "loss": loss})
+        if stops is not None and ray.get(stops.has.remote(tune.get_context().get_trial_id())):
+            raise Cancelled
+
     try:
-        outcome = trial(
-            shared,
-            pickle.loads(config["proposal"]),
-            lambda epoch, loss: tune.report({"epoch": epoch, "loss": loss}),
-        )
+        outcome = trial(shared, pickle.loads(config["proposal"]), report)
+    except Cancelled:
+        outcome = None
     except Exception as error:
         traceback.print_exc()
         outcome = explain(error, "A trial")
     tune.report({"outcome": pickle.dumps(outcome)})
+
+
+class _Stops:
+    """The trials that have been asked to stop."""
+
+    def __init__(self) -> None:
+        self.trials: set[str] = set()
+
+    def add(self, trial: str) -> None:
+        self.trials.add(trial)
+
+    def has(self, trial: str) -> bool:
+        return trial in self.trials
+
+
+class _GentleAsha(ASHAScheduler):
+    """Asks a trial to stop. Were Tune to kill it, its training workers' resources would stay reserved."""
+
+    def __init__(self, halving: Halving, stops: Any) -> None:
+        rungs = {"grace_period": halving.grace_epochs, "reduction_factor": halving.reduction}
+        super().__init__("epoch", "loss", "min", max_t=2**20, **rungs)
+        self.stops = stops
+
+    def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if super().on_trial_result(controller, trial, result) == self.STOP:
+            ray.get(self.stops.add.remote(trial.trial_id))
+        return str(self.CONTINUE)
 
 
 class _Adapter(Searcher):
@@ -124,9 +150,10 @@ class _Adapter(Searcher):
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        outcome: Any = RaycapError("The trial's process died.") if error else None
-        if result and "outcome" in result:
-            outcome = pickle.loads(result["outcome"])
+        ended = not error and result and "outcome" in result
+        outcome = (
+            pickle.loads(result["outcome"]) if result and ended else RaycapError("The trial's process died.")
+        )
         try:
             self.search.tell(self.running.pop(trial_id), outcome)
         except Exception as failure:  # Tune would wrap it beyond recognition.
@@ -146,11 +173,15 @@ class _Adapter(Searcher):
 def claim(name: str, wait: Callable[[], None]) -> Iterator[None]:
     """Hold a name against every other trial. It is freed when its holder dies."""
     while True:
-        with suppress(ray.exceptions.RaySystemError, ValueError):
-            held = ray.util.placement_group([{"memory": 1}], name=name)
+        with suppress(ValueError):
+            held = ray.remote(num_cpus=0)(_Claim).options(name=name).remote()
             break
         wait()
     try:
         yield
     finally:
-        ray.util.remove_placement_group(held)
+        ray.kill(held)
+
+
+class _Claim:
+    """An actor that does nothing but own a name."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from raycap.engine.resources import Cluster
@@ -116,7 +117,7 @@ def _search(
         replace(plan, nodes=[node for node in plan.nodes if node.name not in experiment.varied]), workspace
     )
     shared: Any = experiment
-    trial: Any = run_job
+    trial: Any = partial(run_job, alone=at_once == 1)
     block, cpus = 1, 0
     if board := experiment.board(plan):
         shared, trial, cpus, at_once = board, inplace.score_block, 1, most

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -20,7 +20,9 @@ Block = list[tuple[int, Values]]
 """The numbered configurations of one trial."""
 
 
-def run_job(experiment: Experiment, block: Block, report: Callable[[int, float], None]) -> list[float]:
+def run_job(
+    experiment: Experiment, block: Block, report: Callable[[int, float], None], alone: bool
+) -> list[float]:
     """A Tune trial of one configuration. Whatever other trials have stored is found, not redone."""
     from raycap.engine.tune import claim
 
@@ -34,7 +36,7 @@ def run_job(experiment: Experiment, block: Block, report: Callable[[int, float],
             plan,
             runtime,
             Progress(shown=False),
-            hold=lambda key: claim(key, lambda: time.sleep(1)),
+            hold=lambda key: nullcontext() if alone else claim(key, lambda: time.sleep(1)),
             on_epoch=watched,
             side_by_side=False,
         ).run()

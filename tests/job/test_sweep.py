@@ -28,28 +28,34 @@ def test_a_grid_finds_what_separate_runs_do_and_a_rerun_searches_nothing(copy, s
     assert (again["sweep"]["searched"], again["computed"]) == (1, [])
 
 
-def test_optuna_with_asha_stops_bad_training_frees_its_workers_and_resumes(copy, small_job):
+def test_asha_stops_bad_training_and_frees_its_workers(copy, small_job):
     import ray
 
     sweep = {
-        "space": {"tagger.train.learning_rate": {"log_uniform": [1e-6, 1e-2]}},
+        "space": {"tagger.train.learning_rate": [3e-3, 1e-7]},
         "maximize": "concepts.f1",
-        "trials": 3,
-        "seed": 1,
-        "asha": {"grace_epochs": 1, "reduction": 4},
+        "asha": {"grace_epochs": 5, "reduction": 4},
         "at_once": 1,
     }
-    overrides = {"concepts.search": "exact", "tagger.train.patience": None, "sweep": sweep}
-    outcome = raycap.sweep(small_job, out=copy, overrides=overrides)
-    rows = table(copy)
-    assert outcome["sweep"]["search"] == "optuna"
-    assert {row["status"] for row in rows} == {"done", "stopped"}
-    assert rows[0]["tagger.train.learning_rate"] == max(row["tagger.train.learning_rate"] for row in rows)
+    overrides = {"concepts.search": "exact", "tagger.train.patience": None, "tagger.train.epochs": 30}
+    raycap.sweep(small_job | {"sweep": sweep}, out=copy, overrides=overrides)
+    assert [row["status"] for row in table(copy)] == ["done", "stopped"]
+    assert len(list(copy.glob("steps/train_tagger-fit-*/checkpoint.safetensors"))) == 1
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
-    more = raycap.sweep(small_job, out=copy, overrides=overrides | {"sweep.trials": 4})
-    assert more["sweep"]["searched"] == 1
+
+def test_optuna_goes_on_from_its_finished_trials(copy, small_job):
+    sweep = {
+        "space": {"concepts.value": {"uniform": [0.01, 0.99]}},
+        "maximize": "concepts.f1_masked",
+        "trials": 3,
+    }
+    outcome = raycap.sweep(small_job | {"sweep": sweep}, out=copy)["sweep"]
+    assert (outcome["search"], outcome["in_memory"]) == ("optuna", False)
+    rows = table(copy)
+    assert raycap.sweep(small_job | {"sweep": sweep | {"trials": 4}}, out=copy)["sweep"]["searched"] == 1
     assert all(row in table(copy) for row in rows)
+    assert len({row["concepts.value"] for row in table(copy)}) == 4
 
 
 @pytest.mark.parametrize(
