@@ -14,8 +14,9 @@ from raycap.training.objective import Objective
 class CaptionObjective(Objective):
     """A target is a caption's tokens."""
 
-    def __init__(self, model: Captioner, prompt: str) -> None:
+    def __init__(self, model: Captioner, prompt: str, qformer_rate: float = 1.0) -> None:
         super().__init__(model)
+        self.qformer_rate = qformer_rate
         self.prompt = model.text.prompts([prompt])
 
     def collate(self, inputs: np.ndarray, targets: Sequence[Sequence[int]]) -> dict[str, Tensor]:
@@ -27,6 +28,9 @@ class CaptionObjective(Objective):
 
     def forward(self, **batch: Tensor) -> Tensor:
         return self.model(**batch).sum()
+
+    def rate_scale(self, name: str) -> float:
+        return self.qformer_rate if name.startswith("qformer.") else 1.0
 
     def checkpoint_activations(self) -> None:
         for part in (self.model.qformer, self.model.language_model):

@@ -30,7 +30,8 @@ class _Stage(nn.Module):
             nn.Conv2d(channels, channels, 3, 1, 1, bias=False),
             nn.BatchNorm2d(channels),
         )
-        self.shortcut = nn.Conv2d(given, channels, 1, stride)
+        # Pooled first: oneDNN crashes in the backward pass of a strided 1x1 convolution on so few channels.
+        self.shortcut = nn.Sequential(nn.AvgPool2d(stride, ceil_mode=True), nn.Conv2d(given, channels, 1))
         self.side = nn.Conv2d(channels, _STAGES[-1][0], 1)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:

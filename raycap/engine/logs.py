@@ -13,7 +13,11 @@ class _Diverted(io.TextIOBase):
     """Libraries keep the stream that they first see, so this one outlives the log file."""
 
     def __init__(self, target: TextIO) -> None:
-        self.target = target
+        self.file: TextIO | None = target
+
+    @property
+    def target(self) -> TextIO:
+        return self.file or sys.stderr
 
     @property
     def encoding(self) -> str:  # type: ignore[override]
@@ -40,4 +44,4 @@ def diverted(log: Path) -> Iterator[None]:
         finally:
             os.dup2(terminal, 2)
             os.close(terminal)
-            stream.target = sys.stderr
+            stream.file = None

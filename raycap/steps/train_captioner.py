@@ -26,6 +26,8 @@ class TrainCaptioner(TrainingStep):
     features: Annotated[str, Input("tokens")]
     recipe: Recipe = "lora"
     lora: Lora = Lora()
+    qformer_rate: float = Field(1.0, gt=0)
+    """A factor on the Q-Former's learning rate. At a high rate, a new one can stop passing the image on."""
     prompt: str = Field(DEFAULT_PROMPT, min_length=1)
     max_tokens: int = Field(128, ge=1, le=1024)
     train: Training = Training(clip=1.0)
@@ -50,7 +52,9 @@ class TrainCaptioner(TrainingStep):
         from raycap.captions.objective import CaptionObjective
 
         model = self._model(tokens, device)
-        return CaptionObjective(model, self.prompt), partial(model.text.targets, limit=self.max_tokens)
+        return CaptionObjective(model, self.prompt, self.qformer_rate), partial(
+            model.text.targets, limit=self.max_tokens
+        )
 
     def trained(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
         from raycap.captions.recipes import merge_lora

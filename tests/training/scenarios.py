@@ -78,7 +78,7 @@ def build(scenario, models):
         tower = Tower.load(source, torch.float32)
         model = Captioner.load(source, torch.float32, tower if "pixels" in scenario else None)
         apply_recipe(model, scenario.get("recipe", "full"), Lora(rank=2, dropout=0.3))
-        objective = CaptionObjective(model, "Describe.")
+        objective = CaptionObjective(model, "Describe.", qformer_rate=0.5)
         inputs = pixels if "pixels" in scenario else tower(torch.tensor(pixels)).numpy()
         targets = [[*rng.integers(4, 60, rng.integers(1, 20)).tolist(), 1] for _ in pixels]
     train = Examples(targets[:ROWS], lambda rows: inputs[list(rows)])
