@@ -3,7 +3,7 @@ format: 1
 device: cpu
 steps:
   pixels: {use: decode, size: 224}
-  small: {use: decode, size: 96}
+  small: {use: decode, size: 64}
 
   # Frozen encoders
   dino: {use: embed, images: pixels, model: facebook/dinov2-small}
