@@ -79,9 +79,8 @@ def test_the_demo_starts_its_own_quiet_ray_and_beats_a_constant_guess(tmp_path):
     home = tmp_path / "home"
     home.mkdir()
     fresh = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    shorter = ["--set", "captioner.train.epochs=8", "--set", "tagger.train.epochs=3"]
     demo = subprocess.run(
-        [sys.executable, "-m", "raycap", "demo", "--out", tmp_path / "run", "--json", *shorter],
+        [sys.executable, "-m", "raycap", "demo", "--out", tmp_path / "run", "--json"],
         env=fresh | {"HOME": str(home)},
         capture_output=True,
         text=True,
