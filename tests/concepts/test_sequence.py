@@ -28,13 +28,12 @@ def test_at_the_papers_size_it_is_under_a_megabyte_with_four_memory_tokens():
     assert model.encoder(torch.zeros((1, 512, 512, 3), dtype=torch.uint8)).shape == (1, 4, 16)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("fewest", range(4))
 @torch.no_grad()
-def test_a_wide_beam_finds_the_likeliest_sequence_without_repeats(seed):
-    model = tagger(seed).eval()
+def test_a_wide_beam_finds_the_likeliest_sequence_without_repeats(fewest):
+    model = tagger(seed=fewest).eval()
     model.head.weight *= 6
-    model.head.bias[END] -= 12
-    found = write_concepts(model, torch.tensor(PIXELS), beams=64)
+    found = write_concepts(model, torch.tensor(PIXELS), beams=64, fewest=fewest)
     for pixels, written in zip(torch.tensor(PIXELS), found, strict=True):
 
         def likelihood(concepts, pixels=pixels):
@@ -44,9 +43,8 @@ def test_a_wide_beam_finds_the_likeliest_sequence_without_repeats(seed):
             return -functional.cross_entropy(logits, tokens[1:], reduction="sum")
 
         assert tuple(written) == max(
-            (each for size in range(5) for each in permutations(range(4), size)), key=likelihood
+            (each for size in range(fewest, 5) for each in permutations(range(4), size)), key=likelihood
         )
-    assert any(found)
 
 
 @pytest.mark.parametrize("loss", [{}, {"focal": 2}, {"smoothing": 0.2}, {"mask_below": 3}])
