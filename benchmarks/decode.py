@@ -24,9 +24,9 @@ from raycap.decoding.t5 import T5Stepper
 
 MODEL = "google/flan-t5-small"
 DS4DH = Decoding(beams=3, min_tokens=5, max_tokens=80, repetition_penalty=1.5, no_repeat_ngram=3)
-INPUTS = 64
+INPUTS = 128
 INPUT_TOKENS = 48
-BATCH_SIZES = (4, 8, 16, 32, 64)
+BATCH_SIZES = (16, 32, 64, 128)
 REPEATS = 3
 
 Decoder = Callable[[Any], list[list[int]]]

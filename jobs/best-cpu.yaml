@@ -1,5 +1,5 @@
 # The best concept recipe found for CPUs: a soft vote of a CNN, and of k-NN and a probe on DINOv2.
-# The weights and the power are the winners of the sweep below, on the valid split of a ROCO sample.
+# Its weights and k-NN settings were chosen by sweeps on the valid split of a ROCO sample.
 format: 1
 device: cpu
 steps:
@@ -16,16 +16,15 @@ steps:
   cnn: {use: tag, model: tagger, images: pixels}
 
   dino: {use: embed, images: pixels, model: facebook/dinov2-small}
-  knn: {use: knn, embeddings: dino, neighbours: 20}
+  knn: {use: knn, embeddings: dino, neighbours: 60, temperature: 0.05}
   probe: {use: train_probe, embeddings: dino, min_count: 3}
   linear: {use: tag, model: probe, images: dino}
 
-  mean: {use: blend, of: [cnn, knn, linear], weights: {cnn: 1, knn: 1, linear: 1}}
-  concepts: {use: expected_f1, scores: mean, power: 1}
+  mean: {use: blend, of: [cnn, knn, linear], weights: {cnn: 2, knn: 1, linear: 2}}
+  concepts: {use: threshold, scores: mean}
 
 sweep:
   space:
     mean.weights.cnn: [0, 0.5, 1, 2]
     mean.weights.linear: [0, 0.5, 1, 2]
-    concepts.power: [0.85, 1, 1.2]
   maximize: concepts.f1

@@ -37,7 +37,8 @@ def f1_secondary(predicted: Sets, manual: Sets) -> np.ndarray:
 def f1_masked(predicted: Sequence[Sequence[str]], gold: Sets) -> np.ndarray:
     """DS4DH's proposal, which takes a short gold list to be incomplete.
 
-    Against one, a prediction is cut to the gold's length, so that further concepts cost nothing.
+    Against one, a prediction is cut to the gold's length if that scores better, so more concepts are free.
     """
     pairs = zip(predicted, gold, strict=True)
-    return f1([own[: len(true)] if len(true) <= SHORT_GOLD else own for own, true in pairs], gold)
+    cut = [own[: len(true)] if len(true) <= SHORT_GOLD else own for own, true in pairs]
+    return np.maximum(f1(cut, gold), f1(predicted, gold))

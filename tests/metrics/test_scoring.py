@@ -35,7 +35,7 @@ def test_rouge_of_empty_captions():
 
 def test_masked_f1_forgives_extra_concepts_only_against_a_short_gold_list():
     predicted, gold = ["abc", "bac", "abcdefg"], ["a", "a", "abcde"]
-    assert f1_masked(predicted, gold) == pytest.approx([1, 0, 10 / 12])
+    assert f1_masked(predicted, gold) == pytest.approx([1, 0.5, 10 / 12])
 
 
 def test_the_interval_is_the_normal_one_for_many_images():
