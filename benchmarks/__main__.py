@@ -13,7 +13,7 @@ from typing import Any
 import cpuinfo
 import psutil
 
-NAMES = ("decode", "sweep", "thresholds")
+NAMES = ("decode", "dmmcs", "metrics", "sweep", "thresholds")
 
 
 def machine() -> dict[str, Any]:

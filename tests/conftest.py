@@ -7,6 +7,7 @@ from hypothesis import settings
 from raycap.corpus.phantoms import write_phantoms
 from raycap.engine.runtime import embedded_ray
 from raycap.pretrained import Source
+from tests.direct import without_ray
 
 # Every model in the tests is made on the spot.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -29,6 +30,12 @@ def shared():
 def cluster():
     """One Ray for all tests. Its GPU exists in name only, so jobs here say `device: cpu`."""
     with embedded_ray(cpus=2, gpus=1):
+        yield
+
+
+@pytest.fixture
+def direct():
+    with without_ray():
         yield
 
 

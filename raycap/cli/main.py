@@ -1,8 +1,11 @@
 """The `raycap` command."""
 
+from importlib import import_module
+from pkgutil import iter_modules
+
 import typer
 
-from raycap.cli import check, demo, predict, run, score, sweep
+import raycap.cli
 
 app = typer.Typer(
     help="Tag and caption radiology images at scale, on Ray. A research tool, not a medical device.",
@@ -10,8 +13,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, check.check, run.run, sweep.sweep, predict.predict, score.score):
-    app.command()(command)
+# A command is a function in a file of the same name.
+for name in (module.name for module in iter_modules(raycap.cli.__path__) if module.name != "main"):
+    if command := getattr(import_module(f"raycap.cli.{name}"), name, None):
+        app.command()(command)
 
 
 def main() -> None:

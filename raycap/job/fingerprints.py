@@ -54,6 +54,10 @@ class Fingerprints:
         if isinstance(node.step, Score):
             identity["labels"] = self._labels(split, task_of(node.input("predictions")))
             identity["manual"] = fingerprint(self.corpus.splits[split].manual)
+        if node.step.reveals:
+            identity["labels"] = self._labels(split, node.step.reveals)
+        if (more := node.step.rows_also_read(node, self.corpus, split)) is not None:
+            identity["corpus"] = fingerprint(more)
         return identity
 
     def _common(self, node: Node) -> Identity:

@@ -30,9 +30,14 @@ Product = Literal[
     "concepts",
     "instructblip",
     "captioner",
+    "rewriter",
+    "statistics",
+    "neighbours",
     "captions",
+    "explanations",
     "metrics",
 ]
+_TEXT: tuple[Product, ...] = ("concepts", "neighbours", "captions", "explanations")
 Facts = dict[str, Any]
 
 
@@ -65,6 +70,8 @@ class Step(Settings):
     """Raise it whenever the same settings would give another result."""
     learns: ClassVar[Task | None] = None
     """The labels that `fit` reads."""
+    reveals: ClassVar[Task | None] = None
+    """The labels that `apply` reads. Whatever is built on such a step is a ceiling, and is marked so."""
 
     use: Annotated[str, SPEED_ONLY]
 
@@ -94,6 +101,10 @@ class Step(Settings):
 
     def also_reads(self, corpus: Corpus) -> Any:
         """Anything else of the corpus that `fit` depends on, in a form that JSON can hold."""
+        return None
+
+    def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
+        """The same for `apply` on one split."""
         return None
 
     def needs(self) -> tuple[Work, Resources] | None:
@@ -180,7 +191,7 @@ class Node:
         return list(self.rows[split].facts["vocabulary"])
 
     def shards(self, split: str) -> list[Shard]:
-        is_text = self.step.yields in ("concepts", "captions")
+        is_text = self.step.yields in _TEXT
         return [Shard(self.rows[split], number, is_text) for number in range(self.shard_counts[split])]
 
     def lineage(self) -> list[Node]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
+import numpy as np
 from pydantic import Field, field_validator
 
 from raycap.engine.resources import Placement, Work
@@ -85,7 +86,10 @@ class TrainingStep(RayStep, Learner):
 
 @dataclass(frozen=True)
 class Labelled:
-    """The labels of the images that could be read, and the shards that hold those images."""
+    """The labels of the images that could be read, and the shards that hold those images.
+
+    A model that reads only text has no shards, and its labels carry its inputs too.
+    """
 
     shards: list[Shard]
     labels: dict[str, Any]
@@ -93,10 +97,11 @@ class Labelled:
     def examples(self, encode: Encode) -> "Examples":
         from raycap.training.objective import Examples
 
+        targets = encode(list(self.labels.values()))
+        if not self.shards:
+            return Examples(targets, np.array)
         reader, ids = RowReader(self.shards), list(self.labels)
-        return Examples(
-            encode(list(self.labels.values())), lambda rows: reader.read([ids[row] for row in rows])
-        )
+        return Examples(targets, lambda rows: reader.read([ids[row] for row in rows]))
 
 
 def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labelled, Labelled]) -> Facts:

@@ -1,0 +1,1 @@
+"""From the terms of a caption to regions of its image."""

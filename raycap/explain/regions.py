@@ -1,0 +1,27 @@
+"""Where a term is in an image, as it is stored: one JSON object for each region."""
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Region(NamedTuple):
+    term: str
+    box: tuple[float, float, float, float]
+    """Left, top, right and bottom, as shares of the original image's width and height."""
+    modality: bool = False
+    uncertain: bool = False
+    peak: tuple[float, float] | None = None
+    """The heat map's highest point, where there is a map."""
+
+
+def stored(regions: Iterable[Region]) -> list[str]:
+    return [json.dumps(region._asdict()) for region in regions]
+
+
+def regions_in(row: Iterable[str]) -> list[Region]:
+    fields = (json.loads(text) for text in row)
+    return [
+        Region(**{name: tuple(value) if isinstance(value, list) else value for name, value in each.items()})
+        for each in fields
+    ]

@@ -1,0 +1,1 @@
+"""Captions rewritten from drafts, references and tags."""
