@@ -1,0 +1,44 @@
+"""What a chat model is asked, and what comes back."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from raycap.decoding.settings import Decoding
+
+if TYPE_CHECKING:
+    from raycap.decoding.beam import Rescorer
+
+
+class Request(NamedTuple):
+    prompt: str
+    images: Sequence[np.ndarray] = ()
+    """Each uint8 (H, W, 3). The model sees them before the prompt, in this order."""
+
+
+class Failure(NamedTuple):
+    reason: str
+
+
+Reply = list[str] | Failure
+"""Candidates, best first. None of them is empty."""
+
+Guide = Callable[[Sequence[int]], "Rescorer | None"]
+"""Takes the places of the requests that one search decodes, and gives that search's rescorer."""
+
+EMPTY = Failure("the reply is empty")
+
+
+class Chat(Protocol):
+    tokenizer: Any
+    """None for an endpoint."""
+
+    def ask(
+        self, requests: Sequence[Request], settings: Decoding, keys: Sequence[int], guide: Guide | None = None
+    ) -> list[Reply]:
+        """A reply for each request. `keys` seed each request's samples."""
+
+
+def reply_of(texts: Sequence[str]) -> Reply:
+    return [text.strip() for text in texts if text.strip()] or EMPTY
