@@ -1,4 +1,4 @@
-"""Names a published model exactly: a hub repository at one commit, or a folder."""
+"""Names a published model exactly: a hub repository at one commit, a folder, or a checkpoint file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,8 @@ from raycap.errors import InputError
 
 OPEN_CLIP_CONFIG = "open_clip_config.json"
 _CONFIGS = ("config.json", OPEN_CLIP_CONFIG)
+_CHECKPOINTS = (".bin", ".ckpt", ".dat", ".pt", ".pth", ".safetensors", ".zip")
+_MEDCAT_CARD = "model_card.json"
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Source:
         return Path(self.name).is_dir()
 
     @property
+    def is_file(self) -> bool:
+        return Path(self.name).is_file()
+
+    @property
     def timm_name(self) -> str:
         if self.is_folder:
             return f"local-dir:{self.name}"
@@ -28,15 +34,22 @@ class Source:
 
 
 def resolve(name: str) -> Source:
-    """Pin `owner/model`, `owner/model@revision`, a timm name or a folder.
+    """Pin `owner/model`, `owner/model@revision`, a timm name, a folder or a checkpoint file.
 
-    A model in the local cache is taken at the cached commit, without asking the hub.
+    A model in the local cache is taken at the cached commit, without asking the hub. Some published
+    checkpoints have no config.json, so a loader that needs one asks `config_path`.
     """
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        if not any((folder / config).is_file() for config in _CONFIGS):
-            raise InputError(f"The model folder {name} has no config.json.")
-        return Source(str(folder.resolve()))
+    place = Path(name).expanduser()
+    if place.is_dir():
+        has_card = any((place / card).is_file() for card in (*_CONFIGS, _MEDCAT_CARD))
+        if not has_card and not any(file.suffix in _CHECKPOINTS for file in place.rglob("*")):
+            raise InputError(f"The model folder {name} has no config.json, and no checkpoint.")
+        return Source(str(place.resolve()))
+    if place.is_file():
+        if place.suffix not in _CHECKPOINTS:
+            raise InputError(f"{name} is not a checkpoint ({', '.join(_CHECKPOINTS)}) or a model folder.")
+        # A file in the hub's cache is a link to a blob that has no suffix.
+        return Source(str(place.parent.resolve() / place.name))
     if name.startswith((".", "/", "~")):
         raise InputError(f"The model folder {name} does not exist.")
 
@@ -44,7 +57,37 @@ def resolve(name: str) -> Source:
     if "/" not in repository:
         repository = _timm_repository(repository)
     with loading(name):
-        return Source(repository, config_path(Source(repository, revision or None)).parent.name)
+        return Source(repository, _commit(Source(repository, revision or None)))
+
+
+def _commit(source: Source) -> str:
+    from huggingface_hub import constants, hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.file_download import repo_folder_name
+
+    cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=source.name, repo_type="model"))
+    branch = cache / "refs" / (source.revision or "main")
+    commit = branch.read_text().strip() if branch.is_file() else source.revision
+    if commit and (cache / "snapshots" / commit).is_dir():
+        return commit
+    try:
+        return config_path(source).parent.name
+    except EntryNotFoundError:
+        # Every repository on the hub has this file.
+        return Path(hf_hub_download(source.name, ".gitattributes", revision=source.revision)).parent.name
+
+
+def file_of(source: Source, name: str) -> Path:
+    """One file of a model, downloaded if need be. A source that is a file stands for its checkpoint."""
+    from huggingface_hub import hf_hub_download
+
+    if source.is_file:
+        return Path(source.name)
+    if not source.is_folder:
+        return Path(hf_hub_download(source.name, name, revision=source.revision))
+    if not Path(source.name, name).is_file():
+        raise InputError(f"The model folder {source.name} has no {name}.")
+    return Path(source.name, name)
 
 
 def config_path(source: Source) -> Path:
@@ -52,6 +95,8 @@ def config_path(source: Source) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError
 
+    if source.is_file:
+        raise InputError(f"{source.name} is a file. Name the model's folder, which holds its config.json.")
     for config in _CONFIGS:
         if source.is_folder and Path(source.name, config).is_file():
             return Path(source.name, config)
@@ -59,6 +104,8 @@ def config_path(source: Source) -> Path:
             cached := try_to_load_from_cache(source.name, config, revision=source.revision), str
         ):
             return Path(cached)
+    if source.is_folder:
+        raise InputError(f"The model folder {source.name} has no config.json.")
     try:
         return Path(hf_hub_download(source.name, _CONFIGS[0], revision=source.revision))
     except EntryNotFoundError:

@@ -1,14 +1,14 @@
 """One vector for each image, from any timm, transformers or open_clip vision encoder."""
 
 import json
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from raycap.errors import InputError
+from raycap.matching.clip import input_size, open_clip_model
 from raycap.pixels import Normalise, feature_map
 from raycap.pretrained import OPEN_CLIP_CONFIG, Source, config_path, loading
 
@@ -48,7 +48,7 @@ class TransformersEncoder(nn.Module):
         self.has_pooler = not any("pooler" in name for name in report["missing_keys"])
         self.pooling = pooling
         processor = AutoImageProcessor.from_pretrained(source.name, revision=source.revision)
-        self.normalise = Normalise(processor.image_mean, processor.image_std, _input_size(processor))
+        self.normalise = Normalise(processor.image_mean, processor.image_std, input_size(processor))
 
     def forward(self, pixels: Tensor) -> Tensor:
         images = self.normalise(pixels)
@@ -67,24 +67,10 @@ class OpenClipEncoder(nn.Module):
     """The image side of an open_clip model, such as BiomedCLIP."""
 
     def __init__(self, source: Source, pooling: Pooling) -> None:
-        from huggingface_hub import snapshot_download
-
-        try:
-            import open_clip
-        except ImportError:
-            raise InputError(
-                f"{source.name} needs open_clip: pip install '.[open-clip]' in raycap's folder."
-            ) from None
         super().__init__()
         if pooling != "model":
             raise InputError("An open_clip encoder pools in its own way. Leave `pooling` out.")
-        folder = source.name
-        if not source.is_folder:
-            folder = snapshot_download(source.name, revision=source.revision, allow_patterns="open_clip_*")
-        # open_clip would go on with random weights.
-        if not any(file.suffix in (".safetensors", ".bin", ".pth") for file in Path(folder).iterdir()):
-            raise InputError(f"{source.name} holds no weights.")
-        self.model = open_clip.create_model(f"local-dir:{folder}", pretrained_text=False).visual
+        self.model = open_clip_model(source)[0].visual
         config = self.model.preprocess_cfg
         self.normalise = Normalise(config["mean"], config["std"], int(np.max(config["size"])))
 
@@ -100,8 +86,3 @@ def load_encoder(source: Source, pooling: Pooling = "model") -> nn.Module:
             return OpenClipEncoder(source, pooling)
         is_timm = "architecture" in json.loads(config.read_bytes())
         return (TimmEncoder if is_timm else TransformersEncoder)(source, pooling)
-
-
-def _input_size(processor: Any) -> int:
-    size = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
-    return int(size.get("height") or size.get("shortest_edge"))

@@ -1,0 +1,5 @@
+"""Names that job files use for image-text models."""
+
+from typing import Literal
+
+MatcherKind = Literal["auto", "medclip", "medimageinsight"]

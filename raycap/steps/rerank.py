@@ -1,0 +1,36 @@
+"""`rerank`: puts first the candidate caption that matches the image best."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated
+
+from raycap.engine.resources import Placement
+from raycap.matching.settings import MatcherKind
+from raycap.pretrained import Source
+from raycap.steps.base import Facts, Input, Model
+from raycap.steps.context import Context
+from raycap.steps.mapping import Compute, InferenceStep, map_rows, worker_device
+
+
+class Rerank(InferenceStep):
+    kind = "rerank"
+    yields = "captions"
+
+    captions: Annotated[str, Input("captions")]
+    images: Annotated[str, Input("pixels")]
+    model: Annotated[str, Model()]
+    model_kind: MatcherKind = "auto"
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        node = context.node
+        build = partial(self._load, node.models["model"], context.placement)
+        inputs = [node.input("captions"), node.input("images")]
+        return map_rows(context, splits, inputs, build, self.batch(context.placement, 8))
+
+    def _load(self, source: Source, placement: Placement) -> Compute:
+        from raycap.matching.models import load_matcher
+        from raycap.matching.rerank import reranked
+
+        device = worker_device(placement, self.precision)
+        matcher = device.serve(load_matcher(source, self.model_kind))
+        return lambda ids, candidates, pixels: reranked(matcher, pixels, candidates)
