@@ -21,15 +21,16 @@ steps:
     use: train_captioner
     features: vision
     recipe: full
+    qformer_rate: 0.2
     train:
-      epochs: 4
+      epochs: 3
       batch_size: 16
       accumulation: 2
       learning_rate: 5e-4
       weight_decay: 0.01
       warmup_steps: 20
       schedule: cosine
-      zero_stage: 2
+      zero_stage: 1
     resources: {workers: 2}
   captions:
     use: caption

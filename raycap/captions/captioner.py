@@ -1,6 +1,6 @@
 """InstructBLIP from its vision tokens on: Q-Former, projection and language model."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,13 @@ from raycap.errors import InputError
 from raycap.pretrained import Source, loading
 
 IGNORED = -100
+
+
+class Reading(NamedTuple):
+    """All that the decoder needs of an image and its prompt: the encoder's output, or else the prefix."""
+
+    states: Tensor
+    mask: Tensor
 
 
 def instructblip_config(source: Source) -> Any:
@@ -77,23 +84,34 @@ class Captioner(nn.Module):
         order = mask.argsort(dim=1, stable=True)
         return prefix.take_along_dim(order[..., None], 1), mask.gather(1, order)
 
-    def forward(self, images: Tensor, labels: Tensor, **prompts: Tensor) -> Tensor:
-        """The negative log-likelihood of each label token, and 0 for padding."""
+    def read(self, images: Tensor, **prompts: Tensor) -> Reading:
         prefix, mask = self.prefix(images, **prompts)
+        if self.has_encoder:
+            encoder = self.language_model.get_encoder()
+            return Reading(encoder(inputs_embeds=prefix, attention_mask=mask).last_hidden_state, mask)
+        return Reading(prefix, mask)
+
+    def forward(self, images: Tensor, labels: Tensor, **prompts: Tensor) -> Tensor:
+        """The negative log-likelihood of each label token, and 0 for padding.
+
+        `labels` may have several rows for each image, one after another, which share its encoder pass.
+        """
+        reading = self.read(images, **prompts)
+        if (each := len(labels) // len(images)) > 1:
+            reading = Reading(*(part.repeat_interleave(each, 0) for part in reading))
         real = labels != IGNORED
-        hidden = self._label_states(prefix, mask, labels)
+        hidden = self._label_states(*reading, labels)
         # The vocabulary projection is the largest layer, so padding is dropped before it.
         logits = self.language_model.get_output_embeddings()(hidden[real]).float()
         losses = functional.cross_entropy(logits, labels[real], reduction="none")
         return losses.new_zeros(labels.shape).masked_scatter(real, losses)
 
-    def _label_states(self, prefix: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
+    def _label_states(self, states: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
         model = self.language_model
         if self.has_encoder:
-            encoded = model.get_encoder()(inputs_embeds=prefix, attention_mask=mask).last_hidden_state
             hidden = model.get_decoder()(
                 input_ids=model.prepare_decoder_input_ids_from_labels(labels),
-                encoder_hidden_states=encoded,
+                encoder_hidden_states=states,
                 encoder_attention_mask=mask,
                 use_cache=False,
             ).last_hidden_state
@@ -102,8 +120,8 @@ class Captioner(nn.Module):
         written = model.get_input_embeddings()(labels[:, :-1].clamp(min=0))
         mask = functional.pad(mask, (0, written.shape[1]), value=1)
         return model.get_decoder()(
-            inputs_embeds=torch.cat([prefix, written], 1),
+            inputs_embeds=torch.cat([states, written], 1),
             attention_mask=mask,
             position_ids=(mask.cumsum(1) - 1).clamp(min=0),
             use_cache=False,
-        ).last_hidden_state[:, prefix.shape[1] - 1 :]
+        ).last_hidden_state[:, states.shape[1] - 1 :]

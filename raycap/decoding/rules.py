@@ -6,8 +6,17 @@ from torch import Tensor
 from raycap.decoding.settings import Decoding
 
 
-def apply_rules(scores: Tensor, history: Tensor, settings: Decoding, end: int) -> None:
-    """Change `scores` (rows, beams, vocabulary) in place. `history` begins with the start token."""
+def apply_rules(
+    scores: Tensor, history: Tensor, settings: Decoding, end: int, has_start: bool = True
+) -> None:
+    """Change `scores` (rows, beams, vocabulary) in place. `history` begins with the start token.
+
+    Without `has_start`, that first token only holds a place, and no rule sees it.
+    """
+    if history.shape[-1] <= settings.min_tokens:
+        scores[..., end] = -torch.inf
+    if not has_start:
+        history = history[..., 1:]
     if settings.repetition_penalty != 1:
         seen, penalty = scores.gather(-1, history), settings.repetition_penalty
         scores.scatter_(-1, history, torch.where(seen < 0, seen * penalty, seen / penalty))
@@ -16,5 +25,3 @@ def apply_rules(scores: Tensor, history: Tensor, settings: Decoding, end: int) -
         ngrams = history.unfold(-1, size, 1)
         would_repeat = (ngrams[..., :-1] == history[..., None, length - size + 1 :]).all(-1)
         scores.scatter_add_(-1, ngrams[..., -1], torch.where(would_repeat, -torch.inf, 0.0))
-    if length <= settings.min_tokens:
-        scores[..., end] = -torch.inf

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from raycap.decoding.rules import apply_rules
 from raycap.decoding.settings import Decoding
-from raycap.decoding.stepper import Hypothesis, Stepper, survivors
+from raycap.decoding.stepper import NO_START, Hypothesis, Stepper, survivors
 
 
-def roll_out(decoder: Stepper, settings: Decoding, keys: Sequence[int]) -> list[list[Hypothesis]]:
-    """`settings.candidates` sequences for each row, in the order drawn.
+def roll_out(
+    decoder: Stepper, settings: Decoding, keys: Sequence[int], with_greedy: bool = False
+) -> list[list[Hypothesis]]:
+    """`settings.candidates` sequences for each row, in the order drawn, and then any greedy one.
 
     A row's draws depend on its key and the seed alone, so they do not change with the batch.
     """
-    width, limit, device = settings.candidates, settings.max_tokens, decoder.device
+    width, limit, device = settings.candidates + with_greedy, settings.max_tokens, decoder.device
     count = decoder.begin(width, limit)
     draws = np.stack([np.random.default_rng([settings.seed, key]).random((width, limit)) for key in keys])
     uniform = torch.tensor(draws, dtype=torch.float32, device=device)
@@ -28,10 +30,13 @@ def roll_out(decoder: Stepper, settings: Decoding, keys: Sequence[int]) -> list[
 
     for step in range(limit):
         logits = decoder.step(history[..., -1]).float()
-        apply_rules(logits, history, settings, decoder.end)
+        apply_rules(logits, history, settings, decoder.end, decoder.start != NO_START)
         if settings.sample:
-            logits = _truncate(logits / settings.temperature, settings)
-            tokens = _draw(logits, uniform[rows, :, step])
+            drawn = slice(settings.candidates)
+            logits[:, drawn] = _truncate(logits[:, drawn] / settings.temperature, settings)
+            tokens = _draw(logits[:, drawn], uniform[rows, drawn, step])
+            if with_greedy:
+                tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
         else:
             tokens = logits.argmax(-1)
         totals[rows] += logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0].masked_fill(ended, 0)
@@ -60,10 +65,20 @@ def _truncate(logits: Tensor, settings: Decoding) -> Tensor:
     if 0 < settings.top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(settings.top_k).values[..., -1:], -torch.inf)
     if settings.top_p < 1:
-        shares, order = logits.softmax(-1).sort(-1, descending=True)
-        beyond = shares.cumsum(-1) - shares >= settings.top_p
-        logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
+        shares = logits.softmax(-1)
+        logits = logits.masked_fill(shares < _least_share(shares, settings.top_p), -torch.inf)
     return logits
+
+
+def _least_share(shares: Tensor, top_p: float, count: int = 256) -> Tensor:
+    """That of the nucleus's last token. Most nuclei are small, so the whole vocabulary is seldom sorted."""
+    count = min(count, shares.shape[-1])
+    top = shares.topk(count).values
+    reached = top.cumsum(-1) >= top_p
+    least = top.gather(-1, (~reached).sum(-1, keepdim=True).clamp(max=count - 1))
+    if count < shares.shape[-1] and (wider := ~reached[..., -1]).any():
+        least[wider] = _least_share(shares[wider], top_p, 8 * count)
+    return least
 
 
 def _draw(logits: Tensor, uniform: Tensor) -> Tensor:

@@ -20,6 +20,9 @@ class Decoding(Settings):
     top_k: int = Field(0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
     seed: int = Field(0, ge=0)
+    groups: int = Field(1, ge=1)
+    """Diverse beam search: a group pays `diversity` for each earlier beam that took the same token."""
+    diversity: float = Field(1.0, ge=0)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -27,4 +30,6 @@ class Decoding(Settings):
             raise ValueError("min_tokens is above max_tokens")
         if not self.sample and self.candidates > self.beams:
             raise ValueError(f"{self.candidates} candidates need as many beams, or `sample: true`")
+        if self.groups > 1 and (self.sample or self.beams % self.groups):
+            raise ValueError("groups must divide beams, and does not go with `sample`")
         return self

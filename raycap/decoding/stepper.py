@@ -5,6 +5,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+NO_START = -1
+"""The start token of a decoder-only model, which goes on from its prompt."""
+
 
 class Hypothesis(NamedTuple):
     tokens: list[int]

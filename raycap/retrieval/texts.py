@@ -1,6 +1,7 @@
 """One vector for each short text, from a transformers text encoder."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,8 +14,10 @@ _LONGEST = 64
 
 
 @torch.no_grad()
-def embed_texts(source: Source, texts: Sequence[str]) -> np.ndarray:
-    """The first token's state, which is how MedCPT's query encoder is read."""
+def embed_texts(
+    source: Source, texts: Sequence[str], pooling: Literal["first", "mean"] = "first"
+) -> np.ndarray:
+    """MedCPT's query encoder is read at its first token, and a sentence encoder by the mean of all."""
     with loading(source.name):
         tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision)
         model = AutoModel.from_pretrained(source.name, revision=source.revision, dtype=torch.float32).eval()
@@ -22,4 +25,8 @@ def embed_texts(source: Source, texts: Sequence[str]) -> np.ndarray:
     batches = (
         tokenizer(list(texts[start : start + _BATCH]), **options) for start in range(0, len(texts), _BATCH)
     )
-    return np.concatenate([model(**batch).last_hidden_state[:, 0].numpy() for batch in batches])
+    vectors = []
+    for batch in batches:
+        states, mask = model(**batch).last_hidden_state, batch["attention_mask"][..., None]
+        vectors.append(states[:, 0] if pooling == "first" else (states * mask).sum(1) / mask.sum(1))
+    return torch.cat(vectors).numpy()

@@ -133,11 +133,13 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
         train_on_workers(work, context.placement, (result / _SCRATCH).address, settings.restarts, watch)
     result.remove(_SCRATCH)
     history = History(**json.loads(result.read(HISTORY)))
+    valid_loss = history.valid_losses[history.kept_epoch(settings) - 1]
     return {
         "images": count,
         "epochs": len(history.valid_losses),
         "kept_epoch": history.kept_epoch(settings),
-        "valid_loss": history.valid_losses[history.kept_epoch(settings) - 1],
+        "valid_loss": valid_loss,
+        **({"valid_quality": -valid_loss} if history.by_quality else {}),
     }
 
 

@@ -3,10 +3,9 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from raycap.training.objective import Examples, Objective
 
@@ -16,10 +15,11 @@ READ_AHEAD = 3
 class Share(NamedTuple):
     """One worker's part of one optimizer step."""
 
-    passes: list[tuple[dict[str, Tensor], bool]]
+    passes: list[tuple[dict[str, Any], bool]]
     """Each pass's batch, and whether it counts. Workers must all make every pass, so a short step pads."""
     weight: int
     """The weight of the whole step, over all workers."""
+    images: int
 
 
 def epoch_order(count: int, seed: int, epoch: int) -> list[int]:
@@ -50,7 +50,7 @@ def shares(
             rows = mine or ordered[-1:].tolist()
             batch = objective.collate(examples.fetch(rows), [examples.targets[row] for row in rows])
             batches.append((batch, bool(mine)))
-        return Share(batches, sum(weights.values()))
+        return Share(batches, sum(weights.values()), len(step))
 
     with ThreadPoolExecutor(READ_AHEAD) as pool:
         ahead: deque[Future[Share]] = deque()

@@ -12,7 +12,10 @@ class History:
     losses: list[float] = field(default_factory=list)
     """One for each optimizer step."""
     valid_losses: list[float] = field(default_factory=list)
-    """One for each finished epoch."""
+    """One for each finished epoch. An objective that validates by a quality gives its negative."""
+    figures: dict[str, list[float]] = field(default_factory=dict)
+    """What else the objective reports, with a mean for each optimizer step."""
+    by_quality: bool = False
 
     @property
     def best_epoch(self) -> int:

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from raycap.training.history import History
 from raycap.training.objective import Examples, Objective, load_trained
 from raycap.training.settings import CHECKPOINT, HISTORY, WEIGHTS, Training
 from raycap.training.zero import Sharded
+
+_FIGURES = "history/figures/"
 
 
 class Workspace(Protocol):
@@ -59,7 +61,9 @@ class Loop:
         self.objective, self.train, self.valid = objective, train, valid
         self.settings, self.device, self.workspace = settings, device, workspace
         self.rank, self.world = distributed.get_rank(), distributed.get_world_size()
-        self.history = History(math.ceil(len(train.targets) / settings.batch_size))
+        self.history = History(
+            math.ceil(len(train.targets) / settings.batch_size), by_quality=objective.decodes
+        )
         if settings.activation_checkpointing:
             objective.checkpoint_activations()
         saved = load(workspace.read(CHECKPOINT)) if workspace.exists(CHECKPOINT) else {}
@@ -78,6 +82,9 @@ class Loop:
             done = len(history.losses) - epoch * history.steps_per_epoch
             for share in self._shares(self.train, batches.cut(order, settings.batch_size)[done:]):
                 step = len(history.losses)
+                share, figures = self._explore(share, step, (epoch + 1) / settings.epochs)
+                for name, value in figures.items():
+                    history.figures.setdefault(name, []).append(value)
                 history.losses.append(self._step(share, step, history.rate(step, settings)))
                 if (step + 1) % settings.checkpoint_steps == 0 and (step + 1) % history.steps_per_epoch:
                     self._save(export=False)
@@ -94,9 +101,29 @@ class Loop:
             self.objective, examples, steps, self.settings.accumulation, self.rank, self.world
         )
 
-    def _loss(self, batch: dict[str, Tensor], counts: bool) -> Tensor:
-        on_device = {name: each.to(self.device.where, non_blocking=True) for name, each in batch.items()}
-        return self.sharded.engine(**on_device) * float(counts)
+    def _on_device(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: each.to(self.device.where, non_blocking=True) if isinstance(each, Tensor) else each
+            for name, each in batch.items()
+        }
+
+    def _loss(self, batch: dict[str, Any], counts: bool) -> Tensor:
+        return self.sharded.engine(**self._on_device(batch)) * float(counts)
+
+    def _explore(
+        self, share: batches.Share, step: int, progress: float
+    ) -> tuple[batches.Share, dict[str, float]]:
+        if not self.objective.explores:
+            return share, {}
+        seed = int(np.random.SeedSequence([self.settings.seed, step]).generate_state(1)[0])
+        passes, sums = [], torch.zeros((), dtype=torch.float64)
+        with self.sharded.whole() as model:
+            for batch, counts in share.passes:
+                batch, figures = self.objective.explore(model, self._on_device(batch), progress, seed)
+                passes.append((batch, counts))
+                sums = sums + torch.tensor(list(figures.values()), dtype=torch.float64) * counts
+        distributed.all_reduce(sums := sums.to(self.device.where))
+        return share._replace(passes=passes), dict(zip(figures, (sums / share.images).tolist(), strict=True))
 
     def _step(self, share: batches.Share, step: int, rate: float) -> float:
         engine = self.sharded.engine
@@ -120,6 +147,14 @@ class Loop:
         weights = [self.objective.weight(target) for target in self.valid.targets]
         by_length = sorted(range(len(weights)), key=weights.__getitem__)
         total = torch.zeros((), dtype=torch.float64, device=self.device.where)
+        if self.objective.decodes:
+            with self.sharded.whole() as model:
+                # Decoding keeps no activations, so a worker's whole share fits where one pass would train.
+                steps = batches.cut(by_length, self.settings.batch_size)
+                for share in batches.shares(self.objective, self.valid, steps, 1, self.rank, self.world):
+                    for batch, counts in share.passes:
+                        total -= self.objective.quality(model, self._on_device(batch)) if counts else 0
+            return self._sum_over_workers(total, len(self.history.losses)) / len(weights)
         for share in self._shares(self.valid, batches.cut(by_length, self.settings.batch_size)):
             for batch, counts in share.passes:
                 total += self._loss(batch, counts)
@@ -141,19 +176,23 @@ class Loop:
                 self.workspace.write(WEIGHTS, save(weights))
             events = events_since(self.saved_steps, history, self.settings)
             self.workspace.write(f"curves/events.out.tfevents.{self.saved_steps:010d}", events)
-            losses = {
-                "history/losses": torch.tensor(history.losses, dtype=torch.float64),
-                "history/valid_losses": torch.tensor(history.valid_losses, dtype=torch.float64),
-            }
+            curves = {"history/losses": history.losses, "history/valid_losses": history.valid_losses}
+            curves |= {_FIGURES + name: values for name, values in history.figures.items()}
+            losses = {name: torch.tensor(values, dtype=torch.float64) for name, values in curves.items()}
             self.workspace.write(CHECKPOINT, save(weights | moments | losses))
         self.saved_steps = len(history.losses)
 
     def _resume(self, saved: dict[str, Tensor]) -> None:
         self.history.losses = saved["history/losses"].tolist()
         self.history.valid_losses = saved["history/valid_losses"].tolist()
+        self.history.figures = {
+            name.removeprefix(_FIGURES): each.tolist()
+            for name, each in saved.items()
+            if name.startswith(_FIGURES)
+        }
         # A step at rate zero moves no weight, and makes the optimizer allocate its state.
         for share in self._shares(
             self.train, [range(min(self.settings.batch_size, len(self.train.targets)))]
         ):
-            self._step(share, len(self.history.losses), 0.0)
+            self._step(self._explore(share, 0, 0.5)[0], len(self.history.losses), 0.0)
         self.sharded.restore(saved, len(self.history.losses))

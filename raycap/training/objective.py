@@ -23,12 +23,29 @@ class Objective(nn.Module):
 
     fp32_weights = False
     """Under bf16, keep the weights in fp32 and cast within the forward pass, as batch norm needs."""
+    decodes = False
+    """Validate by `quality`, and not by the loss."""
+    explores = False
+    """Pass each training batch through `explore` first."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
-    def collate(self, inputs: np.ndarray, targets: Sequence[Any]) -> dict[str, Tensor]:
+    def collate(self, inputs: np.ndarray, targets: Sequence[Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def quality(self, model: Any, batch: dict[str, Any]) -> float:
+        """A score summed over the batch's images. `model` is whole and needs no other worker."""
+        raise NotImplementedError
+
+    def explore(
+        self, model: Any, batch: dict[str, Any], progress: float, seed: int
+    ) -> tuple[dict[str, Any], dict[str, float]]:
+        """Returns the batch to learn from, and figures summed over its images.
+
+        `model` is as in `quality`. `progress` is the share of epochs done once this one ends.
+        """
         raise NotImplementedError
 
     def checkpoint_activations(self) -> None:

@@ -1,12 +1,14 @@
 """A model under DeepSpeed ZeRO, and its state as whole tensors that fit any stage and worker count."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed import utils as fragments
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
 from raycap.devices import Device
 from raycap.training.objective import Objective
@@ -35,6 +37,8 @@ class Sharded:
         self.adam = torch.optim.AdamW(
             [{"params": group} for group in groups.values()], weight_decay=settings.weight_decay, fused=True
         )
+        decodes = objective.decodes or objective.explores
+        self.twin = _hollow_copy(model) if decodes and settings.zero_stage == 3 else None
         # On CPUs DeepSpeed would first spend minutes compiling a shared-memory transport.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self.engine, *_ = deepspeed.initialize(
@@ -56,6 +60,31 @@ class Sharded:
             },
             "steps_per_print": 2**62,
         }
+
+    @contextmanager
+    def whole(self) -> Iterator[nn.Module]:
+        """The model in evaluation mode, for work that each worker does at its own pace, such as decoding.
+
+        Under ZeRO 3 each layer's call is collective, so workers that stop at different tokens would wait
+        for each other forever. There the weights are gathered once, and lent to a copy that has no hooks.
+        """
+        model = self.engine.module.model
+        if self.twin is None:
+            with torch.no_grad():
+                yield model.eval()
+            return
+        sharded = list(model.parameters())
+        # What was fetched ahead for the next pass cannot be gathered or released while it is on its way.
+        self.engine.empty_partition_cache()
+        with torch.no_grad(), deepspeed.zero.GatheredParameters(sharded):
+            for name, own in self.twin.named_parameters():
+                own.data = model.get_parameter(name).data
+            for name, buffer in model.named_buffers(remove_duplicate=False):
+                owner, _, leaf = name.rpartition(".")
+                setattr(self.twin.get_submodule(owner), leaf, buffer)
+            yield self.twin
+            for own in self.twin.parameters():
+                own.data = own.new_empty(0)
 
     def set_rate(self, rate: float) -> None:
         for group, scale in zip(self.adam.param_groups, self.scales, strict=True):
@@ -112,3 +141,8 @@ class Sharded:
             self.engine.module.model.get_buffer(name).copy_(saved[name])
         for state in self.adam.state.values():
             state["step"].fill_(steps)
+
+
+def _hollow_copy(model: nn.Module) -> nn.Module:
+    empty = {id(each): nn.Parameter(each.new_empty(0), requires_grad=False) for each in model.parameters()}
+    return deepcopy(model, empty).eval()

@@ -1,0 +1,40 @@
+"""What a sweep's trial process keeps for its next trial: loaded models, and their encoders' outputs."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_kept: dict[Hashable, Any] = {}
+_used: ContextVar[set[Hashable] | None] = ContextVar("used", default=None)
+
+
+def is_resident() -> bool:
+    """Whether this is a trial that does its steps' work in its own process."""
+    return _used.get() is not None
+
+
+def kept(key: Hashable, load: Callable[[], T]) -> T:
+    """`key` must cover all that determines the value. Outside such a trial, nothing is kept."""
+    if (used := _used.get()) is None:
+        return load()
+    used.add(key)
+    if key not in _kept:
+        _kept[key] = load()
+    value: T = _kept[key]
+    return value
+
+
+@contextmanager
+def resident() -> Iterator[None]:
+    """One trial. What it had no use for is dropped at its end, unless it had no work at all."""
+    used: set[Hashable] = set()
+    token = _used.set(used)
+    try:
+        yield
+    finally:
+        _used.reset(token)
+        for key in _kept.keys() - used if used else ():
+            del _kept[key]
