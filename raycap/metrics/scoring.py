@@ -7,6 +7,7 @@ import numpy as np
 
 from raycap.errors import InputError, sample, suggest
 from raycap.metrics import captions, concepts
+from raycap.metrics.catalogue import NAMES, PROFILES
 
 
 class Metric(NamedTuple):
@@ -24,6 +25,7 @@ METRICS = {
     "f1_masked": Metric("concepts", concepts.f1_masked, official=False),
     "rouge1": Metric("captions", captions.rouge1),
 }
+"""What a job always scores. Further caption metrics are in `catalogue`, and run when they are asked for."""
 
 
 def metrics_for(task: str, has_manual: bool) -> list[str]:
@@ -34,12 +36,23 @@ def metrics_for(task: str, has_manual: bool) -> list[str]:
 
 def require_metrics(names: Collection[str], task: str, has_manual: bool) -> None:
     for name in names:
-        if name not in METRICS:
-            raise InputError(f"There is no metric '{name}'. {suggest(name, METRICS)}")
-        if METRICS[name].task != task:
-            raise InputError(f"{name} scores {METRICS[name].task}, and these are {task}.")
-        if METRICS[name].manual and not has_manual:
+        if (scored := task_scored_by(name)) != task:
+            raise InputError(f"{name} scores {scored}, and these are {task}.")
+        if name in METRICS and METRICS[name].manual and not has_manual:
             raise InputError(f"{name} needs the table of manual concepts.")
+
+
+def task_scored_by(name: str) -> str:
+    if name not in METRICS and name not in NAMES:
+        raise InputError(f"There is no metric '{name}'. {suggest(name, {*METRICS, *NAMES, *PROFILES})}")
+    return METRICS[name].task if name in METRICS else "captions"
+
+
+def require_same_ids(predicted: Collection[str], gold: Collection[str]) -> None:
+    if missing := [key for key in gold if key not in predicted]:
+        raise InputError(f"The predictions lack {len(missing):,} IDs of the gold table: {sample(missing)}.")
+    if unknown := [key for key in predicted if key not in gold]:
+        raise InputError(f"The predictions have {len(unknown):,} IDs that the gold lacks: {sample(unknown)}.")
 
 
 def per_image(
@@ -49,10 +62,7 @@ def per_image(
     manual: Mapping[str, Any] | None = None,
 ) -> dict[str, np.ndarray]:
     """Each metric's scores, in the order of `gold`."""
-    if missing := [key for key in gold if key not in predicted]:
-        raise InputError(f"The predictions lack {len(missing):,} IDs of the gold table: {sample(missing)}.")
-    if unknown := [key for key in predicted if key not in gold]:
-        raise InputError(f"The predictions have {len(unknown):,} IDs that the gold lacks: {sample(unknown)}.")
+    require_same_ids(predicted, gold)
     ordered = [predicted[key] for key in gold]
     return {
         name: METRICS[name].per_image(

@@ -1,0 +1,58 @@
+"""Runs a text model over inputs of many lengths with almost no padding."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raycap.devices import Device
+
+LONGEST = 512
+# A CPU is quickest while a batch's activations stay in its cache.
+_TOKENS_ON_CPU = 1024
+_TOKENS_ON_GPU = 16384
+
+Tokens = dict[str, list[int]]
+"""One input's `input_ids`, and its `token_type_ids` if the model reads them."""
+
+
+def by_length(lengths: Sequence[int], device: Device) -> Iterator[list[int]]:
+    """Batches of indices, longest first, each within the device's budget of padded tokens."""
+    budget = _TOKENS_ON_CPU if device.where.type == "cpu" else _TOKENS_ON_GPU
+    order, start = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True), 0
+    while start < len(order):
+        size = max(1, budget // max(1, lengths[order[start]]))
+        yield order[start : start + size]
+        start += size
+
+
+def batches(
+    inputs: Sequence[Tokens], pad: int, device: Device
+) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
+    """Each batch's indices, and the model's arguments."""
+    lengths = [len(each["input_ids"]) for each in inputs]
+    for rows in by_length(lengths, device):
+        mask = np.arange(lengths[rows[0]]) < np.array([[lengths[row]] for row in rows])
+        arguments = {"attention_mask": mask.astype(np.int64)}
+        for name in inputs[0]:
+            arguments[name] = np.full(mask.shape, pad if name == "input_ids" else 0, np.int64)
+            arguments[name][mask] = [token for row in rows for token in inputs[row][name]]
+        yield rows, {name: device.put(values) for name, values in arguments.items()}
+
+
+@torch.no_grad()
+def score_each(
+    model: Callable[..., Tensor], inputs: Sequence[Tokens], pad: int, device: Device
+) -> np.ndarray:
+    """One number for each input, in their order."""
+    scores = np.empty(len(inputs))
+    for rows, arguments in batches(inputs, pad, device):
+        scores[rows] = model(**arguments).float().cpu().numpy()
+    return scores
+
+
+def longest_input(tokenizer: Any, config: Any) -> int:
+    """A tokenizer with no limit of its own reports about 1e30."""
+    return int(min(LONGEST, tokenizer.model_max_length, getattr(config, "max_position_embeddings", LONGEST)))
