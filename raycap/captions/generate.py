@@ -1,6 +1,6 @@
 """Captions for a batch of images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +36,23 @@ def read_images(model: Captioner, images: Tensor, prompts: Sequence[str]) -> Rea
     return model.read(
         images, **{name: each.to(images.device) for name, each in model.text.prompts(prompts).items()}
     )
+
+
+class Readings:
+    """Reads batches, and keeps up to `room` bytes of them on the host for when they are decoded again."""
+
+    def __init__(self, model: Captioner, room: int) -> None:
+        self.model, self.room = model, room
+        self.kept: dict[tuple[str, ...], Reading] = {}
+
+    def of(self, ids: Sequence[str], images: Callable[[], Tensor], prompts: Sequence[str]) -> Reading:
+        if (known := self.kept.get(key := (*ids, *prompts))) is not None:
+            return Reading(*(part.to(self.model.query_tokens.device) for part in known))
+        reading = read_images(self.model, images(), prompts)
+        if reading.states.nbytes <= self.room:
+            self.kept[key] = Reading(*(part.cpu() for part in reading))
+            self.room -= reading.states.nbytes
+        return reading
 
 
 def captions_from(

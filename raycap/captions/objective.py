@@ -1,6 +1,8 @@
 """Cross-entropy fine-tuning of a captioner."""
 
 from collections.abc import Sequence
+from threading import Lock
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,21 +12,30 @@ from raycap.captions.captioner import IGNORED, Captioner
 from raycap.captions.text import pad
 from raycap.training.objective import Objective
 
+# Batches are collated on several threads, and a tokenizer changes its own settings with each call.
+_TOKENIZING = Lock()
 
-class CaptionObjective(Objective):
-    """A target is a caption's tokens."""
 
-    def __init__(self, model: Captioner, prompt: str, qformer_rate: float = 1.0) -> None:
+class Prompted(NamedTuple):
+    tokens: list[int]
+    prompt: str
+
+
+class PromptedObjective(Objective):
+    """A target has a caption's `tokens`, and a `prompt` of its own."""
+
+    def __init__(self, model: Captioner, qformer_rate: float = 1.0) -> None:
         super().__init__(model)
         self.qformer_rate = qformer_rate
-        self.prompt = model.text.prompts([prompt])
 
-    def collate(self, inputs: np.ndarray, targets: Sequence[Sequence[int]]) -> dict[str, Tensor]:
-        prompts = {name: row.repeat(len(targets), 1) for name, row in self.prompt.items()}
-        return {"images": torch.tensor(inputs), "labels": pad(targets, IGNORED)[0], **prompts}
+    def collate(self, inputs: np.ndarray, targets: Sequence[Any]) -> dict[str, Any]:
+        with _TOKENIZING:
+            prompts = self.model.text.prompts([target.prompt for target in targets])
+        labels, _ = pad([target.tokens for target in targets], IGNORED)
+        return {"images": torch.tensor(inputs), "labels": labels, **prompts}
 
-    def weight(self, target: Sequence[int]) -> int:
-        return len(target)
+    def weight(self, target: Any) -> int:
+        return len(target.tokens)
 
     def forward(self, **batch: Tensor) -> Tensor:
         return self.model(**batch).sum()
@@ -35,3 +46,17 @@ class CaptionObjective(Objective):
     def checkpoint_activations(self) -> None:
         for part in (self.model.qformer, self.model.language_model):
             part.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+class CaptionObjective(PromptedObjective):
+    """One prompt for all, so that a target is only a caption's tokens."""
+
+    def __init__(self, model: Captioner, prompt: str, qformer_rate: float = 1.0) -> None:
+        super().__init__(model, qformer_rate)
+        self.prompt = prompt
+
+    def collate(self, inputs: np.ndarray, targets: Sequence[Any]) -> dict[str, Any]:
+        return super().collate(inputs, [Prompted(tokens, self.prompt) for tokens in targets])
+
+    def weight(self, target: Any) -> int:
+        return len(target)

@@ -62,3 +62,4 @@ def merge_lora(model: Captioner) -> None:
         if isinstance(layer, LoraLayer):
             layer.merge()
             model.set_submodule(name, layer.get_base_layer())
+    vars(model.language_model).pop("peft_config", None)

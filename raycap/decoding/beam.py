@@ -66,7 +66,7 @@ def beam_search(
         for number, group in enumerate(groups):
             own = log_probs[:, number * width : (number + 1) * width].contiguous()
             for earlier in groups[:number]:
-                taken = earlier.history[:, None, :, -1].expand(-1, width, -1)
+                taken = earlier.taken[:, None].expand(-1, width, -1)
                 own.scatter_add_(-1, taken, own.new_full(taken.shape, -settings.diversity))
             parents.append(group.advance(own) + number * width)
         decoder.follow(torch.cat(parents, 1))
@@ -130,6 +130,7 @@ class _Group:
         open_ranks, chosen = ranks.masked_fill(ends, -torch.inf).topk(beams)
         self.history = grown.take_along_dim(chosen[..., None], 1)
         self.scores = totals.masked_fill(ends, -torch.inf).gather(1, chosen)
+        self.taken = tokens[:, :beams] if length == self.settings.max_tokens else self.history[..., -1]
         self.alive = open_ranks[:, 0] / norm > self.finished.scores[self.rows, -1]
         if isinstance(rescore, Guide):
             rescore.follow(order.gather(1, chosen))

@@ -42,13 +42,15 @@ class Placement:
     workers: int
     cpus: float
     gpus: float
+    helpers: "Placement | None" = None
 
     @property
     def threads(self) -> int:
         return max(1, int(self.cpus))
 
     def __str__(self) -> str:
-        return f"{self.workers} x {self.cpus:g} CPU" + (f" + {self.gpus:g} GPU" if self.gpus else "")
+        own = f"{self.workers} x {self.cpus:g} CPU" + (f" + {self.gpus:g} GPU" if self.gpus else "")
+        return f"{own}, and actors on {self.helpers}" if self.helpers else own
 
 
 @dataclass(frozen=True)
@@ -82,18 +84,23 @@ class Cluster:
 
     def holds(self, placements: Sequence[Placement]) -> bool:
         """Whether all of these can run at once."""
-        free = list(self.machines)
-        for placement in sorted(placements, key=lambda each: (each.gpus, each.cpus), reverse=True):
-            left = placement.workers
-            for index, machine in enumerate(free):
-                taken = min(left, _room(machine, placement.cpus, placement.gpus))
-                free[index] = Machine(
-                    machine.cpus - taken * placement.cpus, machine.gpus - taken * placement.gpus
-                )
-                left -= taken
-            if left:
+        free, parts = self, [part for each in placements for part in (each, each.helpers) if part]
+        for part in sorted(parts, key=lambda each: (each.gpus, each.cpus), reverse=True):
+            if part.workers > sum(_room(machine, part.cpus, part.gpus) for machine in free.machines):
                 return False
+            free = free.without(part)
         return True
+
+    def without(self, placement: Placement) -> "Cluster":
+        """What is free once these workers run."""
+        left, machines = placement.workers, []
+        for machine in self.machines:
+            taken = min(left, _room(machine, placement.cpus, placement.gpus))
+            machines.append(
+                Machine(machine.cpus - taken * placement.cpus, machine.gpus - taken * placement.gpus)
+            )
+            left -= taken
+        return Cluster(tuple(machines))
 
     def _cpu_share(self, workers: int | None) -> float:
         sizes = [machine.cpus for machine in self.machines if machine.cpus] or [1]

@@ -48,7 +48,13 @@ class Halving:
 
 
 def run_trials(
-    search: Search, trial: Trial, shared: Any, at_once: int, cpus: float, halving: Halving | None = None
+    search: Search,
+    trial: Trial,
+    shared: Any,
+    at_once: int,
+    cpus: float,
+    halving: Halving | None = None,
+    gpus: float = 0,
 ) -> None:
     """Trials run on reused actors, and read `shared` from the object store without a copy.
 
@@ -72,7 +78,7 @@ def run_trials(
         tune.Tuner(
             tune.with_resources(
                 tune.with_parameters(_trial, trial=trial, shared=shared, stops=stops),
-                {"cpu": cpus} if cpus else {"cpu": 0, "memory": 2**20},
+                {"cpu": cpus, "gpu": gpus} if cpus else {"cpu": 0, "memory": 2**20},
             ),
             tune_config=tune.TuneConfig(
                 search_alg=searcher,

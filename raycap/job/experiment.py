@@ -14,7 +14,9 @@ from raycap.job.plan import Plan, make_plan, scored_splits
 from raycap.job.schema import Sweep, validate
 from raycap.metrics.scoring import require_metrics
 from raycap.steps.base import Node
+from raycap.steps.guided import Guided
 from raycap.steps.score import task_of
+from raycap.steps.threshold import Threshold
 from raycap.steps.training import TrainingStep
 from raycap.store.folder import Folder
 
@@ -69,6 +71,13 @@ class Experiment:
         nodes = [node for node in plan.nodes if node.name in self.reach.stored]
         cells = inplace.load_cells(nodes, self.reach, plan.corpus, self.split, self.metric)
         return inplace.Board(self.document, self.step, *cells) if cells else None
+
+    def decodes_only(self, plan: Plan) -> bool:
+        """Whether trials decode again and train nothing, so that each can keep its models for the next."""
+        steps = [node.step for node in plan.nodes if node.name in self.varied]
+        return any(isinstance(step, Guided) for step in steps) and not any(
+            isinstance(step, TrainingStep | Threshold) for step in steps
+        )
 
     def trainers(self, plan: Plan) -> list[Node]:
         return [

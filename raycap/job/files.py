@@ -9,12 +9,13 @@ from typing import Any
 import yaml
 
 from raycap.errors import InputError, suggest
-from raycap.files import Place, locate, reading
-from raycap.job.schema import Job
+from raycap.files import Place, address, locate, reading
+from raycap.job.schema import JOB_FORMAT, Job
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
 MAX_DEPTH = 20
+MAX_EXTENDS = 5
 
 _PACKAGE = Path(__file__).parent.parent
 # A checkout keeps its jobs beside the package, and a wheel inside it.
@@ -41,6 +42,57 @@ _Loader.add_implicit_resolver(
 
 
 def read_job(place: Place) -> dict[str, Any]:
+    """The job with whatever it extends merged in."""
+    return extended(_read_file(place), str(place))
+
+
+def extended(
+    document: Mapping[str, Any], place: str | None = None, through: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """Lay a job over those that its `extends` names, which are looked for beside the file at `place`."""
+    own, where = dict(document), place or "The job"
+    names = own.pop("extends", [])
+    names = [names] if isinstance(names, str) else names
+    if (
+        not isinstance(names, list)
+        or not all(isinstance(name, str) for name in names)
+        or len(names) > MAX_EXTENDS
+    ):
+        raise InputError(f"{where}: `extends` takes a job file, or a list of up to {MAX_EXTENDS}.")
+    merged: dict[str, Any] = {}
+    for name in names:
+        folder = address(place).rpartition("/")[0] if place else "."
+        base = address(name if "://" in name or name.startswith(("/", "~")) else f"{folder}/{name}")
+        if base in through:
+            raise InputError(f"{where} extends {name}, which leads back to it.")
+        if len(through) >= MAX_EXTENDS:
+            raise InputError(f"{where}: job files extend each other more than {MAX_EXTENDS} deep.")
+        inherited = extended(_read_file(base), base, (*through, base))
+        if isinstance(version := inherited.get("format"), int) and version > JOB_FORMAT:
+            raise InputError(f"{base} has format {version}. Upgrade raycap to run it.")
+        merged = _merged(merged, inherited)
+    return _merged(merged, own)
+
+
+def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Mappings merge. A step of another kind replaces, a step that is null goes, and a sweep replaces."""
+
+    def merge(under: Any, over: Any) -> Any:
+        if not isinstance(under, dict) or not isinstance(over, dict):
+            return over
+        if "use" in under and over.get("use", under["use"]) != under["use"]:
+            return over
+        return under | {key: merge(under.get(key), value) for key, value in over.items()}
+
+    job: dict[str, Any] = merge(base, own) | ({"sweep": own["sweep"]} if "sweep" in own else {})
+    if isinstance(job.get("steps"), dict) and isinstance(inherited := base.get("steps"), dict):
+        job["steps"] = {
+            name: step for name, step in job["steps"].items() if step is not None or name not in inherited
+        }
+    return job
+
+
+def _read_file(place: Place) -> dict[str, Any]:
     fs, path = locate(place)
     with reading(place), fs.open(path, "rt", encoding="utf-8-sig") as file:
         text = file.read(MAX_BYTES + 1)

@@ -1,5 +1,6 @@
 """Says what determines each result. Its fingerprint, and so its folder, follows from that."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,7 +35,7 @@ class Fingerprints:
         identity, step = self._common(node), node.step
         identity["splits"] = {
             split: {
-                "rows": self._input_rows(node, split),
+                "rows": self._input_rows(node, split, step.fit_ignores()),
                 "labels": step.learns and self._labels(split, step.learns),
             }
             for split in step.fit_splits()
@@ -75,11 +76,11 @@ class Fingerprints:
         }
 
     @staticmethod
-    def _input_rows(node: Node, split: str) -> dict[str, list[str]]:
+    def _input_rows(node: Node, split: str, ignored: Container[str] = ()) -> dict[str, list[str]]:
         return {
             name: [parent.rows[split].name for parent in group]
             for name, group in node.inputs.items()
-            if group[0].step.applies
+            if group[0].step.applies and name not in ignored
         }
 
     def of_model(self, source: Source) -> str:

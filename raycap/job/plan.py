@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from raycap.corpus.corpus import Corpus
-from raycap.engine.resources import Cluster, Placement
+from raycap.engine.resources import Cluster, DeviceName, Placement
 from raycap.errors import InputError
 from raycap.job.fingerprints import Fingerprints, Identity
 from raycap.job.graph import Graph
@@ -42,9 +42,17 @@ class Plan:
         if (needs := node.step.needs()) is None:
             return ON_DRIVER
         training = getattr(node.step, "train", None)
-        return cluster.place(
-            *needs, self.job.device, training and max(1, training.batch_size // training.accumulation)
-        )
+        most = training and max(1, training.batch_size // training.accumulation)
+        if (asked := node.step.helpers()) is None:
+            return cluster.place(*needs, self.job.device, most)
+        asked = asked.model_copy(update={"workers": asked.workers or 1, "cpus": asked.cpus or 1})
+        helpers = cluster.place("inference", asked, self.job.device)
+        try:
+            # The device is settled on the whole cluster, so that helpers never push training onto CPUs.
+            device: DeviceName = "cuda" if cluster.place(*needs, self.job.device, most).gpus else "cpu"
+            return replace(cluster.without(helpers).place(*needs, device, most), helpers=helpers)
+        except InputError as error:
+            raise InputError(f"{error} left beside its actors, which take {helpers}") from None
 
     def placements(self, nodes: Iterable[Node], cluster: Cluster) -> dict[Node, Placement]:
         """Refuses the job if any of these can never run."""
@@ -79,7 +87,11 @@ def scored_splits(node: Node, corpus: Corpus) -> list[str]:
 def whole_job(graph: Graph, corpus: Corpus) -> Targets:
     """Scores on the labelled held-out splits, test predictions, and all rows of a step that nothing uses."""
     used = {parent for node in graph.nodes.values() for parent in node.parents}
-    targets = {node: list(corpus.splits) for node in graph.nodes.values() if node not in used}
+    targets = {
+        node: [split for split in corpus.splits if split in (node.step.splits or corpus.splits)]
+        for node in graph.nodes.values()
+        if node not in used
+    }
     for name, scorer in graph.scorers.items():
         targets[scorer] = scored_splits(graph.nodes[name], corpus)
         targets[graph.nodes[name]] = ["test"] if "test" in corpus.splits else []
@@ -111,8 +123,9 @@ def _demand(graph: Graph, targets: Targets) -> dict[Node, set[str]]:
             if not node.step.applies:
                 wanted[node] = set()
             learning = node.step.fit_splits() if node.step.fits and node.fitted is None else ()
-            for parent in node.parents:
-                wanted[parent] |= {*wanted[node], *learning}
+            for name, group in node.inputs.items():
+                for parent in group:
+                    wanted[parent] |= {*wanted[node], *(() if name in node.step.fit_ignores() else learning)}
     return wanted
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from raycap.engine.resources import Cluster
+from raycap.engine.resources import Cluster, Placement
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place
 from raycap.job import inplace, space
@@ -118,7 +118,12 @@ def _search(
     )
     shared: Any = experiment
     trial: Any = partial(run_job, alone=at_once == 1)
-    block, cpus = 1, 0
+    block, cpus, gpus = 1, 0.0, 0.0
+    if experiment.decodes_only(plan):
+        worker = _largest_worker(experiment, plan, cluster)
+        cpus, gpus = worker.cpus, worker.gpus
+        at_once = max(count for count in range(1, most + 1) if count == 1 or cluster.holds([worker] * count))
+        trial = partial(run_job, alone=at_once == 1, in_place=True)
     if board := experiment.board(plan):
         shared, trial, cpus, at_once = board, inplace.score_block, 1, most
         block = min(block_size(len(missing), at_once), len(missing) if listed else _OPTUNA_BLOCK)
@@ -132,8 +137,20 @@ def _search(
     with workspace.progress.meter("sweep", len(finished) + len(missing), "configurations") as meter:
         meter.update(len(finished))
         run_trials(
-            TrialSearch(source, iter(missing), block, ledger, meter), trial, shared, at_once, cpus, halving
+            TrialSearch(source, iter(missing), block, ledger, meter),
+            trial,
+            shared,
+            at_once,
+            cpus,
+            halving,
+            gpus,
         )
+
+
+def _largest_worker(experiment: Experiment, plan: Plan, cluster: Cluster) -> Placement:
+    varied = [node for node in plan.nodes if node.name in experiment.varied]
+    placements = plan.placements(varied, cluster).values()
+    return Placement(1, max(each.cpus for each in placements), max(each.gpus for each in placements))
 
 
 def _room(experiment: Experiment, plan: Plan, cluster: Cluster, most: int) -> int:

@@ -15,15 +15,23 @@ from raycap.job.experiment import Experiment
 from raycap.job.ledger import Ledger, Outcome
 from raycap.job.space import Optimiser, Values
 from raycap.progress import Meter, Progress
+from raycap.steps.resident import resident
 
 Block = list[tuple[int, Values]]
 """The numbered configurations of one trial."""
 
 
 def run_job(
-    experiment: Experiment, block: Block, report: Callable[[int, float], None], alone: bool
+    experiment: Experiment,
+    block: Block,
+    report: Callable[[int, float], None],
+    alone: bool,
+    in_place: bool = False,
 ) -> list[float]:
-    """A Tune trial of one configuration. Whatever other trials have stored is found, not redone."""
+    """A Tune trial of one configuration. Whatever other trials have stored is found, not redone.
+
+    `in_place`, it does the work itself, on the models that its process has loaded for earlier trials.
+    """
     from raycap.engine.tune import claim
 
     # Tune starts a trial in a folder of its own. On another node, only absolute paths can work.
@@ -31,7 +39,7 @@ def run_job(
         os.chdir(experiment.folder)
     plan = experiment.plan(block[0][1])
     watched = {node.name: report for node in experiment.trainers(plan)[:1]}
-    with Runtime() as runtime:
+    with Runtime() as runtime, resident() if in_place else nullcontext():
         Executor(
             plan,
             runtime,

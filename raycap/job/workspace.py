@@ -14,7 +14,7 @@ from raycap.corpus.splits import resplit
 from raycap.engine.runtime import Runtime
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place, address, is_local
-from raycap.job.files import overridden, read_job
+from raycap.job.files import extended, overridden, read_job
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.schema import JOB_FORMAT, Job
 from raycap.progress import Progress
@@ -46,7 +46,8 @@ class Workspace:
 def job_document(job: JobSource, data: Place | None, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
     """The job as it will run: with the overrides, its format version, and the corpus's full address."""
     document = overridden(
-        {"format": JOB_FORMAT, **(job if isinstance(job, Mapping) else read_job(job))}, overrides or {}
+        {"format": JOB_FORMAT, **(extended(job) if isinstance(job, Mapping) else read_job(job))},
+        overrides or {},
     )
     data = document.get("data") if data is None else data
     return document | {"data": address(data)} if isinstance(data, str | Path) else document

@@ -1,6 +1,8 @@
-"""Exact nearest neighbours by cosine similarity, with FAISS."""
+"""Nearest neighbours by cosine similarity, with FAISS."""
 
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import faiss
 import numpy as np
@@ -8,32 +10,41 @@ import numpy as np
 # A copy of an image has the same embedding, but for rounding that differs from batch to batch.
 COPY = 1 - 2e-6
 COPY_IN_BF16 = 1 - 5e-4
+_MOST_ON_GPU = 2048
 
 
 class Index:
     """Never returns the query itself, a copy of it, or the -1 with which FAISS pads."""
 
-    def __init__(self, width: int, threads: int | None = None, copy: float = COPY) -> None:
+    def __init__(self, width: int, threads: int | None = None, copy: float = COPY, inner: Any = None) -> None:
+        """Exact, unless `inner` is another FAISS index."""
         if threads:
             faiss.omp_set_num_threads(threads)
-        self.flat, self.copy = faiss.IndexFlatIP(width), copy
+        self.flat, self.copy = inner or faiss.IndexFlatIP(width), copy
         self.ids: list[str] = []
+        self.most = sys.maxsize
 
     def add(self, ids: Sequence[str], vectors: np.ndarray) -> None:
         """A vector that is zero or not finite has no direction, and is left out."""
-        units, usable = _units(vectors)
+        units, usable = units_of(vectors)
         self.flat.add(units[usable])
         self.ids += [key for key, kept in zip(ids, usable, strict=True) if kept]
+
+    def to_gpu(self) -> None:
+        """Move to the GPUs that faiss-gpu sees, if any. HNSW has no form for them."""
+        if faiss.get_num_gpus() and not isinstance(self.flat, faiss.IndexHNSW):
+            self.flat, self.most = faiss.index_cpu_to_all_gpus(self.flat), _MOST_ON_GPU
 
     def search(
         self, ids: Sequence[str], vectors: np.ndarray, count: int
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each query, up to `count` places in `self.ids` and their similarities, nearest first."""
-        units, usable = _units(vectors)
+        units, usable = units_of(vectors)
         found = [(np.zeros(0, np.int64), np.zeros(0, np.float32))] * len(ids)
         short, asked = np.flatnonzero(usable) if self.ids else np.zeros(0, int), count + 4
+        most = min(len(self.ids), self.most)
         while len(short):
-            asked = min(asked, len(self.ids))
+            asked, again = min(asked, most), []
             for row, similarities, places in zip(short, *self.flat.search(units[short], asked), strict=True):
                 kept = (
                     (places >= 0)
@@ -41,14 +52,14 @@ class Index:
                     & [self.ids[place] != ids[int(row)] for place in places]
                 )
                 found[row] = places[kept][:count], similarities[kept][:count]
-            short = np.array(
-                [row for row in short if len(found[row][0]) < count and asked < len(self.ids)], int
-            )
-            asked *= 4
+                # Padding shows that an approximate search has nothing more to give.
+                if kept.sum() < count and asked < most and places[-1] >= 0:
+                    again.append(row)
+            short, asked = np.array(again, int), 4 * asked
         return found
 
 
-def _units(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def units_of(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     lengths = np.linalg.norm(vectors.astype(np.float64), axis=1)
     usable = np.isfinite(lengths) & (lengths > 0)
     return np.ascontiguousarray(vectors / np.where(usable, lengths, 1)[:, None], np.float32), usable

@@ -73,6 +73,9 @@ class Step(Settings):
     reveals: ClassVar[Task | None] = None
     """The labels that `apply` reads. Whatever is built on such a step is a ceiling, and is marked so."""
 
+    splits: ClassVar[tuple[str, ...] | None] = None
+    """The splits that it is applied to when no other step uses it. By default, all."""
+
     use: Annotated[str, SPEED_ONLY]
 
     def fit(self, context: Context) -> Facts:
@@ -95,6 +98,10 @@ class Step(Settings):
         """The splits whose labels and input rows `fit` reads."""
         return ()
 
+    def fit_ignores(self) -> tuple[str, ...]:
+        """The inputs whose rows only `apply` reads."""
+        return ()
+
     def memorises(self) -> tuple[str, ...]:
         """Validation splits that it fits so closely that nothing built on it can be scored there."""
         return ()
@@ -109,6 +116,10 @@ class Step(Settings):
 
     def needs(self) -> tuple[Work, Resources] | None:
         """What it runs on Ray, or None if it runs on the driver."""
+        return None
+
+    def helpers(self) -> Resources | None:
+        """Inference actors that run beside its workers."""
         return None
 
     def check(self, node: Node) -> None:

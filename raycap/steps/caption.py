@@ -3,59 +3,86 @@
 import zlib
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
-from raycap.captions.settings import DEFAULT_PROMPT
-from raycap.decoding.settings import Decoding
+from raycap.captions.settings import DEFAULT_PROMPT, Quoting
 from raycap.engine.resources import Placement
-from raycap.errors import InputError
+from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.base import Facts, Input, Node
 from raycap.steps.context import Context
+from raycap.steps.guided import Guided
 from raycap.steps.mapping import Compute, InferenceStep, map_rows, worker_device
-from raycap.steps.train_captioner import TrainCaptioner
+from raycap.steps.resident import is_resident, kept
+from raycap.steps.train_captioner import TrainCaptioner, require_same_base
 from raycap.steps.vision_tokens import base_captioner, captioner_input
 
+if TYPE_CHECKING:
+    from raycap.captions.captioner import Captioner
+    from raycap.devices import Device
 
-class Caption(InferenceStep, Decoding):
+# The host memory that a sweep's trial process may fill with encoder outputs.
+READINGS_BYTES = 2**32
+
+
+class Caption(InferenceStep, Guided):
     kind = "caption"
     yields = "captions"
 
     model: Annotated[str, Input("captioner", "instructblip")]
     features: Annotated[str, Input("tokens")]
+    neighbours: Annotated[str | None, Input("neighbours")] = None
     prompt: str | None = Field(None, min_length=1)
-    """By default, the prompt that the model was trained with."""
+    quoting: Quoting | None = None
+    """Both are by default those that the model was trained with."""
 
     def check(self, node: Node) -> None:
-        model, tokens = node.input("model"), node.input("features")
-        base = model.input("features").input("model") if model.step.yields == "captioner" else model
-        if base is not tokens.input("model"):
-            raise InputError(
-                f"its model comes from '{base.name}', but its features from '{tokens.input('model').name}'"
-            )
+        super().check(node)
+        require_same_base(node)
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        tokens = context.node.input("features")
-        build = partial(self._load, context.node.input("model"), tokens, context.placement)
-        return map_rows(context, splits, [captioner_input(tokens)], build, self.batch(context.placement, 64))
+        node = context.node
+        inputs = [
+            captioner_input(node.input("features")),
+            *node.inputs.get("neighbours", ()),
+            *self.guidance_inputs(node),
+        ]
+        build = partial(self._load, node, context.placement)
+        return map_rows(context, splits, inputs, build, self.batch(context.placement, 64))
 
-    def _load(self, node: Node, tokens: Node, placement: Placement) -> Compute:
-        from raycap.captions.generate import write_captions
+    def _model(self, source: Node, tokens: Node, device: "Device") -> "Captioner":
+        if isinstance(source.step, TrainCaptioner):
+            return device.serve(source.step.trained(source, tokens, device))
+        return device.serve(base_captioner(tokens, device))
 
-        device = worker_device(placement, self.precision)
-        if isinstance(node.step, TrainCaptioner):
-            model, prompt = (
-                device.serve(node.step.trained(node, tokens, device)),
-                self.prompt or node.step.prompt,
-            )
-        else:
-            model, prompt = device.serve(base_captioner(tokens, device)), self.prompt or DEFAULT_PROMPT
+    def _load(self, node: Node, placement: Placement) -> Compute:
+        from raycap.captions.generate import Readings, captions_from
 
-        def compute(ids: list[str], images: np.ndarray) -> list[list[str]]:
+        device, source, tokens = (
+            worker_device(placement, self.precision),
+            node.input("model"),
+            node.input("features"),
+        )
+        taught = source.step if isinstance(source.step, TrainCaptioner) else None
+        prompt = self.prompt or (taught.prompt if taught else DEFAULT_PROMPT)
+        quoting = self.quoting or (taught.quoting if taught else Quoting())
+        key = (source.fit.address, repr(tokens.step), device)
+        model = kept(key, partial(self._model, source, tokens, device))
+        rows = frozenset(result.name for result in tokens.rows.values())
+        readings = kept((key, rows), partial(Readings, model, READINGS_BYTES if is_resident() else 0))
+        guide = self.guide(node, model.text.tokenizer)
+
+        def compute(ids: list[str], images: np.ndarray, *more: Any) -> list[list[str]]:
+            found, tags = (more[0], more[1:]) if self.neighbours else ([()] * len(ids), more)
+            prompts = [
+                quoting.added_to(prompt, [each.caption for each in neighbours_in(row)]) for row in found
+            ]
+            reading = readings.of(ids, lambda: device.put(images), prompts)
             keys = [zlib.crc32(key.encode()) for key in ids]
-            rows = write_captions(model, device.put(images), [prompt] * len(ids), self, keys)
-            return [[caption.text for caption in row] for row in rows]
+            return [
+                [each.text for each in row] for row in captions_from(model, reading, self, keys, guide(*tags))
+            ]
 
         return compute

@@ -21,9 +21,7 @@ class Embed(InferenceStep):
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         build = partial(self._load, context.node.models["model"], context.placement)
-        facts = {
-            "bf16": self.precision == "bf16" or (self.precision == "auto" and bool(context.placement.gpus))
-        }
+        facts = {"bf16": self.may_be_bf16(context.placement)}
         batch = self.batch(context.placement, 8)
         return map_rows(context, splits, [context.node.input("images")], build, batch, facts)
 

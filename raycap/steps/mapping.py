@@ -14,6 +14,7 @@ from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision
 from raycap.steps.base import Facts, Node, RayStep
 from raycap.steps.context import Context
+from raycap.steps.resident import is_resident
 from raycap.store.shards import Rows, Shard
 
 if TYPE_CHECKING:
@@ -28,6 +29,9 @@ class InferenceStep(RayStep):
 
     precision: Precision = "auto"
     batch_size: Annotated[int | None, SPEED_ONLY] = Field(None, ge=1)
+
+    def may_be_bf16(self, placement: Placement) -> bool:
+        return self.precision == "bf16" or (self.precision == "auto" and bool(placement.gpus))
 
     def batch(self, placement: Placement, on_cpu: int) -> int:
         return self.batch_size or (128 if placement.gpus else on_cpu)
@@ -56,7 +60,8 @@ class _RowMapper(Mapper[ShardWork]):
     has_model: bool
 
     def load(self) -> None:
-        self.compute = self.build()
+        if self.has_model:
+            self.compute = self.build()
 
     def read(self, item: ShardWork) -> list[Rows]:
         return join([shard.read() for shard in item.inputs])
@@ -100,11 +105,22 @@ def map_rows(
     return {split: facts or {} for split in splits}
 
 
-def run_missing(
-    context: Context, splits: Sequence[str], mapper: Mapper[Any], work: Callable[[str, Shard], Any]
+def map_items(
+    context: Context, mapper: Mapper[Any], items: Sequence[Any], on_item: Callable[[int], None]
 ) -> None:
     from raycap.engine.map import map_shards
 
+    if not is_resident():
+        map_shards(mapper, items, context.placement, on_item)
+    elif items:
+        mapper.load()
+        for item in items:
+            on_item(mapper.write(item, mapper.read(item)))
+
+
+def run_missing(
+    context: Context, splits: Sequence[str], mapper: Mapper[Any], work: Callable[[str, Shard], Any]
+) -> None:
     node, items, done = context.node, [], 0
     for split in splits:
         stored = node.rows[split].names()
@@ -121,7 +137,7 @@ def run_missing(
             meter.update(done := done + images)
             context.stop_if_cancelled()
 
-        map_shards(mapper, items, context.placement, on_shard)
+        map_items(context, mapper, items, on_shard)
     for split in splits:
         if not node.rows[split].names() >= {shard.name for shard in node.shards(split)}:
             raise InputError(

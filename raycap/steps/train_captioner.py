@@ -1,15 +1,18 @@
 """`train_captioner`: fine-tunes InstructBLIP with cross-entropy."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple, cast
 
 from pydantic import Field
 
-from raycap.captions.settings import DEFAULT_PROMPT, Lora, Recipe
+from raycap.captions.settings import DEFAULT_PROMPT, Lora, Quoting, Recipe
+from raycap.errors import InputError
+from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.base import Facts, Input, Node
 from raycap.steps.context import Context
-from raycap.steps.training import Encode, TrainingStep, load_weights, train
+from raycap.steps.training import Encode, Labelled, TrainingStep, load_weights, train
 from raycap.steps.vision_tokens import base_captioner, captioner_input
+from raycap.store.shards import read_all
 from raycap.training.settings import Training
 
 if TYPE_CHECKING:
@@ -18,12 +21,31 @@ if TYPE_CHECKING:
     from raycap.training.objective import Objective
 
 
+class Example(NamedTuple):
+    id: str
+    caption: str
+    prompt: str
+
+
+def require_same_base(node: Node) -> None:
+    model, tokens = node.input("model"), node.input("features")
+    base = model.input("features").input("model") if model.step.yields == "captioner" else model
+    if base is not tokens.input("model"):
+        raise InputError(
+            f"its model comes from '{base.name}', but its features from '{tokens.input('model').name}'"
+        )
+
+
 class TrainCaptioner(TrainingStep):
     kind = "train_captioner"
     yields = "captioner"
     learns = "captions"
 
     features: Annotated[str, Input("tokens")]
+    model: Annotated[str | None, Input("captioner")] = None
+    """A trained captioner to go on from. By default, the features' base model."""
+    neighbours: Annotated[str | None, Input("neighbours")] = None
+    quoting: Quoting = Quoting()
     recipe: Recipe = "lora"
     lora: Lora = Lora()
     qformer_rate: float = Field(1.0, gt=0)
@@ -35,31 +57,55 @@ class TrainCaptioner(TrainingStep):
     def uses(self, label: str) -> bool:
         return bool(label.strip())
 
-    def fit(self, context: Context) -> Facts:
-        tokens = context.node.input("features")
-        return train(
-            context, self, partial(self._objective, tokens), self.labelled(context, captioner_input(tokens))
-        )
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if self.model:
+            require_same_base(node)
 
-    def _model(self, tokens: Node, device: "Device") -> "Captioner":
+    def fit(self, context: Context) -> Facts:
+        return train(context, self, partial(self._objective, context.node), self.examples(context))
+
+    def examples(self, context: Context) -> tuple[Labelled, Labelled]:
+        found = {}
+        for split in self.fit_splits() if self.neighbours else ():
+            found |= dict(zip(*read_all(context.node.input("neighbours").shards(split)), strict=True))
+
+        def example(key: str, caption: str) -> Example:
+            references = [each.caption for each in neighbours_in(found.get(key, ()))]
+            return Example(key, caption, self.quoting.added_to(self.prompt, references))
+
+        first, second = (
+            Labelled(part.shards, {key: example(key, caption) for key, caption in part.labels.items()})
+            for part in self.labelled(context, captioner_input(context.node.input("features")))
+        )
+        return first, second
+
+    def _model(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
         from raycap.captions.recipes import apply_recipe
 
-        model = base_captioner(tokens, device)
+        if self.model:
+            earlier = node.input("model")
+            model = cast(TrainCaptioner, earlier.step).trained(earlier, tokens, device)
+        else:
+            model = base_captioner(tokens, device)
         apply_recipe(model, self.recipe, self.lora)
         return model
 
-    def _objective(self, tokens: Node, device: "Device") -> tuple["Objective", Encode]:
-        from raycap.captions.objective import CaptionObjective
+    def _objective(self, node: Node, device: "Device") -> tuple["Objective", Encode]:
+        from raycap.captions.objective import Prompted, PromptedObjective
 
-        model = self._model(tokens, device)
-        return CaptionObjective(model, self.prompt, self.qformer_rate), partial(
-            model.text.targets, limit=self.max_tokens
-        )
+        model = self._model(node, node.input("features"), device)
+
+        def encode(examples: list[Example]) -> list[Prompted]:
+            rows = model.text.targets([example.caption for example in examples], self.max_tokens)
+            return [Prompted(tokens, example.prompt) for tokens, example in zip(rows, examples, strict=True)]
+
+        return PromptedObjective(model, self.qformer_rate), encode
 
     def trained(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
         from raycap.captions.recipes import merge_lora
 
-        model = self._model(tokens, device)
+        model = self._model(node, tokens, device)
         load_weights(model, node.fit)
         if self.recipe == "lora":
             merge_lora(model)

@@ -33,7 +33,12 @@ class VisionTokens(InferenceStep):
             return {split: {} for split in splits}
         build = partial(self._load, context.node.input("model"), context.placement)
         return map_rows(
-            context, splits, [context.node.input("images")], build, self.batch(context.placement, 4)
+            context,
+            splits,
+            [context.node.input("images")],
+            build,
+            self.batch(context.placement, 4),
+            {"bf16": self.may_be_bf16(context.placement)},
         )
 
     def _load(self, base: Node, placement: Placement) -> Compute:

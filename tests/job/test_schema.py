@@ -12,7 +12,7 @@ def changed(*assignments):
     return validate(overridden(DEMO, parse_assignments(assignments)))
 
 
-@pytest.mark.parametrize("path", sorted(BUNDLED.glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(BUNDLED.rglob("*.yaml")), ids=lambda path: path.name)
 def test_every_bundled_job_is_valid(path):
     document = read_job(path)
     assert document["format"] == 1

@@ -1,6 +1,7 @@
 """Training runs for the tests of the loop. As a program, it is one of two workers that run them all."""
 
 import json
+import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -10,9 +11,10 @@ import torch
 from torch import distributed
 
 from raycap.captions.captioner import Captioner
+from raycap.captions.mixer import MixerObjective, Target
 from raycap.captions.objective import CaptionObjective
 from raycap.captions.recipes import apply_recipe
-from raycap.captions.settings import Lora
+from raycap.captions.settings import Exploring, Lora, Mixing
 from raycap.captions.tower import Tower
 from raycap.concepts.cnn import CnnTagger, TaggerObjective, load_backbone
 from raycap.devices import Device
@@ -59,8 +61,31 @@ RESUMES = {
     "lora_bf16": {"recipe": "lora", "precision": "bf16", "train": RESUMED},
     "batch_norm": {"model": "tagger", "train": RESUMED},
 }
+MIXED = {"mixer": True, "recipe": "bridge"}
+SCENARIOS |= {
+    "mixer2": MIXED | {"train": {"zero_stage": 2}},
+    "mixer3": MIXED | {"train": {"zero_stage": 3, "accumulation": 2}},
+    "mixer3_resumed": MIXED | {"train": {"zero_stage": 3, "checkpoint_steps": 2}, "stop": 5},
+    "mixer_uneven": MIXED
+    | {"uneven": True, "model": "llama", "pixels": True, "train": {"zero_stage": 3, "epochs": 1}},
+}
 for name, scenario in RESUMES.items():
     SCENARIOS |= {name: scenario, f"{name}_resumed": scenario | {"stop": 5}}
+
+
+def mixer_of(model, targets, uneven):
+    """If uneven, one worker ends every caption at its second token, and the other at its twentieth."""
+    least = (1 + 18 * distributed.get_rank()) if uneven else 0
+    settings = Mixing(
+        alpha=0.8, samples=2, explore=Exploring(min_tokens=least, max_tokens=24 if uneven else 5)
+    )
+    if uneven:
+        lift = 50.0 * (torch.arange(model.language_model.config.vocab_size) == model.text.end)
+        model.language_model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + lift)
+    objective = MixerObjective(
+        model, settings, lambda captions, *_: np.array([len(each) / 20 for each in captions])
+    )
+    return objective, [Target(str(row), row, "", tokens, "Describe.") for row, tokens in enumerate(targets)]
 
 
 def build(scenario, models):
@@ -81,6 +106,8 @@ def build(scenario, models):
         objective = CaptionObjective(model, "Describe.", qformer_rate=0.5)
         inputs = pixels if "pixels" in scenario else tower(torch.tensor(pixels)).numpy()
         targets = [[*rng.integers(4, 60, rng.integers(1, 20)).tolist(), 1] for _ in pixels]
+        if "mixer" in scenario:
+            objective, targets = mixer_of(model, targets, "uneven" in scenario)
     train = Examples(targets[:ROWS], lambda rows: inputs[list(rows)])
     valid = Examples(targets[ROWS:], lambda rows: inputs[ROWS:][list(rows)])
     return objective, train, valid, Training(**BASE | scenario.get("train", {}))
@@ -116,5 +143,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{root}/group{world}", rank=rank, world_size=world)
     chosen = SCENARIOS if world == 2 else {"other_workers": {}}
+    chosen = {name: each for name, each in chosen.items() if os.environ.get("ONLY", "") in name}
     results = {name: run(scenario, models, root / name) for name, scenario in chosen.items()}
     (root / f"results-{rank}-of-{world}.json").write_text(json.dumps(results))

@@ -173,3 +173,41 @@ def test_the_plateau_schedule_is_torchs(patience):
     for epoch, loss in enumerate(losses):
         assert History(4, [], losses).rate(4 * epoch + 1, settings) == optimizer.param_groups[0]["lr"]
         scheduler.step(loss)
+
+
+@pytest.mark.parametrize("name", ["mixer2", "mixer3", "mixer3_resumed"])
+def test_mixer_on_two_workers_equals_one_plain_process(results, models, name):
+    objective, train, valid, settings = build(SCENARIOS[name], models)
+    trained = [each for each in objective.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, settings.learning_rate, weight_decay=settings.weight_decay)
+    losses, rewards, valid_rewards = [], [], []
+
+    def batch_of(examples, rows):
+        return objective.collate(examples.fetch(rows), [examples.targets[row] for row in rows])
+
+    for epoch in range(2):
+        order = np.random.default_rng([0, epoch]).permutation(ROWS).tolist()
+        for rows in (order[:8], order[8:16], order[16:]):
+            seed = int(np.random.SeedSequence([0, len(losses)]).generate_state(1)[0])
+            with torch.no_grad():
+                batch, figures = objective.explore(
+                    objective.model, batch_of(train, rows), (epoch + 1) / 2, seed
+                )
+            loss = objective(**batch) / sum(len(train.targets[row].tokens) for row in rows)
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(trained, settings.clip)
+            optimizer.step()
+            losses.append(loss.item())
+            rewards.append(figures["reward"] / len(rows))
+        with torch.no_grad():
+            valid_rewards.append(objective.quality(objective.model, batch_of(valid, range(ROWS))) / ROWS)
+    assert results[name]["losses"] == pytest.approx(losses, abs=1e-4)
+    assert results[name]["figures"]["reward"] == pytest.approx(rewards)
+    assert results[name]["valid_losses"] == pytest.approx([-each for each in valid_rewards])
+
+
+def test_mixer_under_zero_3_bears_ranks_that_end_at_2_and_at_20_tokens(results):
+    # In the last step only the first worker has an image.
+    assert results["mixer_uneven"]["figures"]["length"] == [11, 11, 2]
+    assert len(results["mixer_uneven"]["valid_losses"]) == 1

@@ -1,0 +1,72 @@
+"""Steps that look up similar images among the labelled ones, and hand on their captions."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from raycap.corpus.tables import Task
+from raycap.engine.resources import Work
+from raycap.errors import InputError
+from raycap.steps.base import Facts, Input, Node, Product, RayStep
+from raycap.steps.context import Context
+from raycap.steps.learner import Learner
+from raycap.store.results import Result
+from raycap.store.shards import RowReader, Rows, Shard
+
+_CAPTIONS = "captions.json"
+
+
+class Retriever(RayStep, Learner):
+    yields: ClassVar[Product] = "neighbours"
+    learns: ClassVar[Task] = "captions"
+    work: ClassVar[Work] = "tasks"
+
+    embeddings: Annotated[str, Input("embeddings")]
+    count: int = Field(3, ge=1, le=1024)
+    floor: float = Field(-1.0, ge=-1, le=1)
+    pool: tuple[Literal["train", "valid", "dev"], ...] = Field(("train",), min_length=1)
+    """Where neighbours come from. What is built on them is not scored on these splits."""
+
+    def fit_splits(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(split for part in self.pool for split in self.corpus_splits(part)))
+
+    def memorises(self) -> tuple[str, ...]:
+        return tuple(part for part in self.pool if part != "train")
+
+    def keep_pool(self, context: Context) -> Facts:
+        """Keeps the captions, and names the stored embeddings."""
+        source, shards, captions = context.node.input("embeddings"), {}, {}
+        for part in self.pool:
+            own, labels = self.part(context, source, part)
+            shards |= {(shard.folder.name, shard.number): shard for shard in own}
+            captions |= labels
+        readable = RowReader(list(shards.values())).places
+        captions = {
+            key: " ".join(text.split()) for key, text in captions.items() if key in readable and text.strip()
+        }
+        if not captions:
+            raise InputError(f"{context.node.name}: no image of its pool is readable and has a caption.")
+        context.node.fit.write(_CAPTIONS, json.dumps(captions).encode())
+        bf16 = any(source.rows[split].facts["bf16"] for split in self.fit_splits())
+        return {"images": len(captions), "shards": list(shards), "bf16": bf16}
+
+
+def pool_captions(fit: Result) -> dict[str, str]:
+    return dict(json.loads(fit.read(_CAPTIONS)))
+
+
+def pool_rows(fit: Result, facts: Facts, captions: dict[str, str]) -> Iterator[Rows]:
+    for name, number in facts["shards"]:
+        rows = Shard(fit.parent / name, number, False).read()
+        if ids := [key for key in rows.ids if key in captions]:
+            yield rows.take(ids)
+
+
+def copy_similarity(node: Node) -> float:
+    """From which cosine two embeddings are of the same picture."""
+    from raycap.retrieval.index import COPY, COPY_IN_BF16
+
+    results = (node.fit, *node.input("embeddings").rows.values())
+    return COPY_IN_BF16 if any(result.facts["bf16"] for result in results) else COPY
