@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Protocol
 
-from raycap.chat.messages import EMPTY, Failure, Guide, Reply, Request, reply_of
+from raycap.chat.messages import EMPTY, Failure, GuideFor, Reply, Request, reply_of
 from raycap.chat.pictures import data_url, picture
 from raycap.chat.plain import plain_for_any
 from raycap.chat.settings import Endpoint
@@ -58,7 +58,11 @@ class EndpointChat:
         )
 
     def ask(
-        self, requests: Sequence[Request], settings: Decoding, keys: Sequence[int], guide: Guide | None = None
+        self,
+        requests: Sequence[Request],
+        settings: Decoding,
+        keys: Sequence[int],
+        guide: GuideFor | None = None,
     ) -> list[Reply]:
         """Many servers ignore `n`, so each sampled candidate is a request of its own."""
         bodies: dict[str, dict[str, Any]] = {}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from raycap.chat.loading import end_tokens, text_of
-from raycap.chat.messages import Failure, Guide, Reply, Request, reply_of
+from raycap.chat.messages import Failure, GuideFor, Reply, Request, reply_of
 from raycap.chat.pictures import picture
 from raycap.chat.plain import plain_for
 from raycap.decoding.models import decode
@@ -38,7 +38,11 @@ class LocalChat:
             _limit_images(processor.image_processor, split_images, image_size)
 
     def ask(
-        self, requests: Sequence[Request], settings: Decoding, keys: Sequence[int], guide: Guide | None = None
+        self,
+        requests: Sequence[Request],
+        settings: Decoding,
+        keys: Sequence[int],
+        guide: GuideFor | None = None,
     ) -> list[Reply]:
         # Processors differ in how they pad a batch whose rows have unlike numbers of images.
         groups = defaultdict(list)

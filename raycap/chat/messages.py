@@ -8,7 +8,7 @@ import numpy as np
 from raycap.decoding.settings import Decoding
 
 if TYPE_CHECKING:
-    from raycap.decoding.beam import Rescorer
+    from raycap.decoding.beam import Guide, Rescorer
 
 
 class Request(NamedTuple):
@@ -24,7 +24,7 @@ class Failure(NamedTuple):
 Reply = list[str] | Failure
 """Candidates, best first. None of them is empty."""
 
-Guide = Callable[[Sequence[int]], "Rescorer | None"]
+GuideFor = Callable[[Sequence[int]], "Rescorer | Guide | None"]
 """Takes the places of the requests that one search decodes, and gives that search's rescorer."""
 
 EMPTY = Failure("the reply is empty")
@@ -35,7 +35,11 @@ class Chat(Protocol):
     """None for an endpoint."""
 
     def ask(
-        self, requests: Sequence[Request], settings: Decoding, keys: Sequence[int], guide: Guide | None = None
+        self,
+        requests: Sequence[Request],
+        settings: Decoding,
+        keys: Sequence[int],
+        guide: GuideFor | None = None,
     ) -> list[Reply]:
         """A reply for each request. `keys` seed each request's samples."""
 

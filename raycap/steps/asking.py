@@ -1,0 +1,85 @@
+"""Steps whose captions are a chat model's replies."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from raycap.chat.messages import EMPTY, Chat, Failure, Request
+from raycap.chat.settings import beyond_endpoints
+from raycap.refiners.prompts import caption_in
+from raycap.settings import Unhashed
+from raycap.steps.base import Facts, Node, Product
+from raycap.steps.chatting import Chatting
+from raycap.steps.context import Context
+from raycap.steps.fallible import Attempt, Outcome, map_fallibly
+from raycap.steps.guided import Guided
+
+Row = dict[str, Any]
+"""One image's value in each input, by the input's field."""
+
+Question = Callable[[Row], Request | None]
+"""None keeps the image's draft, without asking."""
+
+
+class Asking(Chatting, Guided):
+    yields: ClassVar[Product] = "captions"
+
+    beams: int = Field(1, ge=1, le=64)
+    max_failures: Annotated[float, Unhashed()] = Field(0.05, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _within_the_protocol(self) -> Self:
+        if self.endpoint and self.dmmcs:
+            raise ValueError("dmmcs needs a model that raycap loads, not an endpoint")
+        if self.endpoint and (names := beyond_endpoints(self)):
+            raise ValueError(
+                f"an endpoint takes no {names[0]}. Put your server's own options in endpoint.extra"
+            )
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        # Replies are stored, so a new result is cheap, and a lower share asks again for the rows that failed.
+        return super().identity() | ({"max_failures": self.max_failures} if self.endpoint else {})
+
+    def question(self, node: Node) -> Question:
+        """Runs once on each worker."""
+        raise NotImplementedError
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        node = context.node
+        fields = [name for name in ("drafts", "neighbours", "tags", "images") if name in node.inputs]
+        inputs = [*map(node.input, fields), *self.guidance_inputs(node)]
+        build = partial(self._load, node, fields, self.chat(context))
+        return map_fallibly(
+            context, splits, inputs, build, self.batch(context.placement, 4), self.max_failures
+        )
+
+    def _load(self, node: Node, fields: list[str], connect: Callable[[], Chat]) -> Attempt:
+        chat, question = connect(), self.question(node)
+        guide = self.guide(node, chat.tokenizer)
+
+        def attempt(ids: list[str], *values: Any) -> list[Outcome]:
+            rows = [dict(zip(fields, row, strict=True)) for row in zip(*values[: len(fields)], strict=True)]
+            requests = {place: request for place, row in enumerate(rows) if (request := question(row))}
+            asked = list(requests)
+
+            def guide_for(places: Sequence[int]) -> Any:
+                return guide(*([tags[asked[place]] for place in places] for tags in values[len(fields) :]))
+
+            keys = [zlib.crc32(ids[place].encode()) for place in asked]
+            outcomes = [Outcome(row.get("drafts", []), tried=False) for row in rows]
+            for place, reply in zip(
+                asked, chat.ask([*requests.values()], self, keys, guide_for), strict=True
+            ):
+                if isinstance(reply, Failure):
+                    outcomes[place] = Outcome(outcomes[place].row, reply.reason)
+                elif captions := [caption for caption in map(caption_in, reply) if caption]:
+                    outcomes[place] = Outcome(captions)
+                else:
+                    outcomes[place] = Outcome(outcomes[place].row, EMPTY.reason)
+            return outcomes
+
+        return attempt

@@ -1,0 +1,151 @@
+"""Maps rows of which a few may fail. Each failure is recorded, and too many stop the step."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from raycap.engine.mapper import Mapper
+from raycap.errors import RaycapError
+from raycap.steps.base import Facts, Node
+from raycap.steps.context import Context
+from raycap.steps.mapping import join, run_missing
+from raycap.store.results import Result
+from raycap.store.shards import Rows, Shard
+
+NOTES = ".notes.json"
+# So many in a row mean a dead server, whose timeouts would take hours to use up a large split's share.
+STREAK = 20
+
+
+class Outcome(NamedTuple):
+    row: list[str]
+    failure: str | None = None
+    """Why the row holds only a stand-in."""
+    tried: bool = True
+    """A row that needed no work says nothing of how well the work goes."""
+
+
+Attempt = Callable[..., Sequence[Outcome]]
+"""Takes a batch's IDs and then each input's values."""
+
+
+def map_fallibly(
+    context: Context,
+    splits: Sequence[str],
+    inputs: Sequence[Node],
+    build: Callable[[], Attempt],
+    batch_size: int,
+    share: float,
+) -> dict[str, Facts]:
+    """As `map_rows`, for text. It is an error if over `share` of the rows tried in a split fail."""
+    node, sizes = context.node, {split: len(context.corpus.splits[split].ids) for split in splits}
+    sources = {split: [each.shards(split) for each in inputs] for split in splits}
+    for split in splits:
+        _forget_failures(node, split)
+
+    def work(split: str, output: Shard) -> _Work:
+        shards = [source[output.number] for source in sources[split]]
+        return _Work(split, shards, output, len(context.shard_ids(split, output.number)))
+
+    budget = _Budget(node.name, share, sizes)
+    run_missing(context, splits, _Attempts(build, batch_size, budget), work)
+    facts = {}
+    for split in splits:
+        notes = _notes(node.rows[split]).values()
+        reasons = [reason for note in notes for reason in note["failed"].values()]
+        skipped = sum(note["skipped"] for note in notes)
+        budget.require_few(split, reasons, skipped)
+        if reasons:
+            context.progress.say(f"Warning: {node.name}: {len(reasons):,} rows of '{split}' failed.")
+        facts[split] = {"failed": len(reasons), "skipped": skipped}
+    return facts
+
+
+def _note_name(shard: Shard) -> str:
+    return f"{shard.number:06}{NOTES}"
+
+
+def _notes(result: Result) -> dict[str, Any]:
+    return {name: json.loads(result.read(name)) for name in sorted(result.names()) if name.endswith(NOTES)}
+
+
+def _forget_failures(node: Node, split: str) -> None:
+    """An unfinished run's shards with failed rows are done again."""
+    spoilt = {name for name, note in _notes(node.rows[split]).items() if note["failed"]}
+    for shard in node.shards(split):
+        if _note_name(shard) in spoilt:
+            shard.folder.remove(shard.name)
+            shard.folder.remove(_note_name(shard))
+
+
+class _Work(NamedTuple):
+    split: str
+    inputs: list[Shard]
+    output: Shard
+    images: int
+
+
+class _Budget(NamedTuple):
+    step: str
+    share: float
+    sizes: Mapping[str, int]
+
+    def require_few(self, split: str, reasons: Sequence[str], skipped: int = 0) -> None:
+        rows = self.sizes[split] - skipped
+        if len(reasons) > self.share * rows + 1e-9:
+            count = f"{len(reasons):,} of {rows:,} rows in '{split}'"
+            raise self._error(f"{count} failed, which is over max_failures ({self.share:g})", reasons)
+
+    def require_alive(self, streak: Sequence[str]) -> None:
+        if len(streak) >= STREAK and self.share < 1:
+            raise self._error(f"{len(streak)} rows failed one after another", streak)
+
+    def _error(self, what: str, reasons: Sequence[str]) -> RaycapError:
+        usual = Counter(reasons).most_common(1)[0][0]
+        return RaycapError(f"{self.step}: {what}. Most often: {usual}\nThe next run tries these rows again.")
+
+
+@dataclass
+class _Attempts(Mapper[_Work]):
+    """A worker stops on what it has seen itself. The driver adds up all the workers' failures at the end."""
+
+    build: Callable[[], Attempt]
+    batch_size: int
+    budget: _Budget
+    seen: dict[str, dict[str, str]] = field(default_factory=dict)
+    streak: list[str] = field(default_factory=list)
+
+    def load(self) -> None:
+        self.attempt = self.build()
+
+    def read(self, item: _Work) -> list[Rows]:
+        return join([shard.read() for shard in item.inputs])
+
+    def write(self, item: _Work, inputs: list[Rows]) -> int:
+        ids, seen = inputs[0].ids, self.seen.setdefault(item.split, {})
+        outcomes: dict[str, Outcome] = {}
+        for start in range(0, len(ids), self.batch_size):
+            batch = slice(start, start + self.batch_size)
+            attempted = self.attempt(ids[batch], *(rows.values[batch] for rows in inputs))
+            for key, outcome in zip(ids[batch], attempted, strict=True):
+                outcomes[key] = outcome
+                if outcome.failure:
+                    seen[key] = outcome.failure
+                    self.streak = [*self.streak[1 - STREAK :], outcome.failure]
+                elif outcome.tried:
+                    self.streak = []
+            self.budget.require_few(item.split, list(seen.values()))
+            self.budget.require_alive(self.streak)
+        note = {
+            "failed": {key: each.failure for key, each in outcomes.items() if each.failure},
+            "skipped": sum(not each.tried for each in outcomes.values()),
+        }
+        # The shard goes last, because its presence marks the work as done.
+        if any(note.values()):
+            item.output.folder.write(_note_name(item.output), json.dumps(note).encode())
+        else:
+            item.output.folder.remove(_note_name(item.output))
+        item.output.write(Rows(ids, [each.row for each in outcomes.values()]))
+        return item.images
