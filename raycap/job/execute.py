@@ -12,10 +12,12 @@ from raycap.engine.runtime import Runtime
 from raycap.job.plan import ON_DRIVER, Plan
 from raycap.job.rejects import require_few
 from raycap.progress import Progress, duration
-from raycap.steps.base import Node
+from raycap.steps.base import Facts, Node
 from raycap.steps.context import Context, OnEpoch
 from raycap.training.settings import CHECKPOINT
 
+TIMED = "timed"
+"""The fact that says what a result's `seconds` cover."""
 _WIND_DOWN_SECONDS = 20
 
 
@@ -102,16 +104,20 @@ class Executor:
         )
         if placement is not ON_DRIVER:
             self.progress.say(f"{node.name}: {node.step.kind} on {placement}")
+        on = "the driver" if placement is ON_DRIVER else str(placement)
         with self.hold(min(node.keys)):
             if node.fitted and not node.fitted.is_stored:
-                facts = node.step.fit(context)
-                node.fitted.commit(plan.identities[node.fitted.name], facts, time.monotonic() - began)
+                timed, fitting = {"on": on, "resumed": node.fitted.exists(CHECKPOINT)}, time.monotonic()
+                facts = node.step.fit(context) | {TIMED: timed}
+                node.fitted.commit(plan.identities[node.fitted.name], facts, time.monotonic() - fitting)
                 node.fitted.remove(CHECKPOINT)
             if splits := [split for split, result in node.rows.items() if not result.is_stored]:
-                applying = time.monotonic()
-                for split, facts in node.step.apply(context, splits).items():
+                timed, applying = {"on": on, **_work_left(context, splits)}, time.monotonic()
+                applied = node.step.apply(context, splits)
+                seconds = time.monotonic() - applying
+                for split, facts in applied.items():
                     result = node.rows[split]
-                    result.commit(plan.identities[result.name], facts, time.monotonic() - applying)
+                    result.commit(plan.identities[result.name], facts | {TIMED: timed}, seconds)
         self._check_rejects(node)
         self.progress.say(f"{node.name}: done in {duration(time.monotonic() - began)}")
 
@@ -119,3 +125,14 @@ class Executor:
         for split, result in node.rows.items() if node.step.yields == "pixels" else ():
             images = len(self.plan.corpus.splits[split].ids)
             require_few(split, images, list(result.facts["rejects"].values()), self.plan.job.max_rejects)
+
+
+def _work_left(context: Context, splits: list[str]) -> Facts:
+    """The results that are applied together, and their images outside the shards that are stored already."""
+    node, total, left = context.node, 0, 0
+    for split in splits:
+        stored = node.rows[split].names()
+        missing = [shard.number for shard in node.shards(split) if shard.name not in stored]
+        total += len(context.corpus.splits[split].ids)
+        left += sum(len(context.shard_ids(split, number)) for number in missing)
+    return {"resumed": left < total, "images": left, "results": [node.rows[split].name for split in splits]}
