@@ -2,7 +2,7 @@
 
 import raycap
 from raycap.cli.common import Address, Data, DryRun, JobFile, Json, Out, Set
-from raycap.cli.results import run_and_show
+from raycap.cli.report import run_and_report
 
 
 def sweep(
@@ -15,6 +15,6 @@ def sweep(
     as_json: Json = False,
 ) -> None:
     """Search the job's `sweep` block with Ray Tune, and run the winner."""
-    run_and_show(
+    run_and_report(
         raycap.sweep, job, assignments, as_json, data=data, out=out, address=address, dry_run=dry_run
     )

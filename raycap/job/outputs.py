@@ -16,6 +16,10 @@ from raycap.store.folder import Folder
 RUN = "run.json"
 METRICS = "metrics.json"
 REJECTS = "rejects.csv"
+REPORT = "report.html"
+SWEEP_RESULTS = "sweep/results.parquet"
+SWEEP_BEST = "sweep/best.yaml"
+SWEEP_SUMMARY = "sweep/summary.json"
 
 
 def write_rejects(out: Folder, plan: Plan) -> int:
@@ -54,9 +58,14 @@ def write_metrics(out: Folder, graph: Graph) -> dict[str, Any]:
         for split, values in steps[node.name].items():
             metrics.setdefault(split, {}).update(values)
     metrics |= {"submitted": {task: node.name for task, node in graph.submitted.items()}, "steps": steps}
-    metrics["intervals"] = intervals
+    metrics |= {"intervals": intervals, "uses_gold": uses_gold(graph)}
     out.write_record(METRICS, metrics)
     return metrics
+
+
+def uses_gold(graph: Graph) -> list[str]:
+    """The scored steps that are built on the labels of the images that they predict."""
+    return [name for name in graph.scorers if any(each.step.reveals for each in graph.nodes[name].lineage())]
 
 
 def write_run(out: Folder, document: Mapping[str, Any], plan: Plan) -> None:

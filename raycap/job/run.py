@@ -9,6 +9,7 @@ from raycap.job import outputs
 from raycap.job.execute import Executor
 from raycap.job.graph import Graph, build_graph
 from raycap.job.plan import Plan, make_plan, whole_job
+from raycap.job.report import write_report
 from raycap.job.schema import validate
 from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
 from raycap.progress import Progress
@@ -56,6 +57,7 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
         "rejects": rejects,
         "submissions": submissions,
         "metrics": metrics,
+        "report": write_report(out, workspace.corpus, force=bool(computed)),
     }
 
 

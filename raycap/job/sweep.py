@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 from typing import Any
 
 from raycap.engine.resources import Cluster, Placement
@@ -13,6 +14,7 @@ from raycap.job import inplace, space
 from raycap.job.experiment import Experiment, experiment_of
 from raycap.job.files import job_text, overridden
 from raycap.job.ledger import Ledger, results_table
+from raycap.job.outputs import SWEEP_BEST, SWEEP_RESULTS, SWEEP_SUMMARY
 from raycap.job.plan import Plan
 from raycap.job.run import complete, describe, execute
 from raycap.job.schema import Sweep, validate
@@ -21,8 +23,6 @@ from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, j
 from raycap.progress import Progress
 from raycap.store.results import fingerprint, result_for
 
-RESULTS = "sweep/results.parquet"
-BEST = "sweep/best.yaml"
 _SHOWN = 10
 # Optuna learns only from finished blocks, so its blocks are small.
 _OPTUNA_BLOCK = 16
@@ -68,19 +68,22 @@ def sweep(
         if missing := [number for number in range(count) if number not in ledger.outcomes]:
             _search(experiment, settings, plan, listed, missing, ledger, workspace)
         ranked = ledger.ranked(count)
-        workspace.out.write(RESULTS, results_table(ranked))
-        if ranked[0].score is None:
+        winner = None if ranked[0].score is None else overridden(document, ranked[0].values)
+        table = results_table(ranked)
+        workspace.out.write(SWEEP_RESULTS, table)
+        digests = {"winner": winner and fingerprint(winner), "results": sha256(table).hexdigest()}
+        workspace.out.write_record(SWEEP_SUMMARY, summary | digests)
+        if winner is None:
             raise RaycapError(
                 f"No trial of the sweep gave a score. The first: {ranked[0].error or 'stopped early'}"
             )
-        winner = overridden(document, ranked[0].values)
-        workspace.out.write(BEST, job_text(winner))
+        workspace.out.write(SWEEP_BEST, job_text(winner))
         summary |= {
             "searched": len(missing),
             "statuses": dict(Counter(outcome.status for outcome in ranked)),
             "best": [{"values": outcome.values, "score": outcome.score} for outcome in ranked[:_SHOWN]],
-            "results": f"{workspace.out.address}/{RESULTS}",
-            "job": f"{workspace.out.address}/{BEST}",
+            "results": f"{workspace.out.address}/{SWEEP_RESULTS}",
+            "job": f"{workspace.out.address}/{SWEEP_BEST}",
         }
         return complete(winner, workspace) | {"sweep": summary}
 

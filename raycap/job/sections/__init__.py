@@ -1,0 +1,1 @@
+"""Gathers each section of report.html from a finished run's stored results."""

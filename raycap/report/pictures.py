@@ -1,0 +1,38 @@
+"""Small copies of corpus images, to embed in the page. They carry none of the files' metadata."""
+
+from base64 import b64encode
+from io import BytesIO
+from typing import Any, NamedTuple
+
+from PIL import ExifTags, Image
+
+from raycap.corpus.corpus import ImageFile, load_image
+from raycap.corpus.images import Unreadable
+
+# Orientations from this one up are on their side.
+_TURNED = 5
+
+
+class Picture(NamedTuple):
+    source: str = ""
+    """A data address, or nothing where there is a `fault`."""
+    width: int = 1
+    height: int = 1
+    fault: str = ""
+
+
+def picture_of(fs: Any, file: ImageFile | None, side: int) -> Picture:
+    """In the image's own proportions, so that boxes given as shares of it fit."""
+    try:
+        square = Image.fromarray(load_image(fs, file, side))
+        with fs.open(file and file.path, "rb") as opened, Image.open(opened) as image:
+            turned = image.getexif().get(ExifTags.Base.Orientation, 0) in range(_TURNED, 9)
+            size = image.size[::-1] if turned else image.size
+    except Unreadable as reason:
+        return Picture(fault=str(reason))
+    except OSError as error:
+        return Picture(fault=error.strerror or "the file cannot be read")
+    width, height = (max(1, round(length * min(1, side / max(size)))) for length in size)
+    content = BytesIO()
+    square.resize((width, height), Image.Resampling.LANCZOS).save(content, "JPEG", quality=80, optimize=True)
+    return Picture(f"data:image/jpeg;base64,{b64encode(content.getvalue()).decode()}", width, height)
