@@ -6,9 +6,9 @@ from typing import Any
 from raycap.errors import InputError, RaycapError
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "RaycapError", "predict", "run", "sweep"]
+__all__ = ["InputError", "RaycapError", "compare", "predict", "run", "sweep"]
 
-_COMMANDS = {"run": "raycap.job.run", "sweep": "raycap.job.sweep", "predict": "raycap.job.predict"}
+_COMMANDS = {name: f"raycap.job.{name}" for name in ("compare", "predict", "run", "sweep")}
 
 
 def __getattr__(name: str) -> Any:

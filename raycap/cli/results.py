@@ -66,6 +66,8 @@ def _show_metrics(metrics: dict[str, Any]) -> None:
             rows.append([step, name, *(scores.get(split, {}).get(name) for split in splits)])
     if rows:
         print_table(("step", "metric", *splits), rows)
+    if ceilings := [step for step in metrics.get("uses_gold", ()) if step in steps]:
+        print(f"Built on gold labels, and so only a ceiling: {', '.join(ceilings)}")
 
 
 def _show_sweep(search: dict[str, Any]) -> None:

@@ -1,49 +1,40 @@
 """`raycap score`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from raycap.cli.common import Json, print_json, print_table, reported
-from raycap.errors import InputError
+from raycap.cli.marking import Device, Images, Manual, Metrics, Models, Names, assigned, listed, span
 
 
 def score(
     gold: Annotated[str, typer.Option(help="The true concepts or captions.")],
     pred: Annotated[str, typer.Option(help="A submission for the same IDs, in any order.")],
-    manual: Annotated[str | None, typer.Option(help="The manual concepts, for f1_secondary.")] = None,
-    metrics: Annotated[
-        str | None, typer.Option(help="Names, separated by commas. By default, the official ones.")
-    ] = None,
+    manual: Manual = None,
+    metrics: Metrics = None,
+    images: Images = None,
+    names: Names = None,
+    models: Models = None,
+    device: Device = "auto",
+    intervals: Annotated[bool, typer.Option("--intervals", help="Add 95% intervals to the JSON.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Score a submission as the challenge's evaluator does."""
+    """Score a submission as the challenge's evaluator does. By default, by the metrics that need no model."""
+    from raycap.metrics.intervals import bootstrap_interval
+    from raycap.metrics.scoring import means
+    from raycap.metrics.submitted import Marking
+    from raycap.progress import Progress
+
     with reported(as_json):
-        scores = _score(gold, pred, manual, metrics)
+        marking = Marking(gold, manual, listed(metrics), images, names, assigned(models), device)
+        (scores,) = marking.score([pred], Progress())
+    if as_json and not intervals:
+        print_json(means(scores))
+        return
+    bounds = {name: bootstrap_interval(each) for name, each in scores.items()}
     if as_json:
-        print_json(scores)
+        print_json({**means(scores), "intervals": bounds})
     else:
-        print_table(("metric", "score"), scores.items())
-
-
-def _score(gold: str, pred: str, manual: str | None, metrics: str | None) -> dict[str, float | None]:
-    from raycap.corpus.tables import read_captions, read_concepts, tasks_in
-    from raycap.metrics.scoring import METRICS, means, metrics_for, per_image, require_metrics
-
-    in_gold, in_pred = tasks_in(gold), tasks_in(pred)
-    shared = [task for task in in_gold if task in in_pred]
-    if len(shared) != 1:
-        raise InputError(
-            f"{gold} holds {' and '.join(in_gold)}, and {pred} holds {' and '.join(in_pred)}. "
-            "They must have exactly one of the two in common."
-        )
-    task = shared[0]
-    if manual and task != "concepts":
-        raise InputError("--manual is for concepts, and these are captions.")
-    official = [name for name in metrics_for(task, bool(manual)) if METRICS[name].official]
-    names = [name.strip().lower() for name in metrics.split(",")] if metrics else official
-    require_metrics(names, task, bool(manual))
-    read: Any = read_concepts if task == "concepts" else read_captions
-    if not (truth := read(gold)):
-        raise InputError(f"{gold} has no rows.")
-    return means(per_image(names, read(pred), truth, read_concepts(manual) if manual else None))
+        rows = ((name, mean, span(bounds[name])) for name, mean in means(scores).items())
+        print_table(("metric", "score", "95% interval"), rows)

@@ -34,18 +34,33 @@ def build_graph(job: Job, scored: bool = True, checked: bool = True) -> Graph:
         except InputError as error:
             raise InputError(f"steps.{node.step_name}: {error}") from None
     scorers = {
-        name: Node(f"{name}:score", Score(use=Score.kind, predictions=name), {"predictions": [node]})
+        name: Node(f"{name}:score", _scorer(job, node), {"predictions": [node]})
         for name, node in nodes.items()
-        if scored and node.step.yields in TASKS
+        if scored and node.step.yields in TASKS and not node.step.reveals
     }
     submitted = {}
     for task in TASKS:
         offered = {node.name: node for name in job.steps for node in groups[name] if node.step.yields == task}
         if (chosen := getattr(job.submit, task)) is not None and chosen not in offered:
             raise InputError(f"submit.{task}: no step '{chosen}' yields {task}. {suggest(chosen, offered)}")
-        if offered:
-            submitted[task] = offered[chosen or list(offered)[-1]]
+        if chosen and offered[chosen].step.reveals:
+            raise InputError(f"submit.{task}: '{chosen}' reads the gold labels, and so predicts nothing.")
+        blind = [name for name, node in offered.items() if not any(up.step.reveals for up in node.lineage())]
+        if chosen or blind:
+            submitted[task] = offered[chosen or blind[-1]]
     return Graph(nodes | {node.name: node for node in scorers.values()}, scorers, submitted)
+
+
+def _scorer(job: Job, node: Node) -> Score:
+    if node.step.yields != "captions" or not job.metrics:
+        return Score(use=Score.kind, predictions=node.name)
+    return Score(
+        use=Score.kind,
+        predictions=node.name,
+        metrics=job.further_metrics,
+        metric_models=job.metric_models,
+        resources=job.metric_resources,
+    )
 
 
 def _names(link: str | Sequence[str]) -> Sequence[str]:

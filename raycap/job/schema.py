@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 from raycap.corpus.splits import Resplit
-from raycap.engine.resources import DeviceName
+from raycap.engine.resources import DeviceName, Resources
 from raycap.errors import InputError, suggest
 from raycap.job.rejects import MAX_REJECTS
+from raycap.metrics.catalogue import NAMES, PROFILES, MetricModels, reported, require_caption_metrics
+from raycap.metrics.scoring import METRICS, task_scored_by
 from raycap.settings import Settings
 from raycap.steps.base import Step
 from raycap.steps.kinds import KINDS
@@ -58,7 +61,7 @@ class Sweep(Settings):
 
 
 class Submit(Settings):
-    """The steps whose predictions are submitted. By default, the last of each kind."""
+    """The steps whose predictions are submitted. By default, the last of each kind that reads no gold."""
 
     concepts: str | None = None
     captions: str | None = None
@@ -81,7 +84,37 @@ class Job(Settings):
     max_rejects: float = Field(MAX_REJECTS, ge=0, le=1)
     steps: dict[str, Annotated[Step, BeforeValidator(_typed_step)]] = Field(min_length=1, max_length=500)
     submit: Submit = Submit()
+    metrics: list[str] = Field(default_factory=list)
+    """Further metrics or profiles, for every step that yields captions."""
+    metric_models: MetricModels = MetricModels()
+    metric_resources: Resources = Resources()
+    score_on: tuple[Literal["valid", "dev", "test"], ...] = ("valid", "dev", "test")
     sweep: Sweep | None = None
+
+    @property
+    def further_metrics(self) -> list[str]:
+        """Every caption metric that is reported beside those that always are."""
+        return [name for name in reported(["rouge1", *self.metrics]) if name not in METRICS]
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _one_or_more(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _metrics_can_run(self) -> Self:
+        try:
+            for name in self.metrics:
+                if name not in PROFILES:
+                    task_scored_by(name)
+            require_caption_metrics(self.further_metrics, self.metric_models)
+        except InputError as error:
+            raise PydanticCustomError("field", "{why}", {"field": "metrics", "why": str(error)}) from None
+        aim = self.sweep.maximize.rpartition(".")[2] if self.sweep else None
+        if aim in NAMES and aim not in (*METRICS, *self.further_metrics):
+            context = {"field": "sweep.maximize", "aim": aim}
+            raise PydanticCustomError("field", "{aim} is not scored. Add it to the job's `metrics`.", context)
+        return self
 
     @field_validator("steps")
     @classmethod

@@ -22,6 +22,7 @@ _SHAPE = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"),
     *("hidden_act", "max_position_embeddings", "type_vocab_size", "layer_norm_eps"),
 )
+_RENAMES = {"bleurt.": "rembert.", "embedding_projection": "embedding_hidden_mapping_in"}
 
 
 def config_of(source: Source) -> dict[str, Any]:
@@ -43,14 +44,9 @@ class Bleurt(Scorer):
             )
         shape = {name: given[name] for name in _SHAPE if name in given}
         config = RemBertConfig(**shape, input_embedding_size=given["embedding_size"], num_labels=1)
-        weights = {
-            key.replace("bleurt.", "rembert.").replace(
-                "embedding_projection", "embedding_hidden_mapping_in"
-            ): value
-            for key, value in read_weights(
-                first_file(source, "model.safetensors", "pytorch_model.bin")
-            ).items()
-        }
+        weights = read_weights(first_file(source, "model.safetensors", "pytorch_model.bin"))
+        for old, new in _RENAMES.items():
+            weights = {key.replace(old, new): value for key, value in weights.items()}
         model = RemBertForSequenceClassification(config)
         fill(model, weights, source.name)
         self.model, self.device = device.serve(model), device

@@ -42,13 +42,11 @@ STAND_INS = {
 }
 """For each official metric with a model, the name under which any other model scores."""
 
+_SCORERS = (*LIGHT, *STAND_INS, *STAND_INS.values(), "nli_consistency")
 MEASURES: dict[str, tuple[str, int]] = {
-    **{name: (name, 0) for name in (*LIGHT, *STAND_INS, *STAND_INS.values(), "nli_consistency")},
-    **{
-        f"{name}_{part}": (name, row)
-        for name in ("bertscore", "bertscore_open")
-        for row, part in enumerate(("precision", "recall"), 1)
-    },
+    scorer + figure: (scorer, row)
+    for scorer in _SCORERS
+    for row, figure in enumerate(("", "_precision", "_recall") if "bertscore" in scorer else ("",))
 }
 """Each metric's scorer, and its row of that scorer's output."""
 
@@ -74,7 +72,7 @@ def scorers_of(names: Iterable[str]) -> list[str]:
 def reported(names: Iterable[str]) -> list[str]:
     """All that these names and profiles give: BERTScore's three figures, and each mean whose parts ran."""
     scorers = scorers_of(name for given in names for name in PROFILES.get(given, [given]))
-    measures = [name for scorer in scorers for name in MEASURES if MEASURES[name][0] == scorer]
+    measures = [name for name, (scorer, _) in MEASURES.items() if scorer in scorers]
     return measures + [name for name in MEANS if set(measures_of([name])) <= set(measures)]
 
 
@@ -95,12 +93,14 @@ def needs_concept_names(names: Iterable[str]) -> bool:
     return "name_f1" in scorers_of(names)
 
 
-def models_for(names: Iterable[str], models: MetricModels) -> dict[str, str]:
-    """By field of `MetricModels`."""
+def model_fields_of(names: Iterable[str]) -> list[str]:
+    """The fields of `MetricModels` that name these metrics' models."""
     fields = [scorer for scorer in scorers_of(names) if scorer not in LIGHT]
-    if any(field.startswith("alignscore") for field in fields):
-        fields.append("alignscore_tokenizer")
-    return {field: name for field in fields if (name := getattr(models, field))}
+    return [*fields, "alignscore_tokenizer"] if any("alignscore" in field for field in fields) else fields
+
+
+def models_for(names: Iterable[str], models: MetricModels) -> dict[str, str]:
+    return {field: name for field in model_fields_of(names) if (name := getattr(models, field))}
 
 
 def require_caption_metrics(names: Sequence[str], models: MetricModels) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from raycap.errors import InputError, RaycapError
 from raycap.metrics.captions import Rouge1, RougeL
-from raycap.metrics.catalogue import LIGHT, MEANS, MEASURES, measures_of, needs_concept_names, scorers_of
+from raycap.metrics.catalogue import LIGHT, MEANS, MEASURES, measures_of, scorers_of
 from raycap.metrics.names import NameFinder
 from raycap.metrics.overlap import Overlap
 from raycap.metrics.scorer import Scorer
@@ -89,13 +89,6 @@ class PanelRecipe:
     open_layer: int | None = None
     references: Sequence[str] = ()
     concept_names: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        if needs_concept_names(self.names) and not self.concept_names:
-            raise InputError(
-                "name_f1 needs the concepts' names: cui_mapping.csv in a corpus, "
-                "or --names for `raycap score`."
-            )
 
     def __call__(self, device: "Device | None" = None) -> Panel:
         panel = Panel(self.names, {key: self._scorer(key, device) for key in scorers_of(self.names)})

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raycap.corpus.corpus import Corpus
+from raycap.errors import InputError
 from raycap.metrics.catalogue import (
     MetricModels,
     models_for,
@@ -38,7 +39,13 @@ class Measured(Step):
 
     def concept_names(self, corpus: Corpus) -> list[str]:
         """Empty unless a metric reads them."""
-        return sorted(set(corpus.names.values())) if needs_concept_names(self.metric_names()) else []
+        if not needs_concept_names(self.metric_names()):
+            return []
+        if not corpus.names:
+            raise InputError(
+                f"name_f1 needs the concepts' names, and {corpus.address} has no cui_mapping.csv."
+            )
+        return sorted(set(corpus.names.values()))
 
     def panel(
         self, context: Context, references: Sequence[str], concept_names: Sequence[str] | None = None

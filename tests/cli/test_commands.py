@@ -47,6 +47,7 @@ def test_score_matches_the_challenges_evaluator(shared):
         ("ID,Caption\na,x\nb,y\n", [], "holds captions"),
         ("ID,CUIs\na,C1\nb,\n", ["--metrics", "f1_secondary"], "manual concepts"),
         ("ID,CUIs\na,C1\nb,\n", ["--metrics", "rouge1"], "scores captions"),
+        ("ID,CUIs\na,C1\nb,\n", ["--metrics", "open"], "scores captions"),
     ],
 )
 def test_score_refuses_what_does_not_match(tmp_path, predictions, options, message):
@@ -54,6 +55,40 @@ def test_score_refuses_what_does_not_match(tmp_path, predictions, options, messa
     (tmp_path / "pred.csv").write_text(predictions)
     arguments = ("score", "--gold", tmp_path / "gold.csv", "--pred", tmp_path / "pred.csv", *options)
     assert message in as_json(*arguments, status=2)["error"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--metrics", "similarity"], "--images"),
+        (["--metrics", "name_f1"], "--names"),
+        (["--metrics", "factuality"], "--model umls_f1="),
+        (["--metrics", "rougel"], "Did you mean 'rouge_l'"),
+        (["--model", "bleurt"], "METRIC=MODEL"),
+        (["--model", "blert=x"], "Did you mean 'bleurt'"),
+        (["--model", "bertscore_open_layer=0"], "--model bertscore_open_layer"),
+        (["--metrics", "bleurt", "--model", "bleurt=owner/other"], "bleurt_custom"),
+        (["--device", "gpu"], "no device 'gpu'"),
+    ],
+)
+def test_score_says_what_a_caption_metric_lacks(phantoms, options, message):
+    gold = phantoms / "test_captions.csv"
+    assert message in as_json("score", "--gold", gold, "--pred", gold, *options, status=2)["error"]
+
+
+def test_compare_pairs_concept_files_by_id(tmp_path):
+    tables = {"gold": "a,C1\nb,C2\nc,C3", "one": "c,C3\nb,C1\na,C2", "two": "b,C2\na,C1;C2\nc,C3"}
+    for name, rows in tables.items():
+        (tmp_path / name).write_text(f"ID,CUIs\n{rows}\n")
+    test = as_json("compare", tmp_path / "one", tmp_path / "two", "--gold", tmp_path / "gold")["metrics"][
+        "f1"
+    ]
+    assert [test[key] for key in ("a", "b", "difference", "p_value")] == pytest.approx(
+        [1 / 3, 8 / 9, 5 / 9, 0.5]
+    )
+    assert (
+        "0.0000 to 1.0000" in invoke("score", "--gold", tmp_path / "gold", "--pred", tmp_path / "one").stdout
+    )
 
 
 def test_check_fails_only_when_a_job_would(phantoms, tmp_path):

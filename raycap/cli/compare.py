@@ -1,0 +1,71 @@
+"""`raycap compare`."""
+
+from typing import Annotated, Any
+
+import typer
+
+import raycap
+from raycap.cli.common import Json, print_json, print_table, reported
+from raycap.cli.marking import Device, Images, Manual, Metrics, Models, Names, assigned, listed, span
+
+
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help="A run folder, or with --gold a submission file.")],
+    b: Annotated[
+        str | None, typer.Argument(metavar="[B]", help="Another. By default, the run A again.")
+    ] = None,
+    step_a: Annotated[str | None, typer.Option(help="A's step. By default, the submitted ones.")] = None,
+    step_b: Annotated[str | None, typer.Option(help="B's step. By default, the submitted ones.")] = None,
+    split: Annotated[str | None, typer.Option(help="By default, test, or else dev, or else valid.")] = None,
+    gold: Annotated[str | None, typer.Option(help="The true concepts or captions, for files.")] = None,
+    manual: Manual = None,
+    metrics: Metrics = None,
+    images: Images = None,
+    names: Names = None,
+    models: Models = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Test whether B scores differently from A on the same images."""
+    with reported(as_json):
+        outcome = raycap.compare(
+            a,
+            b,
+            step_a=step_a,
+            step_b=step_b,
+            split=split,
+            metrics=listed(metrics),
+            gold=gold,
+            manual=manual,
+            images=images,
+            names=names,
+            models=assigned(models),
+            device=device,
+        )
+    if as_json:
+        print_json(outcome)
+    else:
+        _show(outcome)
+
+
+def _show(outcome: dict[str, Any]) -> None:
+    for index, side in enumerate("ab"):
+        steps = ", ".join(pair[index] for pair in outcome.get("steps", {}).values())
+        print(f"{side.upper()}: {outcome[side]}" + (f" ({steps}, on {outcome['split']})" if steps else ""))
+    rows = (
+        (
+            name,
+            test["a"],
+            test["b"],
+            test["difference"],
+            span(test["interval"]),
+            test["p_value"],
+            test["images"],
+        )
+        for name, test in outcome["metrics"].items()
+    )
+    print_table(("metric", "A", "B", "B - A", "95% interval", "p", "images"), rows)
+    if names := outcome.get("left_out"):
+        print(f"Left out, because one side lacks them or used another model: {', '.join(names)}")
+    if steps := outcome.get("uses_gold"):
+        print(f"Built on gold labels, and so only a ceiling: {', '.join(steps)}")

@@ -1,0 +1,26 @@
+"""Minimum Bayes risk selection: the best caption is the one that agrees most with the others."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+Table = Callable[[Sequence[str], Sequence[str]], np.ndarray]
+"""Every caption's score against every reference."""
+
+
+def by_consensus(candidates: Sequence[str], references: Sequence[str] | None, table: Table) -> list[str]:
+    """The candidates by their mean score, best first. Ties keep their order, and blank ones come last.
+
+    Without `references`, each candidate is scored against the others. A text that comes twice counts twice.
+    """
+    own = Counter(text for text in candidates if text.strip())
+    votes = own if references is None else Counter(text for text in references if text.strip())
+    utility = dict.fromkeys(own, 0.0)
+    if len(own) > 1 and votes:
+        counts = np.array(list(votes.values()))
+        weights = counts - np.eye(len(own)) if references is None else counts
+        # Rounding keeps equal sums equal, in whatever order their terms were added.
+        sums = (table(list(own), list(votes)) * weights).sum(1).round(10)
+        utility = dict(zip(own, sums.tolist(), strict=True))
+    return sorted(candidates, key=lambda text: -utility.get(text, -np.inf))

@@ -1,0 +1,33 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raycap.metrics.captions import rouge1
+from raycap.metrics.consensus import by_consensus
+from raycap.metrics.panel import PanelRecipe
+
+TEXTS = st.lists(st.lists(st.sampled_from("abcde"), max_size=4).map(" ".join), max_size=7)
+
+
+def table(captions, references):
+    return PanelRecipe(["rouge1"])().table(captions, references)["rouge1"]
+
+
+@given(TEXTS, st.none() | TEXTS)
+def test_the_order_is_that_of_a_plain_loop(candidates, references):
+    def utility(index):
+        others = candidates[:index] + candidates[index + 1 :] if references is None else references
+        if not candidates[index]:
+            return -1
+        return round(sum(rouge1([candidates[index]], [other])[0] for other in others if other), 8)
+
+    expected = sorted(range(len(candidates)), key=lambda index: -utility(index))
+    assert by_consensus(candidates, references, table) == [candidates[index] for index in expected]
+
+
+@pytest.mark.parametrize("references", [None, ["mass"]])
+def test_the_candidate_is_the_first_argument_of_the_metric(references):
+    def longer(captions, references):
+        return [[len(own) - len(true) - 10 for true in references] for own in captions]
+
+    assert by_consensus(["a", " ", "ccc", "bb"], references, longer) == ["ccc", "bb", "a", " "]
