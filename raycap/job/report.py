@@ -13,7 +13,6 @@ from raycap.job.finished import Finished, open_finished
 from raycap.job.schema import validate
 from raycap.job.workspace import corpus_of, job_document
 from raycap.progress import Progress
-from raycap.steps.score import task_of
 from raycap.store.folder import Folder
 from raycap.store.results import RECORD, fingerprint
 
@@ -55,14 +54,10 @@ def rebuild_report(run: Place, *, data: Place | None = None, progress: bool = Tr
 
 def _require_same_labels(run: Finished) -> None:
     """Else an example's score would stand beside other gold than it was scored against."""
-    for name, scorer in run.graph.scorers.items():
-        task = task_of(run.graph.nodes[name])
-        for split, result in (
-            scorer.rows.items() if run.graph.nodes[name] is run.graph.submitted[task] else ()
-        ):
-            if result.read_record(RECORD)["identity"]["labels"] != fingerprint(
-                run.corpus.labels(split, task)
-            ):
+    for task, node in run.graph.submitted.items():
+        for split, result in run.graph.scorers[node.name].rows.items():
+            scored_on = result.read_record(RECORD)["identity"]["labels"]
+            if scored_on != fingerprint(run.corpus.labels(split, task)):
                 raise InputError(
                     f"The {split} {task} of {run.corpus.address} are not those that the run was scored on. "
                     "Run the job again to score on them."

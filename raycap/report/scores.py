@@ -68,15 +68,15 @@ class Board(NamedTuple):
 
     @property
     def scale(self) -> Scale:
-        return _scale(row.score for row in self.rows)
+        return _scale((row.score for row in self.rows), ticks=5)
 
     @property
     def modality_scale(self) -> Scale:
-        return _scale(self.own.by_modality)
+        return _scale(self.own.by_modality, ticks=3)
 
 
-def _scale(scores: Iterable[Score]) -> Scale:
-    return scale_of((value for score in scores for value in score.values()), ticks=4)
+def _scale(scores: Iterable[Score], ticks: int) -> Scale:
+    return scale_of((value for score in scores for value in score.values()), ticks=ticks)
 
 
 def leaderboard(

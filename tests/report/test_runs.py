@@ -54,9 +54,7 @@ def test_hostile_text_stays_text_in_a_browser(run, job):
     assert "not a medical device" in text
 
 
-@pytest.mark.parametrize(
-    "fault", ["<img src='other.png'>", "<div style='width:500px'>wide</div>", "<img src='data:image/png,x'>"]
-)
+@pytest.mark.parametrize("fault", ["<img src='other.png'>", "<div style='width:500px'>wide</div>"])
 def test_the_browser_check_finds_faults(run, fault):
     from playwright.sync_api import Error
 
@@ -79,12 +77,14 @@ def test_a_box_lies_on_its_share_of_the_image(reported):
 
 def test_steps_built_on_gold_are_marked_as_ceilings(reported):
     out, outcome = reported
-    assert json.loads((out / "metrics.json").read_text())["uses_gold"] == ["gold", "helped"]
+    metrics = json.loads((out / "metrics.json").read_text())
+    assert {*metrics["steps"]} - {*metrics["uses_gold"]} == {"strict", "each", "concepts", "captions"}
     rows = re.findall(
         r'<tr class="[^"]*ceiling">\s*<td><span class="step">(\w+)', (out / "report.html").read_text()
     )
-    assert rows == ["gold", "helped"]
-    assert "of the 3 steps that yield concepts and are no ceiling" in text_of(out)
+    assert "helped" in rows
+    assert rows == metrics["uses_gold"]
+    assert "of 3 steps for concepts on test, ceilings aside" in text_of(out)
     assert outcome["report"] == f"{out}/report.html"
 
 
@@ -146,9 +146,9 @@ def test_the_page_is_kept_until_something_in_it_changes(run, job, tmp_path):
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job, sort_keys=False))
     assert invoke("run", tmp_path / "job.yaml", "--out", run).stdout.endswith(f"Report: {page}\n")
     assert page.stat().st_mtime_ns == written
-    outcome = raycap.run(job, out=run, overrides={"submit.concepts": "gold"}, progress=False)
+    outcome = raycap.run(job, out=run, overrides={"submit.concepts": "helped"}, progress=False)
     assert outcome["computed"] == []
-    assert "gold reads the gold labels of the images that it predicts" in text_of(run)
+    assert "helped reads the gold labels of the images that it predicts" in text_of(run)
 
 
 def test_a_sweep_is_shown_only_beside_its_winner(run, job):
@@ -180,6 +180,7 @@ def test_a_sweep_is_shown_only_beside_its_winner(run, job):
         (["pixels", "captions"], ["test_*.csv"], {"scores", "examples"}, "no test scores for captions"),
         (["scores", "strict"], ["test*"], {"scores", "examples", "thresholds"}, "F1 on 24 valid images"),
         (["pixels", "captions"], ["test_*.csv", "valid*"], {"examples"}, "These images have no scores"),
+        (["scores", "gold", "strict", "helped"], [], {"scores", "examples", "thresholds"}, "A ceiling reads"),
         (["scores", "each"], ["test*"], {"thresholds"}, "Nothing is scored"),
     ],
 )

@@ -54,7 +54,7 @@ def gallery_of(run: Finished, task: Task, board: Board | None) -> Gallery | None
             _picture(run, [split], key, _SIDE),
             *_compared(run, task, gold.get(key), predicted.get(key)),
             [(each, _picture(run, sources, each.id, _NEIGHBOUR_SIDE)) for each in near],
-            regions_in(regions.get(key, [])[:_REGIONS]),
+            sorted(regions_in(regions.get(key, [])[:_REGIONS]), key=lambda region: region.modality),
         )
 
     return Gallery(

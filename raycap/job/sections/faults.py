@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from raycap.job.finished import Finished
 from raycap.job.rejects import rejects_of
 from raycap.report.page import Faults
+from raycap.steps.fallible import NOTES
 from raycap.store.results import Result
 
-NOTES = ".notes.json"
 _REASONS, _IDS = 10, 3
 
 

@@ -21,7 +21,7 @@ def board_of(run: Finished, task: Task, metrics: Mapping[str, Any]) -> Board | N
         Entry(
             name,
             graph.nodes[name].step.kind,
-            graph.nodes[name] is graph.submitted[task],
+            graph.nodes[name] is graph.submitted.get(task),
             name in ceilings,
             metrics["steps"].get(name, {}),
             metrics.get("intervals", {}).get(name, {}),

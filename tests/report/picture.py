@@ -1,0 +1,43 @@
+"""Makes the README's picture: `python -m tests.report.picture runs/demo/report.html docs/report.png`."""
+
+import sys
+from io import BytesIO
+from pathlib import Path
+
+from PIL import Image
+
+from tests.report.browser import browser_page, chromium
+
+WIDTH, HEIGHT, GAP = 980, 1040, 12
+MAX_BYTES = 300_000
+
+
+def main(report, target):
+    if not chromium():
+        sys.exit("The picture needs chromium on PATH.")
+    with browser_page(viewport={"width": WIDTH, "height": HEIGHT}) as page:
+        page.goto(Path(report).resolve().as_uri())
+        if not page.locator("#synthetic").count():
+            sys.exit("The picture may show phantoms only. Give it the report of `raycap demo`.")
+        top = page.screenshot()
+        # Beside the top of the page go two caption examples and the plots.
+        page.add_style_tag(
+            content="""body { padding-top: 0 } h2 { margin-top: 1.5rem }
+            body > header, section:not(#examples, #training, #thresholds), .example:nth-child(n + 3),
+            #examples > :has(~ h3):not(h2), #examples > h3:last-of-type ~ .examples ~ * { display: none }"""
+        )
+        rest = page.screenshot()
+    picture = Image.new("RGB", (2 * WIDTH + GAP, HEIGHT), "#e1e5ea")
+    for column, shot in enumerate((top, rest)):
+        picture.paste(Image.open(BytesIO(shot)), (column * (WIDTH + GAP), 0))
+    content = BytesIO()
+    picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
+        content, "PNG", optimize=True
+    )
+    if content.tell() > MAX_BYTES:
+        sys.exit(f"The picture has {content.tell():,} bytes, and may have {MAX_BYTES:,}.")
+    Path(target).write_bytes(content.getvalue())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
