@@ -1,7 +1,6 @@
 """Training runs for the tests of the loop. As a program, it is one of two workers that run them all."""
 
 import json
-import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -143,6 +142,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{root}/group{world}", rank=rank, world_size=world)
     chosen = SCENARIOS if world == 2 else {"other_workers": {}}
-    chosen = {name: each for name, each in chosen.items() if os.environ.get("ONLY", "") in name}
     results = {name: run(scenario, models, root / name) for name, scenario in chosen.items()}
     (root / f"results-{rank}-of-{world}.json").write_text(json.dumps(results))
