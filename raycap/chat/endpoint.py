@@ -42,7 +42,9 @@ class EndpointChat:
         try:
             import openai
         except ImportError:
-            raise InputError("An endpoint needs the openai client: pip install 'raycap[endpoint]'") from None
+            raise InputError(
+                "An endpoint needs the openai client: pip install '.[endpoint]' in raycap's folder."
+            ) from None
         self.endpoint, self.replies = endpoint, replies
         self.concurrency, self.image_size = concurrency, image_size
         self._key = _key_of(endpoint)

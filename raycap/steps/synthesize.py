@@ -1,7 +1,7 @@
 """`synthesize`: AUEB's Synthesizer, which with `tags` is the Multisynthesizer."""
 
 import json
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -13,8 +13,8 @@ from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.asking import Question, Row
 from raycap.steps.base import Facts, Input, Node
 from raycap.steps.context import Context
-from raycap.steps.gallery import GALLERY, pixels_of
 from raycap.steps.refine import WithReferences
+from raycap.store.shards import RowReader, Shard
 from raycap.templates import fields_of, fill, template_of
 
 _NAMES = "names.json"
@@ -25,57 +25,64 @@ class Synthesize(WithReferences):
 
     images: Annotated[str | None, Input("pixels")] = None
     tags: Annotated[str | None, Input("concepts")] = None
-    gallery: Annotated[str | None, Input(GALLERY)] = None
-    neighbour_images: int = Field(1, ge=1, le=16)
-    """How many of the nearest neighbours the gallery shows, after the image itself."""
+    neighbour_images: int = Field(0, ge=0, le=16)
+    """How many of the nearest neighbours are shown, after the image itself."""
+    neighbour_splits: tuple[Literal["train", "valid", "dev"], ...] = Field(("train",), min_length=1)
+    """Where their pixels lie."""
     prompt: Annotated[str | None, template_of("draft", "references", "tags")] = Field(None, min_length=1)
 
     @model_validator(mode="after")
     def _inputs_agree(self) -> Self:
         if self.prompt and ("tags" in fields_of(self.prompt)) != (self.tags is not None):
             raise ValueError("`tags` and the prompt's field {tags} go together")
-        if self.gallery and not self.images:
-            raise ValueError("a gallery's images are shown after the image itself, so give `images` too")
-        if self.neighbour_images > 1 and not self.gallery:
-            raise ValueError("neighbour_images needs a `gallery`")
+        if self.neighbour_images and not self.images:
+            raise ValueError("neighbours' images are shown after the image itself, so give `images` too")
         return self
 
     def check(self, node: Node) -> None:
         super().check(node)
-        if self.gallery:
-            needed = node.input("neighbours").step.fit_splits()
-            if not set(needed) <= set(node.input("gallery").step.fit_splits()):
-                raise InputError(f"its neighbours need a gallery with `splits: [{', '.join(needed)}]`")
+        needed = node.input("neighbours").step.fit_splits()
+        if self.neighbour_images and not set(needed) <= set(self.neighbour_splits):
+            raise InputError(f"to show its neighbours it needs `neighbour_splits: [{', '.join(needed)}]`")
 
     @property
     def fits(self) -> bool:
-        return self.tags is not None
+        return bool(self.tags or self.neighbour_images)
+
+    def fit_splits(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.neighbour_splits)) if self.neighbour_images else ()
+
+    def fit_ignores(self) -> tuple[str, ...]:
+        return tuple(name for name, _, _ in self.links() if name != "images")
 
     def also_reads(self, corpus: Corpus) -> Any:
-        return corpus.names
+        if self.tags and not corpus.names:
+            raise InputError(f"{corpus.address} has no cui_mapping.csv, so its tags have no names.")
+        return corpus.names if self.tags else None
 
     def fit(self, context: Context) -> Facts:
-        """Keeps the concepts' names, since `predict` has no corpus."""
-        if not (names := context.corpus.names):
-            raise InputError(f"{context.corpus.address} has no cui_mapping.csv, so its tags have no names.")
-        context.node.fit.write(_NAMES, json.dumps(names).encode())
-        return {"concepts": len(names)}
+        """Keeps the concepts' names, and names the neighbours' stored pixels: `predict` has no corpus."""
+        node = context.node
+        if self.tags:
+            node.fit.write(_NAMES, json.dumps(context.corpus.names).encode())
+        shards = [shard for split in self.fit_splits() for shard in node.input("images").shards(split)]
+        return {"shards": [(shard.folder.name, shard.number) for shard in shards]}
 
     def question(self, node: Node) -> Question:
         names = json.loads(node.fit.read(_NAMES)) if self.tags else {}
-        gallery = pixels_of(node.input("gallery")) if self.gallery else None
+        named = node.fit.facts["shards"] if self.neighbour_images else []
+        pixels = RowReader([Shard(node.fit.parent / name, number, False) for name, number in named])
+        default = MULTISYNTHESIZE if self.tags else SYNTHESIZE
 
         def request(row: Row) -> Request:
             images = [row["images"]] if self.images else []
             for neighbour in neighbours_in(row["neighbours"][: self.neighbour_images]):
                 # After a gap, the images would no longer line up with the numbered captions.
-                if gallery is None or neighbour.id not in gallery.places:
+                if neighbour.id not in pixels.places:
                     break
-                images.append(gallery.read([neighbour.id])[0])
-            default = WITH_NEIGHBOURS_IMAGES * (len(images) > 1) + (
-                MULTISYNTHESIZE if self.tags else SYNTHESIZE
-            )
+                images.append(pixels.read([neighbour.id])[0])
+            prompt = self.prompt or WITH_NEIGHBOURS_IMAGES * (len(images) > 1) + default
             tags = listed(names[cui] for cui in row.get("tags", ()) if cui in names)
-            return Request(fill(self.prompt or default, **self.values(row), tags=tags), images)
+            return Request(fill(prompt, **self.values(row), tags=tags), images)
 
         return request

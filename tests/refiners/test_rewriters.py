@@ -16,7 +16,7 @@ from raycap.refiners.rewriter import Rewriter, RewriterObjective
 from raycap.steps import train_rewriter
 from tests.chat.server import Raw
 
-TRAIN = {"epochs": 14, "batch_size": 16, "learning_rate": 1e-2, "schedule": "cosine", "patience": None}
+TRAIN = {"epochs": 12, "batch_size": 16, "learning_rate": 1e-2, "schedule": "cosine", "patience": None}
 DECODING = {"beams": 1, "max_tokens": 24}
 
 
@@ -82,7 +82,12 @@ def test_held_out_learns_only_from_validation_images_and_is_not_scored_on_them(
     runs, server, drafters, shown, folders, gold, monkeypatch, drawn
 ):
     given, train, healthy = [], train_rewriter.train, server.answer
-    monkeypatch.setattr(train_rewriter, "train", lambda *all: (given.extend(all[-1]), train(*all))[1])
+
+    def watched(context, step, build, data):
+        given.extend(data)
+        return train(context, step, build, data)
+
+    monkeypatch.setattr(train_rewriter, "train", watched)
     server.answer = lambda call: Raw(500) if shown(call) == ["phantom_test_2"] else healthy(call)
     aligner = {"use": "train_aligner", "drafts": "mirror", "model": folders["bart"], "train": {"epochs": 1}}
     steps = {
