@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Protocol
 
-from raycap.chat.messages import EMPTY, Failure, GuideFor, Reply, Request, reply_of
+from raycap.chat.messages import EMPTY, Failure, GuideFor, Reply, Request, answer_in, reply_of
 from raycap.chat.pictures import data_url, picture
 from raycap.chat.plain import plain_for_any
 from raycap.chat.settings import Endpoint
@@ -17,7 +17,6 @@ from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
 
 _MALFORMED = Failure("the reply is not a chat completion")
-_THOUGHTS = re.compile(r"\A.*</think>|\A\s*<think>.*", re.DOTALL)
 # A shorter key is a stand-in such as EMPTY, which an honest caption might hold.
 _SHORTEST_SECRET = 8
 _TELLING = 4
@@ -130,7 +129,8 @@ class EndpointChat:
     def _text_of(self, content: bytes) -> str | Failure:
         try:
             text = json.loads(content)["choices"][0]["message"]["content"]
-            text = _THOUGHTS.sub("", "" if text is None else text).strip().encode().decode()
+            text = answer_in("" if text is None else text)
+            text.encode()  # JSON can hold half of a surrogate pair, which no table can.
         except (ValueError, LookupError, TypeError):
             return _MALFORMED
         if len(self._key) >= _SHORTEST_SECRET and self._key in text:

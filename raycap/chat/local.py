@@ -109,6 +109,6 @@ def _limit_images(images: Any, split: bool, longest: int | None) -> None:
     if not hasattr(images, "do_image_splitting"):
         return
     images.do_image_splitting = split
-    for edge in ("shortest_edge", "longest_edge") if longest else ():
-        if images.size.get(edge):
+    for edge in ("shortest_edge", "longest_edge"):
+        if longest and images.size.get(edge):
             images.size[edge] = min(images.size[edge], longest)

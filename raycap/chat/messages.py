@@ -1,5 +1,6 @@
 """What a chat model is asked, and what comes back."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -28,6 +29,7 @@ GuideFor = Callable[[Sequence[int]], "Rescorer | Guide | None"]
 """Takes the places of the requests that one search decodes, and gives that search's rescorer."""
 
 EMPTY = Failure("the reply is empty")
+_THOUGHTS = re.compile(r"\A.*</think>|\A\s*<think>.*", re.DOTALL)
 
 
 class Chat(Protocol):
@@ -44,5 +46,10 @@ class Chat(Protocol):
         """A reply for each request. `keys` seed each request's samples."""
 
 
+def answer_in(text: str) -> str:
+    """Without a reasoning model's thoughts, which may be all that it had room for."""
+    return _THOUGHTS.sub("", text).strip()
+
+
 def reply_of(texts: Sequence[str]) -> Reply:
-    return [text.strip() for text in texts if text.strip()] or EMPTY
+    return [answer for answer in map(answer_in, texts) if answer] or EMPTY

@@ -57,7 +57,7 @@ class Asking(Chatting, Guided):
             context, splits, inputs, build, self.batch(context.placement, 4), self.max_failures
         )
 
-    def _load(self, node: Node, fields: list[str], connect: Callable[[], Chat]) -> Attempt:
+    def _load(self, node: Node, fields: Sequence[str], connect: Callable[[], Chat]) -> Attempt:
         chat, question = connect(), self.question(node)
         guide = self.guide(node, chat.tokenizer)
 

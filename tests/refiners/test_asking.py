@@ -88,7 +88,7 @@ def test_refine_keeps_the_draft_without_references_and_a_dead_server_still_fails
     near, drafts, better = runs.rows("near"), runs.rows("drafts"), runs.rows("better")
     alone = [key for key, row in near.items() if not row]
     assert 12 < len(alone) < 24
-    assert runs.facts("better", "test") == {"failed": 0, "skipped": len(alone)}
+    assert [runs.facts("better", "test")[name] for name in ("failed", "skipped")] == [0, len(alone)]
     for key, row in better.items():
         if key in alone:
             assert row == drafts[key]

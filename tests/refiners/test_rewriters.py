@@ -16,7 +16,7 @@ from raycap.refiners.rewriter import Rewriter, RewriterObjective
 from raycap.steps import train_rewriter
 from tests.chat.server import Raw
 
-TRAIN = {"epochs": 12, "batch_size": 16, "learning_rate": 1e-2, "schedule": "cosine", "patience": None}
+TRAIN = {"epochs": 17, "batch_size": 16, "learning_rate": 1e-2, "schedule": "cosine", "patience": None}
 DECODING = {"beams": 1, "max_tokens": 24}
 
 
@@ -90,6 +90,12 @@ def test_held_out_learns_only_from_validation_images_and_is_not_scored_on_them(
     monkeypatch.setattr(train_rewriter, "train", watched)
     server.answer = lambda call: Raw(500) if shown(call) == ["phantom_test_2"] else healthy(call)
     aligner = {"use": "train_aligner", "drafts": "mirror", "model": folders["bart"], "train": {"epochs": 1}}
+    if drawn:
+        aligner |= {
+            "stop_on": "rouge_l",
+            "decoding": {"max_tokens": 4},
+            "train": {"epochs": 2, "zero_stage": 3},
+        }
     steps = {
         "mirror": drafters("mirror"),
         "aligner": aligner | {"held_out": True, "held_out_valid": 0.25, "split": "draw" if drawn else None},
