@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -84,7 +84,7 @@ def scored_splits(node: Node, corpus: Corpus) -> list[str]:
     ]
 
 
-def whole_job(graph: Graph, corpus: Corpus) -> Targets:
+def whole_job(graph: Graph, corpus: Corpus, score_on: Container[str] = ("valid", "dev", "test")) -> Targets:
     """Scores on the labelled held-out splits, test predictions, and all rows of a step that nothing uses."""
     used = {parent for node in graph.nodes.values() for parent in node.parents}
     targets = {
@@ -93,7 +93,7 @@ def whole_job(graph: Graph, corpus: Corpus) -> Targets:
         if node not in used
     }
     for name, scorer in graph.scorers.items():
-        targets[scorer] = scored_splits(graph.nodes[name], corpus)
+        targets[scorer] = [split for split in scored_splits(graph.nodes[name], corpus) if split in score_on]
         targets[graph.nodes[name]] = ["test"] if "test" in corpus.splits else []
     return targets
 

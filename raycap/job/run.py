@@ -42,7 +42,9 @@ def run(
 def _planned(document: Mapping[str, Any], workspace: Workspace) -> tuple[Graph, Plan]:
     job = validate(document)
     graph = build_graph(job)
-    return graph, make_plan(job, graph, whole_job(graph, workspace.corpus), workspace.prints, workspace.store)
+    return graph, make_plan(
+        job, graph, whole_job(graph, workspace.corpus, job.score_on), workspace.prints, workspace.store
+    )
 
 
 def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:

@@ -12,11 +12,15 @@ def changed(*assignments):
     return validate(overridden(DEMO, parse_assignments(assignments)))
 
 
-@pytest.mark.parametrize("path", sorted(BUNDLED.rglob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path",
+    sorted(path for path in BUNDLED.rglob("*.yaml") if path.parent.name != "parts"),
+    ids=lambda path: path.name,
+)
 def test_every_bundled_job_is_valid(path):
     document = read_job(path)
     assert document["format"] == 1
-    assert build_graph(validate(document)).submitted
+    assert build_graph(validate(document)).scorers
 
 
 def test_set_reaches_any_depth_and_keeps_a_steps_own_defaults():

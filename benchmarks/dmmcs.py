@@ -1,0 +1,87 @@
+"""Beam search with DMMCS against the same search without it, on the inputs of the `decode` benchmark.
+
+Every caption is made to run to the same length, so that both sides take the same steps. The guide starts
+with nothing remembered in each repeat. `ratio` is guided speed over plain speed.
+"""
+
+import os
+import statistics
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+from benchmarks.decode import INPUT_TOKENS, MODEL
+from benchmarks.timing import timed
+from raycap.corpus.layout import open_corpus
+from raycap.corpus.phantoms import NAMES, draw_phantom
+from raycap.decoding.models import decode
+from raycap.decoding.settings import Decoding
+from raycap.dmmcs.guide import Dmmcs
+from raycap.dmmcs.statistics import learn
+
+AUEB = Decoding(beams=5, min_tokens=32, max_tokens=32)
+INPUTS = 64
+WIDTH = 384
+REPEATS = 3
+
+
+def examples() -> tuple[str, list[tuple[str, Any]], dict[str, str]]:
+    if shared := os.environ.get("RAYCAP_SHARED"):
+        corpus = open_corpus(f"{shared}/data/roco-sample")
+        tags = corpus.labels("train", "concepts")
+        pairs = [(caption, tags[key]) for key, caption in corpus.labels("train", "captions").items()]
+        return "ROCO captions and concepts", pairs, corpus.names
+    rng = np.random.default_rng(0)
+    drawn = [draw_phantom(rng) for _ in range(INPUTS)]
+    return (
+        "phantoms, because RAYCAP_SHARED is not set",
+        [(each.caption, each.concepts) for each in drawn],
+        NAMES,
+    )
+
+
+@torch.inference_mode()
+def measure() -> dict[str, Any]:
+    model, tokenizer = (
+        AutoModelForSeq2SeqLM.from_pretrained(MODEL).eval(),
+        AutoTokenizer.from_pretrained(MODEL),
+    )
+    (source, pairs, names), rng = examples(), np.random.default_rng(0)
+    # The cost depends on the vectors' width, which is the default encoder's, and not on their values.
+    learnt = learn(pairs, names, lambda words: {word: rng.normal(size=WIDTH) for word in words})
+    prompts, tags = (
+        [f"Repeat this text: {text}" for text, _ in pairs[:INPUTS]],
+        [own for _, own in pairs[:INPUTS]],
+    )
+    batch = tokenizer(prompts, padding=True, truncation=True, max_length=INPUT_TOKENS, return_tensors="pt")
+
+    def run(alpha: float | None) -> list[list[int]]:
+        guide = None if alpha is None else Dmmcs(learnt, tokenizer).guide(tags, alpha)
+        return [
+            row[0].tokens
+            for row in decode(model, batch, AUEB, range(INPUTS), [tokenizer.eos_token_id], guide)
+        ]
+
+    at_zero, outputs = run(0), {}
+    seconds: dict[str, list[float]] = {"plain": [], "guided": []}
+    for _ in range(REPEATS):
+        for name, alpha in (("plain", None), ("guided", 0.1)):
+            taken, outputs[name] = timed(run, alpha)
+            seconds[name].append(taken)
+    plain, guided = (statistics.median(each) for each in seconds.values())
+
+    def same_as_plain(rows: list[list[int]]) -> str:
+        return f"{sum(one == other for one, other in zip(rows, outputs['plain'], strict=True))} of {INPUTS}"
+
+    return {
+        "ratio": round(plain / guided, 3),
+        "extra_time_percent": round(100 * (guided / plain - 1), 1),
+        "seconds": {name: [round(value, 2) for value in each] for name, each in seconds.items()},
+        "same_as_plain": {"alpha 0": same_as_plain(at_zero), "alpha 0.1": same_as_plain(outputs["guided"])},
+        "tags_per_image": round(statistics.fmean(map(len, tags)), 1),
+        "inputs": source,
+        "model": MODEL,
+        "threads": torch.get_num_threads(),
+    }

@@ -1,0 +1,10 @@
+# DS4DH's alignment model. To learn from drafts that the captioner did not train on, add `--set aligner.held_out=true`.
+format: 1
+extends: instructblip.yaml
+steps:
+  aligner:
+    use: train_aligner
+    drafts: captions
+    model: GanjinZero/biobart-v2-large
+    train: {epochs: 20, learning_rate: 3e-5}
+  aligned: {use: rewrite, model: aligner, drafts: captions, beams: 3, repetition_penalty: 1.5}
