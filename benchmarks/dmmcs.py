@@ -15,7 +15,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from benchmarks.decode import INPUT_TOKENS, MODEL
 from benchmarks.timing import timed
 from raycap.corpus.layout import open_corpus
-from raycap.corpus.phantoms import NAMES, draw_phantom
+from raycap.corpus.phantoms import LESIONS, MODALITIES, REGIONS, draw_phantom
 from raycap.decoding.models import decode
 from raycap.decoding.settings import Decoding
 from raycap.dmmcs.guide import Dmmcs
@@ -34,11 +34,12 @@ def examples() -> tuple[str, list[tuple[str, Any]], dict[str, str]]:
         pairs = [(caption, tags[key]) for key, caption in corpus.labels("train", "captions").items()]
         return "ROCO captions and concepts", pairs, corpus.names
     rng = np.random.default_rng(0)
+    names = {each.cui: each.name for group in (MODALITIES, REGIONS, LESIONS) for each in group}
     drawn = [draw_phantom(rng) for _ in range(INPUTS)]
     return (
         "phantoms, because RAYCAP_SHARED is not set",
-        [(each.caption, each.concepts) for each in drawn],
-        NAMES,
+        [(each.caption, each.cuis) for each in drawn],
+        names,
     )
 
 

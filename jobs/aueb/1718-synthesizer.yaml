@@ -6,13 +6,13 @@ steps:
   features: {use: embed_tagger, model: tagger, images: pixels}
   # The paper also retrieves from the dev split, on which nothing could then be scored.
   similar: {use: neighbours, embeddings: features, count: 5, pool: [train, valid]}
-  gallery: {use: gallery, images: pixels, pool: [train, valid]}
   captions:
     use: synthesize
     drafts: drafts
     neighbours: similar
     images: pixels
-    gallery: gallery
+    neighbour_images: 1
+    neighbour_splits: [train, valid]
     model: HuggingFaceM4/idefics2-8b
     quantize: nf4
     max_tokens: 50

@@ -2,5 +2,4 @@
 format: 1
 extends: [1718-synthesizer.yaml, parts/tags.yaml]
 steps:
-  gallery: null
-  captions: {tags: concepts, gallery: null, beams: 4, max_tokens: 112}
+  captions: {tags: concepts, neighbour_images: 0, beams: 4, max_tokens: 112}

@@ -43,7 +43,7 @@ class CachedStepper:
         else:
             output = self.model(**self._next_inputs(tokens.reshape(-1, 1)), **self.options)
             logits = output.logits.view(*tokens.shape, -1)
-        self.cache = output.past_key_values
+        self.cache = output["cache" if "cache" in output else "past_key_values"]
         if len(self.ends) > 1:
             ending = logits[..., self.ends].logsumexp(-1)
             logits[..., self.ends], logits[..., self.end] = -torch.inf, ending

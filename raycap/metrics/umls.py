@@ -23,7 +23,7 @@ class ConceptLinker:
         try:
             from medcat.cat import CAT
         except ImportError as error:
-            raise InputError("UMLS F1 needs MedCAT: pip install 'raycap[umls]'") from error
+            raise InputError("UMLS F1 needs MedCAT: pip install '.[umls]' in raycap's folder.") from error
 
         try:
             if pack.is_file():

@@ -36,6 +36,7 @@ def shrunk(job, root, tiny, metric_models, url):
         chat = {
             "model": str(root / ("llama" if "Llama" in step.get("model", "") else "idefics2")),
             "quantize": None,
+            "max_failures": 1,
         }
         encoder = {"model": metric_models["bertscore_open"]}
         return {

@@ -1,0 +1,90 @@
+# The caption methods side by side, with small models. docs/captions.md has its scores.
+format: 1
+extends: quick.yaml
+metrics: [open]
+steps:
+  captions: &decode
+    use: caption
+    model: captioner
+    features: vision
+    beams: 3
+    min_tokens: 20
+    max_tokens: 60
+    repetition_penalty: 1.5
+    no_repeat_ngram: 3
+
+  mixer:
+    use: train_mixer
+    model: captioner
+    features: vision
+    recipe: full
+    qformer_rate: 0.2
+    reward: {rouge1: 5}
+    alpha: 0.95
+    samples: 3
+    baseline: others
+    explore: {temperature: 0.7, min_tokens: 10, max_tokens: 40, no_repeat_ngram: 3}
+    train: {epochs: 1, learning_rate: 1.5e-4, warmup_steps: 5, schedule: cosine, zero_stage: 1}
+  scst: {<<: *decode, model: mixer}
+
+  statistics: {use: dmmcs_statistics}
+  gold: {use: gold_concepts}
+  dmmcs: {<<: *decode, dmmcs: {statistics: statistics, tags: concepts, alpha: 0.1}}
+  dmmcs_gold: {<<: *decode, dmmcs: {statistics: statistics, tags: gold, alpha: 0.1}}
+
+  samples: {<<: *decode, sample: true, candidates: 16, temperature: 0.7, max_tokens: 45, repetition_penalty: 1}
+  consensus: {use: consensus, of: [samples], most: 1}
+
+  dino: {use: embed, images: pixels, model: facebook/dinov2-small}
+  forty: {use: neighbours, embeddings: dino, count: 40}
+  retrieved: {use: consensus, of: [forty], most: 1}
+
+  close: {use: neighbours, embeddings: dino, count: 3, floor: 0.85}
+  rag: {<<: *decode, neighbours: close}
+  meanings: {use: concept_vectors, model: sentence-transformers/all-MiniLM-L6-v2}
+  on_topic: {use: topic_neighbours, embeddings: dino, concepts: concepts, vectors: meanings, floor: 0.85}
+  cluster_rag: {<<: *decode, neighbours: on_topic}
+
+  three: {use: neighbours, embeddings: dino, count: 3}
+  reader:
+    use: train_captioner
+    model: captioner
+    features: vision
+    neighbours: three
+    quoting: {words: 20}
+    recipe: full
+    qformer_rate: 0.2
+    train: &briefly
+      epochs: 1
+      accumulation: 2
+      learning_rate: 4e-4
+      weight_decay: 0.01
+      warmup_steps: 10
+      schedule: cosine
+      zero_stage: 1
+  rag_trained: {<<: *decode, model: reader, neighbours: three}
+
+  aligner: {use: train_aligner, drafts: captions, model: google/flan-t5-small, train: *briefly}
+  aligned: &rewrite
+    use: rewrite
+    model: aligner
+    drafts: captions
+    beams: 3
+    min_tokens: 20
+    max_tokens: 60
+    repetition_penalty: 1.5
+    no_repeat_ngram: 3
+  fuser:
+    use: train_fuser
+    drafts: [captions, retrieved]
+    model: google/flan-t5-small
+    decoding: {max_tokens: 40}
+    train: *briefly
+  fused: {<<: *rewrite, model: fuser, drafts: [captions, retrieved]}
+
+submit: {captions: captions}
+
+sweep:
+  space:
+    dmmcs.dmmcs.alpha: [0, 0.1, 0.3, 0.5, 0.7]
+  maximize: dmmcs.rouge1
