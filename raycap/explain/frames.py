@@ -1,0 +1,35 @@
+"""Where an original image lies in the square that `decode` makes of it."""
+
+from io import BytesIO
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from raycap.corpus.images import Fit, decode
+from raycap.explain.regions import Box
+
+
+def size_of(content: bytes) -> tuple[int, int]:
+    """The width and height of a file that `decode` can read, once it is turned upright."""
+    with Image.open(BytesIO(content)) as opened:
+        return ImageOps.exif_transpose(opened).size
+
+
+def frame_of(original: tuple[int, int], size: int, fit: Fit) -> Box:
+    """The image's edges, as shares of the square's side."""
+    width, height = (min(side, size) for side in original) if fit == "shrink" else (size, size)
+    if fit == "pad":
+        width, height = (max(1, round(side * (size / max(original)))) for side in original)
+    left, top = (size - width) // 2, (size - height) // 2
+    return left / size, top / size, (left + width) / size, (top + height) / size
+
+
+def unpadded(pixels: np.ndarray, frame: Box) -> np.ndarray:
+    left, top, right, bottom = (round(edge * len(pixels)) for edge in frame)
+    return pixels[top:bottom, left:right]
+
+
+def picture_of(content: bytes, longest: int) -> tuple[Image.Image, tuple[int, int]]:
+    """The image in its own proportions, and its original size. Raises `Unreadable`."""
+    square, original = decode(content, longest, "pad"), size_of(content)
+    return Image.fromarray(unpadded(square, frame_of(original, longest, "pad"))), original

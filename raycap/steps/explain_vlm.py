@@ -1,0 +1,90 @@
+"""`explain_vlm`: AUEB's explanation, in which a vision-language model gives the boxes."""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from raycap.chat.messages import Chat, Failure, Request
+from raycap.chat.settings import beyond_endpoints
+from raycap.decoding.settings import Decoding
+from raycap.explain.frames import unpadded
+from raycap.explain.regions import stored
+from raycap.explain.replies import PROMPT, BadReply, question, regions_from
+from raycap.explain.terms import Term
+from raycap.settings import Unhashed
+from raycap.steps.base import Facts, Node
+from raycap.steps.chatting import Chatting
+from raycap.steps.context import Context
+from raycap.steps.explaining import Explaining, Frames, frames_of
+from raycap.steps.fallible import Attempt, Outcome, map_fallibly
+from raycap.templates import template_of
+
+
+class ExplainVlm(Explaining, Chatting, Decoding):
+    kind = "explain_vlm"
+
+    prompt: Annotated[str, template_of("caption", "terms", "scale")] = Field(PROMPT, min_length=1)
+    scale: int = Field(1000, ge=1)
+    """The coordinate of the image's right and bottom edges in a reply."""
+    beams: int = Field(1, ge=1, le=64)
+    max_tokens: int = Field(512, ge=1, le=4096)
+    max_failures: Annotated[float, Unhashed()] = Field(0.05, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _within_the_protocol(self) -> Self:
+        if self.endpoint and (names := beyond_endpoints(self)):
+            raise ValueError(
+                f"an endpoint takes no {names[0]}. Put your server's own options in endpoint.extra"
+            )
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        # An endpoint's replies are stored, so a lower share can cheaply ask again for those that never came.
+        return super().identity() | ({"max_failures": self.max_failures} if self.endpoint else {})
+
+    def explain(self, context: Context, split: str) -> Facts:
+        node = context.node
+        inputs = self.text_inputs(node) | {"images": node.input("images")}
+        frames = frames_of(context, node.input("images"), split)
+        build = partial(self._load, node, list(inputs), frames, self.chat(context))
+        batch = self.batch(context.placement, 4)
+        return map_fallibly(context, [split], list(inputs.values()), build, batch, self.max_failures)[split]
+
+    def _load(self, node: Node, fields: list[str], frames: Frames, connect: Callable[[], Chat]) -> Attempt:
+        chat, read = connect(), self.term_reader(node)
+
+        def attempt(ids: list[str], *values: Any) -> list[Outcome]:
+            batch = dict(zip(fields, values, strict=True))
+            captions, terms = read(batch)
+            outcomes = [
+                Outcome(stored(t.framed() for t in row if t.is_modality), tried=False) for row in terms
+            ]
+            wanted = ([term for term in row if not term.is_modality] for row in terms)
+            asked = {row: own for row, own in enumerate(wanted) if own}
+            requests = [
+                Request(
+                    question(self.prompt, captions[row], own, self.scale),
+                    [unpadded(batch["images"][row], frames(ids[row]))],
+                )
+                for row, own in asked.items()
+            ]
+            replies = chat.ask(requests, self, [zlib.crc32(ids[row].encode()) for row in asked])
+            for (row, own), reply in zip(asked.items(), replies, strict=True):
+                boxes, failure = ([], reply.reason) if isinstance(reply, Failure) else self._boxes(reply, own)
+                outcomes[row] = Outcome(outcomes[row].row + boxes, failure)
+            return outcomes
+
+        return attempt
+
+    def _boxes(self, candidates: list[str], terms: list[Term]) -> tuple[list[str], str | None]:
+        """Those of the first sound candidate, or else none and what is wrong."""
+        faults = []
+        for candidate in candidates:
+            try:
+                return stored(regions_from(candidate, terms, self.scale)), None
+            except BadReply as fault:
+                faults.append(str(fault))
+        return [], faults[0]
