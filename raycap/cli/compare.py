@@ -67,5 +67,5 @@ def _show(outcome: dict[str, Any]) -> None:
     print_table(("metric", "A", "B", "B - A", "95% interval", "p", "images"), rows)
     if names := outcome.get("left_out"):
         print(f"Left out, because one side lacks them or used another model: {', '.join(names)}")
-    if steps := outcome.get("uses_gold"):
-        print(f"Built on gold labels, and so only a ceiling: {', '.join(steps)}")
+    if ceilings := outcome.get("uses_gold"):
+        print(f"Built on gold labels, and so only a ceiling: {', '.join(ceilings)}")

@@ -28,18 +28,15 @@ def by_length(lengths: Sequence[int], device: Device) -> Iterator[list[int]]:
         start += size
 
 
-def batches(
-    inputs: Sequence[Tokens], pad: int, device: Device
-) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
-    """Each batch's indices, and the model's arguments."""
-    lengths = [len(each["input_ids"]) for each in inputs]
-    for rows in by_length(lengths, device):
-        mask = np.arange(lengths[rows[0]]) < np.array([[lengths[row]] for row in rows])
-        arguments = {"attention_mask": mask.astype(np.int64)}
-        for name in inputs[0]:
-            arguments[name] = np.full(mask.shape, pad if name == "input_ids" else 0, np.int64)
-            arguments[name][mask] = [token for row in rows for token in inputs[row][name]]
-        yield rows, {name: device.put(values) for name, values in arguments.items()}
+def padded(inputs: Sequence[Tokens], pad: int, device: Device) -> dict[str, Tensor]:
+    """A model's arguments."""
+    lengths = np.array([len(each["input_ids"]) for each in inputs])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    arguments = {"attention_mask": mask.astype(np.int64)}
+    for name in inputs[0]:
+        arguments[name] = np.full(mask.shape, pad if name == "input_ids" else 0, np.int64)
+        arguments[name][mask] = [token for each in inputs for token in each[name]]
+    return {name: device.put(values) for name, values in arguments.items()}
 
 
 @torch.no_grad()
@@ -48,8 +45,8 @@ def score_each(
 ) -> np.ndarray:
     """One number for each input, in their order."""
     scores = np.empty(len(inputs))
-    for rows, arguments in batches(inputs, pad, device):
-        scores[rows] = model(**arguments).float().cpu().numpy()
+    for rows in by_length([len(each["input_ids"]) for each in inputs], device):
+        scores[rows] = model(**padded([inputs[row] for row in rows], pad, device)).float().cpu().numpy()
     return scores
 
 

@@ -13,9 +13,10 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from raycap.devices import Device
 from raycap.errors import InputError
-from raycap.metrics.batches import batches, by_length, longest_input
+from raycap.metrics.batches import by_length, longest_input, padded
 from raycap.metrics.captions import preprocess
 from raycap.metrics.checkpoints import whole_model
+from raycap.metrics.packed import can_pack, packed_states
 from raycap.metrics.scorer import Scorer
 from raycap.pretrained import Source, loading
 
@@ -82,15 +83,15 @@ class BertScore(Scorer):
     def table(self, captions: Sequence[str], references: Sequence[str]) -> np.ndarray:
         """Each caption meets the tokens of all references in one product, with no padding."""
         own, true = self._encoded(captions, references)
-        vectors, weights = (torch.cat([each[part] for each in true]) for part in (0, 1))
+        vectors = torch.cat([each.vectors for each in true])
+        weights = torch.cat([each.weights for each in true])
         owner = self.device.put(np.repeat(np.arange(len(true)), [len(each.weights) for each in true]))
         precision, recall = vectors.new_zeros(2, len(own), len(true))
         for row, caption in enumerate(own):
             cosines = caption.vectors @ vectors.T
             best = cosines.new_full((len(cosines), len(true)), -1)
-            precision[row] = caption.weights @ best.scatter_reduce_(
-                1, owner.expand_as(cosines), cosines, "amax"
-            )
+            best.scatter_reduce_(1, owner.expand_as(cosines), cosines, "amax")
+            precision[row] = caption.weights @ best
             recall[row].index_add_(0, owner, cosines.amax(0) * weights)
         empty = np.logical_or.outer([each.is_empty for each in own], [each.is_empty for each in true])
         return _figures(precision, recall, empty)
@@ -119,17 +120,24 @@ class BertScore(Scorer):
 
     def _encode(self, texts: list[str]) -> list[_Encoded]:
         tokens, special, encoded = self._tokens(texts), self.tokenizer.num_special_tokens_to_add(), {}
-        inputs = [{"input_ids": each or [0]} for each in tokens]
-        for rows, arguments in batches(inputs, self.tokenizer.pad_token_id or 0, self.device):
-            vectors = functional.normalize(self.model(**arguments).last_hidden_state.float(), dim=-1)
-            weights = self.idf[arguments["input_ids"]] * arguments["attention_mask"]
-            weights = functional.normalize(weights, p=1, dim=-1)
-            for at, row in enumerate(rows):
-                size = len(inputs[row]["input_ids"])
+        for rows in by_length([len(each) for each in tokens], self.device):
+            batch = [tokens[row] or [0] for row in rows]
+            sizes = [len(each) for each in batch]
+            vectors = functional.normalize(self._states(batch).float(), dim=-1).split(sizes)
+            weights = self.idf[self.device.put(np.concatenate(batch))].split(sizes)
+            for row, own, weight in zip(rows, vectors, weights, strict=True):
+                shares = functional.normalize(weight, p=1, dim=0)
                 # A view would keep its whole batch alive in the cache.
-                own = (vectors[at, :size].clone(), weights[at, :size].clone())
-                encoded[row] = _Encoded(*own, len(tokens[row]) <= special)
+                encoded[row] = _Encoded(own.clone(), shares, len(tokens[row]) <= special)
         return [encoded[row] for row in range(len(texts))]
+
+    def _states(self, texts: list[list[int]]) -> Tensor:
+        """(tokens of all texts, width)."""
+        if can_pack(self.model):
+            return packed_states(self.model, texts)
+        inputs = [{"input_ids": each} for each in texts]
+        arguments = padded(inputs, self.tokenizer.pad_token_id or 0, self.device)
+        return self.model(**arguments).last_hidden_state[arguments["attention_mask"].bool()]
 
 
 def _cleaned(texts: Iterable[str]) -> list[str]:
@@ -137,12 +145,13 @@ def _cleaned(texts: Iterable[str]) -> list[str]:
 
 
 def _match(captions: Sequence[_Encoded], references: Sequence[_Encoded]) -> np.ndarray:
-    def padded(texts: Sequence[_Encoded]) -> tuple[Tensor, Tensor, Tensor]:
+    def stacked(texts: Sequence[_Encoded]) -> tuple[Tensor, Tensor, Tensor]:
         vectors = pad_sequence([each.vectors for each in texts], batch_first=True)
         weights = pad_sequence([each.weights for each in texts], batch_first=True, padding_value=-1)
         return vectors, weights.clamp(min=0), weights < 0
 
-    (own, own_weights, own_padding), (true, true_weights, true_padding) = padded(captions), padded(references)
+    own, own_weights, own_padding = stacked(captions)
+    true, true_weights, true_padding = stacked(references)
     cosines = (own @ true.mT).masked_fill_(own_padding[:, :, None] | true_padding[:, None], -1)
     empty = np.array([a.is_empty or b.is_empty for a, b in zip(captions, references, strict=True)])
     return _figures((cosines.amax(2) * own_weights).sum(1), (cosines.amax(1) * true_weights).sum(1), empty)

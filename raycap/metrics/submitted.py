@@ -110,7 +110,9 @@ class Marking:
 
         from raycap.devices import Device
 
-        gpu = self.device == "cuda" or (self.device == "auto" and torch.cuda.is_available())
+        gpu = self.device != "cpu" and torch.cuda.is_available()
+        if self.device == "cuda" and not gpu:
+            raise InputError("PyTorch sees no GPU. Use --device cpu.")
         return recipe(Device.choose(gpu, "fp32"))
 
 

@@ -41,6 +41,17 @@ def deberta(folder, texts, **limit):
     return str(folder)
 
 
+def encoder(kind, folder, texts):
+    if kind == "deberta":
+        return deberta(folder, texts, model_max_length=512)
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    tokenizer = _byte_pairs(hf.RobertaTokenizer, texts, special, model_max_length=512)
+    shape = SHAPE | {"vocab_size": len(tokenizer), "max_position_embeddings": 514, "initializer_range": 0.3}
+    shaken(hf.AutoModel.from_config(hf.AutoConfig.for_model(kind, **shape))).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def _bert_weights(prefix, vocabulary, positions, types, inner, width):
     """Random weights under BERT's names, for two layers."""
     shapes = {

@@ -14,11 +14,11 @@ from tests.metrics import checkpoints
 CPU = Device.choose(gpu=False)
 
 
-def largest_difference(model, layer, captions, references, idf=True, batch_size=1):
+def largest_difference(model, layer, captions, references, idf=True):
     """From the bert-score package, over F, precision and recall."""
     own, true = ([preprocess(text) for text in side] for side in (captions, references))
     theirs = BERTScorer(model, layer, nthreads=0, idf=idf, idf_sents=true if idf else None, device="cpu")
-    precision, recall, harmonic = theirs.score(own, true, batch_size=batch_size)
+    precision, recall, harmonic = theirs.score(own, true, batch_size=1)
     ours = BertScore(Source(model), layer, CPU)
     ours.weigh_by(references if idf else ())
     return np.abs(ours.score(captions, references) - np.stack([harmonic, precision, recall])).max()
@@ -32,21 +32,22 @@ def real_pairs(shared, count=500):
     return [predicted[key] for key in keys], [gold[key] for key in keys]
 
 
-def test_it_equals_the_package_on_500_real_pairs(shared, tmp_path):
+@pytest.mark.parametrize("kind", ["deberta", "bert"])
+def test_it_equals_the_package_on_500_real_pairs(shared, tmp_path, kind):
     captions, references = real_pairs(shared)
     torch.manual_seed(0)
-    model = checkpoints.deberta(tmp_path, references, model_max_length=512)
+    model = checkpoints.encoder(kind, tmp_path, references)
     assert len(captions) == 500
     assert largest_difference(model, 2, captions, references) < 1e-5
 
 
-@pytest.mark.parametrize("idf", [True, False])
-def test_it_equals_the_package_on_repeated_and_overlong_texts(texts, tmp_path, idf):
+@pytest.mark.parametrize(("kind", "idf"), [("deberta", True), ("bert", False), ("roberta", True)])
+def test_it_equals_the_package_on_repeated_and_overlong_texts(texts, tmp_path, kind, idf):
     torch.manual_seed(0)
-    model = checkpoints.deberta(tmp_path, texts, model_max_length=512)
+    model = checkpoints.encoder(kind, tmp_path, texts)
     long = " ".join(texts * 2)
     captions, references = [*texts[:12], texts[0], long, "unseen wörds"], [*texts[6:19], texts[1], long]
-    assert largest_difference(model, 1, captions, references, idf) < 1e-5
+    assert largest_difference(model, 2, captions, references, idf) < 1e-5
 
 
 def test_each_text_is_encoded_once_and_the_cache_is_bounded(models, texts):
