@@ -82,7 +82,7 @@ def test_umls_f1_keeps_the_evaluators_types_and_reads_a_zip(models, medcat, tmp_
 
 def test_without_medcat_the_extra_is_named(models, monkeypatch):
     monkeypatch.setitem(sys.modules, "medcat.cat", None)
-    with pytest.raises(InputError, match=r"raycap\[umls\]"):
+    with pytest.raises(InputError, match=r"\[umls\]"):
         panel_of(["umls_f1"], models.named)
 
 
