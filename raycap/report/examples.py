@@ -75,9 +75,9 @@ def clipped(text: str, length: int = _CHARACTERS) -> str:
 def words(text: str, other: str) -> list[Piece]:
     theirs, parts = set(_WORD.findall(other.lower())), _WORD.split(clipped(text))
     shared = [part.lower() in theirs for part in parts]
-    # Words are at the odd places. The space between two shared ones joins them into a phrase.
+    # Words are at the odd places. The gap between two shared ones joins them into a phrase.
     for place in range(2, len(parts) - 1, 2):
-        shared[place] = parts[place] in (" ", "-") and shared[place - 1] and shared[place + 1]
+        shared[place] = len(parts[place]) <= 2 and shared[place - 1] and shared[place + 1]
     runs = groupby(zip(parts, shared, strict=True), key=lambda pair: pair[1])
     return [Piece(joined, both) for both, run in runs if (joined := "".join(part for part, _ in run))]
 

@@ -2,15 +2,13 @@
 
 from base64 import b64encode
 from io import BytesIO
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from PIL import ExifTags, Image
+from PIL import Image
 
-from raycap.corpus.corpus import ImageFile, load_image
+from raycap.corpus.corpus import ImageFile, content_of, load_image
 from raycap.corpus.images import Unreadable
-
-# Orientations from this one up are on their side.
-_TURNED = 5
+from raycap.explain.frames import size_of
 
 
 class Picture(NamedTuple):
@@ -25,9 +23,7 @@ def picture_of(fs: Any, file: ImageFile | None, side: int) -> Picture:
     """In the image's own proportions, so that boxes given as shares of it fit."""
     try:
         square = Image.fromarray(load_image(fs, file, side))
-        with fs.open(file and file.path, "rb") as opened, Image.open(opened) as image:
-            turned = image.getexif().get(ExifTags.Base.Orientation, 0) in range(_TURNED, 9)
-            size = image.size[::-1] if turned else image.size
+        size = size_of(content_of(fs, cast(ImageFile, file)))
     except Unreadable as reason:
         return Picture(fault=str(reason))
     except OSError as error:

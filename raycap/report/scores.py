@@ -76,7 +76,9 @@ class Board(NamedTuple):
 
 
 def _scale(scores: Iterable[Score], ticks: int) -> Scale:
-    return scale_of((value for score in scores for value in score.values()), ticks=ticks)
+    """It spans at least a tenth of the best value, so that a tiny difference looks tiny."""
+    values = [value for score in scores for value in score.values()] or [0.0]
+    return scale_of([*values, max(values) - abs(max(values)) / 10], ticks=ticks)
 
 
 def leaderboard(

@@ -22,6 +22,7 @@ from tests.direct import without_ray
 SCRIPT = "<script>console.error('caption')</script>"
 TAG = '"><img src=x onerror=console.error(1)> {{ 7 * 7 }} &amp;'
 HOSTILE_ID = "<b onload=x>&'id"
+URL = "https://me:secret@models.invalid/v1?key=secret"
 NAME = "</style><svg onload=console.error(2)>"
 
 
@@ -45,6 +46,8 @@ class Canned(Step):
 
 class CannedCaptions(Canned):
     kind, yields = "canned_captions", "captions"
+
+    url: str
 
     def row(self, key):
         return [f"Axial CT scan of the chest {TAG}"]
@@ -118,7 +121,7 @@ def job(hostile):
         "concepts": {"use": "threshold", "scores": "scores"},
         "near": {"use": "canned_neighbours", "images": "pixels"},
         "boxes": {"use": "canned_boxes", "images": "pixels"},
-        "captions": {"use": "canned_captions", "images": "pixels"},
+        "captions": {"use": "canned_captions", "images": "pixels", "url": URL},
     }
     return {"data": str(hostile), "shard_size": 10, "steps": steps}
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.report.browser import browser_page, chromium
 
-WIDTH, HEIGHT, GAP = 980, 1040, 12
+WIDTH, HEIGHT, GAP = 1120, 1090, 12
 MAX_BYTES = 300_000
 
 
@@ -23,7 +23,7 @@ def main(report, target):
         # Beside the top of the page go two caption examples and the plots.
         page.add_style_tag(
             content="""body { padding-top: 0 } h2 { margin-top: 1.5rem }
-            body > header, section:not(#examples, #training, #thresholds), .example:nth-child(n + 3),
+            body > header, footer, section:not(#examples, #training), .example:nth-child(n + 3),
             #examples > :has(~ h3):not(h2), #examples > h3:last-of-type ~ .examples ~ * { display: none }"""
         )
         rest = page.screenshot()
@@ -31,7 +31,7 @@ def main(report, target):
     for column, shot in enumerate((top, rest)):
         picture.paste(Image.open(BytesIO(shot)), (column * (WIDTH + GAP), 0))
     content = BytesIO()
-    picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
+    picture.quantize(256, Image.Quantize.MEDIANCUT, dither=Image.Dither.NONE).save(
         content, "PNG", optimize=True
     )
     if content.tell() > MAX_BYTES:

@@ -75,6 +75,12 @@ def test_a_box_lies_on_its_share_of_the_image(reported):
     assert (left, top, *size) == pytest.approx((0.25, 0.5, 0.5, 0.375), abs=0.01)
 
 
+def test_the_page_names_neither_secrets_nor_where_the_corpus_is(reported, hostile):
+    text = text_of(reported[0])
+    assert "https://models.invalid/v1" in text
+    assert ("secret" in text, str(hostile) in text) == (False, False)
+
+
 def test_steps_built_on_gold_are_marked_as_ceilings(reported):
     out, outcome = reported
     metrics = json.loads((out / "metrics.json").read_text())

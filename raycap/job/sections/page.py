@@ -23,7 +23,8 @@ from raycap.report.sweep import search_of
 from raycap.store.shards import parquet_columns
 
 _JOB_CHARACTERS = 50_000
-_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+# A URL's login and query may be secrets.
+_URL = re.compile(r"://(?:[^/\s]*@)?([^\s?'\"]*)(?:\?[^\s'\"]*)?")
 
 
 def page_of(run: Finished, job: Mapping[str, Any], search: Mapping[str, Any] | None, stamp: str) -> Page:
@@ -42,7 +43,7 @@ def page_of(run: Finished, job: Mapping[str, Any], search: Mapping[str, Any] | N
         stamp=stamp,
         corpus=locate(run.corpus.address)[1].rpartition("/")[2],
         synthetic=_is_phantoms(run.corpus),
-        job=clipped(_LOGIN.sub("", text), _JOB_CHARACTERS),
+        job=clipped(_URL.sub(r"://\1", text), _JOB_CHARACTERS),
         statistics=statistics(run.corpus),
         boards=[board for board in boards.values() if board],
         search=sweep,
