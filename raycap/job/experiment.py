@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from raycap.errors import InputError, suggest
 from raycap.job import inplace, space
@@ -12,15 +12,17 @@ from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import Graph, build_graph
 from raycap.job.plan import Plan, make_plan, scored_splits
 from raycap.job.schema import Sweep, validate
+from raycap.metrics.scoring import METRICS as ALWAYS_SCORED
 from raycap.metrics.scoring import require_metrics
 from raycap.steps.base import Node
 from raycap.steps.guided import Guided
-from raycap.steps.score import task_of
+from raycap.steps.score import Score, task_of
 from raycap.steps.threshold import Threshold
 from raycap.steps.training import TrainingStep
 from raycap.store.folder import Folder
+from raycap.store.results import fingerprint
 
-_FIXED_FIELDS = ("format", "data", "resplit", "sweep")
+_FIXED_FIELDS = ("format", "data", "resplit", "sweep", "metrics", "metric_models", "score_on")
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,15 @@ class Experiment:
     folder: str = field(default_factory=os.getcwd)
     """Where the job's relative paths start."""
 
+    def _job(self, values: space.Values) -> dict[str, Any]:
+        # A trial pays for no other metric's model.
+        return overridden(
+            self.document, {**values, "metrics": [] if self.metric in ALWAYS_SCORED else [self.metric]}
+        )
+
     def plan(self, values: space.Values) -> Plan:
         """All that one configuration's score needs. Its last node is the one that scores."""
-        job = validate(overridden(self.document, values))
+        job = validate(self._job(values))
         graph = build_graph(job)
         if self.step not in graph.scorers:
             raise InputError(f"With {values}, the job has no step '{self.step}' to score.")
@@ -71,6 +79,12 @@ class Experiment:
         nodes = [node for node in plan.nodes if node.name in self.reach.stored]
         cells = inplace.load_cells(nodes, self.reach, plan.corpus, self.split, self.metric)
         return inplace.Board(self.document, self.step, *cells) if cells else None
+
+    def trial_nodes(self, plan: Plan) -> list[Node]:
+        """What a trial computes on Ray: the varied steps, and a score that needs a model."""
+        nodes = [node for node in plan.nodes if node.name in self.varied]
+        scorer = build_graph(validate(self._job({}))).scorers[self.step]
+        return [node for node in (*nodes, scorer) if node.step.needs()]
 
     def decodes_only(self, plan: Plan) -> bool:
         """Whether trials decode again and train nothing, so that each can keep its models for the next."""
@@ -133,6 +147,10 @@ def experiment_of(
     ]
     models = sorted({name for each in steps for name in each.model_names().values()})
     outside += [prints.of_model(prints.source(name)) for name in models]
+    if metric not in ALWAYS_SCORED:
+        scorer = cast(Score, build_graph(validate({**document, "metrics": [metric]})).scorers[step].step)
+        outside += [prints.of_model(prints.source(name)) for name in scorer.model_names().values()]
+        outside.append(fingerprint([scorer.identity(), scorer.concept_names(corpus)]))
     return Experiment(
         document, step, metric, split, frozenset(varied), frozenset(swapped_in), reach, outside, prints, store
     )

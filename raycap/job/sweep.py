@@ -151,15 +151,13 @@ def _search(
 
 
 def _largest_worker(experiment: Experiment, plan: Plan, cluster: Cluster) -> Placement:
-    varied = [node for node in plan.nodes if node.name in experiment.varied]
-    placements = plan.placements(varied, cluster).values()
+    placements = plan.placements(experiment.trial_nodes(plan), cluster).values()
     return Placement(1, max(each.cpus for each in placements), max(each.gpus for each in placements))
 
 
 def _room(experiment: Experiment, plan: Plan, cluster: Cluster, most: int) -> int:
     """As many trials as could all be in their most demanding step together, so that none waits on another."""
-    varied = [node for node in plan.nodes if node.name in experiment.varied and node.step.needs()]
-    placements, room = plan.placements(varied, cluster).values(), 1
+    placements, room = plan.placements(experiment.trial_nodes(plan), cluster).values(), 1
     while room < most and all(cluster.holds([placement] * (room + 1)) for placement in placements):
         room += 1
     return room

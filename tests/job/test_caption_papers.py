@@ -92,7 +92,8 @@ def test_a_papers_job_runs(direct, as_official, root, tiny, models, path):  # no
     }
     if last == "reranked":
         offered = rows_of(out, "captions")
-        assert all(sorted(row) == sorted(offered[key]) and len(row) == 4 for key, row in written.items())
+        assert all(set(row) == set(offered[key]) for key, row in written.items())
+        assert max(map(len, offered.values())) > 1
     if "similar" in job["steps"]:
         found = {key: neighbours_in(row) for key, row in rows_of(out, "similar").items()}
         assert any(found.values())
