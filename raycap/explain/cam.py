@@ -14,6 +14,9 @@ from raycap.concepts.cnn import CnnTagger
 from raycap.explain.heat import smoothed
 from raycap.pixels import feature_map
 
+Layer = tuple[Tensor, Callable[[Tensor], Tensor]]
+"""An output, and what sums a tensor of its layout to (N, height, width)."""
+
 
 class Activation(NamedTuple):
     probability: float
@@ -45,7 +48,7 @@ def activations(
     with _stages(model.backbone) as stages, _drifts(model.backbone) as drifts:
         pooled = feature_map(model.backbone, model.normalise(pixels).requires_grad_())
     logits = model.head(model.pool(pooled))
-    layers = [*stages.values(), (pooled, partial(_token_grid, prefix=0))]
+    layers: list[Layer] = [*stages.values(), (pooled, partial(_token_grid, prefix=0))]
     found: list[list[Activation]] = [[] for _ in concepts]
     for slot in range(max(map(len, concepts))):
         rows = [row for row, own in enumerate(concepts) if slot < len(own)]
@@ -61,10 +64,6 @@ def activations(
         for row, probability in zip(rows, chosen.float().sigmoid().tolist(), strict=True):
             found[row].append(Activation(probability, [grid[row] for grid in grids], shifts))
     return found
-
-
-Layer = tuple[Tensor, Callable[[Tensor], Tensor]]
-"""An output, and what sums a tensor of its layout to (N, height, width)."""
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Box = tuple[float, float, float, float]
 Method = Literal["cam", "qformer", "vlm"]
@@ -31,8 +31,8 @@ def stored(regions: Iterable[Region]) -> list[str]:
 
 
 def regions_in(row: Iterable[str]) -> list[Region]:
-    fields = (json.loads(text) for text in row)
-    return [
-        Region(**{name: tuple(value) if isinstance(value, list) else value for name, value in each.items()})
-        for each in fields
-    ]
+    return [Region(**json.loads(text, object_hook=_with_tuples)) for text in row]
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

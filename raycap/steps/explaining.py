@@ -79,7 +79,7 @@ class Explaining(InferenceStep):
         find = TermFinder(json.loads(node.fit.read(NAMES)), bool(node.fit.facts["scispacy"]))
 
         def read(batch: Batch) -> tuple[list[str], list[list[Term]]]:
-            none: list[list[str]] = [[] for _ in batch.get("captions", batch.get("concepts"))]
+            none: list[list[str]] = [[] for _ in next(iter(batch.values()))]
             captions = [" ".join("".join(row[:1]).split()) for row in batch.get("captions", none)]
             pairs = zip(captions, batch.get("concepts", none), strict=True)
             return captions, [find(caption, cuis)[: self.max_terms] for caption, cuis in pairs]
