@@ -25,6 +25,19 @@ steps:
     resources: {cpus: 1}
   captions: {use: caption, model: captioner, features: vision, beams: 3, max_tokens: 30, resources: {workers: 1}}
 
+  # For the report's examples.
+  features: {use: embed_tagger, model: tagger, images: pixels, resources: {workers: 1}}
+  similar: {use: neighbours, embeddings: features, resources: {workers: 1}}
+  explain:
+    use: explain
+    images: pixels
+    captions: captions
+    concepts: concepts
+    tagger: tagger
+    captioner: captioner
+    features: vision
+    resources: {workers: 1}
+
 sweep:
   space:
     captions.beams: [1, 3]

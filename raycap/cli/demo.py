@@ -8,7 +8,7 @@ import typer
 
 import raycap
 from raycap.cli.common import Json, Set, reported
-from raycap.cli.report import run_and_report
+from raycap.cli.results import run_and_show
 from raycap.errors import InputError
 
 IMAGES = {"train": 1200, "valid": 160, "test": 160}
@@ -34,4 +34,4 @@ def demo(
                 write_phantoms(corpus, IMAGES)
         except OSError as error:
             raise InputError(f"Cannot write to {out}: {error.strerror}.") from error
-    run_and_report(raycap.run, BUNDLED / "demo.yaml", assignments, as_json, data=corpus, out=out)
+    run_and_show(raycap.run, BUNDLED / "demo.yaml", assignments, as_json, data=corpus, out=out)

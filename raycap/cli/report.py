@@ -1,12 +1,10 @@
 """`raycap report`."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from raycap.cli.common import Json, print_json, reported
-from raycap.cli.results import run_and_show
 
 
 def report(
@@ -22,23 +20,4 @@ def report(
     if as_json:
         print_json(outcome)
     else:
-        print(f"Report: {outcome['report']}")
-
-
-def run_and_report(
-    command: Callable[..., dict[str, Any]],
-    job: object,
-    assignments: list[str] | None,
-    as_json: bool,
-    **options: Any,
-) -> None:
-    """`run_and_show`, ending with where the report is. A dry run writes none."""
-    outcome: dict[str, Any] = {}
-
-    def remembered(*arguments: Any, **named: Any) -> dict[str, Any]:
-        outcome.update(command(*arguments, **named))
-        return outcome
-
-    run_and_show(remembered, job, assignments, as_json, **options)
-    if "report" in outcome and not as_json:
         print(f"Report: {outcome['report']}")

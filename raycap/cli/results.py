@@ -36,6 +36,8 @@ def show(outcome: dict[str, Any], as_json: bool) -> None:
             print(f"{task.capitalize()}: {path}")
         if outcome["rejects"]:
             print(f"Unreadable images: {outcome['rejects']:,}, listed in {outcome['out']}/rejects.csv")
+        if "report" in outcome:
+            print(f"Report: {outcome['report']}")
         print(f"Results are in {outcome['out']}")
     if not outcome.get("runnable", True):
         raise typer.Exit(2)

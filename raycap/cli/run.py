@@ -2,7 +2,7 @@
 
 import raycap
 from raycap.cli.common import Address, Data, DryRun, JobFile, Json, Out, Set
-from raycap.cli.report import run_and_report
+from raycap.cli.results import run_and_show
 
 
 def run(
@@ -15,6 +15,4 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a job, or resume it: whatever is stored already is not computed again."""
-    run_and_report(
-        raycap.run, job, assignments, as_json, data=data, out=out, address=address, dry_run=dry_run
-    )
+    run_and_show(raycap.run, job, assignments, as_json, data=data, out=out, address=address, dry_run=dry_run)

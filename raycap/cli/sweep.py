@@ -2,7 +2,7 @@
 
 import raycap
 from raycap.cli.common import Address, Data, DryRun, JobFile, Json, Out, Set
-from raycap.cli.report import run_and_report
+from raycap.cli.results import run_and_show
 
 
 def sweep(
@@ -15,6 +15,6 @@ def sweep(
     as_json: Json = False,
 ) -> None:
     """Search the job's `sweep` block with Ray Tune, and run the winner."""
-    run_and_report(
+    run_and_show(
         raycap.sweep, job, assignments, as_json, data=data, out=out, address=address, dry_run=dry_run
     )

@@ -78,4 +78,6 @@ def write_run(out: Folder, document: Mapping[str, Any], plan: Plan) -> None:
         }
         for node in plan.nodes
     }
-    out.write_record(RUN, {"raycap": raycap.__version__, "job": dict(document), "steps": steps})
+    out.write_record(
+        RUN, {"raycap": raycap.__version__, "job": dict(document), "steps": steps, "names": plan.corpus.names}
+    )

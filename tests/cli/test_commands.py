@@ -110,6 +110,8 @@ def test_the_demo_starts_its_own_quiet_ray_and_beats_a_constant_guess(tmp_path):
     from raycap.corpus.tables import read_captions, read_concepts
     from raycap.metrics.captions import rouge1
     from raycap.metrics.concepts import f1
+    from tests.explain.pointing import check_pointing
+    from tests.report.browser import check_in_browser
 
     home = tmp_path / "home"
     home.mkdir()
@@ -135,3 +137,6 @@ def test_the_demo_starts_its_own_quiet_ray_and_beats_a_constant_guess(tmp_path):
         gold = list(read(tmp_path / f"run/phantoms/test_{table}.csv").values())
         constant = max(metric([guess] * len(gold), gold).mean() for guess in gold[:40])
         assert scores[name] > constant + 0.2
+
+    check_pointing(tmp_path / "run")
+    assert "phantom_test" in check_in_browser(tmp_path / "run/report.html")

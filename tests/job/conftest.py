@@ -23,8 +23,11 @@ def damaged(phantoms, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_job(damaged):
+    job = read_job(BUNDLED / "demo.yaml")
+    for name in ("features", "similar", "explain"):
+        del job["steps"][name]
     return overridden(
-        read_job(BUNDLED / "demo.yaml"),
+        job,
         {
             "data": str(damaged),
             "shard_size": 16,

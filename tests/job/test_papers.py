@@ -80,7 +80,7 @@ def test_a_threshold_cannot_be_tuned_on_images_that_its_model_trained_on(step):
         build_graph(validate(overridden(read_job(BUNDLED / "aueb-concepts.yaml"), {f"{step}.split": None})))
 
 
-def test_ultrasound_specialisation(cluster, phantoms, tmp_path):
+def test_ultrasound_specialisation(direct, phantoms, tmp_path):
     overrides = shrunk(["others", "masked"], TINY | SHORT) | shrunk(["grown"], SHORT | {"resources.cpus": 1})
     overrides |= {"device": "cpu", "pixels.size": 64, "resplit": None}
     outcome = raycap.run(BUNDLED / "aueb-ultrasound.yaml", data=phantoms, out=tmp_path, overrides=overrides)
@@ -94,7 +94,7 @@ def test_ultrasound_specialisation(cluster, phantoms, tmp_path):
     assert scores["f1"] > scores["f1_shuffled"] + 0.1
 
 
-def test_ds4dh_with_pretrained_vectors(cluster, phantoms, tiny, tmp_path):
+def test_ds4dh_with_pretrained_vectors(direct, phantoms, tiny, tmp_path):
     tokenizer = hf.AutoTokenizer.from_pretrained(tiny["t5"].name)
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     hf.BertModel(hf.BertConfig(vocab_size=len(tokenizer), **shape)).save_pretrained(tmp_path / "bert")
@@ -116,7 +116,7 @@ def test_ds4dh_with_pretrained_vectors(cluster, phantoms, tiny, tmp_path):
     assert scores["concepts_per_image"] == pytest.approx(sum(map(len, sets)) / 24)
 
 
-def test_knn_and_a_probe_on_a_frozen_encoder_also_predict_new_images(cluster, phantoms, tmp_path):
+def test_knn_and_a_probe_on_a_frozen_encoder_also_predict_new_images(direct, phantoms, tmp_path):
     torch.manual_seed(0)
     timm.models.save_for_hf(timm.create_model("test_vit"), tmp_path / "encoder", safe_serialization=True)
     steps = {

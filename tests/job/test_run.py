@@ -167,7 +167,7 @@ def test_a_job_that_cannot_fit_is_refused_before_any_step(cluster, small_job, tm
     assert not list(tmp_path.glob("run/steps/decode*"))
 
 
-def test_a_vicuna_style_model_from_a_folder_trains_with_lora(copy, small_job, tiny):
+def test_a_vicuna_style_model_from_a_folder_trains_with_lora(direct, copy, small_job, tiny):
     overrides = {
         "base": {"use": "instructblip", "model": tiny["llama"].name},
         "captioner.recipe": "lora",
