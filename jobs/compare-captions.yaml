@@ -1,7 +1,7 @@
 # The caption methods side by side, with small models. docs/captions.md has its scores.
 format: 1
 extends: quick.yaml
-metrics: [open]
+metrics: [bertscore_open, name_f1]
 steps:
   captions: &decode
     use: caption

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import faiss
 import numpy as np
@@ -18,6 +19,7 @@ _POINTS_PER_CELL = 40
 
 def build(chunks: Chunks, count: int, settings: Indexing, threads: int) -> bytes:
     width = next(iter(chunks()))[1].shape[1]
+    inner: Any
     if settings.kind == "hnsw":
         inner = faiss.IndexHNSWFlat(width, settings.links, faiss.METRIC_INNER_PRODUCT)
         inner.hnsw.efConstruction, inner.hnsw.efSearch = 4 * settings.links, settings.effort

@@ -37,7 +37,9 @@ class Retriever(RayStep, Learner):
 
     def keep_pool(self, context: Context) -> Facts:
         """Keeps the captions, and names the stored embeddings."""
-        source, shards, captions = context.node.input("embeddings"), {}, {}
+        source = context.node.input("embeddings")
+        shards: dict[tuple[str, int], Shard] = {}
+        captions: dict[str, str] = {}
         for part in self.pool:
             own, labels = self.part(context, source, part)
             shards |= {(shard.folder.name, shard.number): shard for shard in own}

@@ -66,7 +66,7 @@ class TrainCaptioner(TrainingStep):
         return train(context, self, partial(self._objective, context.node), self.examples(context))
 
     def examples(self, context: Context) -> tuple[Labelled, Labelled]:
-        found = {}
+        found: dict[str, list[str]] = {}
         for split in self.fit_splits() if self.neighbours else ():
             found |= dict(zip(*read_all(context.node.input("neighbours").shards(split)), strict=True))
 
