@@ -32,7 +32,7 @@ steps:
   dmmcs: {<<: *decode, dmmcs: {statistics: statistics, tags: concepts, alpha: 0.1}}
   dmmcs_gold: {<<: *decode, dmmcs: {statistics: statistics, tags: gold, alpha: 0.1}}
 
-  samples: {<<: *decode, sample: true, candidates: 16, temperature: 0.7, max_tokens: 45, repetition_penalty: 1}
+  samples: &sample {<<: *decode, sample: true, candidates: 8, temperature: 0.7, max_tokens: 45, repetition_penalty: 1}
   consensus: {use: consensus, of: [samples], most: 1}
 
   dino: {use: embed, images: pixels, model: facebook/dinov2-small}
@@ -63,6 +63,8 @@ steps:
       schedule: cosine
       zero_stage: 1
   rag_trained: {<<: *decode, model: reader, neighbours: three}
+  rag_samples: {<<: *sample, model: reader, neighbours: three, candidates: 12, min_tokens: 24}
+  agreed: {use: consensus, of: [rag_samples, rag_trained], against: [forty], most: 1}
 
   aligner: {use: train_aligner, drafts: captions, model: google/flan-t5-small, train: *briefly}
   aligned: &rewrite

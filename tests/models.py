@@ -60,6 +60,31 @@ def save_idefics2(folder, texts):
     return _save(folder, transformers.Idefics2ForConditionalGeneration, config, processor)
 
 
+def save_llava(folder, texts):
+    tokenizer = _tokenizer(texts, "<s> $A", ["<image>", "<end_of_utterance>"], pad_token="<pad>")
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16)
+    vision = {
+        "hidden_size": WIDTH,
+        "intermediate_size": WIDTH,
+        "num_hidden_layers": 2,
+        "num_attention_heads": HEADS,
+    }
+    config = transformers.LlavaConfig(
+        vision_config={"model_type": "clip_vision_model", "image_size": 16, "patch_size": 8, **vision},
+        text_config={"model_type": "llama", **_decoder(tokenizer)},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    processor = transformers.LlavaProcessor(
+        images,
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        chat_template=_IDEFICS2_TEMPLATE,
+        num_additional_image_tokens=1,
+    )
+    return _save(folder, transformers.LlavaForConditionalGeneration, config, processor)
+
+
 def save_t5(folder, texts):
     tokenizer = _tokenizer(texts, "$A </s>", pad_token="<pad>")
     config = transformers.T5Config(

@@ -26,6 +26,11 @@ def load_generator(source: Source, device: Device, nf4: bool = False) -> tuple[A
         )
     with loading(source.name):
         config = transformers.AutoConfig.from_pretrained(source.name, revision=source.revision)
+        if config.model_type in ("blip", "blip-2", "instructblip"):
+            raise InputError(
+                f"{source.name} is a {config.model_type} model, which does not chat. For InstructBLIP, "
+                "use the steps `instructblip`, `vision_tokens` and `caption`."
+            )
         if config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
             reader, kind = transformers.AutoProcessor, transformers.AutoModelForImageTextToText
         elif config.is_encoder_decoder:

@@ -1,10 +1,16 @@
 """How a sequence is decoded. Each setting means what its namesake in transformers' `generate` means."""
 
+import zlib
 from typing import Self
 
 from pydantic import Field, model_validator
 
 from raycap.settings import Settings
+
+
+def key_of(image: str) -> int:
+    """What seeds the samples of the image with this ID."""
+    return zlib.crc32(image.encode())
 
 
 class Decoding(Settings):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from raycap.errors import InputError
 from raycap.explain.regions import WHOLE, Region
+from raycap.metrics.names import WORD, NameFinder, phrases_of
 
 SCISPACY = "en_core_sci_sm"
 Span = tuple[int, int]
@@ -28,9 +29,6 @@ _MODALITY = re.compile(
     + r")s?(?: scans?)?\b",
     re.IGNORECASE,
 )
-_WORD = re.compile(r"[^\W_]+")
-# What UMLS adds to a name, and no caption says.
-_QUALIFIERS = re.compile(r"\s*\([^()]*\)$|, nos$|^(bone )?structure of (the )?|^entire | structure$")
 _DENIAL = re.compile(
     r"\b(?:no|without|absence of|negative for|free of)\b"
     r".*?(?=[.;:()](?![0-9])|\b(?:but|with|show\w*|reveal\w*|demonstrat\w*|however|there)\b|$)",
@@ -67,8 +65,10 @@ def scispacy_version() -> str | None:
 class TermFinder:
     def __init__(self, names: Mapping[str, str], scispacy: bool = False) -> None:
         self.names = names
-        self.phrases = {phrase: cui for cui in sorted(names, reverse=True) for phrase in _phrases(names[cui])}
-        self.longest = max(map(len, self.phrases), default=0)
+        self.finder = NameFinder(names.values())
+        self.cuis = {
+            phrases_of(names[cui])[0]: cui for cui in sorted(names, reverse=True) if phrases_of(names[cui])
+        }
         try:
             self.reader = import_module(SCISPACY).load() if scispacy else None
         except ImportError as error:
@@ -100,20 +100,13 @@ class TermFinder:
             yield Term(entity.text, span, named[-1].cui if named else None)
 
     def _named(self, caption: str, span: Span) -> Iterator[Term]:
-        """Left to right, the longest name at each word."""
-        words, start = list(_WORD.finditer(caption, *span)), 0
-        stems = tuple(_stem(word[0]) for word in words)
-        while start < len(words):
-            sizes = range(min(self.longest, len(words) - start), 0, -1)
-            if size := next((size for size in sizes if stems[start : start + size] in self.phrases), 0):
-                first, last = words[start].start(), words[start + size - 1].end()
-                yield Term(caption[first:last], (first, last), self.phrases[stems[start : start + size]])
-            start += size or 1
+        for name, first, last in self.finder.mentions(caption, *span):
+            yield Term(caption[first:last], (first, last), self.cuis[name])
 
 
 def other_words(caption: str, terms: Sequence[Term]) -> list[Term]:
     """The caption's words that could name something in the image, outside its terms and denials."""
-    known = {word for term in terms for word in _WORD.findall(term.text.casefold())}
+    known = {word for term in terms for word in WORD.findall(term.text.casefold())}
     taken = [*_denied(caption), *(each.span() for each in _MODALITY.finditer(caption))]
     words: dict[str, Term] = {}
     for word in re.finditer(r"[^\W_]+(?:-[^\W_]+)*", caption):
@@ -129,17 +122,3 @@ def overlaps(span: Span | None, others: Sequence[Span | None]) -> bool:
 
 def _denied(caption: str) -> list[Span]:
     return [denial.span() for denial in _DENIAL.finditer(caption)]
-
-
-def _phrases(name: str) -> set[tuple[str, ...]]:
-    """UMLS writes "Pancreatitis, Acute" for what a caption calls acute pancreatitis."""
-    plain = _QUALIFIERS.sub("", name.lower())
-    wordings = (plain, " ".join(reversed(plain.split(", "))))
-    return {tuple(map(_stem, _WORD.findall(wording))) for wording in wordings} - {()}
-
-
-def _stem(word: str) -> str:
-    word = word.lower()
-    if len(word) > 4 and word.endswith(("ies", "sses")):
-        return f"{word[:-3]}y" if word.endswith("ies") else word[:-2]
-    return word[:-1] if len(word) > 3 and word[-1] == "s" and word[-2] not in "isu" else word

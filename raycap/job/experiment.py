@@ -23,6 +23,7 @@ from raycap.store.folder import Folder
 from raycap.store.results import fingerprint
 
 _FIXED_FIELDS = ("format", "data", "resplit", "sweep", "metrics", "metric_models", "score_on")
+_CHANGE_THE_LOSS = {"loss", "min_count", "max_tokens", "reward", "cut_penalty", "stop_on"}
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,9 @@ class Experiment:
         return [node for node in (*nodes, scorer) if node.step.needs()]
 
     def decodes_only(self, plan: Plan) -> bool:
-        """Whether trials decode again and train nothing, so that each can keep its models for the next."""
+        """Whether trials decode with one model and train nothing, so that each can keep it for the next."""
         steps = [node.step for node in plan.nodes if node.name in self.varied]
-        return any(isinstance(step, Guided) for step in steps) and not any(
+        return sum(isinstance(step, Guided) for step in steps) == 1 and not any(
             isinstance(step, TrainingStep | Threshold) for step in steps
         )
 
@@ -178,7 +179,7 @@ def _variants(document: Mapping[str, Any], settings: Sweep) -> Iterator[Graph]:
         keys = locate_setting(document, path)
         if keys[0] in _FIXED_FIELDS:
             raise InputError(f"sweep.space.{path}: every trial must share the job's `{keys[0]}`.")
-        if settings.asha and keys[2:3] in (["loss"], ["min_count"], ["max_tokens"]):
+        if settings.asha and set(keys[2:3]) & _CHANGE_THE_LOSS:
             raise InputError(
                 f"sweep.space.{path} changes what the loss means, so ASHA cannot compare trials by it."
             )

@@ -94,7 +94,11 @@ def whole_job(graph: Graph, corpus: Corpus, score_on: Container[str] = ("valid",
     }
     for name, scorer in graph.scorers.items():
         targets[scorer] = [split for split in scored_splits(graph.nodes[name], corpus) if split in score_on]
-        targets[graph.nodes[name]] = ["test"] if "test" in corpus.splits else []
+        # A ceiling cannot be computed on a test split that has no labels.
+        node, test = graph.nodes[name], corpus.splits.get("test")
+        revealed = [task for each in node.lineage() if (task := each.step.reveals)]
+        wanted = test and (all(map(test.labels, revealed)) or node in graph.submitted.values())
+        targets[node] = ["test"] if wanted else []
     return targets
 
 

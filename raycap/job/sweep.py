@@ -115,6 +115,10 @@ def _search(
     from raycap.engine.tune import Halving, run_trials
 
     most = min(settings.at_once or len(missing), len(missing), int(cluster.cpus))
+    if not settings.at_once and any(
+        getattr(node.step, "endpoint", None) for node in experiment.trial_nodes(plan)
+    ):
+        most = 1  # Each trial would use the endpoint's whole `concurrency`.
     at_once = _room(experiment, plan, cluster, most)
     execute(
         replace(plan, nodes=[node for node in plan.nodes if node.name not in experiment.varied]), workspace

@@ -1,6 +1,5 @@
 """Steps whose captions are a chat model's replies."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Self
@@ -9,6 +8,7 @@ from pydantic import Field, model_validator
 
 from raycap.chat.messages import EMPTY, Chat, Failure, Request
 from raycap.chat.settings import beyond_endpoints
+from raycap.decoding.settings import Decoding, key_of
 from raycap.refiners.prompts import caption_in
 from raycap.settings import Unhashed
 from raycap.steps.base import Facts, Node, Product
@@ -24,15 +24,15 @@ Question = Callable[[Row], Request | None]
 """None keeps the image's draft, without asking."""
 
 
-class Asking(Chatting, Guided):
-    yields: ClassVar[Product] = "captions"
+class Replying(Chatting, Decoding):
+    """A step that decodes a chat model's replies, some of which may fail."""
 
     beams: int = Field(1, ge=1, le=64)
     max_failures: Annotated[float, Unhashed()] = Field(0.05, ge=0, le=1)
 
     @model_validator(mode="after")
     def _within_the_protocol(self) -> Self:
-        if self.endpoint and self.dmmcs:
+        if self.endpoint and getattr(self, "dmmcs", None):
             raise ValueError("dmmcs needs a model that raycap loads, not an endpoint")
         if self.endpoint and (names := beyond_endpoints(self)):
             raise ValueError(
@@ -43,6 +43,10 @@ class Asking(Chatting, Guided):
     def identity(self) -> dict[str, Any]:
         # Replies are stored, so a new result is cheap, and a lower share asks again for the rows that failed.
         return super().identity() | ({"max_failures": self.max_failures} if self.endpoint else {})
+
+
+class Asking(Replying, Guided):
+    yields: ClassVar[Product] = "captions"
 
     def question(self, node: Node) -> Question:
         """Runs once on each worker."""
@@ -69,7 +73,7 @@ class Asking(Chatting, Guided):
             def guide_for(places: Sequence[int]) -> Any:
                 return guide(*([tags[asked[place]] for place in places] for tags in values[len(fields) :]))
 
-            keys = [zlib.crc32(ids[place].encode()) for place in asked]
+            keys = [key_of(ids[place]) for place in asked]
             outcomes = [Outcome(row.get("drafts", []), tried=False) for row in rows]
             for place, reply in zip(
                 asked, chat.ask([*requests.values()], self, keys, guide_for), strict=True

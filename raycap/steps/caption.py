@@ -1,6 +1,5 @@
 """`caption`: decodes one or more captions for each image."""
 
-import zlib
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from raycap.captions.settings import DEFAULT_PROMPT, Quoting
+from raycap.captions.settings import Quoting
+from raycap.decoding.settings import key_of
 from raycap.engine.resources import Placement
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.base import Facts, Input, Node
@@ -16,12 +16,11 @@ from raycap.steps.context import Context
 from raycap.steps.guided import Guided
 from raycap.steps.mapping import Compute, InferenceStep, map_rows, worker_device
 from raycap.steps.resident import is_resident, kept
-from raycap.steps.train_captioner import TrainCaptioner, require_same_base
-from raycap.steps.vision_tokens import base_captioner, captioner_input
+from raycap.steps.train_captioner import require_same_base, served, taught
+from raycap.steps.vision_tokens import captioner_input
 
 if TYPE_CHECKING:
-    from raycap.captions.captioner import Captioner
-    from raycap.devices import Device
+    pass
 
 # The host memory that a sweep's trial process may fill with encoder outputs.
 READINGS_BYTES = 2**32
@@ -52,11 +51,6 @@ class Caption(InferenceStep, Guided):
         build = partial(self._load, node, context.placement)
         return map_rows(context, splits, inputs, build, self.batch(context.placement, 64))
 
-    def _model(self, source: Node, tokens: Node, device: "Device") -> "Captioner":
-        if isinstance(source.step, TrainCaptioner):
-            return device.serve(source.step.trained(source, tokens, device))
-        return device.serve(base_captioner(tokens, device))
-
     def _load(self, node: Node, placement: Placement) -> Compute:
         from raycap.captions.generate import Readings, captions_from
 
@@ -65,11 +59,9 @@ class Caption(InferenceStep, Guided):
             node.input("model"),
             node.input("features"),
         )
-        taught = source.step if isinstance(source.step, TrainCaptioner) else None
-        prompt = self.prompt or (taught.prompt if taught else DEFAULT_PROMPT)
-        quoting = self.quoting or (taught.quoting if taught else Quoting())
+        prompt, quoting = self.prompt or taught(source)[0], self.quoting or taught(source)[1]
         key = (source.fit.address, repr(tokens.step), device)
-        model = kept(key, partial(self._model, source, tokens, device))
+        model = kept(key, partial(served, source, tokens, device))
         rows = frozenset(result.name for result in tokens.rows.values())
         readings = kept((key, rows), partial(Readings, model, READINGS_BYTES if is_resident() else 0))
         guide = self.guide(node, model.text.tokenizer)
@@ -80,7 +72,7 @@ class Caption(InferenceStep, Guided):
                 quoting.added_to(prompt, [each.caption for each in neighbours_in(row)]) for row in found
             ]
             reading = readings.of(ids, lambda: device.put(images), prompts)
-            keys = [zlib.crc32(key.encode()) for key in ids]
+            keys = [key_of(key) for key in ids]
             return [
                 [each.text for each in row] for row in captions_from(model, reading, self, keys, guide(*tags))
             ]

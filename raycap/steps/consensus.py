@@ -15,6 +15,7 @@ from raycap.metrics.catalogue import needs_concept_names, needs_images, needs_mo
 from raycap.metrics.consensus import by_consensus
 from raycap.metrics.panel import PanelRecipe
 from raycap.retrieval.neighbours import neighbours_in
+from raycap.settings import Precision
 from raycap.steps.base import Facts, Input, Node
 from raycap.steps.context import Context
 from raycap.steps.mapping import Compute, InferenceStep, map_rows, worker_device
@@ -31,6 +32,7 @@ class Consensus(InferenceStep, Measured):
     against: Annotated[list[str] | None, Input("captions", "neighbours")] = Field(None, min_length=1)
     """By default, the candidates themselves, each left out of its own mean."""
     metric: str = "rouge1"
+    precision: Precision = "fp32"
     most: int | None = Field(None, ge=1)
 
     def metric_names(self) -> Sequence[str]:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from pydantic import Field
 
-from raycap.captions.settings import DEFAULT_PROMPT
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.explain.regions import Region, stored
@@ -15,9 +14,9 @@ from raycap.steps.base import Facts, Input, Node
 from raycap.steps.context import Context
 from raycap.steps.explaining import Explaining, Frames, frames_of
 from raycap.steps.mapping import Compute, map_rows, worker_device
-from raycap.steps.train_captioner import TrainCaptioner
+from raycap.steps.train_captioner import require_same_base, served, taught
 from raycap.steps.train_tagger import CnnTraining
-from raycap.steps.vision_tokens import base_captioner, captioner_input
+from raycap.steps.vision_tokens import captioner_input
 
 if TYPE_CHECKING:
     from raycap.devices import Device
@@ -48,11 +47,7 @@ class Explain(Explaining):
         if (self.captioner is None) != (self.features is None) or (self.captioner and not self.captions):
             raise InputError("`captioner` goes with `features` and `captions`")
         if self.captioner:
-            model, tokens = node.input("captioner"), node.input("features")
-            base = model.input("features").input("model") if model.step.yields == "captioner" else model
-            if base is not tokens.input("model"):
-                other = tokens.input("model").name
-                raise InputError(f"its captioner comes from '{base.name}', but its features from '{other}'")
+            require_same_base(node, "captioner")
 
     def explain(self, context: Context, split: str) -> Facts:
         node, frames = context.node, {}
@@ -77,11 +72,8 @@ class Explain(Explaining):
         from raycap.explain.explainer import WordExplainer
 
         source, tokens = node.input("captioner"), node.input("features")
-        if isinstance(source.step, TrainCaptioner):
-            model, prompt = source.step.trained(source, tokens, device), source.step.prompt
-        else:
-            model, prompt = base_captioner(tokens, device), DEFAULT_PROMPT
-        return WordExplainer(device.serve(model), self.prompt or prompt, self.words, self.sure_from)
+        prompt = self.prompt or taught(source)[0]
+        return WordExplainer(served(source, tokens, device), prompt, self.words, self.sure_from)
 
     def _load(
         self, node: Node, fields: list[str], frames: Mapping[str, Frames], placement: Placement

@@ -1,49 +1,32 @@
 """`explain_vlm`: AUEB's explanation, in which a vision-language model gives the boxes."""
 
-import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from raycap.chat.messages import Chat, Failure, Request
-from raycap.chat.settings import beyond_endpoints
-from raycap.decoding.settings import Decoding
+from raycap.decoding.settings import key_of
 from raycap.explain.frames import unpadded
 from raycap.explain.regions import stored
 from raycap.explain.replies import PROMPT, BadReply, question, regions_from
 from raycap.explain.terms import Term
-from raycap.settings import Unhashed
+from raycap.steps.asking import Replying
 from raycap.steps.base import Facts, Node
-from raycap.steps.chatting import Chatting
 from raycap.steps.context import Context
 from raycap.steps.explaining import Explaining, Frames, frames_of
 from raycap.steps.fallible import Attempt, Outcome, map_fallibly
 from raycap.templates import template_of
 
 
-class ExplainVlm(Explaining, Chatting, Decoding):
+class ExplainVlm(Explaining, Replying):
     kind = "explain_vlm"
 
     prompt: Annotated[str, template_of("caption", "terms", "scale")] = Field(PROMPT, min_length=1)
     scale: int = Field(1000, ge=1)
     """The coordinate of the image's right and bottom edges in a reply."""
-    beams: int = Field(1, ge=1, le=64)
     max_tokens: int = Field(512, ge=1, le=4096)
-    max_failures: Annotated[float, Unhashed()] = Field(0.05, ge=0, le=1)
-
-    @model_validator(mode="after")
-    def _within_the_protocol(self) -> Self:
-        if self.endpoint and (names := beyond_endpoints(self)):
-            raise ValueError(
-                f"an endpoint takes no {names[0]}. Put your server's own options in endpoint.extra"
-            )
-        return self
-
-    def identity(self) -> dict[str, Any]:
-        # An endpoint's replies are stored, so a lower share can cheaply ask again for those that never came.
-        return super().identity() | ({"max_failures": self.max_failures} if self.endpoint else {})
 
     def explain(self, context: Context, split: str) -> Facts:
         node = context.node
@@ -71,7 +54,7 @@ class ExplainVlm(Explaining, Chatting, Decoding):
                 )
                 for row, own in asked.items()
             ]
-            replies = chat.ask(requests, self, [zlib.crc32(ids[row].encode()) for row in asked])
+            replies = chat.ask(requests, self, [key_of(ids[row]) for row in asked])
             for (row, own), reply in zip(asked.items(), replies, strict=True):
                 boxes, failure = ([], reply.reason) if isinstance(reply, Failure) else self._boxes(reply, own)
                 outcomes[row] = Outcome(outcomes[row].row + boxes, failure)

@@ -42,8 +42,8 @@ class Guided(Step, Decoding):
 
     def guide(self, node: Node, tokenizer: Any) -> Callable[..., "Guide | None"]:
         """Call it on the worker. What it returns takes a batch's values of `guidance_inputs`."""
-        if self.dmmcs is None:
-            return lambda: None
+        if self.dmmcs is None or self.dmmcs.alpha == 0:
+            return lambda *tags: None
         from raycap.dmmcs.guide import Dmmcs
 
         stored, alpha = node.input("dmmcs.statistics").fit, self.dmmcs.alpha

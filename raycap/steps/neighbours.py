@@ -30,7 +30,7 @@ class Neighbours(Retriever):
     def needs(self) -> tuple[Work, Resources] | None:
         has_gpu_build = any(next(iter(distributions(name=name)), None) for name in _GPU_BUILDS)
         on_gpu = self.index.kind != "hnsw" and (has_gpu_build or self.resources.gpus)
-        return "inference" if on_gpu else "tasks", self.resources
+        return (self.work, self.resources) if on_gpu else super().needs()
 
     def fit(self, context: Context) -> Facts:
         facts = self.keep_pool(context)

@@ -1,5 +1,6 @@
 """What a sweep's trial process keeps for its next trial: loaded models, and their encoders' outputs."""
 
+import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +23,10 @@ def kept(key: Hashable, load: Callable[[], T]) -> T:
         return load()
     used.add(key)
     if key not in _kept:
+        # What this trial has not asked for may be the very model that the new one replaces.
+        for other in _kept.keys() - used:
+            del _kept[other]
+        gc.collect()
         _kept[key] = load()
     value: T = _kept[key]
     return value
@@ -29,12 +34,9 @@ def kept(key: Hashable, load: Callable[[], T]) -> T:
 
 @contextmanager
 def resident() -> Iterator[None]:
-    """One trial. What it had no use for is dropped at its end, unless it had no work at all."""
-    used: set[Hashable] = set()
-    token = _used.set(used)
+    """One trial."""
+    token = _used.set(set())
     try:
         yield
     finally:
         _used.reset(token)
-        for key in _kept.keys() - used if used else ():
-            del _kept[key]

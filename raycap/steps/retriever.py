@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from raycap.corpus.tables import Task
-from raycap.engine.resources import Work
+from raycap.engine.resources import Resources, Work
 from raycap.errors import InputError
 from raycap.steps.base import Facts, Input, Node, Product, RayStep
 from raycap.steps.context import Context
@@ -21,13 +21,17 @@ _CAPTIONS = "captions.json"
 class Retriever(RayStep, Learner):
     yields: ClassVar[Product] = "neighbours"
     learns: ClassVar[Task] = "captions"
-    work: ClassVar[Work] = "tasks"
+    work: ClassVar[Work] = "inference"
 
     embeddings: Annotated[str, Input("embeddings")]
     count: int = Field(3, ge=1, le=1024)
     floor: float = Field(-1.0, ge=-1, le=1)
     pool: tuple[Literal["train", "valid", "dev"], ...] = Field(("train",), min_length=1)
     """Where neighbours come from. What is built on them is not scored on these splits."""
+
+    def needs(self) -> tuple[Work, Resources] | None:
+        # Each actor holds the whole index, so a node gets a few with many threads, and not one for each core.
+        return self.work, self.resources.model_copy(update={"gpus": 0})
 
     def fit_splits(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(split for part in self.pool for split in self.corpus_splits(part)))

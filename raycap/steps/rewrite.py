@@ -1,6 +1,5 @@
 """`rewrite`: applies a fuser or an aligner to drafts, which need not be those that it was trained on."""
 
-import zlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, cast
@@ -8,6 +7,7 @@ from typing import Annotated, cast
 from pydantic import Field
 
 from raycap.chat.messages import EMPTY
+from raycap.decoding.settings import key_of
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.steps.base import Facts, Input, Node
@@ -50,7 +50,7 @@ class Rewrite(InferenceStep, Guided):
             drafts = list(zip(*values[:count], strict=True))
             inputs = rewriter.inputs(rewriter.tokens([step.prompt_for(row) for row in drafts]))
             inputs = {name: each.to(device.where) for name, each in inputs.items()}
-            keys = [zlib.crc32(key.encode()) for key in ids]
+            keys = [key_of(key) for key in ids]
             written = rewriter.write(rewriter.model, inputs, self, keys, guide(*values[count:]))
             return list(map(_outcome, drafts, written))
 

@@ -27,12 +27,23 @@ class Example(NamedTuple):
     prompt: str
 
 
-def require_same_base(node: Node) -> None:
-    model, tokens = node.input("model"), node.input("features")
+def taught(model: Node) -> tuple[str, Quoting]:
+    """A model's prompt and quoting. One that goes on from another keeps whichever it does not change."""
+    if not isinstance(step := model.step, TrainCaptioner):
+        return DEFAULT_PROMPT, Quoting()
+    prompt, quoting = taught(model.input("model")) if step.model else (DEFAULT_PROMPT, Quoting())
+    return (
+        prompt if step.prompt == DEFAULT_PROMPT else step.prompt,
+        quoting if step.quoting == Quoting() else step.quoting,
+    )
+
+
+def require_same_base(node: Node, field: str = "model") -> None:
+    model, tokens = node.input(field), node.input("features")
     base = model.input("features").input("model") if model.step.yields == "captioner" else model
     if base is not tokens.input("model"):
         raise InputError(
-            f"its model comes from '{base.name}', but its features from '{tokens.input('model').name}'"
+            f"its {field} comes from '{base.name}', but its features from '{tokens.input('model').name}'"
         )
 
 
@@ -70,9 +81,11 @@ class TrainCaptioner(TrainingStep):
         for split in self.fit_splits() if self.neighbours else ():
             found |= dict(zip(*read_all(context.node.input("neighbours").shards(split)), strict=True))
 
+        prompt, quoting = taught(context.node)
+
         def example(key: str, caption: str) -> Example:
             references = [each.caption for each in neighbours_in(found.get(key, ()))]
-            return Example(key, caption, self.quoting.added_to(self.prompt, references))
+            return Example(key, caption, quoting.added_to(prompt, references))
 
         first, second = (
             Labelled(part.shards, {key: example(key, caption) for key, caption in part.labels.items()})
@@ -110,3 +123,10 @@ class TrainCaptioner(TrainingStep):
         if self.recipe == "lora":
             merge_lora(model)
         return model
+
+
+def served(model: Node, tokens: Node, device: "Device") -> "Captioner":
+    """A trained captioner or a base model, ready for inference."""
+    if isinstance(model.step, TrainCaptioner):
+        return device.serve(model.step.trained(model, tokens, device))
+    return device.serve(base_captioner(tokens, device))

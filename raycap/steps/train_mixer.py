@@ -1,6 +1,5 @@
 """`train_mixer`: fine-tunes a captioner on a mix of cross-entropy and a reward."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from raycap.captions.settings import Mixing
+from raycap.decoding.settings import key_of
 from raycap.engine.resources import Placement, Resources
 from raycap.metrics.catalogue import needs_images
 from raycap.settings import SPEED_ONLY
@@ -59,10 +59,13 @@ class TrainMixer(TrainCaptioner, Measured, Mixing):
             return train(context, self, partial(self._mixer, node, reward), data)
 
     def _on_actor(self, reward: Callable[["Device"], "Reward"], placement: Placement) -> "Reward":
-        return reward(worker_device(placement, self.precision))
+        return reward(worker_device(placement, "fp32"))
 
     def _reward(self, panel: Callable[["Device"], Any], pixels: list[Shard], device: "Device") -> "Reward":
-        score, reader = panel(device), RowReader(pixels)
+        from raycap.devices import Device
+
+        # An advantage is a small difference of scores, which bf16 would round away.
+        score, reader = panel(Device.choose(device.where.type == "cuda", "fp32")), RowReader(pixels)
 
         def reward(captions: Sequence[str], gold: Sequence[str], ids: Sequence[str]) -> Any:
             scores = score(captions, gold, reader.read(ids) if pixels else None)
@@ -80,7 +83,7 @@ class TrainMixer(TrainCaptioner, Measured, Mixing):
         def encode(examples: list[Example]) -> list[Target]:
             rows = model.text.targets([example.caption for example in examples], self.max_tokens)
             return [
-                Target(key, zlib.crc32(key.encode()), caption, tokens, prompt)
+                Target(key, key_of(key), caption, tokens, prompt)
                 for (key, caption, prompt), tokens in zip(examples, rows, strict=True)
             ]
 

@@ -15,7 +15,7 @@ from tests import models
 CPU = Device.choose(gpu=False)
 PROMPTS = ["Describe it.", "Axial CT of the chest shows a mass in the left upper lobe.", "MRI", "An X-ray."]
 PIXELS = list(np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8))
-KINDS = ["idefics2", "llama", "t5", "bart"]
+KINDS = ["idefics2", "llava", "llama", "t5", "bart"]
 GREEDY = Decoding(beams=1, max_tokens=6)
 
 
@@ -32,7 +32,7 @@ def chat_with(source, **options):
 
 
 def requests_for(kind):
-    images = [PIXELS[:1], PIXELS[1:3], [], PIXELS[3:]] if kind == "idefics2" else [[]] * 4
+    images = [PIXELS[:1], PIXELS[1:3], [], PIXELS[3:]] if kind in ("idefics2", "llava") else [[]] * 4
     return list(map(Request, PROMPTS, images))
 
 
@@ -135,3 +135,8 @@ def test_nf4_stores_four_bit_weights_and_still_answers(sources):
     assert {layer.weight.quant_type for layer in layers} == {"nf4"}
     reply = LocalChat(model, processor, CPU).ask([Request("a", PIXELS[:1])], GREEDY, [0])[0]
     assert not isinstance(reply, Failure)
+
+
+def test_instructblip_is_pointed_to_its_own_steps(tiny):
+    with pytest.raises(InputError, match="`vision_tokens` and `caption`"):
+        load_generator(tiny["t5"], CPU)

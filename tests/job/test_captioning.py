@@ -13,7 +13,10 @@ from raycap.corpus.layout import open_corpus
 from raycap.dmmcs.words import words_of
 from raycap.errors import InputError
 from raycap.job.files import overridden
+from raycap.job.graph import build_graph
+from raycap.job.schema import validate
 from raycap.retrieval.neighbours import neighbours_in
+from raycap.steps.train_captioner import taught
 from raycap.store.shards import parquet_columns
 from tests.job.test_run import stored
 
@@ -66,6 +69,19 @@ def test_gold_tags_raise_how_often_their_names_appear_and_are_marked(direct, gui
     plain = rows_of(copy, "captions")
     raycap.run(guided_job, out=copy, overrides={"guided.dmmcs.alpha": 0})
     assert rows_of(copy, "guided") == plain
+
+
+def test_a_ceiling_is_left_out_where_test_has_no_labels(direct, guided_job, copy, tmp_path):
+    data = shutil.copytree(guided_job["data"], tmp_path / "data", ignore=shutil.ignore_patterns("test_*.csv"))
+    outcome = raycap.run(guided_job, data=data, out=copy)
+    assert list(outcome["metrics"]["steps"]["guided"]) == ["valid"]
+    assert "captions" in outcome["submissions"]
+
+
+def test_a_model_that_goes_on_keeps_its_prompt_unless_it_has_its_own(small_job):
+    job = with_steps(small_job, mixer=MIXER, other=MIXER | {"prompt": "Other."})
+    nodes = build_graph(validate(overridden(job, {"captioner.prompt": "First."}))).nodes
+    assert [taught(nodes[name])[0] for name in ("mixer", "other")] == ["First.", "Other."]
 
 
 def test_statistics_see_the_training_split_only(direct, guided_job, copy, tmp_path):
