@@ -6,6 +6,14 @@ import raycap
 from raycap.job.files import BUNDLED, overridden, read_job
 
 
+def main_job():
+    """The demo, without the steps that only serve its report."""
+    job = read_job(BUNDLED / "demo.yaml")
+    for name in ("features", "similar", "explain"):
+        del job["steps"][name]
+    return job
+
+
 @pytest.fixture(scope="session")
 def damaged(phantoms, tmp_path_factory):
     """The phantoms with an unreadable image in each split, and a test table that is not in order."""
@@ -23,11 +31,8 @@ def damaged(phantoms, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_job(damaged):
-    job = read_job(BUNDLED / "demo.yaml")
-    for name in ("features", "similar", "explain"):
-        del job["steps"][name]
     return overridden(
-        job,
+        main_job(),
         {
             "data": str(damaged),
             "shard_size": 16,

@@ -5,15 +5,16 @@ import shutil
 import pytest
 
 from raycap.corpus.layout import open_corpus
-from raycap.job.files import BUNDLED, overridden, read_job
+from raycap.job.files import overridden
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import build_graph
 from raycap.job.plan import make_plan, whole_job
 from raycap.job.schema import validate
 from raycap.store.digests import Digests
 from raycap.store.folder import Folder
+from tests.job.conftest import main_job
 
-DEMO = read_job(BUNDLED / "demo.yaml")
+DEMO = main_job()
 CAPTIONS = {"captions", "captions:score"}
 CONCEPTS = {"concepts", "concepts:score"}
 

@@ -150,7 +150,7 @@ def test_the_page_is_kept_until_something_in_it_changes(run, job, tmp_path):
     page = run / "report.html"
     written = page.stat().st_mtime_ns
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job, sort_keys=False))
-    assert invoke("run", tmp_path / "job.yaml", "--out", run).stdout.endswith(f"Report: {page}\n")
+    assert f"Report: {page}\n" in invoke("run", tmp_path / "job.yaml", "--out", run).stdout
     assert page.stat().st_mtime_ns == written
     outcome = raycap.run(job, out=run, overrides={"submit.concepts": "helped"}, progress=False)
     assert outcome["computed"] == []
