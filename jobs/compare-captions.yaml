@@ -19,12 +19,12 @@ steps:
     features: vision
     recipe: full
     qformer_rate: 0.2
-    reward: {rouge1: 5}
-    alpha: 0.95
-    samples: 3
+    reward: {rouge1: 1}
+    cut_penalty: 0.02
+    samples: 2
     baseline: others
     explore: {temperature: 0.7, min_tokens: 10, max_tokens: 40, no_repeat_ngram: 3}
-    train: {epochs: 1, learning_rate: 1.5e-4, warmup_steps: 5, schedule: cosine, zero_stage: 1}
+    train: {epochs: 1, learning_rate: 1.5e-4, warmup_steps: 5, schedule: cosine, zero_stage: 1, checkpoint_steps: 25}
   scst: {<<: *decode, model: mixer}
 
   statistics: {use: dmmcs_statistics}
