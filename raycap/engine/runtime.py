@@ -24,7 +24,7 @@ _ALWAYS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
-_EMBEDDED = {
+ON_LOOPBACK = _ALWAYS | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -46,7 +46,7 @@ def embedded_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[N
     # With a token in the environment, Ray does not save one under ~/.ray. It is kept for the life of
     # the process, because Ray reads it only once.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    with mock.patch.dict(os.environ, _ALWAYS | _EMBEDDED):
+    with mock.patch.dict(os.environ, ON_LOOPBACK):
         import psutil
         import ray
         from ray._private import node, ray_constants
