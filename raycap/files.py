@@ -1,5 +1,6 @@
 """Files on any fsspec file system."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -8,14 +9,17 @@ from typing import Any
 from fsspec.core import url_to_fs
 
 from raycap.errors import InputError
+from raycap.outages import Outage, is_from_client, may_pass, patiently, reason
 
 Place = str | PathLike[str]
 
 
 def locate(place: Place) -> tuple[Any, str]:
     """The file system of a path or URL, and the absolute path in it."""
+    # Other processes write to the same folders, so a remembered listing would be wrong.
+    options = {"use_listings_cache": False} if str(place).startswith(("s3://", "s3a://")) else {}
     try:
-        fs, path = url_to_fs(str(place))
+        fs, path = patiently(f"open {place}", lambda: url_to_fs(str(place), **options))
     except (ImportError, ValueError) as error:
         raise InputError(f"Cannot open {place}: {error}") from error
     return fs, path.rstrip("/") or "/"
@@ -23,6 +27,52 @@ def locate(place: Place) -> tuple[Any, str]:
 
 def is_local(fs: Any) -> bool:
     return "file" in fs.protocol
+
+
+def info_of(fs: Any, path: str) -> dict[str, Any] | None:
+    """None if nothing is there. fsspec's `exists`, `isdir` and `isfile` say the same of an outage."""
+
+    def ask() -> dict[str, Any] | None:
+        fs.invalidate_cache(path.rpartition("/")[0])
+        try:
+            return dict(fs.info(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    return patiently(f"reach {name_of(fs, path)}", ask)
+
+
+def find(fs: Any, folder: str) -> dict[str, dict[str, Any]]:
+    """The files below a folder, by path. fsspec's own walk takes a folder that is down for an empty one."""
+    fs.invalidate_cache(folder)
+    if fs.async_impl:
+        found = fs.find(folder, detail=True)
+        return {path: info for path, info in found.items() if path != folder and not path.endswith("/")}
+    try:
+        entries = {info["name"].rstrip("/"): info for info in fs.ls(folder, detail=True)}
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return {}
+    found = {}
+    for path, info in entries.items():
+        if path != folder:
+            is_folder = info["type"] == "directory" and not info.get("islink")
+            found |= find(fs, path) if is_folder else {path: info}
+    return found
+
+
+def fetch(fs: Any, path: str, start: int | None = None, end: int | None = None) -> bytes:
+    """With `start=0`, a whole file takes one request. Without, S3 asks for its size and reads in parallel."""
+    try:
+        return bytes(fs.cat_file(path, start=start, end=end))
+    except OSError as error:
+        # S3 refuses a range that starts past the end, where a disk gives nothing.
+        if error.errno == errno.EINVAL and start is not None and start >= fs.size(path):
+            return b""
+        raise
+
+
+def name_of(fs: Any, path: str) -> str:
+    return path if is_local(fs) else str(fs.unstrip_protocol(path))
 
 
 def address(place: Place) -> str:
@@ -40,5 +90,9 @@ def reading(place: Place) -> Iterator[None]:
         raise InputError(f"{place} does not exist.") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{place} is not UTF-8 text. Save it as UTF-8 and try again.") from error
-    except (OSError, EOFError) as error:
-        raise InputError(f"Cannot read {place}: {error}") from error
+    except Exception as error:
+        if may_pass(error):
+            raise Outage(f"Cannot read {place}: {reason(error)}.") from error
+        if isinstance(error, OSError | EOFError) or is_from_client(error):
+            raise InputError(f"Cannot read {place}: {error}") from error
+        raise

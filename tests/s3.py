@@ -75,7 +75,10 @@ class Server:
         (self.folder / "users.json").write_text(json.dumps({"identities": [user]}))
 
     def start(self):
-        """Returns once a file can be stored. It keeps its ports and its files from an earlier start."""
+        """Returns once a file can be stored. It keeps its ports and its files from an earlier start.
+
+        SeaweedFS holds further writes back until it has been up for 15 seconds.
+        """
         flags = self.ports | {
             "ip": HOST,
             "ip.bind": HOST,
@@ -132,8 +135,6 @@ class Server:
             self.process.kill()
             self.process.wait()
             self.process = None
-            # Without its old election's record, the master is back in a second and not in fifteen.
-            shutil.rmtree(self.folder / "data" / f"m{self.ports['master.port']}", ignore_errors=True)
             for port in self.ports.values():
                 for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
                     leftover.unlink()

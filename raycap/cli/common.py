@@ -16,6 +16,10 @@ from raycap.errors import InputError, RaycapError
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file.")]
 Data = Annotated[str | None, typer.Option(help="The corpus: a folder or an fsspec address.")]
 Out = Annotated[str | None, typer.Option(help="The run folder. By default, runs/ and the job file's name.")]
+Store = Annotated[
+    str | None,
+    typer.Option(help="A store of results to share with other runs. By default, the run's steps/."),
+]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="PATH=VALUE", help="Change a setting, as in captions.beams=5."),

@@ -1,7 +1,7 @@
 """`raycap run`."""
 
 import raycap
-from raycap.cli.common import Address, Data, DryRun, JobFile, Json, Out, Set
+from raycap.cli.common import Address, Data, DryRun, JobFile, Json, Out, Set, Store
 from raycap.cli.results import run_and_show
 
 
@@ -9,10 +9,21 @@ def run(
     job: JobFile,
     data: Data = None,
     out: Out = None,
+    store: Store = None,
     assignments: Set = None,
     address: Address = None,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Run a job, or resume it: whatever is stored already is not computed again."""
-    run_and_show(raycap.run, job, assignments, as_json, data=data, out=out, address=address, dry_run=dry_run)
+    run_and_show(
+        raycap.run,
+        job,
+        assignments,
+        as_json,
+        data=data,
+        out=out,
+        store=store,
+        address=address,
+        dry_run=dry_run,
+    )

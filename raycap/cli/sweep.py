@@ -1,7 +1,7 @@
 """`raycap sweep`."""
 
 import raycap
-from raycap.cli.common import Address, Data, DryRun, JobFile, Json, Out, Set
+from raycap.cli.common import Address, Data, DryRun, JobFile, Json, Out, Set, Store
 from raycap.cli.results import run_and_show
 
 
@@ -9,6 +9,7 @@ def sweep(
     job: JobFile,
     data: Data = None,
     out: Out = None,
+    store: Store = None,
     assignments: Set = None,
     address: Address = None,
     dry_run: DryRun = False,
@@ -16,5 +17,13 @@ def sweep(
 ) -> None:
     """Search the job's `sweep` block with Ray Tune, and run the winner."""
     run_and_show(
-        raycap.sweep, job, assignments, as_json, data=data, out=out, address=address, dry_run=dry_run
+        raycap.sweep,
+        job,
+        assignments,
+        as_json,
+        data=data,
+        out=out,
+        store=store,
+        address=address,
+        dry_run=dry_run,
     )

@@ -1,14 +1,23 @@
 """A corpus in memory: IDs, labels and where the images are. Never the images themselves."""
 
+import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from raycap.corpus import images
 from raycap.corpus.tables import Task
 from raycap.errors import InputError
+from raycap.files import fetch, is_local, name_of
+from raycap.outages import StorageError, patiently, reason
+
+T = TypeVar("T")
+
+DANGLING = "dangling"
+"""The stamp of a link that led nowhere when its folder was listed."""
 
 
 class ImageFile(NamedTuple):
@@ -72,9 +81,27 @@ def load_image(fs: Any, file: ImageFile | None, size: int, fit: images.Fit = "st
 
 
 def content_of(fs: Any, file: ImageFile) -> bytes:
+    return read_listed(fs, file, lambda: fetch(fs, file.path, 0))
+
+
+def read_listed(fs: Any, file: ImageFile, read: Callable[[], T]) -> T:
+    """A file that was listed and is gone, or that a server refuses, may be there again in an hour.
+
+    So neither counts as `Unreadable`, which would be stored for good.
+    """
+    if file.stamp == DANGLING:
+        raise images.Unreadable("no image file")
+    name = name_of(fs, file.path)
     try:
-        return bytes(fs.cat_file(file.path))
+        return patiently(f"read {name}", read, (FileNotFoundError, PermissionError))
     except FileNotFoundError:
-        raise images.Unreadable("no image file") from None
-    except PermissionError:
-        raise images.Unreadable("no permission to read the file") from None
+        raise StorageError(
+            f"{name} was there when the job began, and cannot be found now. Every node must see the same "
+            "files, until the job ends. Finished work is kept for the next run."
+        ) from None
+    except PermissionError as error:
+        if is_local(fs) and os.path.exists(file.path):
+            raise images.Unreadable("no permission to read the file") from None
+        raise StorageError(
+            f"Cannot read {name}: {reason(error)}. Finished work is kept for the next run."
+        ) from error

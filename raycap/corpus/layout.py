@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from raycap.corpus.corpus import Corpus, ImageFile, Split, natural
+from raycap.corpus.corpus import DANGLING, Corpus, ImageFile, Split, natural
 from raycap.corpus.tables import IMAGE_ENDINGS, image_id, read_captions, read_concepts, read_names
 from raycap.errors import InputError, sample
-from raycap.files import Place, address, locate
+from raycap.files import Place, address, find, info_of, is_local, locate, name_of
+from raycap.outages import patiently
 
 T = TypeVar("T")
 
@@ -19,7 +20,8 @@ _STAMPS = ("size", "mtime", "created", "ETag", "LastModified", "etag", "md5Hash"
 def open_corpus(place: Place) -> Corpus:
     fs, root = _folder(place)
     location = address(place)
-    entries = {name.lower(): name for path in fs.ls(root, detail=False) if (name := _last(path))}
+    paths = patiently(f"list {location}", lambda: fs.ls(root, detail=False))
+    entries = {name.lower(): name for path in paths if (name := _last(path))}
 
     def table(stem: str, read: Callable[[Place], T]) -> T | None:
         found = [
@@ -27,7 +29,9 @@ def open_corpus(place: Place) -> Corpus:
         ]
         if len(found) > 1:
             raise InputError(f"{location} holds both {found[0]} and {found[1]}. Keep one.")
-        return read(f"{location}/{found[0]}") if found else None
+        if not found:
+            return None
+        return patiently(f"read {location}/{found[0]}", lambda: read(f"{location}/{found[0]}"))
 
     splits = {}
     for name in SPLITS:
@@ -70,7 +74,7 @@ def open_images(place: Place) -> Corpus:
 
 def list_files(fs: Any, folder: str, above: tuple[str, ...] = ()) -> Iterator[ImageFile]:
     """Every file below a folder, through links too, but for hidden ones and what macOS adds to archives."""
-    for path, info in sorted(fs.find(folder, detail=True).items()):
+    for path, info in sorted(patiently(f"list {name_of(fs, folder)}", lambda: find(fs, folder)).items()):
         if any(part.startswith(".") or part == "__MACOSX" for part in path[len(folder) :].split("/")):
             continue
         if not (info.get("islink") and os.path.isdir(path)):
@@ -83,15 +87,19 @@ def list_files(fs: Any, folder: str, above: tuple[str, ...] = ()) -> Iterator[Im
 
 
 def stamped(fs: Any, path: str, info: dict[str, Any]) -> ImageFile:
-    if info.get("islink") and os.path.exists(path):
+    if info.get("islink") and is_local(fs):
+        if not os.path.exists(path):
+            return ImageFile(path, info["size"], DANGLING)
         info = fs.info(os.path.realpath(path))
     return ImageFile(path, info["size"], repr([info.get(key) for key in _STAMPS]))
 
 
 def _folder(place: Place) -> tuple[Any, str]:
     fs, root = locate(place)
-    if not fs.isdir(root):
-        raise InputError(f"{place} is not a folder." if fs.exists(root) else f"{place} does not exist.")
+    fs.invalidate_cache()
+    info = info_of(fs, root)
+    if not (info and (info["type"] == "directory" or fs.isdir(root))):
+        raise InputError(f"{place} is not a folder." if info else f"{place} does not exist.")
     return fs, root
 
 

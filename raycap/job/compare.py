@@ -8,7 +8,7 @@ import numpy as np
 from raycap.errors import InputError, suggest
 from raycap.files import Place
 from raycap.job.outputs import METRICS, RUN
-from raycap.job.workspace import STORE
+from raycap.job.workspace import store_of
 from raycap.metrics.catalogue import PROFILES, model_fields_of, reported
 from raycap.metrics.paired import paired_test
 from raycap.metrics.submitted import Marking
@@ -16,7 +16,7 @@ from raycap.progress import Progress
 from raycap.steps.measured import MODEL_PREFIX
 from raycap.steps.score import PER_IMAGE
 from raycap.store.folder import Folder
-from raycap.store.results import RECORD
+from raycap.store.results import RECORD, Result
 from raycap.store.shards import parquet_columns
 
 
@@ -75,17 +75,19 @@ class _Scored(NamedTuple):
 
 class _Run(NamedTuple):
     folder: Folder
+    store: Folder
     steps: dict[str, Any]
     metrics: dict[str, Any]
 
     @classmethod
     def at(cls, place: Place) -> "_Run":
         folder = Folder(place)
-        if folder.fs.isfile(folder.path):
+        if folder.is_file:
             raise InputError(f"{place} is a file. To compare submission files, give --gold.")
         if not (folder.exists(RUN) and folder.exists(METRICS)):
             raise InputError(f"{place} is not a finished run: it has no {RUN} or no {METRICS}.")
-        return cls(folder, folder.read_record(RUN)["steps"], folder.read_record(METRICS))
+        record = folder.read_record(RUN)
+        return cls(folder, store_of(folder, record["job"]), record["steps"], folder.read_record(METRICS))
 
     def splits(self, step: str) -> dict[str, Any]:
         if step not in (scored := self.metrics["steps"]):
@@ -96,7 +98,7 @@ class _Run(NamedTuple):
         return "concepts" if any("f1" in scores for scores in self.splits(step).values()) else "captions"
 
     def scored(self, step: str, split: str) -> _Scored:
-        result = self.folder / STORE / self.steps[f"{step}:score"]["rows"][split]
+        result = Result(f"{self.store.address}/{self.steps[f'{step}:score']['rows'][split]}")
         if not (result.exists(RECORD) and result.exists(PER_IMAGE)):
             raise InputError(f"{result.address} is gone, and held the scores of '{step}'. Run the job again.")
         columns = parquet_columns(result.read(PER_IMAGE))

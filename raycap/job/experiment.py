@@ -22,7 +22,7 @@ from raycap.steps.training import TrainingStep
 from raycap.store.folder import Folder
 from raycap.store.results import fingerprint
 
-_FIXED_FIELDS = ("format", "data", "resplit", "sweep", "metrics", "metric_models", "score_on")
+_FIXED_FIELDS = ("format", "data", "store", "resplit", "sweep", "metrics", "metric_models", "score_on")
 
 
 @dataclass(frozen=True)

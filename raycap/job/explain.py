@@ -18,7 +18,7 @@ from raycap.job.plan import Plan, make_plan
 from raycap.job.predict import job_of, new_images, pin, record_of
 from raycap.job.run import execute
 from raycap.job.schema import Job
-from raycap.job.workspace import STORE, corpus_of, open_workspace
+from raycap.job.workspace import corpus_of, open_workspace, store_of
 from raycap.progress import Progress
 from raycap.steps.base import Node
 from raycap.steps.caption import Caption
@@ -67,14 +67,14 @@ def explain_run(
         return make_plan(job, graph, {graph.nodes[name]: [split]}, prints, store).sound()
 
     if images is None and not added:
-        store = finished / STORE
+        store = store_of(finished, record["job"])
         plan = planned(split, Fingerprints(corpus, Digests(store, remember=False)), store)
         if not any(plan.missing(node) for node in plan.nodes if node.step.yields in _READ):
             return write_explanations(target, plan, split, chosen.ids)
     with open_workspace(out, replace(corpus, splits={NEW: chosen}), address, shown) as workspace:
         plan = planned(NEW, workspace.prints, workspace.store)
-        execute(plan, workspace)
-    return write_explanations(target, plan, NEW, chosen.ids)
+        executor, _ = execute(plan, workspace)
+        return executor.reading(lambda: write_explanations(target, plan, NEW, chosen.ids))
 
 
 def _step(graph: Graph, given: str | None) -> tuple[str, dict[str, Any]]:
@@ -153,7 +153,7 @@ def _chosen(split: Split, ids: Sequence[str], limit: int | None) -> Split:
 
 def _require_apart(out: Folder, corpus: Corpus, images: Place | None) -> None:
     """ID.png would overwrite an image, or pass for one the next time that its folder is read."""
-    if out.fs.isfile(out.path):
+    if out.is_file:
         raise InputError(f"{out.address} is a file, and the results need a folder.")
     if out.exists(outputs.RUN):
         raise InputError(f"{out.address} holds a run. Choose another --out, such as a folder inside it.")

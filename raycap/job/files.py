@@ -155,7 +155,7 @@ def locate_setting(document: Mapping[str, Any], path: str) -> list[str]:
     """A path starts with a step's name, or with a field of the job itself."""
     keys, steps = path.split("."), document.get("steps")
     names = [name for name in steps if isinstance(name, str)] if isinstance(steps, dict) else []
-    if keys[0] in Job.model_fields:
+    if keys[0] in Job.model_fields and not (keys[0] == "store" and "store" in names):
         # The keys of a sweep's space are paths themselves.
         return [*keys[:2], ".".join(keys[2:])] if keys[:2] == ["sweep", "space"] and keys[2:] else keys
     if keys[0] in names:

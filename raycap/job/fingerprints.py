@@ -7,7 +7,8 @@ from typing import Any
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.layout import list_files, stamped
 from raycap.corpus.tables import Task
-from raycap.files import locate, reading
+from raycap.errors import InputError
+from raycap.files import info_of, locate
 from raycap.pretrained import Source, resolve
 from raycap.steps.base import Node
 from raycap.steps.score import Score, task_of
@@ -94,8 +95,9 @@ class Fingerprints:
 
     def of_file(self, name: str) -> str:
         fs, path = locate(name)
-        with reading(name):
-            return self.digests.of(fs, {"": stamped(fs, path, fs.info(path))})
+        if (info := info_of(fs, path)) is None:
+            raise InputError(f"{name} does not exist.")
+        return self.digests.of(fs, {"": None if info["type"] == "directory" else stamped(fs, path, info)})
 
     def _images(self, split: str) -> str:
         if ("images", split) not in self._known:

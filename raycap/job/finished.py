@@ -8,7 +8,7 @@ from typing import Any
 from raycap.corpus.corpus import Corpus
 from raycap.job.graph import Graph, build_graph
 from raycap.job.schema import validate
-from raycap.job.workspace import STORE
+from raycap.job.workspace import store_of
 from raycap.steps.base import Node
 from raycap.store.folder import Folder
 from raycap.store.results import Result
@@ -40,10 +40,10 @@ class Finished:
 def open_finished(out: Folder, record: Mapping[str, Any], corpus: Corpus) -> Finished:
     """`record` is run.json."""
     job = validate(record["job"])
-    graph = build_graph(job, checked=False)
+    graph, store = build_graph(job, checked=False), store_of(out, record["job"])
 
     def stored(name: str | None) -> Result | None:
-        return result if name and (result := Result(f"{out.address}/{STORE}/{name}")).is_stored else None
+        return result if name and (result := Result(f"{store.address}/{name}")).is_stored else None
 
     for name, node in graph.nodes.items():
         pinned = record["steps"].get(name, {})

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
 from raycap.job.space import Values
-from raycap.store.folder import Folder
+from raycap.store.folder import Garbled
+from raycap.store.results import Result
 from raycap.store.shards import parquet_bytes
 
 
@@ -18,10 +20,22 @@ class Outcome(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Result) -> None:
         self.folder = folder
-        records = [folder.read_record(name) for name in folder.names() if name.endswith(".json")]
-        self.outcomes = {row[0]: Outcome(*row) for record in records for row in record["outcomes"]}
+        self.outcomes: dict[int, Outcome] = {}
+
+    def missing(self, count: int) -> list[int]:
+        """Those of the first `count` trials that no job has finished by now."""
+        names = sorted(name for name in self.folder.names() if name.endswith(".json"))
+        with ThreadPoolExecutor(8) as pool:
+            self.outcomes = {row[0]: Outcome(*row) for rows in pool.map(self._rows, names) for row in rows}
+        return [number for number in range(count) if number not in self.outcomes]
+
+    def _rows(self, name: str) -> list[list[Any]]:
+        try:
+            return list(self.folder.read_record(name)["outcomes"])
+        except (FileNotFoundError, Garbled, KeyError):
+            return []
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
         """Failures are not stored, so that a rerun tries them again."""

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -43,6 +44,11 @@ class Plan:
             return ON_DRIVER
         training = getattr(node.step, "train", None)
         most = training and max(1, training.batch_size // training.accumulation)
+        if needs[0] == "tasks" and self.job.device != "cpu":
+            # Tasks that took every CPU would keep the GPUs' actors waiting, each of which needs one.
+            gpus = int(sum(machine.gpus for machine in cluster.machines))
+            with suppress(InputError):
+                return cluster.without(Placement(gpus, 1, 1)).place(*needs, self.job.device, most)
         if (asked := node.step.helpers()) is None:
             return cluster.place(*needs, self.job.device, most)
         asked = asked.model_copy(update={"workers": asked.workers or 1, "cpus": asked.cpus or 1})

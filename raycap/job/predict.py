@@ -1,6 +1,7 @@
 """Applies a finished run to new images."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from raycap.corpus.corpus import Corpus
@@ -13,7 +14,7 @@ from raycap.job.graph import build_graph
 from raycap.job.plan import make_plan
 from raycap.job.run import execute
 from raycap.job.schema import Job, validate
-from raycap.job.workspace import STORE, open_workspace
+from raycap.job.workspace import open_workspace, store_of
 from raycap.pretrained import Source
 from raycap.progress import Progress
 from raycap.steps.base import Node
@@ -44,12 +45,14 @@ def predict(
     shown = Progress(progress)
     with open_workspace(out, new_images(images, shown), address, shown) as workspace:
         targets = {node: [NEW] for node in graph.submitted.values()}
-        _, rejects = execute(make_plan(job, graph, targets, workspace.prints, workspace.store), workspace)
+        plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
+        executor, rejects = execute(plan, workspace)
+        write = partial(outputs.write_submissions, workspace.out, graph, workspace.corpus, NEW)
         return {
             "out": workspace.out.address,
             "images": len(workspace.corpus.splits[NEW].ids),
             "rejects": rejects,
-            "submissions": outputs.write_submissions(workspace.out, graph, workspace.corpus, NEW),
+            "submissions": executor.reading(write),
         }
 
 
@@ -75,7 +78,7 @@ def pin(run: Folder, record: Mapping[str, Any], nodes: Iterable[Node]) -> None:
         pinned = record["steps"][node.name]
         node.models = {field: Source(**source) for field, source in pinned["models"].items()}
         if pinned["fit"]:
-            node.fitted = Result(f"{run.address}/{STORE}/{pinned['fit']}")
+            node.fitted = Result(f"{store_of(run, record['job']).address}/{pinned['fit']}")
             if not node.fitted.is_stored:
                 raise InputError(
                     f"{node.fitted.address} is gone, and '{node.name}' needs it. Run the job again."

@@ -21,6 +21,7 @@ def run(
     *,
     data: Place | None = None,
     out: Place | None = None,
+    store: Place | None = None,
     overrides: Mapping[str, Any] | None = None,
     address: str | None = None,
     dry_run: bool = False,
@@ -28,13 +29,13 @@ def run(
 ) -> dict[str, Any]:
     """Run a job file, or a mapping of the same form, and return what `raycap run --json` prints.
 
-    `overrides` maps paths such as `captions.beams` to values.
+    `overrides` maps paths such as `captions.beams` to values. Runs with the same `store` share results.
     """
-    document, shown = job_document(job, data, overrides), Progress(progress)
+    document, shown = job_document(job, data, overrides, store), Progress(progress)
     typed = validate(document)
     build_graph(typed)
     with open_workspace(
-        out or default_out(job), corpus_of(typed, shown), address, shown, dry_run
+        out or default_out(job), corpus_of(typed, shown), address, shown, dry_run, typed.store
     ) as workspace:
         return describe(document, workspace) if dry_run else complete(document, workspace)
 
@@ -49,30 +50,33 @@ def _planned(document: Mapping[str, Any], workspace: Workspace) -> tuple[Graph, 
 
 def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
     (graph, plan), out = _planned(document, workspace), workspace.out
-    computed, rejects = execute(plan, workspace)
-    submissions = outputs.write_submissions(out, graph, workspace.corpus, "test")
+    executor, rejects = execute(plan, workspace)
+    submissions = executor.reading(lambda: outputs.write_submissions(out, graph, workspace.corpus, "test"))
     metrics = outputs.write_metrics(out, graph)
     outputs.write_run(out, document, plan)
+    report = executor.reading(lambda: write_report(out, workspace.corpus, force=bool(executor.computed)))
     return {
         "out": out.address,
-        "computed": computed,
+        "computed": executor.computed,
         "rejects": rejects,
         "submissions": submissions,
         "metrics": metrics,
-        "report": write_report(out, workspace.corpus, force=bool(computed)),
+        "report": report,
     }
 
 
-def execute(plan: Plan, workspace: Workspace) -> tuple[list[str], int]:
-    """Returns the steps that ran, and the number of rejects. rejects.csv is written even on failure."""
+def execute(plan: Plan, workspace: Workspace) -> tuple[Executor, int]:
+    """Returns the executor that ran, and the number of rejects. rejects.csv is written even on failure."""
+    executor = Executor(plan.sound(), workspace.runtime, workspace.progress)
+    workspace.usage.need({key for node in plan.nodes for key in node.keys} & plan.identities.keys())
     try:
-        computed = Executor(plan, workspace.runtime, workspace.progress).run()
+        executor.run()
     except InputError as error:
         if outputs.rejects_of(plan.nodes):
             outputs.write_rejects(workspace.out, plan)
             error.add_note(f"Unreadable images are listed in {workspace.out.address}/{outputs.REJECTS}")
         raise
-    return computed, outputs.write_rejects(workspace.out, plan)
+    return executor, outputs.write_rejects(workspace.out, plan)
 
 
 def describe(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:

@@ -78,6 +78,8 @@ def _typed_step(given: Any) -> Any:
 class Job(Settings):
     format: int = Field(JOB_FORMAT, ge=1)
     data: str | None = None
+    store: str | None = Field(None, min_length=1)
+    """Where the steps' results go, to share them between runs. By default, the run folder's `steps`."""
     resplit: Resplit | None = None
     device: DeviceName = "auto"
     shard_size: int = Field(128, ge=1, le=65536)
@@ -120,7 +122,7 @@ class Job(Settings):
     @classmethod
     def _plain_names(cls, steps: dict[str, Step]) -> dict[str, Step]:
         for name in steps:
-            if name in cls.model_fields or not _STEP_NAME.fullmatch(name):
+            if name in cls.model_fields.keys() - {"store"} or not _STEP_NAME.fullmatch(name):
                 raise ValueError(
                     f"'{name}' cannot name a step. Use letters, digits, _ and -, and no field name of the job"
                 )

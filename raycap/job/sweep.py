@@ -11,6 +11,7 @@ from raycap.engine.resources import Cluster, Placement
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place
 from raycap.job import inplace, space
+from raycap.job.execute import waiting_for
 from raycap.job.experiment import Experiment, experiment_of
 from raycap.job.files import job_text, overridden
 from raycap.job.ledger import Ledger, results_table
@@ -21,7 +22,7 @@ from raycap.job.schema import Sweep, validate
 from raycap.job.trials import TrialSearch, run_job
 from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
 from raycap.progress import Progress
-from raycap.store.results import fingerprint, result_for
+from raycap.store.results import fingerprint, holding, result_for
 
 _SHOWN = 10
 # Optuna learns only from finished blocks, so its blocks are small.
@@ -33,19 +34,20 @@ def sweep(
     *,
     data: Place | None = None,
     out: Place | None = None,
+    store: Place | None = None,
     overrides: Mapping[str, Any] | None = None,
     address: str | None = None,
     dry_run: bool = False,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Takes what `run` takes. Returns what `run` returns for the winner, and the search under `sweep`."""
-    document, shown = job_document(job, data, overrides), Progress(progress)
+    document, shown = job_document(job, data, overrides, store), Progress(progress)
     typed = validate(document)
     if (settings := typed.sweep) is None:
         raise InputError("The job has no `sweep` block.")
     document = {field: value for field, value in document.items() if field != "sweep"}
     with open_workspace(
-        out or default_out(job), corpus_of(typed, shown), address, shown, dry_run
+        out or default_out(job), corpus_of(typed, shown), address, shown, dry_run, typed.store
     ) as workspace:
         experiment = experiment_of(document, settings, workspace.prints, workspace.store)
         search = space.search_of(settings, cheap=experiment.reach is not None)
@@ -65,8 +67,11 @@ def sweep(
         if settings.asha and not experiment.trainers(plan):
             raise InputError("sweep.asha stops training early, and the sweep changes no step that trains.")
         ledger = _ledger(experiment, settings, search, plan)
-        if missing := [number for number in range(count) if number not in ledger.outcomes]:
-            _search(experiment, settings, plan, listed, missing, ledger, workspace)
+        workspace.usage.need({ledger.folder.name})
+        if missing := ledger.missing(count):
+            with holding([ledger.folder], waiting_for("sweep", workspace.runtime, shown)):
+                if missing := ledger.missing(count):
+                    _search(experiment, settings, plan, listed, missing, ledger, workspace)
         ranked = ledger.ranked(count)
         winner = None if ranked[0].score is None else overridden(document, ranked[0].values)
         table = results_table(ranked)
@@ -116,18 +121,18 @@ def _search(
 
     most = min(settings.at_once or len(missing), len(missing), int(cluster.cpus))
     at_once = _room(experiment, plan, cluster, most)
-    execute(
+    executor, _ = execute(
         replace(plan, nodes=[node for node in plan.nodes if node.name not in experiment.varied]), workspace
     )
     shared: Any = experiment
-    trial: Any = partial(run_job, alone=at_once == 1)
+    trial: Any = partial(run_job, notes=workspace.usage.notes)
     block, cpus, gpus = 1, 0.0, 0.0
     if experiment.decodes_only(plan):
         worker = _largest_worker(experiment, plan, cluster)
         cpus, gpus = worker.cpus, worker.gpus
         at_once = max(count for count in range(1, most + 1) if count == 1 or cluster.holds([worker] * count))
-        trial = partial(run_job, alone=at_once == 1, in_place=True)
-    if board := experiment.board(plan):
+        trial = partial(trial, in_place=True)
+    if board := executor.reading(lambda: experiment.board(plan)):
         shared, trial, cpus, at_once = board, inplace.score_block, 1, most
         block = min(block_size(len(missing), at_once), len(missing) if listed else _OPTUNA_BLOCK)
 

@@ -1,7 +1,6 @@
 """A sweep's trials: what proposes them, and the kind that runs the job itself."""
 
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -14,8 +13,10 @@ from raycap.job.execute import Executor
 from raycap.job.experiment import Experiment
 from raycap.job.ledger import Ledger, Outcome
 from raycap.job.space import Optimiser, Values
+from raycap.outages import StorageError
 from raycap.progress import Meter, Progress
 from raycap.steps.resident import resident
+from raycap.store.usage import Notes
 
 Block = list[tuple[int, Values]]
 """The numbered configurations of one trial."""
@@ -25,29 +26,22 @@ def run_job(
     experiment: Experiment,
     block: Block,
     report: Callable[[int, float], None],
-    alone: bool,
+    notes: Notes | None = None,
     in_place: bool = False,
 ) -> list[float]:
     """A Tune trial of one configuration. Whatever other trials have stored is found, not redone.
 
     `in_place`, it does the work itself, on the models that its process has loaded for earlier trials.
     """
-    from raycap.engine.tune import claim
-
     # Tune starts a trial in a folder of its own. On another node, only absolute paths can work.
     with suppress(OSError):
         os.chdir(experiment.folder)
     plan = experiment.plan(block[0][1])
+    if notes is not None:
+        notes.need(plan.identities)
     watched = {node.name: report for node in experiment.trainers(plan)[:1]}
     with Runtime() as runtime, resident() if in_place else nullcontext():
-        Executor(
-            plan,
-            runtime,
-            Progress(shown=False),
-            hold=lambda key: nullcontext() if alone else claim(key, lambda: time.sleep(1)),
-            on_epoch=watched,
-            side_by_side=False,
-        ).run()
+        Executor(plan, runtime, Progress(shown=False), on_epoch=watched, side_by_side=False).run()
     score = plan.nodes[-1].rows[experiment.split].facts["metrics"][experiment.metric]
     if score is None:
         raise InputError(f"No image of the {experiment.split} split counts toward {experiment.metric}.")
@@ -69,6 +63,9 @@ class TrialSearch:
         return [(number, propose(number)) for number in islice(self.numbers, self.block_size)] or None
 
     def tell(self, proposal: Block, outcome: Any) -> None:
+        if isinstance(outcome, StorageError):
+            # It says nothing of the configuration, and a winner among the rest would be a wrong one.
+            raise outcome
         scores = outcome if isinstance(outcome, list) else [outcome] * len(proposal)
         entries = [
             Outcome(*configuration, None, "failed", str(score))

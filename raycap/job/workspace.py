@@ -1,7 +1,7 @@
 """Everything that a command has open while it works on one run folder."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -17,9 +17,11 @@ from raycap.files import Place, address, is_local
 from raycap.job.files import extended, overridden, read_job
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.schema import JOB_FORMAT, Job
+from raycap.outages import StorageError, hurried
 from raycap.progress import Progress
 from raycap.store.digests import Digests
 from raycap.store.folder import Folder
+from raycap.store.usage import Usage, using
 
 JobSource = Place | Mapping[str, Any]
 
@@ -33,24 +35,34 @@ class Workspace:
     prints: Fingerprints
     runtime: Runtime
     progress: Progress
+    usage: Usage
 
     @property
     def store(self) -> Folder:
-        return self.out / STORE
+        return self.usage.notes.store
 
     @property
     def corpus(self) -> Corpus:
         return self.prints.corpus
 
 
-def job_document(job: JobSource, data: Place | None, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The job as it will run: with the overrides, its format version, and the corpus's full address."""
+def store_of(run: Folder, job: Mapping[str, Any]) -> Folder:
+    """Where a run's results are. `job` is the one in its run.json."""
+    return Folder(job["store"]) if job.get("store") else run / STORE
+
+
+def job_document(
+    job: JobSource, data: Place | None, overrides: Mapping[str, Any] | None, store: Place | None = None
+) -> dict[str, Any]:
+    """The job as it will run: with the overrides, its format version, and its places' full addresses."""
     document = overridden(
         {"format": JOB_FORMAT, **(extended(job) if isinstance(job, Mapping) else read_job(job))},
         overrides or {},
     )
-    data = document.get("data") if data is None else data
-    return document | {"data": address(data)} if isinstance(data, str | Path) else document
+    for field, given in (("data", data), ("store", store)):
+        if isinstance(place := document.get(field) if given is None else given, str | Path):
+            document[field] = address(place) if place or field == "data" else place
+    return document
 
 
 def default_out(job: JobSource) -> str:
@@ -68,12 +80,22 @@ def corpus_of(job: Job, progress: Progress) -> Corpus:
 
 @contextmanager
 def open_workspace(
-    place: Place, corpus: Corpus, ray_address: str | None, progress: Progress, read_only: bool = False
+    place: Place,
+    corpus: Corpus,
+    ray_address: str | None,
+    progress: Progress,
+    read_only: bool = False,
+    shared: str | None = None,
 ) -> Iterator[Workspace]:
+    """`shared` is a store to use in place of the folder's own."""
     out = Folder(place)
-    if out.fs.isfile(out.path):
-        raise InputError(f"{place} is a file, and the results need a folder.")
-    prints = Fingerprints(corpus, Digests(out / STORE, remember=not read_only))
+    store = store_of(out, {"store": shared})
+    for folder in (out, store):
+        if folder.is_file:
+            raise InputError(f"{folder.address} is a file, and the results need a folder.")
+    if shared and (store.address == out.address or store.exists("run.json")):
+        raise InputError(f"{shared} is a run's folder, not a store. That run's store is {shared}/{STORE}.")
+    prints = Fingerprints(corpus, Digests(store, remember=not read_only))
     with TemporaryDirectory() as scratch:
         in_place = is_local(out.fs) and not read_only
         log = Path(out.path if in_place else scratch, LOG)
@@ -82,12 +104,14 @@ def open_workspace(
         except OSError as error:
             raise InputError(f"Cannot make the folder {place}: {error.strerror}.") from error
         try:
-            with Runtime(ray_address, log) as runtime:
-                yield Workspace(out, prints, runtime, progress)
+            with using(store, out) as usage, Runtime(ray_address, log) as runtime:
+                yield Workspace(out, prints, runtime, progress, usage)
         except RaycapError as error:
             if type(error) is RaycapError and log.exists() and not read_only:
                 error.add_note(f"Ray's log is {out.address}/{LOG}")
             raise
         finally:
             if log.exists() and not in_place and not read_only:
-                out.write(LOG, log.read_bytes())
+                # The log is not worth a second wait for storage that is down, nor hiding the first error.
+                with hurried(), suppress(StorageError):
+                    out.write(LOG, log.read_bytes())

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from raycap.steps.mapping import run_missing
 from raycap.store.shards import Rows, Shard
 
 _REJECTS = ".rejects.json"
+# An object store answers each request slowly, and many at once.
+_REQUESTS = 8
 
 
 class Decode(RayStep):
@@ -61,12 +64,21 @@ class _Decoder(Mapper[_Files]):
         pixels = np.empty((len(item.files), self.size, self.size, 3), np.uint8)
         ids: list[str] = []
         rejects = {}
-        for key, file in item.files.items():
+
+        def load(file: ImageFile | None) -> np.ndarray | str:
             try:
-                pixels[len(ids)] = load_image(fs, file, self.size, self.shape)
-                ids.append(key)
+                return load_image(fs, file, self.size, self.shape)
             except Unreadable as reason:
-                rejects[key] = str(reason)
+                return str(reason)
+
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            loaded = (pool.map if fs.async_impl else map)(load, item.files.values())
+            for key, image in zip(item.files, loaded, strict=True):
+                if isinstance(image, str):
+                    rejects[key] = image
+                else:
+                    pixels[len(ids)] = image
+                    ids.append(key)
         return Rows(ids, pixels[: len(ids)]), rejects
 
     def write(self, item: _Files, inputs: tuple[Rows, dict[str, str]]) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from raycap.engine.mapper import Mapper
 from raycap.errors import RaycapError
 from raycap.steps.base import Facts, Node
+from raycap.steps.batching import Batches
 from raycap.steps.context import Context
 from raycap.steps.mapping import join, run_missing
 from raycap.store.results import Result
@@ -50,7 +51,7 @@ def map_fallibly(
         return _Work(split, shards, output, len(context.shard_ids(split, output.number)))
 
     budget = _Budget(node.name, share, sizes)
-    run_missing(context, splits, _Attempts(build, batch_size, budget), work)
+    run_missing(context, splits, _Attempts(build, Batches(node.name, batch_size), budget), work)
     facts = {}
     for split in splits:
         notes = _notes(node.rows[split]).values()
@@ -72,7 +73,12 @@ def _notes(result: Result) -> dict[str, Any]:
 
 
 def _forget_failures(node: Node, split: str) -> None:
-    """An unfinished run's shards with failed rows are done again."""
+    """An unfinished run's shards with failed rows are done again.
+
+    Not those of a finished result that is being mended, since later steps have been built on them.
+    """
+    if node.rows[split].record():
+        return
     spoilt = {name for name, note in _notes(node.rows[split]).items() if note["failed"]}
     for shard in node.shards(split):
         if _note_name(shard) in spoilt:
@@ -112,7 +118,7 @@ class _Attempts(Mapper[_Work]):
     """A worker stops on what it has seen itself. The driver adds up all the workers' failures at the end."""
 
     build: Callable[[], Attempt]
-    batch_size: int
+    batches: Batches
     budget: _Budget
     seen: dict[str, dict[str, str]] = field(default_factory=dict)
     streak: list[str] = field(default_factory=list)
@@ -126,10 +132,8 @@ class _Attempts(Mapper[_Work]):
     def write(self, item: _Work, inputs: list[Rows]) -> int:
         ids, seen = inputs[0].ids, self.seen.setdefault(item.split, {})
         outcomes: dict[str, Outcome] = {}
-        for start in range(0, len(ids), self.batch_size):
-            batch = slice(start, start + self.batch_size)
-            attempted = self.attempt(ids[batch], *(rows.values[batch] for rows in inputs))
-            for key, outcome in zip(ids[batch], attempted, strict=True):
+        for keys, attempted in self.batches.map(self.attempt, inputs):
+            for key, outcome in zip(keys, attempted, strict=True):
                 outcomes[key] = outcome
                 if outcome.failure:
                     seen[key] = outcome.failure

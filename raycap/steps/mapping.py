@@ -13,6 +13,7 @@ from raycap.engine.resources import Placement, Work
 from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision
 from raycap.steps.base import Facts, Node, RayStep
+from raycap.steps.batching import Batches
 from raycap.steps.context import Context
 from raycap.steps.resident import is_resident
 from raycap.store.shards import Rows, Shard
@@ -56,7 +57,7 @@ class ShardWork(NamedTuple):
 @dataclass
 class _RowMapper(Mapper[ShardWork]):
     build: Callable[[], Compute]
-    batch_size: int
+    batches: Batches
     has_model: bool
 
     def load(self) -> None:
@@ -68,8 +69,7 @@ class _RowMapper(Mapper[ShardWork]):
 
     def write(self, item: ShardWork, inputs: list[Rows]) -> int:
         compute, ids = self.compute if self.has_model else self.build(), inputs[0].ids
-        batches = [slice(start, start + self.batch_size) for start in range(0, len(ids), self.batch_size)]
-        outputs = [compute(ids[batch], *(rows.values[batch] for rows in inputs)) for batch in batches]
+        outputs = [output for _, output in self.batches.map(compute, inputs)]
         if item.output.is_text:
             item.output.write(Rows(ids, list(chain(*outputs))))
         else:
@@ -99,9 +99,8 @@ def map_rows(
         shards = [source[output.number] for source in sources[split]]
         return ShardWork(shards, output, len(context.shard_ids(split, output.number)))
 
-    run_missing(
-        context, splits, _RowMapper(build, batch_size or context.shard_size, batch_size is not None), work
-    )
+    batches = Batches(context.node.name, batch_size or context.shard_size)
+    run_missing(context, splits, _RowMapper(build, batches, batch_size is not None), work)
     return {split: facts or {} for split in splits}
 
 
@@ -142,5 +141,5 @@ def run_missing(
         if not node.rows[split].names() >= {shard.name for shard in node.shards(split)}:
             raise InputError(
                 f"Workers wrote to {context.store.address}, but their files are not there. On several nodes, "
-                "--out must be a shared file system or an object store."
+                "--out (or --store) must be a shared file system or an object store."
             )

@@ -1,18 +1,33 @@
 """A folder whose files appear whole or not at all."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
-from raycap.errors import InputError, RaycapError
-from raycap.files import Place, address, is_local, locate
+from raycap.errors import InputError
+from raycap.files import Place, address, fetch, find, info_of, is_local, locate
+from raycap.outages import patiently
 
 FORMAT = 1
+PARTIAL = ".partial"
+
+
+class Garbled(InputError):
+    """A record that cannot be parsed."""
+
+
+class Entry(NamedTuple):
+    size: int
+    modified: float
+    """By the storage's own clock, or 0 where it tells none."""
 
 
 class Folder:
@@ -35,51 +50,122 @@ class Folder:
     def parent(self) -> "Folder":
         return Folder(self.address.rpartition("/")[0])
 
+    @property
+    def is_file(self) -> bool:
+        info = info_of(self.fs, self.path)
+        return info is not None and info["type"] == "file"
+
+    @property
+    def is_atomic(self) -> bool:
+        """Elsewhere a rename may be a copy, which a crash can cut short."""
+        return bool(self.fs.async_impl) or is_local(self.fs)
+
     def exists(self, name: str) -> bool:
-        self.fs.invalidate_cache(self.path)
-        return bool(self.fs.exists(f"{self.path}/{name}"))
+        return info_of(self.fs, f"{self.path}/{name}") is not None
 
     def names(self) -> set[str]:
-        self.fs.invalidate_cache(self.path)
-        try:
-            return {path.rstrip("/").rpartition("/")[2] for path in self.fs.ls(self.path, detail=False)}
-        except FileNotFoundError:
-            return set()
+        def listed() -> list[str]:
+            self.fs.invalidate_cache(self.path)
+            try:
+                return list(self.fs.ls(self.path, detail=False))
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+
+        paths = {path.rstrip("/") for path in patiently(f"list {self.address}", listed)}
+        return {path.rpartition("/")[2] for path in paths - {self.path}}
+
+    def files(self) -> dict[str, Entry]:
+        """Every file below the folder, by its path from here."""
+        found = patiently(f"list {self.address}", lambda: find(self.fs, self.path))
+        return {path[len(self.path) + 1 :]: Entry(info["size"], _time(info)) for path, info in found.items()}
 
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
-        return bytes(self.fs.cat_file(f"{self.path}/{name}", start, end))
+        read = partial(fetch, self.fs, f"{self.path}/{name}", start, end)
+        return patiently(f"read {self.address}/{name}", read, (FileNotFoundError,))
 
     def write(self, name: str, content: bytes) -> None:
         """An object store's upload is atomic. On other file systems, a rename is."""
         target = f"{self.path}/{name}"
-        parent, _, leaf = target.rpartition("/")
-        partial = f"{parent}/.{leaf}.{uuid4().hex}.partial"
-        try:
+
+        def put() -> None:
             if self.fs.async_impl:
                 self.fs.pipe_file(target, content)
                 return
-            self.fs.makedirs(parent, exist_ok=True)
-            with self.fs.open(partial, "wb") as file:
+            with self._staged(target, content) as staged:
+                (os.replace if is_local(self.fs) else self.fs.mv)(staged, target)
+
+        patiently(f"write {self.address}/{name}", put)
+
+    def create(self, name: str, content: bytes) -> bool:
+        """Write a file unless it exists. Of several who try at once with different content, one wins."""
+        target = f"{self.path}/{name}"
+
+        def put() -> None:
+            if is_local(self.fs):
+                with self._staged(target, content) as staged, suppress(FileExistsError):
+                    _link(staged, target)
+                return
+            if not self.fs.async_impl:
+                self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+            try:
+                self.fs.pipe_file(target, content, mode="create")
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOSYS) and not isinstance(error, FileExistsError):
+                    raise
+                # s3fs reports a failed condition, and a server that knows no conditions, in these ways.
+                if error.errno == errno.ENOSYS and not self.exists(name):
+                    self.fs.pipe_file(target, content)
+
+        patiently(f"write {self.address}/{name}", put)
+        # The content decides, because a request whose answer was lost is repeated, and fails on its own file.
+        try:
+            return self.read(name, 0) == content
+        except FileNotFoundError:
+            return False
+
+    @contextmanager
+    def _staged(self, target: str, content: bytes) -> Iterator[str]:
+        parent, _, leaf = target.rpartition("/")
+        staged = f"{parent}/.{leaf}.{uuid4().hex}{PARTIAL}"
+        self.fs.makedirs(parent, exist_ok=True)
+        try:
+            with self.fs.open(staged, "wb") as file:
                 file.write(content)
                 if is_local(self.fs):
                     file.flush()
                     os.fsync(file.fileno())
-            self.fs.mv(partial, target)
-        except OSError as error:
-            raise RaycapError(
-                f"Cannot write {self.address}/{name}: {error}. Finished work is kept for the next run."
-            ) from error
+            yield staged
+        finally:
+            # On a full disk, it would hold on to the space that the next run needs.
+            with suppress(OSError):
+                self.fs.rm_file(staged)
+
+    def unlink(self, name: str) -> None:
+        """A file, if it is there."""
+        with suppress(FileNotFoundError):
+            remove = partial(self.fs.rm_file, f"{self.path}/{name}")
+            patiently(f"remove {self.address}/{name}", remove, (FileNotFoundError,))
 
     def remove(self, name: str) -> None:
         """A file, or a folder with all that it holds. fsspec's own `rm` would take the path for a pattern."""
-        target = f"{self.path}/{name}"
-        if self.fs.isdir(target):
-            for inner in (self / name).names():
-                (self / name).remove(inner)
-            with suppress(OSError):  # An object store's folders go with their last file.
-                self.fs.rmdir(target)
-        elif self.exists(name):
-            self.fs.rm_file(target)
+        info = info_of(self.fs, f"{self.path}/{name}")
+        if info and info["type"] == "directory" and not info.get("islink"):
+            inner = Folder(f"{self.address}/{name}")
+            for file in inner.files():
+                inner.unlink(file)
+            inner.prune()
+        elif info:
+            self.unlink(name)
+
+    def prune(self) -> None:
+        """Remove the folder and those inside it, where they are empty. An object store's go by themselves."""
+        if self.fs.async_impl:
+            return
+        with suppress(OSError):
+            for info in self.fs.ls(self.path, detail=True):
+                if info["type"] == "directory" and not info.get("islink"):
+                    Folder(f"{self.address}/{info['name'].rstrip('/').rpartition('/')[2]}").prune()
+            self.fs.rmdir(self.path)
 
     def write_record(self, name: str, record: dict[str, Any]) -> None:
         """Write JSON that carries the format version."""
@@ -87,10 +173,10 @@ class Folder:
 
     def read_record(self, name: str) -> dict[str, Any]:
         try:
-            record: dict[str, Any] = json.loads(self.read(name))
+            record: dict[str, Any] = json.loads(self.read(name, 0))
             newer = record["format"] > FORMAT
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.address}/{name} is damaged, or was not written by raycap.") from error
+            raise Garbled(f"{self.address}/{name} is damaged, or was not written by raycap.") from error
         if newer:
             raise InputError(
                 f"{self.address}/{name} has format {record['format']}. Upgrade raycap to open it."
@@ -98,9 +184,13 @@ class Folder:
         return record
 
     def upload(self, source: Path) -> None:
-        self.fs.makedirs(self.path, exist_ok=True)
-        for file in source.iterdir():
+        def put(file: Path) -> None:
+            if not self.fs.async_impl:
+                self.fs.makedirs(self.path, exist_ok=True)
             self.fs.put_file(str(file), f"{self.path}/{file.name}")
+
+        for file in source.iterdir():
+            patiently(f"write {self.address}/{file.name}", partial(put, file))
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
@@ -109,6 +199,26 @@ class Folder:
             yield Path(self.path)
             return
         with TemporaryDirectory() as copy:
-            for name in self.names():
-                self.fs.get_file(f"{self.path}/{name}", f"{copy}/{name}")
+            for name in self.files():
+                (target := Path(copy, name)).parent.mkdir(parents=True, exist_ok=True)
+                get = partial(self.fs.get_file, f"{self.path}/{name}", str(target))
+                patiently(f"copy {self.address}/{name} to {copy}", get)
             yield Path(copy)
+
+
+def _link(staged: str, target: str) -> None:
+    try:
+        os.link(staged, target)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        # A disk without hard links.
+        with open(target, "xb") as file:
+            file.write(Path(staged).read_bytes())
+
+
+def _time(info: dict[str, Any]) -> float:
+    stamp = next(filter(None, map(info.get, ("mtime", "LastModified", "last_modified", "created"))), 0)
+    return (
+        stamp.timestamp() if isinstance(stamp, datetime) else stamp if isinstance(stamp, int | float) else 0
+    )

@@ -2,12 +2,33 @@
 
 import hashlib
 import json
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from raycap.store.folder import Folder
+from raycap.outages import patiently
+from raycap.store import seals
+from raycap.store.folder import PARTIAL, Entry, Folder, Garbled
+from raycap.store.leases import Seen, Ticket, leased
+from raycap.store.seals import Damaged
 
 RECORD = "result.json"
+# No other step reads these, so a result is whole without them.
+_UNCHECKED = re.compile(r"(.*/)?\..*|(curves|scratch)/.*|(result|history)\.json|checkpoint\.safetensors")
+_OWN = re.compile(
+    r"[0-9]{6,}\.(safetensors|parquet|json|rejects\.json|notes\.json)|per_image\.parquet"
+    r"|(checkpoint|index|statistics|weights)\.safetensors"
+    r"|(captions|history|labels|names|parts|result|texts|topics)\.json"
+    r"|curves/events\.out\.tfevents\.[0-9]+|scratch/.*|(.*/)?\..*\.[0-9a-f]{32}\.partial"
+    r"|model/([a-z_]*config\.json|tokenizer\.json|model[-0-9of]*\.safetensors(\.index\.json)?)"
+    r"|model/qformer_tokenizer/[a-z_]*\.json"
+)
+_READERS = 4
 
 
 def fingerprint(value: Any) -> str:
@@ -15,21 +36,199 @@ def fingerprint(value: Any) -> str:
 
 
 class Result(Folder):
+    ticket: Ticket | None = None
+    """While it is set, nothing is written unless the lease still stands, on whichever worker."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), {"ticket": self.ticket}
+
+    def __truediv__(self, name: str) -> Folder:
+        return _Part(f"{self.address}/{name}")
+
+    def record(self) -> dict[str, Any] | None:
+        """As it is now. One that a crash has cut short counts as not written."""
+        try:
+            return self.read_record(RECORD)
+        except (FileNotFoundError, Garbled):
+            return None
+
     @property
     def is_stored(self) -> bool:
-        return self.exists(RECORD)
+        record = self.record()
+        return record is not None and "damaged" not in record
 
     @cached_property
     def facts(self) -> dict[str, Any]:
         """What the step said of its result."""
-        return dict(self.read_record(RECORD)["facts"])
+        if (record := self.record()) is None:
+            raise Damaged(self.address, RECORD)
+        return dict(record["facts"])
+
+    def names(self) -> set[str]:
+        # Asked for the names in an empty folder, s3fs lists the whole store.
+        return {name.partition("/")[0] for name in self.files()} if self.fs.async_impl else super().names()
+
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        """A whole file is checked."""
+        if start is not None or end is not None:
+            return super().read(name, start, end)
+        try:
+            content = super().read(name)
+        except FileNotFoundError:
+            raise Damaged(self.address, name) from None
+        if not self._is_intact(name, content):
+            raise Damaged(self.address, name)
+        return content
+
+    def _is_intact(self, name: str, content: bytes) -> bool:
+        if name.endswith(seals.ENDINGS):
+            return seals.is_intact(name, content)
+        record = self.record() or {}
+        if "damaged" not in record and name in record.get("crc32", ()):
+            return bool(record["crc32"][name] == zlib.crc32(content))
+        return not name.endswith(".json") or _parses(content)
+
+    def write(self, name: str, content: bytes) -> None:
+        content = seals.sealed_tensors(content) if name.endswith(".safetensors") else content
+        self._require_lease()
+        super().write(name, content)
+
+    def remove(self, name: str) -> None:
+        self._require_lease()
+        super().remove(name)
+
+    def _require_lease(self) -> None:
+        if self.ticket is not None:
+            self.ticket.require()
 
     def commit(self, identity: dict[str, Any], facts: dict[str, Any], seconds: float) -> None:
-        self.write_record(RECORD, {"identity": identity, "seconds": round(seconds, 2), "facts": facts})
-        for name in self.names():
-            if name.endswith(".partial"):
-                self.remove(name)
+        """The record names every file with its size, and has the checksums of those that carry none."""
+        files = self.files()
+        sizes = {name: files[name].size for name in sorted(files) if not _UNCHECKED.fullmatch(name)}
+        unsealed = [name for name in sizes if "/" in name or not name.endswith(seals.ENDINGS)]
+        with ThreadPoolExecutor(_READERS) as pool:
+            checksums = dict(zip(unsealed, pool.map(self._crc32, unsealed), strict=True))
+        record = {"identity": identity, "seconds": round(seconds, 2), "facts": facts}
+        self.write_record(RECORD, record | {"files": sizes, "crc32": checksums})
+        vars(self).pop("facts", None)
+        for name in files:
+            if name.endswith(PARTIAL):
+                self.unlink(name)
+
+    def _crc32(self, name: str) -> int:
+        def streamed() -> int:
+            with self.fs.open(f"{self.path}/{name}", "rb") as file:
+                return _crc32_of(file)
+
+        return patiently(f"read {self.address}/{name}", streamed)
+
+    def own_files(self) -> dict[str, Entry]:
+        """Without whatever someone else has put in the folder."""
+        named = (self.record() or {}).get("files", ())
+        return {name: entry for name, entry in self.files().items() if name in named or _OWN.fullmatch(name)}
+
+    def suspects(self) -> list[str]:
+        """From one listing: the files that are missing, have another size, or are newer than the record."""
+        sizes = (self.record() or {}).get("files")
+        if not sizes or RECORD not in (files := self.files()):
+            return []
+        return [
+            name
+            for name, size in sizes.items()
+            if name not in files or files[name].size != size or files[name].modified > files[RECORD].modified
+        ]
+
+    def damaged(self, names: Collection[str] | None = None) -> list[str]:
+        """Reads these files, or all, and returns those that fail their check."""
+        record = self.record() or {}
+        if names is None:
+            names = {*record.get("files", ()), *self.own_files()}
+            names = [name for name in names if name.endswith(seals.ENDINGS) or not _UNCHECKED.fullmatch(name)]
+
+        def fails(name: str) -> bool:
+            if "/" in name:
+                expected = record.get("crc32", {}).get(name)
+                return expected is not None and not (self.exists(name) and self._crc32(name) == expected)
+            try:
+                self.read(name)
+            except Damaged:
+                return True
+            return False
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            return sorted(name for name, failed in zip(names, pool.map(fails, names), strict=True) if failed)
+
+    def reopen(self, damaged: Sequence[str]) -> None:
+        """Leave the result as an interrupted run would, with only its sound shards. It needs the lease.
+
+        The record stays, marked, for the jobs that are reading the sound shards.
+        """
+        if record := self.record():
+            self.write_record(RECORD, record | {"damaged": list(damaged)})
+        # A shard and its notes are made together. So are all the files of a fit.
+        stems = {name.partition(".")[0] for name in damaged}
+        for name in self.own_files():
+            if name != RECORD and ("-fit-" in self.name or name.partition(".")[0] in stems):
+                self.unlink(name)
+
+    def vouch(self) -> None:
+        """Write the record anew after its suspects proved sound, as after a copy. It needs the lease."""
+        if (record := self.record()) and "files" in record:
+            sizes = {name: entry.size for name, entry in self.files().items() if name in record["files"]}
+            self.write_record(RECORD, record | {"files": record["files"] | sizes})
+
+
+class _Part(Folder):
+    """A folder inside a result, such as a model's."""
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        result = Result(self.parent.address)
+        checksums = (result.record() or {}).get("crc32", {})
+        with super().on_disk() as folder:
+            for name, expected in checksums.items():
+                part, _, inner = name.partition("/")
+                if part == self.name and not _has_crc32(folder / inner, expected):
+                    raise Damaged(result.address, name)
+            yield folder
+
+
+def _has_crc32(path: Path, expected: int) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _crc32_of(file) == expected
+
+
+def _crc32_of(file: Any) -> int:
+    value = 0
+    while chunk := file.read(2**24):
+        value = zlib.crc32(chunk, value)
+    return value
+
+
+def _parses(content: bytes) -> bool:
+    try:
+        json.loads(content)
+    except ValueError:
+        return False
+    return True
 
 
 def result_for(store: Folder, label: str, identity: dict[str, Any]) -> Result:
     return Result(f"{store.address}/{label}-{fingerprint(identity)}")
+
+
+@contextmanager
+def holding(
+    results: Sequence[Result], waiting: Callable[[Seen], None] = lambda other: None
+) -> Iterator[None]:
+    """Take the leases on some results of one store. See `leased`."""
+    with leased(results[0].parent, [result.name for result in results], waiting) as tickets:
+        for result in results:
+            result.ticket = tickets[result.name]
+        try:
+            yield
+        finally:
+            for result in results:
+                result.ticket = None

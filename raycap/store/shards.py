@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
@@ -10,9 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors.numpy import load, save
 
+from raycap.outages import patiently
+from raycap.store import seals
 from raycap.store.folder import Folder
+from raycap.store.seals import Damaged
 
 _TYPES = {"U8": np.uint8, "F16": np.float16, "F32": np.float32}
+# Enough for the header of a shard of the usual size, which then takes one request.
+_HEAD = 2**15
 
 
 class Rows(NamedTuple):
@@ -49,24 +55,55 @@ class Shard(NamedTuple):
             self.folder.write(self.name, parquet_bytes(columns))
         else:
             values = np.ascontiguousarray(rows.values)
-            self.folder.write(self.name, save({"values": values}, {"ids": json.dumps(rows.ids)}))
+            ids = json.dumps(rows.ids)
+            checks = "".join(
+                f"{_row_check(key, row):08x}" for key, row in zip(rows.ids, _each(values), strict=True)
+            )
+            content = save(
+                {"values": values}, {"ids": ids, "row_crc32": checks, "ids_crc32": _ids_check(ids)}
+            )
+            self.folder.write(self.name, seals.sealed_tensors(content))
 
     def read(self) -> Rows:
-        content = self.folder.read(self.name)
+        try:
+            # Past a result's own check, because a shard is also read through a plain folder.
+            content = Folder.read(self.folder, self.name)
+        except FileNotFoundError:
+            raise self.damage from None
+        if not seals.is_intact(self.name, content):
+            raise self.damage
         if self.is_text:
             columns = parquet_columns(content)
             return Rows(columns["ID"], columns["values"])
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        return Rows(json.loads(header["__metadata__"]["ids"]), load(content)["values"])
+        return Rows(json.loads(seals.header_of(content)["__metadata__"]["ids"]), load(content)["values"])
+
+    @property
+    def damage(self) -> Damaged:
+        return Damaged(self.folder.address, self.name)
+
+
+def _each(values: np.ndarray) -> list[np.ndarray]:
+    return [values[row, ...] for row in range(len(values))]
+
+
+def _row_check(key: str, row: np.ndarray) -> int:
+    """It covers how the bytes are read, too, which a ranged read takes from the header."""
+    return zlib.crc32(row.tobytes(), zlib.crc32(f"{key} {row.dtype} {row.shape}".encode()))
+
+
+def _ids_check(ids: str) -> str:
+    return f"{zlib.crc32(ids.encode()):08x}"
 
 
 def parquet_bytes(columns: dict[str, Any]) -> bytes:
     import pyarrow as pa
     from pyarrow import parquet
 
-    sink = pa.BufferOutputStream()
-    parquet.write_table(pa.table(columns), sink)
-    return bytes(sink.getvalue())
+    sink, table = pa.BufferOutputStream(), pa.table(columns)
+    with parquet.ParquetWriter(sink, table.schema) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata(seals.BLANK)
+    return seals.sealed_table(bytes(sink.getvalue()))
 
 
 def parquet_columns(content: bytes) -> dict[str, list[Any]]:
@@ -92,6 +129,7 @@ class _Layout(NamedTuple):
     start: int
     shape: list[int]
     dtype: np.dtype[Any]
+    checks: np.ndarray | None
 
 
 class RowReader:
@@ -108,11 +146,19 @@ class RowReader:
 
     @staticmethod
     def _layout(shard: Shard) -> _Layout:
-        start = 8 + int.from_bytes(shard.folder.read(shard.name, 0, 8), "little")
-        header = json.loads(shard.folder.read(shard.name, 8, start))
-        values = header["values"]
-        dtype = np.dtype(_TYPES[values["dtype"]])
-        return _Layout(json.loads(header["__metadata__"]["ids"]), start, values["shape"][1:], dtype)
+        try:
+            head = shard.folder.read(shard.name, 0, _HEAD)
+            start = seals.header_size(head)
+            header = seals.header_of(head if start <= len(head) else shard.folder.read(shard.name, 0, start))
+            values, about, checks = header["values"], header["__metadata__"], None
+            if about.keys() != {"ids"}:
+                checks = np.frombuffer(bytes.fromhex(about["row_crc32"]), ">u4").reshape(values["shape"][0])
+                if about["ids_crc32"] != _ids_check(about["ids"]):
+                    raise shard.damage
+            dtype = np.dtype(_TYPES[values["dtype"]])
+            return _Layout(json.loads(about["ids"]), start, values["shape"][1:], dtype, checks)
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
+            raise shard.damage from None
 
     def read(self, keys: Sequence[str]) -> np.ndarray:
         paths, starts, ends = [], [], []
@@ -122,5 +168,20 @@ class RowReader:
             paths.append(f"{shard.folder.path}/{shard.name}")
             starts.append(layout.start + row * size)
             ends.append(starts[-1] + size)
-        pieces = shard.folder.fs.cat_ranges(paths, starts, ends, on_error="raise")
-        return np.stack([np.frombuffer(piece, layout.dtype).reshape(layout.shape) for piece in pieces])
+        # A range that fails here is asked for again on its own, which waits out an outage.
+        pieces = patiently(
+            f"read {shard.folder.address}",
+            lambda: shard.folder.fs.cat_ranges(paths, starts, ends, on_error="return"),
+        )
+        return np.stack([self._row(*each) for each in zip(keys, pieces, starts, ends, strict=True)])
+
+    def _row(self, key: str, piece: bytes | Exception, start: int, end: int) -> np.ndarray:
+        shard, layout, row = self.places[key]
+        try:
+            content = shard.folder.read(shard.name, start, end) if isinstance(piece, Exception) else piece
+            values = np.frombuffer(content, layout.dtype).reshape(layout.shape)
+        except (FileNotFoundError, ValueError):
+            raise shard.damage from None
+        if layout.checks is not None and layout.checks[row] != _row_check(key, values):
+            raise shard.damage
+        return values

@@ -286,5 +286,5 @@ def test_a_sweeps_trial_scores_the_metric_that_it_maximises(job, models, direct,
     aim, quiet = Sweep(space={"drafts.count": [2]}, maximize="drafts.bertscore_open_recall"), Progress(False)
     with open_workspace(tmp_path, corpus_of(validate(job), quiet), None, quiet) as workspace:
         experiment = experiment_of(job, aim, workspace.prints, workspace.store)
-        (score,) = run_job(experiment, [(0, {"drafts.count": 2})], print, alone=True)
+        (score,) = run_job(experiment, [(0, {"drafts.count": 2})], print)
     assert score == pytest.approx(run(job, tmp_path)["metrics"]["valid"]["bertscore_open_recall"])

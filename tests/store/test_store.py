@@ -51,6 +51,7 @@ def test_a_failed_write_leaves_the_old_file_and_commit_sweeps_up(tmp_path, monke
         patch.setattr(os, "fsync", full)
         result.write("file", b"new")
     assert (result.read("file"), result.is_stored) == (b"old", False)
+    (tmp_path / result.name / f".file.{'0' * 32}.partial").touch()
     result.commit({"a": 1}, {"fact": 2}, 0.1)
     assert (result.names(), result.facts) == ({"file", "result.json"}, {"fact": 2})
 

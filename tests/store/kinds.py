@@ -1,0 +1,78 @@
+"""A small model that needs no torch, and reads its inputs in both of the ways that real ones do."""
+
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+from safetensors.numpy import load, save
+
+from raycap.steps.base import Input
+from raycap.steps.fallible import Outcome, map_fallibly
+from raycap.steps.mapping import InferenceStep, map_rows
+from raycap.store.shards import RowReader
+
+hooks = []
+"""Each is called with the step's kind and the IDs of every batch, where the work runs in this process."""
+
+
+def _announce(kind, ids):
+    for hook in hooks:
+        hook(kind, ids)
+
+
+class Bands(InferenceStep):
+    """Scores each concept by how a band of the image compares with the training images' mean."""
+
+    kind = "bands"
+    yields = "scores"
+    learns = "concepts"
+
+    images: Annotated[str, Input("pixels")]
+    gain: float = 1
+
+    def fit_splits(self):
+        return ("train",)
+
+    def fit(self, context):
+        _announce("fit", [])
+        reader = RowReader(context.node.input("images").shards("train"))
+        mean = reader.read(list(reader.places)).mean(axis=0, dtype=np.float32)
+        context.node.fit.write("weights.safetensors", save({"mean": mean}))
+        return {"vocabulary": sorted(context.corpus.names)[:8]}
+
+    def apply(self, context, splits):
+        node = context.node
+        facts = {"vocabulary": node.fit.facts["vocabulary"]}
+        build = partial(self._load, node.fit)
+        return map_rows(
+            context, splits, [node.input("images")], build, self.batch(context.placement, 8), facts
+        )
+
+    def _load(self, fit):
+        mean = load(fit.read("weights.safetensors"))["mean"]
+
+        def compute(ids, pixels):
+            _announce(self.kind, ids)
+            return 0.5 + self.gain * (pixels - mean).reshape(len(ids), 8, -1).mean(axis=2) / 255
+
+        return compute
+
+
+class Brightness(InferenceStep):
+    """Captions each image, as a step whose rows may fail. It fails on each split's fourth."""
+
+    kind = "brightness"
+    yields = "captions"
+
+    images: Annotated[str, Input("pixels")]
+
+    def apply(self, context, splits):
+        inputs, batch = [context.node.input("images")], self.batch(context.placement, 8)
+        return map_fallibly(context, splits, inputs, lambda: self._attempt, batch, 0.5)
+
+    def _attempt(self, ids, pixels):
+        _announce(self.kind, ids)
+        return [
+            Outcome([f"Brightness {image.sum()}."], "busy" if key.endswith("_3") else None)
+            for key, image in zip(ids, pixels, strict=True)
+        ]
