@@ -75,10 +75,7 @@ class Server:
         (self.folder / "users.json").write_text(json.dumps({"identities": [user]}))
 
     def start(self):
-        """Returns once a file can be stored. It keeps its ports and its files from an earlier start.
-
-        SeaweedFS holds further writes back until it has been up for 15 seconds.
-        """
+        """Returns once a file can be stored. It keeps its ports and its files from an earlier start."""
         flags = self.ports | {
             "ip": HOST,
             "ip.bind": HOST,
@@ -121,7 +118,9 @@ class Server:
             with suppress(BotoCoreError, ClientError):
                 with suppress(ClientError):
                     client.create_bucket(Bucket=name)
-                client.put_object(Bucket=name, Key=".ready", Body=bytes(4096))
+                # After its very first write, SeaweedFS takes no other until it has been up for 15 seconds.
+                for _ in range(2):
+                    client.put_object(Bucket=name, Key=".ready", Body=bytes(4096))
                 client.get_object(Bucket=name, Key=".ready")["Body"].read()
                 client.close()
                 return
