@@ -1,6 +1,7 @@
 """What a step asks for, and whether a cluster can give it."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -15,6 +16,8 @@ Work = Literal["tasks", "inference", "training"]
 
 # Each CPU actor holds a copy of its model, so a large node gets a few actors with several cores each.
 CPU_ACTORS_PER_NODE = 4
+# KubeRay writes "no limit" as 2**31 - 1 nodes.
+UNLIMITED_ABOVE = 1000
 
 
 class Resources(Settings):
@@ -37,6 +40,37 @@ class Machine(NamedTuple):
     gpus: float
 
 
+class NodeType(NamedTuple):
+    machine: Machine
+    most: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What an autoscaler may start beside the head: so many nodes of each type, and `most` in all."""
+
+    head: Machine
+    types: tuple[NodeType, ...]
+    most: int = sys.maxsize
+
+    def room(self, cpus: float, gpus: float) -> int:
+        """For workers of this size, on the choice of nodes that suits them best."""
+        room, left = _room(self.head, cpus, gpus), self.most
+        for each, most in sorted(
+            ((_room(kind, cpus, gpus), most) for kind, most in self.types), reverse=True
+        ):
+            room, left = room + each * min(most, left), left - min(most, left)
+        return room
+
+    def grown(self, alive: Sequence[Machine]) -> tuple[Machine, ...]:
+        """The nodes that open settings fill, GPU nodes first. A type with no limit counts as it stands."""
+        workers: list[Machine] = []
+        for machine, most in sorted(self.types, key=lambda each: each.machine[::-1], reverse=True):
+            count = min(most, self.most - len(workers))
+            workers += [machine] * (count if count <= UNLIMITED_ABOVE else max(1, alive.count(machine)))
+        return self.head, *workers
+
+
 @dataclass(frozen=True)
 class Placement:
     workers: int
@@ -56,14 +90,30 @@ class Placement:
 @dataclass(frozen=True)
 class Cluster:
     machines: tuple[Machine, ...]
+    limits: Limits | None = None
+    """Set where it autoscales. `machines` is then the cluster once it has grown."""
+
+    @classmethod
+    def of(cls, alive: Sequence[Machine], limits: Limits | None) -> "Cluster":
+        grown = limits.grown(alive) if limits else ()
+        # Nodes that were joined by hand can take a cluster beyond its autoscaler's limits.
+        return cls(max(grown, tuple(alive), key=lambda machines: _totals(machines)[::-1]), limits)
 
     @property
     def cpus(self) -> float:
         return sum(machine.cpus for machine in self.machines)
 
+    @property
+    def spares_gpu_nodes(self) -> bool:
+        """Whether work on CPUs keeps to nodes without GPUs, and so does not start the dear ones."""
+        return self.limits is not None and any(each.cpus and not each.gpus for each in self.machines)
+
     def __str__(self) -> str:
-        cpus, gpus = (sum(amounts) for amounts in zip(*self.machines, strict=True))
-        return f"{cpus:g} CPUs and {gpus:g} GPUs on {len(self.machines)} node{'s' * (len(self.machines) > 1)}"
+        (cpus, gpus), count = _totals(self.machines), len(self.machines)
+        size = f"{cpus:g} CPUs and {gpus:g} GPUs on {count} node{'s' * (count > 1)}"
+        if self.limits is None:
+            return size
+        return f"{size}, and more on demand" if self._unlimited() else f"{size} once it has scaled up"
 
     def place(
         self, work: Work, asked: Resources, device: DeviceName = "auto", most: int | None = None
@@ -74,8 +124,12 @@ class Cluster:
         gpus = (asked.gpus or 1.0) if on_gpu and (has_gpus or device == "cuda" or asked.gpus) else 0.0
         workers = asked.workers or (1 if work == "training" and not gpus else None)
         cpus = asked.cpus or (1.0 if gpus or work == "tasks" else self._cpu_share(workers))
-        room = sum(_room(machine, cpus, gpus) for machine in self.machines)
-        placement = Placement(workers or max(1, min(room, most or room)), cpus, gpus)
+        room = fill = sum(_room(machine, cpus, gpus) for machine in self.machines)
+        if self.limits:
+            room = max(room, self.limits.room(cpus, gpus))
+        if self.spares_gpu_nodes:
+            fill = sum(_room(machine, cpus, gpus) for machine in self.machines if not machine.gpus) or fill
+        placement = Placement(workers or max(1, min(fill, most or fill)), cpus, gpus)
         if placement.workers > room:
             raise InputError(f"needs {placement}, and the cluster has {self}")
         if work == "training" and placement.workers > 1 and 0 < gpus < 1:
@@ -100,12 +154,25 @@ class Cluster:
                 Machine(machine.cpus - taken * placement.cpus, machine.gpus - taken * placement.gpus)
             )
             left -= taken
-        return Cluster(tuple(machines))
+        endless = self._unlimited()
+        return Cluster(tuple(machines), Limits(Machine(0, 0), endless) if endless else None)
+
+    def _unlimited(self) -> tuple[NodeType, ...]:
+        limits = self.limits
+        return (
+            tuple(each for each in limits.types if min(each.most, limits.most) > UNLIMITED_ABOVE)
+            if limits
+            else ()
+        )
 
     def _cpu_share(self, workers: int | None) -> float:
         sizes = [machine.cpus for machine in self.machines if machine.cpus] or [1]
         per_node = math.ceil(workers / len(sizes)) if workers else CPU_ACTORS_PER_NODE
         return max(1.0, min(sizes) // per_node)
+
+
+def _totals(machines: Sequence[Machine]) -> Machine:
+    return Machine(sum(each.cpus for each in machines), sum(each.gpus for each in machines))
 
 
 def _room(machine: Machine, cpus: float, gpus: float) -> int:

@@ -10,11 +10,11 @@ from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from threading import Event
-from typing import Self
+from typing import Any, Self
 from unittest import mock
 
 from raycap.engine.logs import diverted
-from raycap.engine.resources import Cluster, Machine
+from raycap.engine.resources import Cluster
 from raycap.errors import InputError
 
 NO_API_SERVER = "RAYCAP_NO_API_SERVER"
@@ -72,10 +72,12 @@ def embedded_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[N
 
 
 @contextmanager
-def joined_ray(address: str) -> Iterator[None]:
+def joined_ray(address: str, **options: Any) -> Iterator[None]:
+    """`options` are those of `ray.init`."""
     if "://" in address:
         raise InputError(
-            f"--address takes a cluster's HOST:PORT, or `auto` on one of its nodes, not {address}."
+            f"--address takes a cluster's HOST:PORT, or `auto` on one of its nodes, not {address}. "
+            "From another machine, use `raycap submit`."
         )
     with mock.patch.dict(os.environ, _ALWAYS):
         import ray
@@ -85,7 +87,7 @@ def joined_ray(address: str) -> Iterator[None]:
                 # Ray itself would retry a dead address for minutes.
                 host, _, port = address.rpartition(":")
                 socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-            ray.init(address=address)
+            ray.init(address=address, **options)
         except (
             OSError,
             ValueError,
@@ -126,13 +128,20 @@ class Runtime:
         if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
             embedded = self.address in (None, "local")
             self._open.enter_context(embedded_ray() if embedded else joined_ray(str(self.address)))
-        import ray
-
         # Steps run side by side on threads, and Ray's libraries import each other in circles.
         for module in ("map", "train", "tune"):
             import_module(f"raycap.engine.{module}")
-        alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return Cluster(tuple(Machine(each.get("CPU", 0), each.get("GPU", 0)) for each in alive))
+        return joined_cluster()
+
+
+def joined_cluster() -> Cluster:
+    """The nodes of the Ray that this process has joined, with those that its autoscaler may start."""
+    import ray
+
+    from raycap.engine.autoscaling import autoscaler_limits, machine_of
+
+    alive = [machine_of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return Cluster.of(alive, autoscaler_limits())
 
 
 class Cancelled(Exception):

@@ -40,38 +40,10 @@ class Plan:
         return [result for result in (node.fitted, *node.rows.values()) if result and not result.is_stored]
 
     def place(self, node: Node, cluster: Cluster) -> Placement:
-        if (needs := node.step.needs()) is None:
-            return ON_DRIVER
-        training = getattr(node.step, "train", None)
-        most = training and max(1, training.batch_size // training.accumulation)
-        if needs[0] == "tasks" and self.job.device != "cpu":
-            # Tasks that took every CPU would keep the GPUs' actors waiting, each of which needs one.
-            gpus = int(sum(machine.gpus for machine in cluster.machines))
-            with suppress(InputError):
-                return cluster.without(Placement(gpus, 1, 1)).place(*needs, self.job.device, most)
-        if (asked := node.step.helpers()) is None:
-            return cluster.place(*needs, self.job.device, most)
-        asked = asked.model_copy(update={"workers": asked.workers or 1, "cpus": asked.cpus or 1})
-        helpers = cluster.place("inference", asked, self.job.device)
-        try:
-            # The device is settled on the whole cluster, so that helpers never push training onto CPUs.
-            device: DeviceName = "cuda" if cluster.place(*needs, self.job.device, most).gpus else "cpu"
-            return replace(cluster.without(helpers).place(*needs, device, most), helpers=helpers)
-        except InputError as error:
-            raise InputError(f"{error} left beside its actors, which take {helpers}") from None
+        return place(node, cluster, self.job.device)
 
     def placements(self, nodes: Iterable[Node], cluster: Cluster) -> dict[Node, Placement]:
-        """Refuses the job if any of these can never run."""
-        placed, refusals = {}, []
-        for node in nodes:
-            try:
-                placed[node] = self.place(node, cluster)
-            except InputError as error:
-                refusals.append(f"  {node.name}: {error}.")
-        if refusals:
-            advice = "Change these steps' `resources`, or join a larger cluster with --address."
-            raise InputError("\n".join(["The job does not fit the cluster.", *refusals, advice]))
-        return placed
+        return placements(nodes, cluster, self.job.device)
 
     def sound(self) -> Self:
         """Raises the first problem, if there is one."""
@@ -79,6 +51,42 @@ class Plan:
             node, problem = next(iter(self.problems.items()))
             raise InputError(f"steps.{node.name}: {problem}")
         return self
+
+
+def place(node: Node, cluster: Cluster, device: DeviceName) -> Placement:
+    if (needs := node.step.needs()) is None:
+        return ON_DRIVER
+    training = getattr(node.step, "train", None)
+    most = training and max(1, training.batch_size // training.accumulation)
+    if needs[0] == "tasks" and device != "cpu" and not cluster.spares_gpu_nodes:
+        # Tasks that took every CPU would keep the GPUs' actors waiting, each of which needs one.
+        gpus = int(sum(machine.gpus for machine in cluster.machines))
+        with suppress(InputError):
+            return cluster.without(Placement(gpus, 1, 1)).place(*needs, device, most)
+    if (asked := node.step.helpers()) is None:
+        return cluster.place(*needs, device, most)
+    asked = asked.model_copy(update={"workers": asked.workers or 1, "cpus": asked.cpus or 1})
+    helpers = cluster.place("inference", asked, device)
+    try:
+        # The device is settled on the whole cluster, so that helpers never push training onto CPUs.
+        settled: DeviceName = "cuda" if cluster.place(*needs, device, most).gpus else "cpu"
+        return replace(cluster.without(helpers).place(*needs, settled, most), helpers=helpers)
+    except InputError as error:
+        raise InputError(f"{error} left beside its actors, which take {helpers}") from None
+
+
+def placements(nodes: Iterable[Node], cluster: Cluster, device: DeviceName) -> dict[Node, Placement]:
+    """Refuses the job if any of these can never run."""
+    placed, refusals = {}, []
+    for node in nodes:
+        try:
+            placed[node] = place(node, cluster, device)
+        except InputError as error:
+            refusals.append(f"  {node.name}: {error}.")
+    if refusals:
+        advice = "Change these steps' `resources`, or join a larger cluster with --address."
+        raise InputError("\n".join(["The job does not fit the cluster.", *refusals, advice]))
+    return placed
 
 
 def scored_splits(node: Node, corpus: Corpus) -> list[str]:
