@@ -11,6 +11,7 @@ from raycap.job.graph import Graph, build_graph
 from raycap.job.plan import Plan, make_plan, whole_job
 from raycap.job.report import write_report
 from raycap.job.schema import validate
+from raycap.job.tracking import track
 from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
 from raycap.progress import Progress
 from raycap.steps.base import Node
@@ -55,6 +56,7 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
     metrics = outputs.write_metrics(out, graph)
     outputs.write_run(out, document, plan)
     report = executor.reading(lambda: write_report(out, workspace.corpus, force=bool(executor.computed)))
+    track(out, document, graph, metrics, workspace.progress)
     return {
         "out": out.address,
         "computed": executor.computed,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from raycap.corpus.splits import Resplit
@@ -67,6 +67,43 @@ class Submit(Settings):
     captions: str | None = None
 
 
+def _no_secret(place: str) -> str:
+    if holds_secret(place):
+        raise ValueError("a job is stored, so its addresses take no password or query")
+    return place
+
+
+def holds_secret(place: str) -> bool:
+    """Whether an address has a password, or a query such as a signature."""
+    return re.search(r"://[^/@]*:[^/@]*@|://.*\?", place) is not None
+
+
+_Address = Annotated[str, Field(min_length=1), AfterValidator(_no_secret)]
+
+
+class Mlflow(Settings):
+    uri: _Address
+    experiment: str = Field("raycap", min_length=1)
+
+
+class Wandb(Settings):
+    project: str = Field(min_length=1)
+    entity: str | None = None
+    url: _Address | None = None
+    """A server of your own. By default, W&B's cloud."""
+    offline: str | None = Field(None, min_length=1)
+    """A folder to log to, for a later `wandb sync`. Nothing is then sent."""
+
+
+class Tracking(Settings):
+    """Where a finished run's settings and numbers are logged. No fingerprint depends on it."""
+
+    name: str | None = Field(None, min_length=1)
+    """By default, the run folder's."""
+    mlflow: Mlflow | None = None
+    wandb: Wandb | None = None
+
+
 def _typed_step(given: Any) -> Any:
     if not isinstance(given, dict) or "use" not in given:
         raise ValueError("a step is a mapping with `use`, such as {use: decode}")
@@ -92,6 +129,7 @@ class Job(Settings):
     metric_resources: Resources = Resources()
     score_on: tuple[Literal["valid", "dev", "test"], ...] = ("valid", "dev", "test")
     sweep: Sweep | None = None
+    tracking: Tracking | None = None
 
     @property
     def further_metrics(self) -> list[str]:
@@ -122,7 +160,7 @@ class Job(Settings):
     @classmethod
     def _plain_names(cls, steps: dict[str, Step]) -> dict[str, Step]:
         for name in steps:
-            if name in cls.model_fields.keys() - {"store"} or not _STEP_NAME.fullmatch(name):
+            if name in cls.model_fields.keys() - {"store", "tracking"} or not _STEP_NAME.fullmatch(name):
                 raise ValueError(
                     f"'{name}' cannot name a step. Use letters, digits, _ and -, and no field name of the job"
                 )
