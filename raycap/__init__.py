@@ -6,9 +6,19 @@ from typing import Any
 from raycap.errors import InputError, RaycapError
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "RaycapError", "compare", "explain_run", "manage_store", "predict", "run", "sweep"]
+__all__ = [
+    "InputError",
+    "RaycapError",
+    "compare",
+    "explain_run",
+    "manage_store",
+    "predict",
+    "run",
+    "submit",
+    "sweep",
+]
 
-_COMMANDS = {name: f"raycap.job.{name}" for name in ("compare", "predict", "run", "sweep")}
+_COMMANDS = {name: f"raycap.job.{name}" for name in ("compare", "predict", "run", "submit", "sweep")}
 _COMMANDS |= {"explain_run": "raycap.job.explain", "manage_store": "raycap.job.stores"}
 
 

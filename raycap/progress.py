@@ -67,6 +67,12 @@ class Progress:
     def say(self, line: str) -> None:
         self.console.print(line, soft_wrap=True)
 
+    def write(self, text: str) -> None:
+        """Passes on another process's output as it is."""
+        if not self.console.quiet:
+            self.console.file.write(text)
+            self.console.file.flush()
+
     @contextmanager
     def meter(self, name: str, total: int, unit: str = "images") -> Iterator[Meter]:
         meter = Meter(self, name, total, unit)

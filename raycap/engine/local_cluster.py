@@ -75,6 +75,8 @@ class LocalCluster:
     def _spawn(self, cpus: int, gpus: int = 0, port: int | None = None) -> LocalNode:
         options = {"folder": str(self.folder), "cpus": cpus, "gpus": gpus, "port": port}
         inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        # A submitted job runs `python`, which must be this one.
+        inherited["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
         with (self.folder / "nodes.log").open("a") as log:
             process = subprocess.Popen(
                 [

@@ -93,7 +93,8 @@ def _start(
         node_ip_address="127.0.0.1",
         temp_dir=folder,
         gcs_address=head,
-        # Nodes that start together would choose the same names.
+        # Else nodes that start together take the same sockets, and unpack a job over each other's copy.
+        runtime_env_dir_name=f"runtime-{os.getpid()}",
         raylet_socket_name=f"{folder}/raylet-{os.getpid()}",
         plasma_store_socket_name=f"{folder}/plasma-{os.getpid()}",
         object_store_memory=min(int(psutil.virtual_memory().available * _OBJECT_STORE_SHARE), 2**32),

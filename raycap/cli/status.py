@@ -1,0 +1,34 @@
+"""`raycap status`."""
+
+from typing import Annotated
+
+import typer
+
+from raycap.cli.common import Json, print_json, print_table, reported
+from raycap.cli.remote import Url, Wait, print_fields, show_outcome
+
+
+def status(
+    job: Annotated[str | None, typer.Argument(metavar="[ID]", help="By default, all of raycap's.")] = None,
+    address: Url = None,
+    wait: Wait = False,
+    as_json: Json = False,
+) -> None:
+    """Show a submitted job, or list them."""
+    from raycap.job import submitted
+    from raycap.progress import duration
+
+    with reported(as_json):
+        found = submitted.status(job, address=address, wait=wait)
+    if wait:
+        show_outcome(found, as_json)
+    elif as_json:
+        print_json(found)
+    elif job is not None:
+        print_fields(found | {"outcome": None})
+    elif found["jobs"]:
+        columns = ("id", "command", "status", "started", "out")
+        rows = ([*(each[name] for name in columns), duration(each["seconds"] or 0)] for each in found["jobs"])
+        print_table((*columns, "time"), rows)
+    else:
+        print(f"The cluster at {found['address']} has no jobs of raycap's.")
