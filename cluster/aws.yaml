@@ -16,7 +16,8 @@ auth:
 docker:
   image: registry.example.com/raycap:0.1.0
   container_name: raycap
-  run_options: ["--ulimit nofile=65536:65536"]
+  # The launcher copies files into the container as root, and the image has no sudo to hand them over.
+  run_options: ["--user root", "--ulimit nofile=65536:65536"]
 
 # Each ImageId must have Docker, NVIDIA's container toolkit and a driver for CUDA 13.
 head_node_type: head
