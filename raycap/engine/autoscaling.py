@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,12 @@ def autoscaler_limits() -> Limits | None:
     if worker.node.head:
         # This process has started its Ray, whatever cluster the machine belongs to.
         return None
-    file = os.environ.get(CONFIG_VARIABLE) or _launcher_file(context.gcs_address)
-    if limits := _of_file(file) if file else _reported() or _of_kuberay():
+    named = os.environ.get(CONFIG_VARIABLE)
+    if (
+        limits := _of_file(named)
+        if named
+        else _of_launcher(context.gcs_address) or _reported() or _of_kuberay()
+    ):
         internal_kv._internal_kv_put(key, json.dumps([limits.head, limits.types, limits.most]))
     return limits
 
@@ -85,14 +90,15 @@ def _of_file(file: str) -> Limits | None:
         ) from error
 
 
-def _launcher_file(gcs_address: str) -> str | None:
-    """On the head of a cluster from `ray up`, the file that its autoscaler is running on."""
+def _of_launcher(gcs_address: str) -> Limits | None:
+    """On the head of a cluster from `ray up`, by the file that its autoscaler is running on."""
     flag = "--autoscaling-config="
     for process in psutil.process_iter(["cmdline"]):
         if f"--gcs-address={gcs_address}" in (words := process.info["cmdline"] or ()):
             for word in words:
-                if word.startswith(flag) and os.access(os.path.expanduser(word[len(flag) :]), os.R_OK):
-                    return str(word[len(flag) :])
+                if word.startswith(flag):
+                    with suppress(InputError):
+                        return _of_file(word.removeprefix(flag))
     return None
 
 
@@ -118,5 +124,5 @@ def _of_kuberay() -> Limits | None:
 
     try:
         return limits_of(KubernetesHttpApiClient(_NAMESPACE.read_text().strip()).get(f"rayclusters/{name}"))
-    except OSError:
+    except (OSError, KeyError, ValueError):
         return None

@@ -73,18 +73,13 @@ class LocalCluster:
         self.workers[index].kill()
 
     def _spawn(self, cpus: int, gpus: int = 0, port: int | None = None) -> LocalNode:
-        options = {"folder": str(self.folder), "cpus": cpus, "gpus": gpus, "port": port}
+        options = {"folder": str(self.folder), "cpus": cpus, "gpus": gpus, "head": self.address, "port": port}
         inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         # A submitted job runs `python`, which must be this one.
         inherited["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
         with (self.folder / "nodes.log").open("a") as log:
             process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "raycap.engine.local_node",
-                    json.dumps(options | {"head": self.address or None}),
-                ],
+                [sys.executable, "-m", "raycap.engine.local_node", json.dumps(options)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -81,9 +81,7 @@ def _only_jobs(home: Path) -> Iterator[None]:
         yield
 
 
-def _start(
-    folder: str, cpus: int, gpus: int, head: str | None, port: int | None
-) -> tuple[Any, dict[str, str]]:
+def _start(folder: str, cpus: int, gpus: int, head: str, port: int | None) -> tuple[Any, dict[str, str]]:
     from ray._private import node, parameter, utils
 
     require_known_ray()
@@ -92,7 +90,7 @@ def _start(
         num_gpus=gpus,
         node_ip_address="127.0.0.1",
         temp_dir=folder,
-        gcs_address=head,
+        gcs_address=head or None,
         # Else nodes that start together take the same sockets, and unpack a job over each other's copy.
         runtime_env_dir_name=f"runtime-{os.getpid()}",
         raylet_socket_name=f"{folder}/raylet-{os.getpid()}",
@@ -102,7 +100,7 @@ def _start(
         max_worker_port=0,
         node_manager_port=0,
         dashboard_agent_listen_port=0,
-        include_log_monitor=head is None,
+        include_log_monitor=not head,
         no_monitor=True,
         include_dashboard=True,
         dashboard_host="127.0.0.1",
@@ -179,7 +177,7 @@ def main() -> None:
     finally:
         kill_descendants(psutil.Process())
         _reap(options=0)
-        if options["head"] is None:
+        if not options["head"]:
             shutil.rmtree(options["folder"], ignore_errors=True)
         # Ray's client threads would wait for the servers that have just gone.
         os._exit(0)

@@ -56,10 +56,9 @@ class Limits:
     def room(self, cpus: float, gpus: float) -> int:
         """For workers of this size, on the choice of nodes that suits them best."""
         room, left = _room(self.head, cpus, gpus), self.most
-        for each, most in sorted(
-            ((_room(kind, cpus, gpus), most) for kind, most in self.types), reverse=True
-        ):
-            room, left = room + each * min(most, left), left - min(most, left)
+        for machine, most in sorted(self.types, key=lambda each: -_room(each.machine, cpus, gpus)):
+            count = min(most, left)
+            room, left = room + count * _room(machine, cpus, gpus), left - count
         return room
 
     def grown(self, alive: Sequence[Machine]) -> tuple[Machine, ...]:
@@ -158,12 +157,9 @@ class Cluster:
         return Cluster(tuple(machines), Limits(Machine(0, 0), endless) if endless else None)
 
     def _unlimited(self) -> tuple[NodeType, ...]:
-        limits = self.limits
-        return (
-            tuple(each for each in limits.types if min(each.most, limits.most) > UNLIMITED_ABOVE)
-            if limits
-            else ()
-        )
+        if self.limits is None or self.limits.most <= UNLIMITED_ABOVE:
+            return ()
+        return tuple(each for each in self.limits.types if each.most > UNLIMITED_ABOVE)
 
     def _cpu_share(self, workers: int | None) -> float:
         sizes = [machine.cpus for machine in self.machines if machine.cpus] or [1]

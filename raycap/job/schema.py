@@ -75,7 +75,7 @@ def _no_secret(place: str) -> str:
 
 def holds_secret(place: str) -> bool:
     """Whether an address has a password, or a query such as a signature."""
-    return re.search(r"://[^/@]*:[^/@]*@|://.*\?", place) is not None
+    return re.search(r"://[^/@]*:(?!\d+/)[^@]*@|://.*\?", place) is not None
 
 
 _Address = Annotated[str, Field(min_length=1), AfterValidator(_no_secret)]

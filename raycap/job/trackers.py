@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -37,15 +38,15 @@ class Summary:
 
 def to_mlflow(settings: Mlflow, summary: Summary) -> str:
     with mock.patch.dict(os.environ, _IMPATIENT | dict(os.environ) | _SILENT):
-        from mlflow import MlflowClient
-        from mlflow.entities import Metric, Param
-
-        client, now = MlflowClient(settings.uri), int(time.time() * 1000)
+        mlflow, entities = import_module("mlflow"), import_module("mlflow.entities")
+        client, now = mlflow.MlflowClient(settings.uri), int(time.time() * 1000)
         found = client.get_experiment_by_name(settings.experiment)
         experiment = found.experiment_id if found else client.create_experiment(settings.experiment)
         run = str(client.create_run(experiment, run_name=summary.name).info.run_id)
         params = [
-            Param(_mlflow_name(name), (value if isinstance(value, str) else json.dumps(value))[:_MLFLOW_TEXT])
+            entities.Param(
+                _mlflow_name(name), (value if isinstance(value, str) else json.dumps(value))[:_MLFLOW_TEXT]
+            )
             for name, value in summary.settings.items()
         ]
         curves = summary.curves | {name: [(0, value)] for name, value in summary.scores.items()}
@@ -53,7 +54,7 @@ def to_mlflow(settings: Mlflow, summary: Summary) -> str:
             (each["trial"], each["score"]) for each in summary.trials if each["score"] is not None
         )
         metrics = [
-            Metric(_mlflow_name(name), value, now, step)
+            entities.Metric(_mlflow_name(name), value, now, step)
             for name, curve in curves.items()
             for step, value in curve
         ]
@@ -83,8 +84,7 @@ def to_wandb(settings: Wandb, summary: Summary) -> str:
         folder.mkdir(parents=True, exist_ok=True)
         own = {f"WANDB_{kind}_DIR": str(folder) for kind in ("CACHE", "DATA")}
         with mock.patch.dict(os.environ, _SILENT | own):
-            import wandb
-
+            wandb = import_module("wandb")
             try:
                 return _log_wandb(wandb, settings, summary, folder)
             finally:

@@ -21,7 +21,7 @@ from raycap.training.settings import HISTORY
 
 TRACKED = "tracking.json"
 MOST_POINTS = 1000
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|(?<=\S)\?\S*=\S*")
+_CREDENTIALS = re.compile(r"(?<=://)\S*@|(?<=\S)\?\S*=\S*")
 
 
 def track(

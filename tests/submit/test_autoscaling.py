@@ -69,8 +69,8 @@ def test_the_launchers_file_is_that_of_this_clusters_autoscaler():
         [sys.executable, "-c", "print(flush=True); input()", *flags], stdin=-1, stdout=-1
     ) as monitor:
         monitor.stdout.readline()
-        assert autoscaling._launcher_file("127.0.0.1:1") == str(CLUSTER / "aws.yaml")
-        assert autoscaling._launcher_file("127.0.0.1:2") is None
+        assert autoscaling._of_launcher("127.0.0.1:1") == limits_of(read("aws.yaml"))
+        assert autoscaling._of_launcher("127.0.0.1:2") is None
         monitor.communicate(b"\n")
 
 

@@ -66,7 +66,8 @@ def test_the_rayjob_runs_a_job_that_the_image_holds():
 def test_the_image_has_the_cuda_that_torch_is_built_for():
     from importlib.metadata import requires
 
-    toolkit = next(line for line in requires("torch") if line.startswith("cuda-toolkit"))
+    if not (toolkit := next((line for line in requires("torch") if line.startswith("cuda-toolkit")), None)):
+        pytest.skip("this torch is not built for CUDA")
     cuda = toolkit.partition("==")[2].rpartition(";")[0].rpartition(".")[0]
     assert f"FROM nvidia/cuda:{cuda}." in (CLUSTER / "Dockerfile").read_text()
 

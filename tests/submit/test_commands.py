@@ -112,7 +112,7 @@ def test_secrets_travel_only_sealed_to_the_drivers_key(server, monkeypatch):
     [
         ((*JOB, "--secret", "HF_TOKEN=hunter2"), "give only its name"),
         ((*JOB, "--secret", "hunter2"), "give only its name"),
-        ((*JOB, "--out", "s3://key:hunter2@bucket/run"), "--out: Ray stores the job"),
+        ((*JOB, "--out", "s3://key:hunter2/more@bucket/run"), "--out: Ray stores the job"),
         ((*JOB, "--data", "https://127.0.0.1/corpus?signature=hunter2"), "--data: Ray stores the job"),
         ((*JOB, "--address", "http://me:hunter2@127.0.0.1:1"), "no password"),
         ((*JOB, "--address", "ray://127.0.0.1:10001"), "the address of Ray's dashboard"),
