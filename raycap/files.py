@@ -43,20 +43,24 @@ def info_of(fs: Any, path: str) -> dict[str, Any] | None:
 
 
 def find(fs: Any, folder: str) -> dict[str, dict[str, Any]]:
-    """The files below a folder, by path. fsspec's own walk takes a folder that is down for an empty one."""
+    """The files below a folder, or the file itself, by path.
+
+    fsspec's own walk takes a folder that is down for an empty one.
+    """
     fs.invalidate_cache(folder)
     if fs.async_impl:
         found = fs.find(folder, detail=True)
-        return {path: info for path, info in found.items() if path != folder and not path.endswith("/")}
+        return {path: info for path, info in found.items() if not path.endswith("/")}
     try:
         entries = {info["name"].rstrip("/"): info for info in fs.ls(folder, detail=True)}
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return {}
     found = {}
     for path, info in entries.items():
-        if path != folder:
-            is_folder = info["type"] == "directory" and not info.get("islink")
-            found |= find(fs, path) if is_folder else {path: info}
+        if info["type"] != "directory" or info.get("islink"):
+            found[path] = info
+        elif path != folder:
+            found |= find(fs, path)
     return found
 
 

@@ -34,21 +34,21 @@ def store(
         print_json(outcome)
     else:
         _show(outcome, free, verify)
-    if any(row.get("damaged") for row in outcome["results"]):
+    if any(row["damaged"] for row in outcome["results"]):
         raise typer.Exit(1)
 
 
 def _show(outcome: dict[str, Any], free: bool, verify: bool) -> None:
     results, gone = outcome["results"], "would be freed" if outcome["dry_run"] else "freed"
-    numbers = {user["run"]: str(number) for number, user in enumerate(outcome["runs"], 1)}
+    numbers = {user["run"]: number for number, user in enumerate(outcome["runs"], 1)}
     print_table(
         ("result", "size", "state", "used by"),
         (
             [
                 row["name"],
                 decimal(row["bytes"]),
-                gone if row["freed"] else "damaged" if row.get("damaged") else row["state"],
-                ", ".join(numbers[run] for run in row["runs"]) or None,
+                gone if row["freed"] else "damaged" if row["damaged"] else row["state"],
+                ", ".join(map(str, sorted(numbers[run] for run in row["runs"]))) or None,
             ]
             for row in results
         ),
@@ -65,7 +65,7 @@ def _show(outcome: dict[str, Any], free: bool, verify: bool) -> None:
         print(f"{gone.capitalize()}: {count:,} results, {decimal(outcome['freed_bytes'])}.")
     elif unused := [row for row in results if not row["runs"] and row["state"] in ("stored", "damaged")]:
         print(f"--free would remove {len(unused):,}: {decimal(sum(row['bytes'] for row in unused))}.")
-    damaged = [f"{row['name']}/{name}" for row in results for name in row.get("damaged", ())]
+    damaged = [f"{row['name']}/{name}" for row in results for name in row["damaged"]]
     if damaged:
         advice = "" if outcome["dry_run"] else " Run their jobs again to compute them."
         print(f"Damaged or missing: {sample(damaged)}.{advice}")

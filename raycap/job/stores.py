@@ -66,8 +66,8 @@ def manage_store(
                     needed.update(user.needs(unfinished))
         return name in needed
 
+    spare = ("stored", "damaged", "unfinished") if unfinished else ("stored", "damaged")
     for result, row in held:
-        spare = ("stored", "damaged", "unfinished") if unfinished else ("stored", "damaged")
         if free and row["state"] in spare and result.name not in needed:
             row["freed"] = dry_run or _free(result, watch, is_needed)
         if verify and not row["freed"] and row["state"] != "in progress":
@@ -127,6 +127,7 @@ def _describe(
         "bytes": sum(entry.size for entry in files.values()),
         "runs": sorted({user.run for user in users if result.name in user.needs(False)}),
         "freed": False,
+        "damaged": [],
     }
 
 

@@ -1,5 +1,6 @@
 """Works out which runs use a store, and which of its results each needs."""
 
+import os
 import re
 import socket
 from collections.abc import Iterable, Mapping
@@ -64,7 +65,10 @@ def users_of(store: Folder, leases: Mapping[str, Seen]) -> list[User]:
 
 
 def _read_run(user: User) -> None:
-    """A run's own run.json has the last word. A run that cannot be seen from here keeps what it noted."""
+    """A run's own run.json has the last word. A run that cannot be seen from here keeps what it noted.
+
+    That is one on another machine, or one whose parent folder is missing too, as when a disk is not mounted.
+    """
     notes = user.notes
     try:
         run = Folder(user.run)
@@ -77,7 +81,7 @@ def _read_run(user: User) -> None:
     named = set(_results(record["steps"].values())) if record else set()
     if record and store_of(run, record["job"]).address == notes.store.address:
         user.finished |= named
-    elif notes.host not in (None, socket.gethostname()):
+    elif notes.host and (notes.host != socket.gethostname() or not os.path.isdir(run.parent.path)):
         user.state = "out of reach"
     elif record and record["job"].get("store") and named and named <= user.finished:
         pass  # It knows this store by another address, as through a link.

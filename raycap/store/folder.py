@@ -77,6 +77,7 @@ class Folder:
     def files(self) -> dict[str, Entry]:
         """Every file below the folder, by its path from here."""
         found = patiently(f"list {self.address}", lambda: find(self.fs, self.path))
+        found.pop(self.path, None)
         return {path[len(self.path) + 1 :]: Entry(info["size"], _time(info)) for path, info in found.items()}
 
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:

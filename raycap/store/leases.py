@@ -137,6 +137,11 @@ class Lease:
         listed = _generations(self.folder)
         if any(max(listed.get(name, [0])) > ticket.generation for name, ticket in self.tickets.items()):
             return False
+        # Since it was seen, the old lease may have been renewed, or ended and taken anew from generation 0.
+        if any(
+            _read(self.folder, f"{name}.{old.generation}.json") != old.holder for name, old in seen.items()
+        ):
+            return False
         for name, ticket in self.tickets.items():
             for older in set(listed.get(name, ())) - {ticket.generation}:
                 self.folder.unlink(f"{name}.{older}.json")

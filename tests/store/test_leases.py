@@ -104,6 +104,24 @@ def test_a_lease_from_another_machine_stands_for_as_long_as_it_is_renewed(tmp_pa
         assert (looks[:13], looks[-1] > 0, tickets["result"].generation) == ([0] * 13, True, 1)
 
 
+def test_a_takeover_that_comes_too_late_leaves_the_new_holder_alone(tmp_path, monkeypatch):
+    store, create = Folder(tmp_path), Folder.create
+    store.write("leases/result.3.json", json.dumps(holders.this_process() | {"token": "released"}).encode())
+    newcomer = Lease(Watch(store), ["result"])
+
+    def slowly(self, name, content):
+        monkeypatch.undo()
+        with leased(store, ["result"], never):
+            pass
+        assert newcomer.take() is None
+        return create(self, name, content)
+
+    monkeypatch.setattr(Folder, "create", slowly)
+    assert Lease(Watch(store), ["result"]).take().holder == newcomer.holder | {"renewal": 0}
+    assert newcomer.tickets["result"].stands()
+    newcomer.release()
+
+
 def test_a_holder_renews_its_lease(tmp_path, monkeypatch):
     monkeypatch.setenv(TERM, "0.3")
     with leased(Folder(tmp_path), ["result"]):

@@ -69,6 +69,15 @@ def test_a_newer_format_is_refused(folder):
         folder.read_record("record.json")
 
 
+def test_a_listing_follows_links_and_takes_a_file_for_itself(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "real/weights.pt").write_bytes(b"four")
+    (tmp_path / "folder").symlink_to(tmp_path / "real")
+    (tmp_path / "file.pt").symlink_to(tmp_path / "real/weights.pt")
+    for given, found in (("real/weights.pt",) * 2, ("file.pt",) * 2, ("folder", "folder/weights.pt")):
+        assert [file[:2] for file in list_files(*locate(tmp_path / given))] == [(str(tmp_path / found), 4)]
+
+
 def test_a_digest_follows_content_and_not_place(tmp_path):
     def digest(name, content):
         (tmp_path / name).mkdir(exist_ok=True)
