@@ -107,7 +107,8 @@ def emit(kind: str, value: Any) -> None:
 
 def split_log(log: str) -> tuple[str, dict[str, Any]]:
     """A job's log as people read it, and its events by kind. Half an event waits for its other half."""
-    text, events = [], {}
+    text = []
+    events: dict[str, Any] = {}
     for line in io.StringIO(log, newline="\n"):
         before, marked, event = line.partition(_EVENT)
         try:

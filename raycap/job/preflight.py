@@ -73,7 +73,7 @@ def _require_room(order: Order) -> None:
         if not store_of(Folder(out), order.job).names():
             raise
         # A step that is stored needs no room, and only the fingerprints can tell.
-        steps = run(order.job, **order.options | {"dry_run": True})["steps"]
+        steps = run(order.job, out=out, dry_run=True)["steps"]
         placements([nodes[step["name"]] for step in steps if not step["stored"]], cluster, job.device)
 
 

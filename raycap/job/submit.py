@@ -153,7 +153,7 @@ def job_order(
     for place, setting in written_to.items():
         if "://" not in place:
             # The folder itself may be still to make.
-            nearest = next(each for each in (place, *Path(place).parents) if os.path.exists(each))
+            nearest = next(each for each in (Path(place), *Path(place).parents) if os.path.exists(each))
             named.setdefault(str(nearest), setting)
     paths = {place: setting for place, setting in named.items() if os.path.exists(os.path.expanduser(place))}
     return Order(
