@@ -31,7 +31,7 @@ ELSEWHERE = {"token": "theirs", "host": "elsewhere", "machine": "", "pid": 1, "s
 
 
 @pytest.fixture
-def holder(tmp_path, monkeypatch):
+def holder(tmp_path):
     """Another process that holds the lease on `result`, and writes once it is sent a line."""
     with subprocess.Popen(
         [sys.executable, "-c", HOLD, tmp_path / "result"],
@@ -157,7 +157,6 @@ def test_a_worker_cannot_write_once_its_drivers_lease_is_gone(tmp_path):
 
 def two_jobs(job, store, outs, monkeypatch):
     """The first to begin the fit stays in it until the other waits for its lease."""
-    monkeypatch.setenv(TERM, "3")
     waited, waiting_for = Event(), execute.waiting_for
 
     def noting(name, *others):
