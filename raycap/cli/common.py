@@ -1,7 +1,10 @@
 """Options, output and exit statuses that the commands share."""
 
 import json
+import logging
+import signal
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -12,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from raycap.errors import InputError, RaycapError
+from raycap.progress import Progress
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file.")]
 Data = Annotated[str | None, typer.Option(help="The corpus: a folder or an fsspec address.")]
@@ -37,12 +41,51 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 def reported(as_json: bool) -> Iterator[None]:
     """Exit with status 2 for bad input and 1 for other failures, with a message and no traceback."""
     try:
-        yield
+        with _sigterm_interrupts(), _notices():
+            yield
     except KeyboardInterrupt:
         _fail("Interrupted. Run the same command again to resume.", 1, as_json)
     except RaycapError as error:
         message = "\n".join([str(error), *getattr(error, "__notes__", ())])
         _fail(message, 2 if isinstance(error, InputError) else 1, as_json)
+
+
+@contextmanager
+def _sigterm_interrupts() -> Iterator[None]:
+    """`raycap stop`, SLURM and Kubernetes send SIGTERM, which ends a command as Ctrl-C does."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except SystemExit as ending:
+        # Ray, as it starts, puts in a handler of its own, which exits with the signal's number.
+        if ending.code == signal.SIGTERM:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
+
+
+class _Notices(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.progress = Progress()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.progress.say(record.getMessage())
+
+
+@contextmanager
+def _notices() -> Iterator[None]:
+    """Shows what the engine does about a failure. Standard error itself leads to Ray's log by then."""
+    log, handler = logging.getLogger("raycap"), _Notices()
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
 
 
 def _fail(message: str, status: int, as_json: bool) -> None:

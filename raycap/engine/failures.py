@@ -2,6 +2,8 @@
 
 from raycap.errors import RaycapError
 
+_LINKS = ("cause", "_base_exc", "controller_failure", "__cause__")
+
 
 def explain(error: BaseException, what: str) -> RaycapError:
     """The `RaycapError` inside Ray's wrappers, or one that gives the innermost cause."""
@@ -14,7 +16,7 @@ def explain(error: BaseException, what: str) -> RaycapError:
         # Ray's wrapper of a task's error inherits from that error's class, and holds it as `cause`.
         if isinstance(current, RaycapError) and not hasattr(current, "cause"):
             return current
-        linked = [getattr(current, name, None) for name in ("cause", "_base_exc", "__cause__")]
+        linked = [getattr(current, name, None) for name in _LINKS]
         linked += getattr(current, "worker_failures", {}).values()
         waiting += [each for each in linked if isinstance(each, BaseException)]
         innermost = current

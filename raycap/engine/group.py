@@ -5,11 +5,16 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import ray
 from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
+
+# torch's own default. Workers reach their first collective apart, after each has loaded the model.
+_MEETING = timedelta(minutes=30)
 
 
 class _SharedGpus(Backend):
@@ -45,19 +50,25 @@ def process_group(gpu: bool) -> Iterator[int]:
     os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(world), "LOCAL_RANK": str(device)}
     os.environ["DS_ACCELERATOR"] = "cuda" if gpu else "cpu"
     with TemporaryDirectory() as folder:
-        place = None
-        if rank == 0:
-            place = f"file://{folder}/group" if context.get_local_world_size() == world else _free_port()
-        place = broadcast_from_rank_zero(place)
-        torch.distributed.init_process_group("nccl" if gpu else "gloo", place, rank=rank, world_size=world)
+        if context.get_local_world_size() == world:
+            meeting = {"init_method": broadcast_from_rank_zero(f"file://{folder}/group")}
+        else:
+            meeting = {"store": _tcp_store(rank, world)}
+        torch.distributed.init_process_group(
+            "nccl" if gpu else "gloo", rank=rank, world_size=world, **meeting
+        )
         yield rank
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
 
 
-def _free_port() -> str:
+def _tcp_store(rank: int, world: int) -> Any:
+    """The first worker listens only at its node's address, where torch would take every interface."""
+    from torch.distributed import TCPStore
+
+    if rank > 0:
+        return TCPStore(*broadcast_from_rank_zero(None), world, timeout=_MEETING)
     host = ray.util.get_node_ip_address()
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        probe.bind((host, 0))
-        port = probe.getsockname()[1]
-    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    place = broadcast_from_rank_zero((host, listener.getsockname()[1]))
+    return TCPStore(*place, world, is_master=True, timeout=_MEETING, master_listen_fd=listener.detach())

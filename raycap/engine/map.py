@@ -4,23 +4,42 @@ import gc
 import pickle
 import traceback
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from threading import Event
 from typing import Any
+from uuid import uuid4
 
 import pyarrow as pa
 import ray
 
+from raycap.engine.background import in_background
 from raycap.engine.failures import explain
 from raycap.engine.mapper import Item, Mapper
+from raycap.engine.nodes import Shortage
 from raycap.engine.resources import Placement
 from raycap.engine.runtime import Cancelled
+from raycap.engine.traces import few_tries
 from raycap.errors import RaycapError
+
+_POLL_SECONDS = 1
 
 
 def map_shards(
     mapper: Mapper[Item], items: Sequence[Item], placement: Placement, on_shard: Callable[[int], None]
 ) -> None:
     """`on_shard` gets each shard's image count as it is stored. It may raise `Cancelled`."""
-    if items and (failure := _drain(_dataset(mapper, items, placement), on_shard)):
+    if not items:
+        return
+    # Ray Data goes on with whichever workers are left, but would wait forever for the last one.
+    shortage, abandoned = Shortage(Placement(1, placement.cpus, placement.gpus)), Event()
+    draining = in_background(lambda: _drain(_dataset(mapper, items, placement), on_shard, abandoned))
+    try:
+        while not wait([draining], _POLL_SECONDS).done:
+            if shortage.has_lasted():
+                raise shortage.error()
+    finally:
+        abandoned.set()
+    if failure := draining.result():
         # An actor keeps its CPU or GPU for as long as anything refers to its dataset, a traceback included.
         gc.collect()
         raise failure
@@ -32,7 +51,7 @@ def _dataset(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) 
     context.enable_progress_bars = False
     # One block for each shard: a block is the unit that Ray hands to an actor and retries.
     dataset = ray.data.from_items(
-        [{"item": pickle.dumps(item)} for item in items], override_num_blocks=len(items)
+        [{"item": pickle.dumps(item), "key": uuid4().hex} for item in items], override_num_blocks=len(items)
     )
     each_shard = {"batch_size": 1, "batch_format": "pyarrow"}
     if placement.gpus:
@@ -59,12 +78,14 @@ def _dataset(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) 
     return dataset
 
 
-def _drain(dataset: Any, on_shard: Callable[[int], None]) -> Exception | None:
+def _drain(dataset: Any, on_shard: Callable[[int], None], abandoned: Event) -> Exception | None:
     try:
         for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for outcome in map(pickle.loads, batch["outcome"].to_pylist()):
                 if isinstance(outcome, RaycapError):
                     return outcome
+                if abandoned.is_set():
+                    return Cancelled()
                 on_shard(outcome)
     except Cancelled:
         return Cancelled()
@@ -74,10 +95,11 @@ def _drain(dataset: Any, on_shard: Callable[[int], None]) -> Exception | None:
     return None
 
 
-def _attempt(work: Callable[[], Any]) -> Any:
+def _attempt(batch: Any, stage: str, work: Callable[[], Any]) -> Any:
     """A column of one row, with the result or the failure. Ray Data would reduce an exception to text."""
     try:
-        outcome = work()
+        with few_tries(f"{stage}/{batch['key'][0].as_py()}"):
+            outcome = work()
     except Exception as error:
         traceback.print_exc()
         outcome = explain(error, "A worker")
@@ -92,7 +114,7 @@ def _cell(batch: Any, column: str) -> Any:
 
 
 def _read(batch: Any, mapper: Mapper[Any]) -> Any:
-    return batch.append_column("inputs", _attempt(lambda: mapper.read(_cell(batch, "item"))))
+    return batch.append_column("inputs", _attempt(batch, "read", lambda: mapper.read(_cell(batch, "item"))))
 
 
 class _Writer:
@@ -100,7 +122,7 @@ class _Writer:
         self.mapper, self.loaded = mapper, not mapper.has_model
 
     def __call__(self, batch: Any) -> Any:
-        return pa.table({"outcome": _attempt(lambda: self._write(batch))})
+        return pa.table({"outcome": _attempt(batch, "write", lambda: self._write(batch))})
 
     def _write(self, batch: Any) -> int:
         # Loading here, and not on construction, makes a bad model an ordinary failure of the shard.

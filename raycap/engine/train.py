@@ -1,28 +1,34 @@
 """Runs a function on a Ray Train worker group, and relays its progress."""
 
+import logging
 import os
-import time
 import traceback
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from threading import Thread
 from typing import Any
 from uuid import uuid4
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from raycap.engine.background import in_background
 from raycap.engine.failures import explain
 from raycap.engine.group import OwnGroup, process_group
+from raycap.engine.nodes import Shortage, await_room, beside_caller
 from raycap.engine.resources import Placement
-from raycap.engine.runtime import NO_API_SERVER
+from raycap.engine.traces import IN_TRIAL, free_reservation, note_reservation
 from raycap.errors import RaycapError
+from raycap.files import locate
 
 Post = Callable[[Any], None]
 
 _POLL_SECONDS = 0.5
-_STOP_SECONDS = 60
+_STOP_SECONDS = 90
+
+_log = logging.getLogger(__name__)
 
 
 class _Mailbox:
@@ -33,23 +39,22 @@ class _Mailbox:
         self.stopped = False
 
     def post(self, news: Any) -> bool:
-        self.news = news
+        self.news = self.news if news is None else news
         return self.stopped
 
     def latest(self) -> Any:
         return self.news
 
-    def stop(self) -> None:
-        self.stopped = True
+    def stop(self, wish: bool) -> None:
+        self.stopped = wish
 
 
 class _Trainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
+        # The cleaner is a detached actor that works through the state API. Where that is not served, it
+        # delays the end by 12 seconds and outlives a killed driver. `free_reservation` does its work.
         callbacks = super()._create_default_callbacks()
-        if os.environ.get(NO_API_SERVER):
-            # The cleaner works through the API server. Without one, it only delays the end by 12 seconds.
-            return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]
-        return list(callbacks)
+        return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]
 
 
 def train_on_workers(
@@ -63,42 +68,66 @@ def train_on_workers(
 
     `watch` is called here, twice a second, with what the first worker last posted, or None. If it
     raises, the workers stop and free their resources. After a crash `work` starts again, up to
-    `restarts` times, and must pick up from its own checkpoint. `scratch` is shared storage for Ray.
+    `restarts` times, and must pick up from its own checkpoint: with fewer workers, if lost nodes are not
+    replaced in time. `scratch` is shared storage for Ray.
     """
-    mailbox = ray.remote(num_cpus=0)(_Mailbox).remote()
-    shared = ray.put(work)
-    for attempts_left in range(restarts, -1, -1):
-        fitting = _fit_in_background(_trainer(shared, mailbox, placement, scratch))
+    mailbox, owner, crashes = beside_caller(_Mailbox).remote(), os.environ.get(IN_TRIAL) or uuid4().hex, 0
+    config = {"work": ray.put(work), "mailbox": mailbox, "gpu": bool(placement.gpus), "owner": owner}
+    while True:
+        placed = await_room(placement, lambda: watch(None))
+        fitting = in_background(_trainer(config, placed, scratch).fit)
         try:
-            while not wait([fitting], _POLL_SECONDS).done:
-                watch(ray.get(mailbox.latest.remote()))
-        except BaseException:
+            stranded = _attend(fitting, mailbox, Shortage(placed), watch)
+        finally:
             if ray.is_initialized():
-                mailbox.stop.remote()
-                wait([fitting], _STOP_SECONDS)
-            raise
-        error = fitting.exception()
-        if error is None:
+                free_reservation(owner)
+        if (error := fitting.exception()) is None:
             return
+        if stranded or isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError):
+            continue
         traceback.print_exception(error)
-        failure = explain(error, "Training")
+        failure, crashes = explain(error, "Training"), crashes + 1
         # A worker that raises before its first step would only raise again.
-        died = any(
-            hasattr(each, "health_check_failure") for each in getattr(error, "worker_failures", {}).values()
-        )
-        worth_repeating = died or ray.get(mailbox.latest.remote()) is not None
-        if type(failure) is not RaycapError or not worth_repeating or not attempts_left:
+        worth_repeating = _died(error) or ray.get(mailbox.latest.remote()) is not None
+        if type(failure) is not RaycapError or not worth_repeating or crashes > restarts:
             raise failure from error
+        cause = "A training worker died." if _died(error) else failure
+        _log.warning(f"{cause}\nRestart {crashes} of {restarts}, from the last checkpoint.")
 
 
-def _trainer(work: Any, mailbox: Any, placement: Placement, scratch: str) -> Any:
-    from fsspec.core import url_to_fs
+def _attend(fitting: "Future[Any]", mailbox: Any, shortage: Shortage, watch: Callable[[Any], None]) -> bool:
+    """Returns once the attempt is over, and whether it was stopped for lack of nodes.
+
+    A lost worker ends an attempt by itself. A lost helper does not: the workers wait for its answer.
+    """
+    stranded = False
+    try:
+        while not wait([fitting], _POLL_SECONDS).done:
+            watch(ray.get(mailbox.latest.remote()))
+            if not stranded and (stranded := shortage.has_lasted()):
+                mailbox.stop.remote(True)
+    except BaseException:
+        if ray.is_initialized():
+            mailbox.stop.remote(True)
+            wait([fitting], _STOP_SECONDS)
+        raise
+    ray.get(mailbox.stop.remote(False))
+    return stranded
+
+
+def _died(error: BaseException) -> bool:
+    at_start = isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupFailedError)
+    failures = getattr(error, "worker_failures", {}).values()
+    return at_start or any(hasattr(each, "health_check_failure") for each in failures)
+
+
+def _trainer(config: dict[str, Any], placement: Placement, scratch: str) -> Any:
     from pyarrow.fs import FSSpecHandler, PyFileSystem
 
-    fs, path = url_to_fs(scratch)
+    fs, path = locate(scratch)
     return _Trainer(
         _worker,
-        train_loop_config={"work": work, "mailbox": mailbox, "gpu": bool(placement.gpus)},
+        train_loop_config=config,
         backend_config=OwnGroup(),
         scaling_config=ScalingConfig(
             num_workers=placement.workers,
@@ -109,34 +138,28 @@ def _trainer(work: Any, mailbox: Any, placement: Placement, scratch: str) -> Any
             name=uuid4().hex,
             storage_path=path,
             storage_filesystem=PyFileSystem(FSSpecHandler(fs)),
-            failure_config=FailureConfig(max_failures=0),
+            # Ray would ask for the same workers again and again, whatever nodes are left.
+            failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
         ),
     )
 
 
-def _fit_in_background(trainer: Any) -> "Future[None]":
-    fitting: Future[None] = Future()
-
-    def fit() -> None:
-        try:
-            trainer.fit()
-            fitting.set_result(None)
-        except BaseException as error:
-            fitting.set_exception(error)
-
-    Thread(target=fit, daemon=True).start()
-    return fitting
-
-
 def _worker(config: dict[str, Any]) -> None:
-    posted = 0.0
+    """The work has a thread of its own, so that it can be stopped while it waits for a lost peer."""
+    news: deque[Any] = deque([None], maxlen=1)
 
-    def post(news: Any) -> None:
-        nonlocal posted
-        if rank == 0 and time.monotonic() - posted >= _POLL_SECONDS:
-            posted = time.monotonic()
-            if ray.get(config["mailbox"].post.remote(news)):
-                raise InterruptedError("The driver stopped this training.")
+    def work() -> None:
+        with process_group(config["gpu"]):
+            ray.get(config["work"])(news.append)
 
-    with process_group(config["gpu"]) as rank:
-        ray.get(config["work"])(post)
+    if ray.train.get_context().get_world_rank() > 0:
+        work()
+        return
+    note_reservation(config["owner"])
+    working = in_background(work)
+    while not wait([working], _POLL_SECONDS).done:
+        if ray.get(config["mailbox"].post.remote(news[0])):
+            raise InterruptedError("The driver stopped this training.")
+    if working.exception():
+        ray.get(config["mailbox"].post.remote(news[0]))
+    working.result()

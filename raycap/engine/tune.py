@@ -17,14 +17,16 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from raycap.engine.failures import explain
+from raycap.engine.nodes import Shortage, beside_caller
+from raycap.engine.resources import Placement
 from raycap.engine.runtime import Cancelled
+from raycap.engine.traces import IN_TRIAL, TRIES, free_reservation
 from raycap.errors import RaycapError
 
 ReportEpoch = Callable[[int, float], None]
 Trial = Callable[[Any, Any, ReportEpoch], Any]
 """Takes the shared value, one proposal, and a way to report each epoch's validation loss."""
 
-_IN_TRIAL = "RAYCAP_IN_TRIAL"
 # Tune keeps its state in the process, so steps that run side by side take turns at it.
 _ONE_TUNER = Lock()
 
@@ -59,15 +61,17 @@ def run_trials(
     """Trials run on reused actors, and read `shared` from the object store without a copy.
 
     A trial that starts Ray work of its own takes `cpus=0`, so that trials never starve their own workers.
+    A trial whose process dies is run again.
     """
-    if os.environ.get(_IN_TRIAL):
+    if os.environ.get(IN_TRIAL):
         # Tune cannot run inside one of its own trials.
         while (proposal := search.ask()) is not None:
             search.tell(proposal, trial(shared, proposal, lambda epoch, loss: None))
         return
     searcher = _Adapter(search)
-    stops = ray.remote(num_cpus=0)(_Stops).remote() if halving else None
+    stops = beside_caller(_Stops).remote() if halving else None
     scheduler = _GentleAsha(halving, stops) if halving else None
+    shortage = Shortage(Placement(1, cpus, gpus)) if cpus else None
     options = {
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
         "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
@@ -87,19 +91,25 @@ def run_trials(
                 max_concurrent_trials=at_once,
                 reuse_actors=True,
             ),
-            run_config=tune.RunConfig(storage_path=scratch, verbose=0),
+            run_config=tune.RunConfig(
+                storage_path=scratch,
+                verbose=0,
+                failure_config=tune.FailureConfig(max_failures=TRIES - 1),
+                stop=_Stranded(shortage, searcher) if shortage else None,
+            ),
         ).fit()
     if searcher.error is not None:
         raise searcher.error
 
 
 def _trial(config: dict[str, Any], trial: Trial, shared: Any, stops: Any) -> None:
-    os.environ[_IN_TRIAL] = "1"
+    os.environ[IN_TRIAL] = name = tune.get_context().get_trial_id()
+    free_reservation(name)
 
     def report(epoch: int, loss: float) -> None:
         # `report` returns once the scheduler has seen the result.
         tune.report({"epoch": epoch, "loss": loss})
-        if stops is not None and ray.get(stops.has.remote(tune.get_context().get_trial_id())):
+        if stops is not None and ray.get(stops.has.remote(name)):
             raise Cancelled
 
     try:
@@ -123,6 +133,21 @@ class _Stops:
 
     def has(self, trial: str) -> bool:
         return trial in self.trials
+
+
+class _Stranded(tune.Stopper):
+    """Ends a search for whose trials the cluster has lost its nodes."""
+
+    def __init__(self, shortage: Shortage, searcher: "_Adapter") -> None:
+        self.shortage, self.searcher = shortage, searcher
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        if lasted := self.shortage.has_lasted():
+            self.searcher.error = self.searcher.error or self.shortage.error()
+        return lasted
 
 
 class _GentleAsha(ASHAScheduler):
@@ -156,10 +181,10 @@ class _Adapter(Searcher):
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
+        free_reservation(trial_id)
         ended = not error and result and "outcome" in result
-        outcome = (
-            pickle.loads(result["outcome"]) if result and ended else RaycapError("The trial's process died.")
-        )
+        died = RaycapError(f"The trial's process died {TRIES} times.")
+        outcome = pickle.loads(result["outcome"]) if result and ended else died
         try:
             self.search.tell(self.running.pop(trial_id), outcome)
         except Exception as failure:  # Tune would wrap it beyond recognition.
@@ -180,7 +205,7 @@ def claim(name: str, wait: Callable[[], None]) -> Iterator[None]:
     """Hold a name against every other trial. It is freed when its holder dies."""
     while True:
         with suppress(ValueError):
-            held = ray.remote(num_cpus=0)(_Claim).options(name=name).remote()
+            held = beside_caller(_Claim).options(name=name).remote()
             break
         wait()
     try:

@@ -1,0 +1,26 @@
+"""Ray's libraries block until they are done, so they run on a thread while the caller keeps watch."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Thread
+from typing import TypeVar
+
+from ray._private import auto_init_hook
+
+T = TypeVar("T")
+
+
+def in_background(work: Callable[[], T]) -> "Future[T]":
+    """The thread does not keep the process from exiting."""
+    # It may outlive Ray, and its next call would then start a Ray with the defaults, open to the network.
+    auto_init_hook.enable_auto_connect = False
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return outcome
