@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from threading import Lock
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
 import ray
@@ -94,7 +94,6 @@ def run_trials(
             run_config=tune.RunConfig(
                 storage_path=scratch,
                 verbose=0,
-                failure_config=tune.FailureConfig(max_failures=TRIES - 1),
                 stop=_Stranded(shortage, searcher) if shortage else None,
             ),
         ).fit()
@@ -104,7 +103,6 @@ def run_trials(
 
 def _trial(config: dict[str, Any], trial: Trial, shared: Any, stops: Any) -> None:
     os.environ[IN_TRIAL] = name = tune.get_context().get_trial_id()
-    free_reservation(name)
 
     def report(epoch: int, loss: float) -> None:
         # `report` returns once the scheduler has seen the result.
@@ -164,29 +162,44 @@ class _GentleAsha(ASHAScheduler):
         return str(self.CONTINUE)
 
 
+class _Try(NamedTuple):
+    proposal: Any
+    number: int
+
+
 class _Adapter(Searcher):
     def __init__(self, search: Search) -> None:
         super().__init__()
         self.search = search
-        self.running: dict[str, Any] = {}
+        self.running: dict[str, _Try] = {}
+        self.again: list[_Try] = []
         self.error: Exception | None = None
 
     def suggest(self, trial_id: str) -> Any:
-        proposal = None if self.error else self.search.ask()
-        if proposal is None:
+        if self.error:
             return Searcher.FINISHED
-        self.running[trial_id] = proposal
-        return {"proposal": pickle.dumps(proposal)}
+        attempt = self.again.pop() if self.again else _Try(self.search.ask(), 1)
+        if attempt.proposal is None:
+            # Tune never asks again after FINISHED, and a running trial may yet die.
+            return None if self.running else Searcher.FINISHED
+        self.running[trial_id] = attempt
+        return {"proposal": pickle.dumps(attempt.proposal)}
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        free_reservation(trial_id)
-        ended = not error and result and "outcome" in result
-        died = RaycapError(f"The trial's process died {TRIES} times.")
-        outcome = pickle.loads(result["outcome"]) if result and ended else died
+        proposal, tries = self.running.pop(trial_id)
+        if not error and result and "outcome" in result:
+            outcome = pickle.loads(result["outcome"])
+        else:
+            free_reservation(trial_id)
+            # Tune's own retries miss a trial whose reused process dies just before it starts.
+            if tries < TRIES:
+                self.again.append(_Try(proposal, tries + 1))
+                return
+            outcome = RaycapError(f"The trial's process died {TRIES} times.")
         try:
-            self.search.tell(self.running.pop(trial_id), outcome)
+            self.search.tell(proposal, outcome)
         except Exception as failure:  # Tune would wrap it beyond recognition.
             self.error = self.error or failure
 
