@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test
+.PHONY: install demo lint test faults
 
 install: .venv/installed
 
@@ -21,3 +21,8 @@ lint: install
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+# RAYCAP_FAULT_SEED draws other moments to strike at.
+faults: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'slow or not slow' tests/faults tests/store
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --ignore tests/faults --ignore tests/store

@@ -1,15 +1,10 @@
 """The main job, on Ray."""
 
 import json
-import os
 import shutil
-import signal
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import yaml
 from safetensors.torch import load_file
@@ -98,23 +93,8 @@ def test_only_missing_shards_are_redone_whatever_the_batch_and_actors(finished, 
     assert submitted(copy) == submitted(finished[0])
 
 
-def test_a_killed_worker_and_recomputed_tokens_leave_the_result_unchanged(finished, copy, small_job):
-    overrides = {
-        "vision.store": False,
-        "captioner.resources": {"workers": 2},
-        "captioner.train.zero_stage": 3,
-    }
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(raycap.run, small_job, out=copy, overrides=overrides)
-        while not running.done() and not list(copy.glob("steps/*/checkpoint.safetensors")):
-            time.sleep(0.05)
-        workers = [
-            each
-            for each in psutil.Process().children(True)
-            if "RayTrainWorker" in "".join(each.cmdline()[:1])
-        ]
-        os.kill(workers[-1].pid, signal.SIGKILL)
-        running.result()
+def test_recomputed_tokens_leave_the_result_unchanged(direct, finished, copy, small_job):
+    raycap.run(small_job, out=copy, overrides={"vision.store": False})
     assert [path.name for path in stored(copy, "vision", "train").iterdir()] == ["result.json"]
     ours, unbroken = (
         json.loads((stored(run, "captioner", "fit") / "history.json").read_text())
