@@ -67,8 +67,9 @@ def _tcp_store(rank: int, world: int) -> Any:
     from torch.distributed import TCPStore
 
     if rank > 0:
-        return TCPStore(*broadcast_from_rank_zero(None), world, timeout=_MEETING)
+        host, port = broadcast_from_rank_zero(None)
+        return TCPStore(host, port, world, timeout=_MEETING)
     host = ray.util.get_node_ip_address()
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    place = broadcast_from_rank_zero((host, listener.getsockname()[1]))
-    return TCPStore(*place, world, is_master=True, timeout=_MEETING, master_listen_fd=listener.detach())
+    host, port = broadcast_from_rank_zero((host, listener.getsockname()[1]))
+    return TCPStore(host, port, world, is_master=True, timeout=_MEETING, master_listen_fd=listener.detach())
