@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from threading import Lock
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
 import ray
@@ -17,14 +17,16 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from raycap.engine.failures import explain
+from raycap.engine.nodes import Shortage, beside_caller
+from raycap.engine.resources import Placement
 from raycap.engine.runtime import Cancelled
+from raycap.engine.traces import IN_TRIAL, TRIES, free_reservation
 from raycap.errors import RaycapError
 
 ReportEpoch = Callable[[int, float], None]
 Trial = Callable[[Any, Any, ReportEpoch], Any]
 """Takes the shared value, one proposal, and a way to report each epoch's validation loss."""
 
-_IN_TRIAL = "RAYCAP_IN_TRIAL"
 # Tune keeps its state in the process, so steps that run side by side take turns at it.
 _ONE_TUNER = Lock()
 
@@ -59,15 +61,17 @@ def run_trials(
     """Trials run on reused actors, and read `shared` from the object store without a copy.
 
     A trial that starts Ray work of its own takes `cpus=0`, so that trials never starve their own workers.
+    A trial whose process dies is run again.
     """
-    if os.environ.get(_IN_TRIAL):
+    if os.environ.get(IN_TRIAL):
         # Tune cannot run inside one of its own trials.
         while (proposal := search.ask()) is not None:
             search.tell(proposal, trial(shared, proposal, lambda epoch, loss: None))
         return
     searcher = _Adapter(search)
-    stops = ray.remote(num_cpus=0)(_Stops).remote() if halving else None
+    stops = beside_caller(_Stops).remote() if halving else None
     scheduler = _GentleAsha(halving, stops) if halving else None
+    shortage = Shortage(Placement(1, cpus, gpus)) if cpus else None
     options = {
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
         "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
@@ -87,19 +91,23 @@ def run_trials(
                 max_concurrent_trials=at_once,
                 reuse_actors=True,
             ),
-            run_config=tune.RunConfig(storage_path=scratch, verbose=0),
+            run_config=tune.RunConfig(
+                storage_path=scratch,
+                verbose=0,
+                stop=_Stranded(shortage, searcher) if shortage else None,
+            ),
         ).fit()
     if searcher.error is not None:
         raise searcher.error
 
 
 def _trial(config: dict[str, Any], trial: Trial, shared: Any, stops: Any) -> None:
-    os.environ[_IN_TRIAL] = "1"
+    os.environ[IN_TRIAL] = name = tune.get_context().get_trial_id()
 
     def report(epoch: int, loss: float) -> None:
         # `report` returns once the scheduler has seen the result.
         tune.report({"epoch": epoch, "loss": loss})
-        if stops is not None and ray.get(stops.has.remote(tune.get_context().get_trial_id())):
+        if stops is not None and ray.get(stops.has.remote(name)):
             raise Cancelled
 
     try:
@@ -125,6 +133,21 @@ class _Stops:
         return trial in self.trials
 
 
+class _Stranded(tune.Stopper):
+    """Ends a search for whose trials the cluster has lost its nodes."""
+
+    def __init__(self, shortage: Shortage, searcher: "_Adapter") -> None:
+        self.shortage, self.searcher = shortage, searcher
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        if lasted := self.shortage.has_lasted():
+            self.searcher.error = self.searcher.error or self.shortage.error()
+        return lasted
+
+
 class _GentleAsha(ASHAScheduler):
     """Asks a trial to stop. Were Tune to kill it, its training workers' resources would stay reserved."""
 
@@ -139,29 +162,44 @@ class _GentleAsha(ASHAScheduler):
         return str(self.CONTINUE)
 
 
+class _Try(NamedTuple):
+    proposal: Any
+    number: int
+
+
 class _Adapter(Searcher):
     def __init__(self, search: Search) -> None:
         super().__init__()
         self.search = search
-        self.running: dict[str, Any] = {}
+        self.running: dict[str, _Try] = {}
+        self.again: list[_Try] = []
         self.error: Exception | None = None
 
     def suggest(self, trial_id: str) -> Any:
-        proposal = None if self.error else self.search.ask()
-        if proposal is None:
+        if self.error:
             return Searcher.FINISHED
-        self.running[trial_id] = proposal
-        return {"proposal": pickle.dumps(proposal)}
+        attempt = self.again.pop() if self.again else _Try(self.search.ask(), 1)
+        if attempt.proposal is None:
+            # Tune never asks again after FINISHED, and a running trial may yet die.
+            return None if self.running else Searcher.FINISHED
+        self.running[trial_id] = attempt
+        return {"proposal": pickle.dumps(attempt.proposal)}
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        ended = not error and result and "outcome" in result
-        outcome = (
-            pickle.loads(result["outcome"]) if result and ended else RaycapError("The trial's process died.")
-        )
+        proposal, tries = self.running.pop(trial_id)
+        if not error and result and "outcome" in result:
+            outcome = pickle.loads(result["outcome"])
+        else:
+            free_reservation(trial_id)
+            # Tune's own retries miss a trial whose reused process dies just before it starts.
+            if tries < TRIES:
+                self.again.append(_Try(proposal, tries + 1))
+                return
+            outcome = RaycapError(f"The trial's process died {TRIES} times.")
         try:
-            self.search.tell(self.running.pop(trial_id), outcome)
+            self.search.tell(proposal, outcome)
         except Exception as failure:  # Tune would wrap it beyond recognition.
             self.error = self.error or failure
 
@@ -180,7 +218,7 @@ def claim(name: str, wait: Callable[[], None]) -> Iterator[None]:
     """Hold a name against every other trial. It is freed when its holder dies."""
     while True:
         with suppress(ValueError):
-            held = ray.remote(num_cpus=0)(_Claim).options(name=name).remote()
+            held = beside_caller(_Claim).options(name=name).remote()
             break
         wait()
     try:

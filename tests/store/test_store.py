@@ -51,6 +51,7 @@ def test_a_failed_write_leaves_the_old_file_and_commit_sweeps_up(tmp_path, monke
         patch.setattr(os, "fsync", full)
         result.write("file", b"new")
     assert (result.read("file"), result.is_stored) == (b"old", False)
+    (tmp_path / result.name / f".file.{'0' * 32}.partial").touch()
     result.commit({"a": 1}, {"fact": 2}, 0.1)
     assert (result.names(), result.facts) == ({"file", "result.json"}, {"fact": 2})
 
@@ -66,6 +67,15 @@ def test_a_newer_format_is_refused(folder):
     folder.write("record.json", b'{"format": 99}')
     with pytest.raises(InputError, match="format 99"):
         folder.read_record("record.json")
+
+
+def test_a_listing_follows_links_and_takes_a_file_for_itself(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "real/weights.pt").write_bytes(b"four")
+    (tmp_path / "folder").symlink_to(tmp_path / "real")
+    (tmp_path / "file.pt").symlink_to(tmp_path / "real/weights.pt")
+    for given, found in (("real/weights.pt",) * 2, ("file.pt",) * 2, ("folder", "folder/weights.pt")):
+        assert [file[:2] for file in list_files(*locate(tmp_path / given))] == [(str(tmp_path / found), 4)]
 
 
 def test_a_digest_follows_content_and_not_place(tmp_path):
