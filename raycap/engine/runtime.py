@@ -15,7 +15,7 @@ from unittest import mock
 
 from raycap.engine.logs import diverted
 from raycap.engine.resources import Cluster
-from raycap.errors import InputError
+from raycap.errors import InputError, RaycapError
 
 NO_API_SERVER = "RAYCAP_NO_API_SERVER"
 _ALWAYS = {
@@ -55,7 +55,7 @@ def embedded_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[N
             # Even with the dashboard and usage reports off, Ray's API server asks the metadata addresses
             # of Azure, GCP and AWS which cloud this is. Nothing here needs that server. Should Ray rename
             # the method, this fails before anything starts.
-            with mock.patch.object(node.Node, "start_api_server"):
+            with mock.patch.object(node.Node, "start_api_server"), _starting():
                 ray.init(
                     address="local",
                     num_cpus=cpus,
@@ -69,6 +69,15 @@ def embedded_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[N
                 yield
             finally:
                 ray.shutdown()
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Ray gives each of its parts 15 seconds to come up, and raises a bare Exception.
+        raise RaycapError(f"Ray did not start: {error} If the machine is very busy, try again.") from error
 
 
 @contextmanager

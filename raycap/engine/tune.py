@@ -3,8 +3,7 @@
 import os
 import pickle
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from threading import Lock
@@ -211,21 +210,3 @@ class _Adapter(Searcher):
     def __getstate__(self) -> dict[str, Any]:
         # Tune pickles its searcher for a restore that is never asked for.
         return {}
-
-
-@contextmanager
-def claim(name: str, wait: Callable[[], None]) -> Iterator[None]:
-    """Hold a name against every other trial. It is freed when its holder dies."""
-    while True:
-        with suppress(ValueError):
-            held = beside_caller(_Claim).options(name=name).remote()
-            break
-        wait()
-    try:
-        yield
-    finally:
-        ray.kill(held)
-
-
-class _Claim:
-    """An actor that does nothing but own a name."""
