@@ -30,7 +30,7 @@ steps:
   statistics: {use: dmmcs_statistics}
   gold: {use: gold_concepts}
   dmmcs: {<<: *decode, dmmcs: {statistics: statistics, tags: concepts, alpha: 0.1}}
-  dmmcs_gold: {<<: *decode, dmmcs: {statistics: statistics, tags: gold, alpha: 0.1}}
+  dmmcs_gold: {<<: *decode, dmmcs: {statistics: statistics, tags: gold, alpha: 0.5}}
 
   samples: &sample {<<: *decode, sample: true, candidates: 8, temperature: 0.7, max_tokens: 45, repetition_penalty: 1}
   consensus: {use: consensus, of: [samples], most: 1}

@@ -1,0 +1,50 @@
+"""Prints the table of docs/captions.md from a finished run: `python -m benchmarks.captions RUN`."""
+
+import json
+import sys
+from pathlib import Path
+
+import raycap
+from raycap.corpus.layout import open_corpus
+from raycap.metrics.names import NameFinder
+from raycap.store.shards import parquet_columns
+
+
+def main(run: Path) -> None:
+    record, metrics = (json.loads((run / name).read_text()) for name in ("run.json", "metrics.json"))
+    corpus = open_corpus(record["job"]["data"])
+    gold, find = corpus.labels("test", "concepts"), NameFinder(corpus.names.values())
+    print("| Step | Valid | Test | 95% interval | Less `captions` | Shuffled | BERTScore | Names |")
+    for step, scores in metrics["steps"].items():
+        if "rouge1" not in (test := scores["test"]):
+            continue
+        shards = (run / "steps" / record["steps"][step]["rows"]["test"]).glob("*.parquet")
+        tables = [parquet_columns(shard.read_bytes()) for shard in shards]
+        named = [
+            bool(find(corpus.names[cui]) & find(captions[0]))
+            for table in tables
+            for key, captions in zip(table["ID"], table["values"], strict=True)
+            for cui in gold[key]
+        ]
+        paired = (
+            raycap.compare(run, step_a="captions", step_b=step)["metrics"]["rouge1"]
+            if step != "captions"
+            else None
+        )
+        cells = (
+            f"`{step}`",
+            f"{scores['valid']['rouge1']:.3f}" if "valid" in scores else "",
+            f"{test['rouge1']:.3f}",
+            "{:.3f} to {:.3f}".format(*metrics["intervals"][step]["test"]["rouge1"]),
+            "{:+.3f} ({:+.3f} to {:+.3f})".format(paired["difference"], *paired["interval"])
+            if paired
+            else "",
+            f"{test['rouge1_shuffled']:.3f}",
+            f"{test['bertscore_open']:.3f}" if "bertscore_open" in test else "",
+            f"{sum(named) / len(named):.1%}",
+        )
+        print(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
