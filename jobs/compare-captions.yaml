@@ -80,8 +80,9 @@ steps:
     use: train_fuser
     drafts: [captions, retrieved]
     model: google/flan-t5-small
+    held_out: true
     decoding: {max_tokens: 40}
-    train: *briefly
+    train: {<<: *briefly, epochs: 2}
   fused: {<<: *rewrite, model: fuser, drafts: [captions, retrieved]}
 
 submit: {captions: captions}

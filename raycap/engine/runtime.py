@@ -17,7 +17,6 @@ from raycap.engine.logs import diverted
 from raycap.engine.resources import Cluster
 from raycap.errors import InputError, RaycapError
 
-NO_API_SERVER = "RAYCAP_NO_API_SERVER"
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -29,7 +28,6 @@ ON_LOOPBACK = _ALWAYS | {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_worker_niceness": "0",
-    NO_API_SERVER: "1",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     # Reconciliation asks the dashboard, and there is none.
     "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",

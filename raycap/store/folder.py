@@ -1,6 +1,8 @@
 """A folder whose files appear whole or not at all."""
 
+import base64
 import errno
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -90,7 +92,7 @@ class Folder:
 
         def put() -> None:
             if self.fs.async_impl:
-                self.fs.pipe_file(target, content)
+                self.fs.pipe_file(target, content, **_digest(self.fs, content))
                 return
             with self._staged(target, content) as staged:
                 (os.replace if is_local(self.fs) else self.fs.mv)(staged, target)
@@ -223,3 +225,13 @@ def _time(info: dict[str, Any]) -> float:
     return (
         stamp.timestamp() if isinstance(stamp, datetime) else stamp if isinstance(stamp, int | float) else 0
     )
+
+
+def _digest(fs: Any, content: bytes) -> dict[str, str]:
+    """Without it, SeaweedFS replaces a file with an empty one when the client dies after the headers.
+
+    From 100 MiB s3fs uploads in parts, and an upload that is not completed replaces nothing.
+    """
+    if "s3" not in fs.protocol or len(content) >= 100 * 2**20:
+        return {}
+    return {"ContentMD5": base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()}

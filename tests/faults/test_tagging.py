@@ -90,7 +90,6 @@ def test_the_driver_is_killed_in_inference_and_resumes_with_another_number_of_ac
     assert_redone_at_most(case, ACTORS)
 
 
-# SeaweedFS stores an upload of which only the headers arrive as an empty file.
 @pytest.mark.parametrize(
     "arrives",
     [0.0, *(pytest.param(share, marks=pytest.mark.slow) for share in (0.5, 1.0))],
