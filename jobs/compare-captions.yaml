@@ -1,7 +1,8 @@
 # The caption methods side by side, with small models. docs/captions.md has its scores.
 format: 1
-extends: quick.yaml
-metrics: [bertscore_open, name_f1]
+extends: [quick.yaml, parts/agreed.yaml]
+metrics: [bertscore_open]
+score_on: [test]
 steps:
   captions: &decode
     use: caption
@@ -32,10 +33,9 @@ steps:
   dmmcs: {<<: *decode, dmmcs: {statistics: statistics, tags: concepts, alpha: 0.1}}
   dmmcs_gold: {<<: *decode, dmmcs: {statistics: statistics, tags: gold, alpha: 0.5}}
 
-  samples: &sample {<<: *decode, sample: true, candidates: 8, temperature: 0.7, max_tokens: 45, repetition_penalty: 1}
+  samples: {<<: *decode, sample: true, candidates: 8, temperature: 0.7, max_tokens: 45, repetition_penalty: 1}
   consensus: {use: consensus, of: [samples], most: 1}
 
-  dino: {use: embed, images: pixels, model: facebook/dinov2-small}
   forty: {use: neighbours, embeddings: dino, count: 40}
   retrieved: {use: consensus, of: [forty], most: 1}
 
@@ -45,15 +45,10 @@ steps:
   on_topic: {use: topic_neighbours, embeddings: dino, concepts: concepts, vectors: meanings, floor: 0.85}
   cluster_rag: {<<: *decode, neighbours: on_topic}
 
-  three: {use: neighbours, embeddings: dino, count: 3}
-  reader:
-    use: train_captioner
-    model: captioner
-    features: vision
-    neighbours: three
-    quoting: {words: 20}
-    recipe: full
-    qformer_rate: 0.2
+  aligner:
+    use: train_aligner
+    drafts: captions
+    model: google/flan-t5-small
     train: &briefly
       epochs: 1
       accumulation: 2
@@ -62,11 +57,6 @@ steps:
       warmup_steps: 10
       schedule: cosine
       zero_stage: 1
-  rag_trained: {<<: *decode, model: reader, neighbours: three}
-  rag_samples: {<<: *sample, model: reader, neighbours: three, candidates: 12, min_tokens: 24}
-  agreed: {use: consensus, of: [rag_samples, rag_trained], against: [forty], most: 1}
-
-  aligner: {use: train_aligner, drafts: captions, model: google/flan-t5-small, train: *briefly}
   aligned: &rewrite
     use: rewrite
     model: aligner
@@ -89,5 +79,5 @@ submit: {captions: captions}
 
 sweep:
   space:
-    dmmcs.dmmcs.alpha: [0, 0.1, 0.3, 0.5, 0.7]
+    dmmcs.dmmcs.alpha: [0.1, 0.3, 0.5, 0.7]
   maximize: dmmcs.rouge1
