@@ -9,6 +9,7 @@ from PIL import Image
 from raycap.corpus.corpus import ImageFile, content_of, load_image
 from raycap.corpus.images import Unreadable
 from raycap.explain.frames import size_of
+from raycap.outages import StorageError
 
 
 class Picture(NamedTuple):
@@ -26,8 +27,9 @@ def picture_of(fs: Any, file: ImageFile | None, side: int) -> Picture:
         size = size_of(content_of(fs, cast(ImageFile, file)))
     except Unreadable as reason:
         return Picture(fault=str(reason))
-    except OSError as error:
-        return Picture(fault=error.strerror or "the file cannot be read")
+    except (OSError, StorageError) as error:
+        # A StorageError's own text holds the corpus's address, which the page leaves out.
+        return Picture(fault=getattr(error.__cause__ or error, "strerror", None) or "the file cannot be read")
     width, height = (max(1, round(length * min(1, side / max(size)))) for length in size)
     content = BytesIO()
     square.resize((width, height), Image.Resampling.LANCZOS).save(content, "JPEG", quality=80, optimize=True)
