@@ -10,8 +10,7 @@ from torch import Tensor
 from raycap.devices import Device
 
 LONGEST = 512
-# A CPU is quickest while a batch's activations stay in its cache.
-_TOKENS_ON_CPU = 1024
+_TOKENS_ON_CPU = 4096
 _TOKENS_ON_GPU = 16384
 
 Tokens = dict[str, list[int]]
