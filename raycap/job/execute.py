@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -36,8 +36,6 @@ class Executor:
     plan: Plan
     runtime: Runtime
     progress: Progress
-    hold: Callable[[str], AbstractContextManager[None]] = lambda key: nullcontext()
-    """Entered around each step's work, with its key. Other jobs are kept off by leases, not by this."""
     on_epoch: dict[str, OnEpoch] = field(default_factory=dict)
     side_by_side: bool = True
 
@@ -161,9 +159,8 @@ class Executor:
         if placement is not ON_DRIVER:
             self.progress.say(f"{node.name}: {node.step.kind} on {placement}")
         on = "the driver" if placement is ON_DRIVER else str(placement)
-        with self.hold(min(node.keys)):
-            self._complete(node, [node.fitted] if node.fitted else [], partial(self._fit, context, on))
-            self._complete(node, list(node.rows.values()), partial(self._apply, context, on))
+        self._complete(node, [node.fitted] if node.fitted else [], partial(self._fit, context, on))
+        self._complete(node, list(node.rows.values()), partial(self._apply, context, on))
         if node.keys & self._made:
             self._worked.add(node)
         self._check_rejects(node)

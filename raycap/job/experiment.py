@@ -11,7 +11,7 @@ from raycap.job.files import locate_setting, overridden
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import Graph, build_graph
 from raycap.job.plan import Plan, make_plan, scored_splits
-from raycap.job.schema import Sweep, validate
+from raycap.job.schema import Job, Sweep, validate
 from raycap.metrics.scoring import METRICS as ALWAYS_SCORED
 from raycap.metrics.scoring import require_metrics
 from raycap.steps.base import Node
@@ -45,15 +45,9 @@ class Experiment:
     folder: str = field(default_factory=os.getcwd)
     """Where the job's relative paths start."""
 
-    def _job(self, values: space.Values) -> dict[str, Any]:
-        # A trial pays for no other metric's model.
-        return overridden(
-            self.document, {**values, "metrics": [] if self.metric in ALWAYS_SCORED else [self.metric]}
-        )
-
     def plan(self, values: space.Values) -> Plan:
         """All that one configuration's score needs. Its last node is the one that scores."""
-        job = validate(self._job(values))
+        job = _scored_by(self.metric, self.document, values)
         graph = build_graph(job)
         if self.step not in graph.scorers:
             raise InputError(f"With {values}, the job has no step '{self.step}' to score.")
@@ -84,7 +78,7 @@ class Experiment:
     def trial_nodes(self, plan: Plan) -> list[Node]:
         """What a trial computes on Ray: the varied steps, and a score that needs a model."""
         nodes = [node for node in plan.nodes if node.name in self.varied]
-        scorer = build_graph(validate(self._job({}))).scorers[self.step]
+        scorer = build_graph(_scored_by(self.metric, self.document, {})).scorers[self.step]
         return [node for node in (*nodes, scorer) if node.step.needs()]
 
     def decodes_only(self, plan: Plan) -> bool:
@@ -98,6 +92,11 @@ class Experiment:
         return [
             node for node in plan.nodes if node.name in self.varied and isinstance(node.step, TrainingStep)
         ]
+
+
+def _scored_by(metric: str, document: Mapping[str, Any], values: space.Values) -> Job:
+    """A trial's job, which pays for no other metric's model."""
+    return validate(overridden(document, {**values, "metrics": [] if metric in ALWAYS_SCORED else [metric]}))
 
 
 def experiment_of(
@@ -149,7 +148,7 @@ def experiment_of(
     models = sorted({name for each in steps for name in each.model_names().values()})
     outside += [prints.of_model(prints.source(name)) for name in models]
     if metric not in ALWAYS_SCORED:
-        scorer = cast(Score, build_graph(validate({**document, "metrics": [metric]})).scorers[step].step)
+        scorer = cast(Score, build_graph(_scored_by(metric, document, {})).scorers[step].step)
         outside += [prints.of_model(prints.source(name)) for name in scorer.model_names().values()]
         outside.append(fingerprint([scorer.identity(), scorer.concept_names(corpus)]))
     return Experiment(

@@ -1,7 +1,7 @@
 """Searches a job's `sweep` block, and then runs the winner."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -120,11 +120,10 @@ def _search(
     from raycap.engine.tune import Halving, run_trials
 
     most = min(settings.at_once or len(missing), len(missing), int(cluster.cpus))
-    if not settings.at_once and any(
-        getattr(node.step, "endpoint", None) for node in experiment.trial_nodes(plan)
-    ):
+    placed = plan.placements(experiment.trial_nodes(plan), cluster)
+    if not settings.at_once and any(getattr(node.step, "endpoint", None) for node in placed):
         most = 1  # Each trial would use the endpoint's whole `concurrency`.
-    at_once = _room(experiment, plan, cluster, most)
+    at_once = _room(placed.values(), cluster, most)
     executor, _ = execute(
         replace(plan, nodes=[node for node in plan.nodes if node.name not in experiment.varied]), workspace
     )
@@ -132,9 +131,8 @@ def _search(
     trial: Any = partial(run_job, notes=workspace.usage.notes)
     block, cpus, gpus = 1, 0.0, 0.0
     if experiment.decodes_only(plan):
-        worker = _largest_worker(experiment, plan, cluster)
-        cpus, gpus = worker.cpus, worker.gpus
-        at_once = max(count for count in range(1, most + 1) if count == 1 or cluster.holds([worker] * count))
+        cpus, gpus = max(each.cpus for each in placed.values()), max(each.gpus for each in placed.values())
+        at_once = _room([Placement(1, cpus, gpus)], cluster, most)
         trial = partial(trial, in_place=True)
     if board := executor.reading(lambda: experiment.board(plan)):
         shared, trial, cpus, at_once = board, inplace.score_block, 1, most
@@ -159,14 +157,9 @@ def _search(
         )
 
 
-def _largest_worker(experiment: Experiment, plan: Plan, cluster: Cluster) -> Placement:
-    placements = plan.placements(experiment.trial_nodes(plan), cluster).values()
-    return Placement(1, max(each.cpus for each in placements), max(each.gpus for each in placements))
-
-
-def _room(experiment: Experiment, plan: Plan, cluster: Cluster, most: int) -> int:
+def _room(placements: Collection[Placement], cluster: Cluster, most: int) -> int:
     """As many trials as could all be in their most demanding step together, so that none waits on another."""
-    placements, room = plan.placements(experiment.trial_nodes(plan), cluster).values(), 1
+    room = 1
     while room < most and all(cluster.holds([placement] * (room + 1)) for placement in placements):
         room += 1
     return room

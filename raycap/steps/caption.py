@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -18,9 +18,6 @@ from raycap.steps.mapping import Compute, InferenceStep, map_rows, worker_device
 from raycap.steps.resident import is_resident, kept
 from raycap.steps.train_captioner import require_same_base, served, taught
 from raycap.steps.vision_tokens import captioner_input
-
-if TYPE_CHECKING:
-    pass
 
 # The host memory that a sweep's trial process may fill with encoder outputs.
 READINGS_BYTES = 2**32

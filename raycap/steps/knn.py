@@ -15,8 +15,8 @@ from raycap.steps.base import Facts, Input, RayStep
 from raycap.steps.context import Context
 from raycap.steps.learner import Learner
 from raycap.steps.mapping import Compute, map_rows
+from raycap.steps.retriever import pool_rows
 from raycap.store.results import Result
-from raycap.store.shards import Shard
 
 _LABELS = "labels.json"
 
@@ -54,11 +54,9 @@ class Knn(RayStep, Learner):
         from raycap.retrieval.index import COPY, COPY_IN_BF16, Index
 
         labels, vocabulary, index = json.loads(fit.read(_LABELS)), fit.facts["vocabulary"], None
-        for name, number in fit.facts["shards"]:
-            rows = Shard(fit.parent / name, number, False).read()
-            if ids := [key for key in rows.ids if key in labels]:
-                index = index or Index(rows.values.shape[1], threads, COPY_IN_BF16 if bf16 else COPY)
-                index.add(*rows.take(ids))
+        for rows in pool_rows(fit, fit.facts, labels):
+            index = index or Index(rows.values.shape[1], threads, COPY_IN_BF16 if bf16 else COPY)
+            index.add(*rows)
         if index is None:
             raise InputError("No training image is both readable and labelled.")
         targets = indices_of((labels[key] for key in index.ids), vocabulary)

@@ -61,8 +61,7 @@ class _RowMapper(Mapper[ShardWork]):
     has_model: bool
 
     def load(self) -> None:
-        if self.has_model:
-            self.compute = self.build()
+        self.compute = self.build()
 
     def read(self, item: ShardWork) -> list[Rows]:
         return join([shard.read() for shard in item.inputs])
@@ -112,7 +111,8 @@ def map_items(
     if not is_resident():
         map_shards(mapper, items, context.placement, on_item)
     elif items:
-        mapper.load()
+        if mapper.has_model:
+            mapper.load()
         for item in items:
             on_item(mapper.write(item, mapper.read(item)))
 

@@ -1,7 +1,7 @@
 """Steps that look up similar images among the labelled ones, and hand on their captions."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -63,10 +63,10 @@ def pool_captions(fit: Result) -> dict[str, str]:
     return dict(json.loads(fit.read(_CAPTIONS)))
 
 
-def pool_rows(fit: Result, facts: Facts, captions: dict[str, str]) -> Iterator[Rows]:
+def pool_rows(fit: Result, facts: Facts, wanted: Container[str]) -> Iterator[Rows]:
     for name, number in facts["shards"]:
         rows = Shard(fit.parent / name, number, False).read()
-        if ids := [key for key in rows.ids if key in captions]:
+        if ids := [key for key in rows.ids if key in wanted]:
             yield rows.take(ids)
 
 
