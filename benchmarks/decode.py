@@ -18,9 +18,8 @@ from benchmarks.timing import timed
 from raycap.captions.generate import generate_options
 from raycap.corpus.phantoms import draw_phantom
 from raycap.corpus.tables import read_captions
-from raycap.decoding.search import search
+from raycap.decoding.models import decode
 from raycap.decoding.settings import Decoding
-from raycap.decoding.t5 import T5Stepper
 
 MODEL = "google/flan-t5-small"
 DS4DH = Decoding(beams=3, min_tokens=5, max_tokens=80, repetition_penalty=1.5, no_repeat_ngram=3)
@@ -43,8 +42,7 @@ def captions() -> tuple[str, list[str]]:
 
 
 def ours(model: Any, batch: Any) -> list[list[int]]:
-    encoded = model.encoder(**batch).last_hidden_state
-    found = search(T5Stepper(model, encoded, batch["attention_mask"]), DS4DH, range(len(encoded)))
+    found = decode(model, batch, DS4DH, range(len(batch["input_ids"])), [model.config.eos_token_id])
     return [row[0].tokens for row in found]
 
 

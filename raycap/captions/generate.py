@@ -12,6 +12,7 @@ from raycap.decoding.models import stepper_for
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
 from raycap.decoding.stepper import Stepper
+from raycap.decoding.t5_layers import encode
 
 
 class Caption(NamedTuple):
@@ -31,11 +32,18 @@ def write_captions(
     return captions_from(model, read_images(model, images, prompts), settings, keys, rescore)
 
 
-@torch.no_grad()
 def read_images(model: Captioner, images: Tensor, prompts: Sequence[str]) -> Reading:
-    return model.read(
-        images, **{name: each.to(images.device) for name, each in model.text.prompts(prompts).items()}
-    )
+    tokenized = {name: each.to(images.device) for name, each in model.text.prompts(prompts).items()}
+    return reading_of(model, images, **tokenized)
+
+
+@torch.no_grad()
+def reading_of(model: Captioner, images: Tensor, **prompts: Tensor) -> Reading:
+    """`Captioner.read`, by the quicker way that needs no gradient."""
+    if model.language_model.config.model_type != "t5":
+        return model.read(images, **prompts)
+    prefix, mask = model.prefix(images, **prompts)
+    return Reading(encode(model.language_model, prefix, mask), mask)
 
 
 class Readings:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raycap.captions.captioner import IGNORED, Captioner, Reading
-from raycap.captions.generate import stepper_of
+from raycap.captions.generate import reading_of, stepper_of
 from raycap.captions.objective import PromptedObjective
 from raycap.captions.settings import Mixing
 from raycap.captions.text import pad
@@ -89,7 +89,7 @@ class MixerObjective(PromptedObjective):
         return float(self._rewards(model, written, batch["targets"]).sum())
 
     def _read(self, model: Captioner, batch: dict[str, Any]) -> Reading:
-        return model.read(batch["images"], **{name: batch[name] for name in _PROMPTS})
+        return reading_of(model, batch["images"], **{name: batch[name] for name in _PROMPTS})
 
     def _write(self, model: Captioner, reading: Reading, keys: list[int], seed: int) -> list[list[list[int]]]:
         """Each image's samples, and then its greedy caption if that is the baseline."""

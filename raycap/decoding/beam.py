@@ -46,6 +46,7 @@ class Guide(ABC):
     def keep(self, rows: Tensor) -> None: ...
 
 
+@torch.no_grad()
 def beam_search(
     decoder: Stepper, settings: Decoding, rescore: Rescorer | Guide | None = None
 ) -> list[list[Hypothesis]]:
@@ -60,7 +61,9 @@ def beam_search(
 
     for _ in range(settings.max_tokens):
         history = torch.cat([group.history for group in groups], 1)
-        log_probs = decoder.step(history[..., -1]).float().log_softmax(-1)
+        logits = decoder.step(history[..., -1]).float().contiguous()
+        # In place, because fresh memory of this size costs more than the sum.
+        log_probs = torch.log_softmax(logits, -1, out=logits)
         apply_rules(log_probs, history, settings, decoder.end, decoder.start != NO_START)
         parents = []
         for number, group in enumerate(groups):

@@ -1,5 +1,6 @@
 """raycap's search on any transformers generator."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,10 +8,15 @@ import torch
 
 from raycap.decoding.beam import Guide, Rescorer
 from raycap.decoding.cached import CachedStepper
+from raycap.decoding.graphed import GraphedT5Stepper
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
 from raycap.decoding.stepper import Hypothesis, Stepper
 from raycap.decoding.t5 import T5Stepper
+from raycap.decoding.t5_layers import encode
+
+GRAPHS = "RAYCAP_CUDA_GRAPHS"
+"""The variable that turns CUDA graphs off, with 0."""
 
 
 @torch.no_grad()
@@ -18,8 +24,15 @@ def stepper_for(model: Any, inputs: Mapping[str, Any], ends: Sequence[int]) -> S
     """`inputs` are those of the model's forward pass, padded on the left for a decoder-only model."""
     if model.config.model_type != "t5" or set(ends) != {model.config.eos_token_id}:
         return CachedStepper(model, inputs, ends)
-    encoded = inputs.get("encoder_outputs") or model.encoder(**inputs)
-    return T5Stepper(model, encoded[0], inputs["attention_mask"])
+    mask = inputs["attention_mask"]
+    if "encoder_outputs" in inputs:
+        encoded = inputs["encoder_outputs"][0]
+    elif "input_ids" in inputs:
+        encoded = encode(model, model.encoder.embed_tokens(inputs["input_ids"]), mask)
+    else:
+        encoded = encode(model, inputs["inputs_embeds"], mask)
+    graphs = encoded.is_cuda and os.environ.get(GRAPHS) != "0"
+    return (GraphedT5Stepper if graphs else T5Stepper)(model, encoded, mask)
 
 
 def decode(

@@ -19,7 +19,7 @@ def roll_out(
     A row's draws depend on its key and the seed alone, so they do not change with the batch.
     """
     width, limit, device = settings.candidates + with_greedy, settings.max_tokens, decoder.device
-    count = decoder.begin(width, limit)
+    count, drawn = decoder.begin(width, limit), settings.candidates * settings.sample
     draws = np.stack([np.random.default_rng([settings.seed, key]).random((width, limit)) for key in keys])
     uniform = torch.tensor(draws, dtype=torch.float32, device=device)
     rows = torch.arange(count, device=device)
@@ -31,15 +31,10 @@ def roll_out(
     for step in range(limit):
         logits = decoder.step(history[..., -1]).float()
         apply_rules(logits, history, settings, decoder.end, decoder.start != NO_START)
-        if settings.sample:
-            drawn = slice(settings.candidates)
-            logits[:, drawn] = _truncate(logits[:, drawn] / settings.temperature, settings)
-            tokens = _draw(logits[:, drawn], uniform[rows, drawn, step])
-            if with_greedy:
-                tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
-        else:
-            tokens = logits.argmax(-1)
-        totals[rows] += logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0].masked_fill(ended, 0)
+        picks = [_draw(_shares(logits[:, :drawn], settings), uniform[rows, :drawn, step])] if drawn else []
+        picks += [_likeliest(logits[:, drawn:])] if drawn < width else []
+        tokens, log_probs = (torch.cat(each, 1) for each in zip(*picks, strict=True))
+        totals[rows] += log_probs.masked_fill(ended, 0)
         written[rows, :, step] = tokens.masked_fill(ended, -1)
         history = torch.cat([history, tokens[..., None]], -1)
         ended = ended | (tokens == decoder.end)
@@ -61,13 +56,15 @@ def roll_out(
     ]
 
 
-def _truncate(logits: Tensor, settings: Decoding) -> Tensor:
+def _shares(logits: Tensor, settings: Decoding) -> Tensor:
+    """In proportion to each token's chance of being drawn."""
+    logits = logits if settings.temperature == 1 else logits / settings.temperature
     if 0 < settings.top_k < logits.shape[-1]:
         logits = logits.masked_fill(logits < logits.topk(settings.top_k).values[..., -1:], -torch.inf)
+    shares = logits.softmax(-1)
     if settings.top_p < 1:
-        shares = logits.softmax(-1)
-        logits = logits.masked_fill(shares < _least_share(shares, settings.top_p), -torch.inf)
-    return logits
+        shares.mul_(shares >= _least_share(shares, settings.top_p))
+    return shares
 
 
 def _least_share(shares: Tensor, top_p: float, count: int = 256) -> Tensor:
@@ -81,8 +78,15 @@ def _least_share(shares: Tensor, top_p: float, count: int = 256) -> Tensor:
     return least
 
 
-def _draw(logits: Tensor, uniform: Tensor) -> Tensor:
-    cumulative = logits.softmax(-1).cumsum(-1)
+def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = logits.argmax(-1, keepdim=True)
+    return tokens[..., 0], logits.log_softmax(-1).gather(-1, tokens)[..., 0]
+
+
+def _draw(shares: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens, and their log-probabilities."""
+    cumulative = shares.cumsum(-1)
     # A point in (0, total] never lands on a token whose probability is zero.
     point = (1 - uniform[..., None]).clamp(min=1e-12) * cumulative[..., -1:]
-    return torch.searchsorted(cumulative, point)[..., 0].clamp(max=logits.shape[-1] - 1)
+    tokens = torch.searchsorted(cumulative, point).clamp(max=shares.shape[-1] - 1)
+    return tokens[..., 0], (shares.gather(-1, tokens) / cumulative[..., -1:]).log()[..., 0]

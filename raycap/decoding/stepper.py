@@ -27,7 +27,7 @@ class Stepper(Protocol):
         """Allocate for a search, and return the number of rows."""
 
     def step(self, tokens: Tensor) -> Tensor:
-        """Take each beam's last token (rows, beams). Return logits (rows, beams, vocabulary)."""
+        """Take each beam's last token (rows, beams). Return new logits (rows, beams, vocabulary)."""
 
     def follow(self, parents: Tensor) -> None:
         """Make each beam continue the beam that `parents` (rows, beams) names."""

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from raycap.decoding.t5_layers import by_head, feed_forward, normed, padding_of, projections
+from raycap.products import Products
+
 
 class T5Stepper:
     """A `Stepper` over a T5 model and its encoder's output.
@@ -19,50 +22,59 @@ class T5Stepper:
         self.model, self.encoded, self.device = model, encoded, encoded.device
         self.start, self.end = model.config.decoder_start_token_id, model.config.eos_token_id
         self.heads, self.width = model.config.num_heads, model.config.d_kv
-        self.padding = encoded.new_zeros(mask.shape).masked_fill(mask == 0, -torch.inf)[:, None, None]
+        self.padding = padding_of(mask, encoded)
+        # On a CPU the fused kernel is slow for so few queries, and a product with transposed keys is not.
+        self.fused = not (encoded.is_cpu and encoded.dtype == torch.float32)
 
     def begin(self, beams: int, steps: int) -> int:
         blocks, rows = self.model.decoder.block, len(self.encoded)
-        crossing = [block.layer[1].EncDecAttention for block in blocks]
-        self.memory = [
-            self._split(project(self.encoded)).contiguous()
-            for each in crossing
-            for project in (each.k, each.v)
-        ]
+        self.product = Products([*projections(self.model.decoder), self.model.lm_head], rows * beams)
+        self.memory: list[Tensor] = []
+        for attention in (block.layer[1].EncDecAttention for block in blocks):
+            keys, values = (by_head(each(self.encoded), self.heads) for each in (attention.k, attention.v))
+            self.memory += [keys.contiguous() if self.fused else keys.mT.contiguous().mT, values.contiguous()]
         self.cache = [
             self.encoded.new_empty(rows, self.heads, steps * beams, self.width) for _ in self.memory
         ]
         self.ancestry = self.encoded.new_full((rows, beams, steps, beams), -torch.inf)
         self.own = self.encoded.new_full((beams, beams), -torch.inf).fill_diagonal_(0)
-        self.bias = blocks[0].layer[0].SelfAttention.compute_bias(steps, steps)[0]
+        self.bias = blocks[0].layer[0].SelfAttention.compute_bias(steps, steps)[0].contiguous()
         self.position = 0
         return rows
 
     def step(self, tokens: Tensor) -> Tensor:
-        decoder, now, beams = self.model.decoder, self.position, tokens.shape[1]
+        now, beams = self.position, tokens.shape[1]
         self.position += 1
         self.ancestry[:, :, now] = self.own
         visible = self.ancestry[:, None, :, : now + 1] + self.bias[None, :, None, now, : now + 1, None]
-        visible, filled = visible.flatten(-2), (now + 1) * beams
+        return self._logits(tokens, visible.flatten(-2), slice(now * beams, (now + 1) * beams))
 
+    def _logits(self, tokens: Tensor, visible: Tensor, places: slice | Tensor) -> Tensor:
+        """`visible` spans the cache's entries that count, and `places` are this step's among them."""
+        decoder, config, product = self.model.decoder, self.model.config, self.product
         hidden = decoder.embed_tokens(tokens)
-        for index, block in enumerate(decoder.block):
-            own, cross, feed = block.layer
-            pair = slice(2 * index, 2 * index + 2)
-            keys, values = (cache[:, :, :filled] for cache in self.cache[pair])
-            normed = own.layer_norm(hidden)
-            keys[:, :, -beams:] = self._split(own.SelfAttention.k(normed))
-            values[:, :, -beams:] = self._split(own.SelfAttention.v(normed))
-            hidden += self._attend(own.SelfAttention, normed, keys, values, visible)
-            keys, values = self.memory[pair]
-            hidden += self._attend(
-                cross.EncDecAttention, cross.layer_norm(hidden), keys, values, self.padding
-            )
-            hidden += self._feed_forward(feed.DenseReluDense, feed.layer_norm(hidden))
-        hidden = decoder.final_layer_norm(hidden)
-        if self.model.config.scale_decoder_outputs:
-            hidden = hidden * self.model.config.d_model**-0.5
-        return self.model.lm_head(hidden)
+        for index, (own, cross, feed) in enumerate(block.layer for block in decoder.block):
+            pair, attention = slice(2 * index, 2 * index + 2), own.SelfAttention
+            keys, values = (cache[:, :, : visible.shape[-1]] for cache in self.cache[pair])
+            inputs = normed(own.layer_norm, hidden)
+            keys[:, :, places] = by_head(product(attention.k, inputs), self.heads)
+            values[:, :, places] = by_head(product(attention.v, inputs), self.heads)
+            hidden += self._attend(attention, inputs, keys, values, visible)
+            (keys, values), inputs = self.memory[pair], normed(cross.layer_norm, hidden)
+            hidden += self._attend(cross.EncDecAttention, inputs, keys, values, self.padding)
+            hidden += feed_forward(feed, hidden, config, product)
+        hidden = normed(decoder.final_layer_norm, hidden)
+        return product(
+            self.model.lm_head, hidden * config.d_model**-0.5 if config.scale_decoder_outputs else hidden
+        )
+
+    def _attend(self, attention: Any, inputs: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        queries = by_head(self.product(attention.q, inputs), self.heads)
+        if self.fused:
+            mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=1.0)
+        else:
+            mixed = (queries @ keys.mT).add_(mask).softmax(-1) @ values
+        return self.product(attention.o, mixed.transpose(1, 2).flatten(2))
 
     def follow(self, parents: Tensor) -> None:
         past = self.ancestry[:, :, : self.position]
@@ -78,17 +90,3 @@ class T5Stepper:
         self.cache = [cache[: len(rows)] for cache in self.cache]
         self.memory = [memory[: len(rows)] for memory in self.memory]
         self.ancestry, self.padding = self.ancestry[rows], self.padding[rows]
-
-    def _split(self, states: Tensor) -> Tensor:
-        return states.unflatten(-1, (self.heads, self.width)).transpose(1, 2)
-
-    def _attend(self, attention: Any, normed: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        queries = self._split(attention.q(normed))
-        mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=1.0)
-        return attention.o(mixed.transpose(1, 2).flatten(2))
-
-    def _feed_forward(self, dense: Any, normed: Tensor) -> Tensor:
-        if self.model.config.feed_forward_proj != "gated-gelu":
-            return dense(normed)
-        # One fused kernel, where transformers spells the same GELU out in eight operations.
-        return dense.wo(functional.gelu(dense.wi_0(normed), approximate="tanh") * dense.wi_1(normed))
