@@ -1,16 +1,20 @@
 """Where a model runs, and in which number format."""
 
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from raycap.errors import InputError
 from raycap.settings import Precision
 
 M = TypeVar("M", bound=nn.Module)
+
+_SMALL_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -39,5 +43,37 @@ class Device:
         return model.eval().requires_grad_(False)
 
     def put(self, array: np.ndarray) -> Tensor:
-        """Copy an array here in its own type: pixels travel as uint8."""
-        return torch.tensor(array, device=self.where)
+        """Copy an array here in its own type: pixels travel as uint8.
+
+        To a GPU it goes from pinned memory on a stream of its own, beside the kernels that are queued.
+        """
+        if self.where.type != "cuda" or array.nbytes < _SMALL_BYTES:
+            return torch.tensor(array, device=self.where)
+        kind = torch.from_numpy(np.empty(0, array.dtype)).dtype
+        pinned = torch.empty(array.shape, dtype=kind, pin_memory=True)
+        pinned.numpy()[...] = array
+        computing, copying = torch.cuda.current_stream(self.where), _copy_stream(self.where)
+        with torch.cuda.stream(copying):
+            tensor = pinned.to(self.where, non_blocking=True)
+        computing.wait_stream(copying)
+        tensor.record_stream(computing)
+        return tensor
+
+    def take(self, tensor: Tensor) -> ArrayLike:
+        """Copy a result to the host. From a GPU, the host waits for it only when it becomes an array."""
+        return _Arriving(tensor) if tensor.is_cuda else tensor.numpy()
+
+
+@cache
+def _copy_stream(where: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(where)
+
+
+class _Arriving:
+    def __init__(self, tensor: Tensor) -> None:
+        self.pinned, self.arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+        self.arrived.record()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        self.arrived.synchronize()
+        return np.array(self.pinned.numpy(), dtype, copy=copy)

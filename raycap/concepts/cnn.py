@@ -2,7 +2,6 @@
 
 from typing import Any, Self
 
-import numpy as np
 import timm
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,8 @@ class GeM(nn.Module):
         """Pool (N, positions, channels). Working in logarithms keeps large exponents from overflowing."""
         exponent = self.exponent.float().clamp(min=0.1)
         powers = features.float().clamp(min=1e-6).log() * exponent
-        return ((powers.logsumexp(1) - np.log(features.shape[1])) / exponent).exp().to(features.dtype)
+        peak = powers.detach().amax(1)
+        return ((peak + (powers - peak[:, None]).exp().mean(1).log()) / exponent).exp().to(features.dtype)
 
 
 class CnnTagger(nn.Module):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -52,10 +53,14 @@ class Scorer:
             torch.compile(served, dynamic=False, options={"freezing": True}) if compiled_batch else served
         )
 
-    @torch.no_grad()
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        return np.asarray(self.start(inputs))
+
+    @torch.no_grad()
+    def start(self, inputs: np.ndarray) -> ArrayLike:
+        """On a GPU it returns at once, so that the next batch can be sent while this one is computed."""
         batch = self.device.put(inputs)
         if self.compiled_batch:
             # A short batch is padded, since another shape would be compiled anew.
             batch = functional.pad(batch, (0, 0) * (batch.ndim - 1) + (0, self.compiled_batch - len(batch)))
-        return self.model(batch)[: len(inputs)].float().sigmoid().cpu().numpy()
+        return self.device.take(self.model(batch)[: len(inputs)].float().sigmoid())

@@ -10,6 +10,11 @@ class Mapper(Generic[Item]):
 
     has_model = True
 
+    @property
+    def batch_size(self) -> int | None:
+        """How many images its model takes at once, if that can be set."""
+        return None
+
     def load(self) -> None:
         """Runs once in each actor."""
 

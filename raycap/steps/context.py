@@ -8,6 +8,7 @@ from raycap.engine.resources import Placement
 from raycap.engine.runtime import Cancelled, Runtime
 from raycap.progress import Progress
 from raycap.steps.base import Node
+from raycap.stopwatch import Lap
 from raycap.store.folder import Folder
 
 OnEpoch = Callable[[int, float], None]
@@ -24,6 +25,8 @@ class Context:
     progress: Progress
     on_epoch: OnEpoch | None = None
     """Told each epoch's number and validation loss."""
+    on_lap: Callable[[Lap], None] | None = None
+    """If it is set, the workers time their work."""
 
     def shard_ids(self, split: str, number: int) -> list[str]:
         return self.corpus.splits[split].ids[number * self.shard_size : (number + 1) * self.shard_size]

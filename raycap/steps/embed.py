@@ -30,4 +30,4 @@ class Embed(InferenceStep):
 
         device = worker_device(placement, self.precision)
         encoder = device.serve(load_encoder(source, self.pooling))
-        return lambda ids, pixels: encoder(device.put(pixels)).float().cpu().numpy()
+        return lambda ids, pixels: device.take(encoder(device.put(pixels)).float())

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from raycap.engine.mapper import Mapper
 from raycap.errors import RaycapError
 from raycap.steps.base import Facts, Node
 from raycap.steps.batching import Batches
 from raycap.steps.context import Context
-from raycap.steps.mapping import join, run_missing
+from raycap.steps.mapping import ShardReader, ShardWork, paired_with, run_missing
 from raycap.store.results import Result
 from raycap.store.shards import Rows, Shard
 
@@ -42,16 +41,16 @@ def map_fallibly(
 ) -> dict[str, Facts]:
     """As `map_rows`, for text. It is an error if over `share` of the rows tried in a split fail."""
     node, sizes = context.node, {split: len(context.corpus.splits[split].ids) for split in splits}
-    sources = {split: [each.shards(split) for each in inputs] for split in splits}
     for split in splits:
         _forget_failures(node, split)
 
-    def work(split: str, output: Shard) -> _Work:
-        shards = [source[output.number] for source in sources[split]]
-        return _Work(split, shards, output, len(context.shard_ids(split, output.number)))
-
     budget = _Budget(node.name, share, sizes)
-    run_missing(context, splits, _Attempts(build, Batches(node.name, batch_size), budget), work)
+    run_missing(
+        context,
+        splits,
+        _Attempts(build, Batches(node.name, batch_size), budget),
+        paired_with(context, splits, inputs),
+    )
     facts = {}
     for split in splits:
         notes = _notes(node.rows[split]).values()
@@ -86,13 +85,6 @@ def _forget_failures(node: Node, split: str) -> None:
             shard.folder.remove(_note_name(shard))
 
 
-class _Work(NamedTuple):
-    split: str
-    inputs: list[Shard]
-    output: Shard
-    images: int
-
-
 class _Budget(NamedTuple):
     step: str
     share: float
@@ -114,25 +106,17 @@ class _Budget(NamedTuple):
 
 
 @dataclass
-class _Attempts(Mapper[_Work]):
+class _Attempts(ShardReader):
     """A worker stops on what it has seen itself. The driver adds up all the workers' failures at the end."""
 
-    build: Callable[[], Attempt]
-    batches: Batches
     budget: _Budget
     seen: dict[str, dict[str, str]] = field(default_factory=dict)
     streak: list[str] = field(default_factory=list)
 
-    def load(self) -> None:
-        self.attempt = self.build()
-
-    def read(self, item: _Work) -> list[Rows]:
-        return join([shard.read() for shard in item.inputs])
-
-    def write(self, item: _Work, inputs: list[Rows]) -> int:
+    def write(self, item: ShardWork, inputs: list[Rows]) -> int:
         ids, seen = inputs[0].ids, self.seen.setdefault(item.split, {})
         outcomes: dict[str, Outcome] = {}
-        for keys, attempted in self.batches.map(self.attempt, inputs):
+        for keys, attempted in self.batches.map(self.compute, inputs):
             for key, outcome in zip(keys, attempted, strict=True):
                 outcomes[key] = outcome
                 if outcome.failure:

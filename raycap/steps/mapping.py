@@ -16,13 +16,17 @@ from raycap.steps.base import Facts, Node, RayStep
 from raycap.steps.batching import Batches
 from raycap.steps.context import Context
 from raycap.steps.resident import is_resident
+from raycap.steps.timed import Timed
 from raycap.store.shards import Rows, Shard
 
 if TYPE_CHECKING:
     from raycap.devices import Device
 
 Compute = Callable[..., Any]
-"""Takes a batch's IDs and then each input's values. Returns an array or a list, with a row for each ID."""
+"""Takes a batch's IDs and then each input's values. Returns a list or an array, with a row for each ID.
+
+An array may still be on its way from the GPU: it is read once the whole shard has been started.
+"""
 
 
 class InferenceStep(RayStep):
@@ -52,19 +56,30 @@ class ShardWork(NamedTuple):
     inputs: list[Shard]
     output: Shard
     images: int
+    split: str = ""
 
 
 @dataclass
-class _RowMapper(Mapper[ShardWork]):
+class ShardReader(Mapper[ShardWork]):
+    """Gives `write` the rows of each input, lined up."""
+
     build: Callable[[], Compute]
     batches: Batches
-    has_model: bool
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.batches.size if self.has_model else None
 
     def load(self) -> None:
         self.compute = self.build()
 
     def read(self, item: ShardWork) -> list[Rows]:
         return join([shard.read() for shard in item.inputs])
+
+
+@dataclass
+class _RowMapper(ShardReader):
+    has_model: bool
 
     def write(self, item: ShardWork, inputs: list[Rows]) -> int:
         compute, ids = self.compute if self.has_model else self.build(), inputs[0].ids
@@ -92,15 +107,23 @@ def map_rows(
     facts: Facts | None = None,
 ) -> dict[str, Facts]:
     """With a `batch_size`, `build` loads a model, once in each actor. Without, it runs on CPU tasks."""
+    batches = Batches(context.node.name, batch_size or context.shard_size)
+    mapper = _RowMapper(build, batches, batch_size is not None)
+    run_missing(context, splits, mapper, paired_with(context, splits, inputs))
+    return {split: facts or {} for split in splits}
+
+
+def paired_with(
+    context: Context, splits: Sequence[str], inputs: Sequence[Node]
+) -> Callable[[str, Shard], ShardWork]:
+    """From a shard to write, to the work that makes it of the inputs' shards of the same number."""
     sources = {split: [node.shards(split) for node in inputs] for split in splits}
 
     def work(split: str, output: Shard) -> ShardWork:
         shards = [source[output.number] for source in sources[split]]
-        return ShardWork(shards, output, len(context.shard_ids(split, output.number)))
+        return ShardWork(shards, output, len(context.shard_ids(split, output.number)), split)
 
-    batches = Batches(context.node.name, batch_size or context.shard_size)
-    run_missing(context, splits, _RowMapper(build, batches, batch_size is not None), work)
-    return {split: facts or {} for split in splits}
+    return work
 
 
 def map_items(
@@ -108,7 +131,14 @@ def map_items(
 ) -> None:
     from raycap.engine.map import map_shards
 
-    if not is_resident():
+    if on_lap := context.on_lap:
+
+        def on_timed(lap: Any) -> None:
+            on_lap(lap)
+            on_item(lap.images)
+
+        map_shards(Timed(mapper), items, context.placement, on_timed)
+    elif not is_resident():
         map_shards(mapper, items, context.placement, on_item)
     elif items:
         if mapper.has_model:

@@ -1,8 +1,9 @@
 """`tag`: each concept's probability for each image."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from threading import Lock
 from typing import Annotated, Literal, cast
 
 from raycap.engine.resources import Placement
@@ -10,12 +11,15 @@ from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY
 from raycap.steps.base import Facts, Input, Node
 from raycap.steps.context import Context
+from raycap.steps.decode import Decode
 from raycap.steps.mapping import Compute, InferenceStep, map_rows, worker_device
 from raycap.steps.tagger import ConceptTraining
 
 # Images for each actor from which compiling, which takes about a minute, saves more than it costs.
 COMPILE_FROM_CPU = 15_000
 COMPILE_FROM_GPU = 500_000
+# The exporter keeps its state in the process.
+_ONE_EXPORT = Lock()
 
 
 class Tag(InferenceStep):
@@ -26,6 +30,7 @@ class Tag(InferenceStep):
     images: Annotated[str, Input("pixels", "embeddings")]
     """Pixels for a CNN tagger, and embeddings for a probe."""
     compile: Annotated[bool | Literal["auto"], SPEED_ONLY] = "auto"
+    """`auto` runs a CNN on ONNX Runtime on CPUs, and compiles it for a long run on GPUs."""
 
     def check(self, node: Node) -> None:
         tagger, given = node.input("model"), node.input("images")
@@ -38,9 +43,35 @@ class Tag(InferenceStep):
         is_cnn = context.node.input("images").step.yields == "pixels"
         batch = min(self.batch(placement, 8 if is_cnn else 128), context.shard_size)
         images = sum(len(context.corpus.splits[split].ids) for split in splits) if is_cnn else 0
-        build = partial(self._load, tagger, placement, batch, images // placement.workers)
+        build: Callable[[], Compute] = partial(
+            self._load, tagger, placement, batch, images // placement.workers
+        )
+        if graph := self._graph(context):
+            build, batch = partial(_on_onnx, graph, placement.threads), self.batch_size or context.shard_size
         facts = {"vocabulary": tagger.fit.facts["vocabulary"]}
         return map_rows(context, splits, [context.node.input("images")], build, batch, facts)
+
+    def _graph(self, context: Context) -> bytes | None:
+        """The tagger for ONNX Runtime, where that serves. The driver exports it, once for all actors."""
+        tagger, pixels = context.node.input("model"), context.node.input("images").step
+        if self.compile != "auto" or self.precision == "bf16" or context.placement.gpus:
+            return None
+        if not isinstance(pixels, Decode):
+            return None
+        with _ONE_EXPORT:
+            import torch
+
+            from raycap.concepts.onnx_export import NotExported, exported
+
+            with torch.random.fork_rng(devices=[]):
+                model = cast(ConceptTraining, tagger.step).trained(tagger)
+            try:
+                return exported(model, pixels.size)
+            except NotExported as reason:
+                context.progress.say(
+                    f"{context.node.name}: on torch, since ONNX Runtime fails on it: {reason}"
+                )
+                return None
 
     def compiles(self, placement: Placement, images: int) -> bool:
         if self.compile != "auto":
@@ -56,4 +87,11 @@ class Tag(InferenceStep):
             cast(ConceptTraining, tagger.step).trained(tagger),
         )
         scorer = Scorer(model, device, batch if self.compiles(placement, images) else None)
-        return lambda ids, pixels: scorer(pixels)
+        return lambda ids, pixels: scorer.start(pixels)
+
+
+def _on_onnx(graph: bytes, threads: int) -> Compute:
+    from raycap.concepts.onnx_scorer import OnnxScorer
+
+    scorer = OnnxScorer(graph, threads)
+    return lambda ids, pixels: scorer(pixels)

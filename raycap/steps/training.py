@@ -16,6 +16,7 @@ from raycap.steps.base import Facts, Node, RayStep
 from raycap.steps.context import Context
 from raycap.steps.learner import Learner
 from raycap.steps.mapping import worker_device
+from raycap.stopwatch import Lap, Stopwatch
 from raycap.store.results import Result
 from raycap.store.shards import RowReader, Shard
 from raycap.training.history import History
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from raycap.training.objective import Examples, Objective
 
 _SCRATCH = "scratch"
+_LAPS = "laps"
 
 Encode = Callable[[list[Any]], Sequence[Any]]
 Build = Callable[["Device"], tuple["Objective", Encode]]
@@ -109,7 +111,7 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
     from raycap.engine.train import train_on_workers
 
     result, settings, count = context.node.fit, step.train, len(data[0].labels)
-    work = partial(_work, step, build, data, context.placement, result)
+    work = partial(_work, step, build, data, context.placement, result, bool(context.on_lap))
     reported = 0
 
     def report_epochs(valid_losses: list[float]) -> None:
@@ -131,6 +133,10 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
                 report_epochs(valid_losses)
 
         train_on_workers(work, context.placement, (result / _SCRATCH).address, settings.restarts, watch)
+    if context.on_lap:
+        for name in sorted((laps := result / _SCRATCH / _LAPS).names()):
+            for lap in json.loads(laps.read(name)):
+                context.on_lap(Lap(*lap))
     result.remove(_SCRATCH)
     history = History(**json.loads(result.read(HISTORY)))
     valid_loss = history.valid_losses[history.kept_epoch(settings) - 1]
@@ -149,6 +155,7 @@ def _work(
     data: tuple[Labelled, Labelled],
     placement: Placement,
     result: Result,
+    timed: bool,
     post: Callable[[Any], None],
 ) -> None:
     import torch
@@ -159,7 +166,18 @@ def _work(
     torch.manual_seed(step.train.seed)
     objective, encode = build(device)
     loop = Loop(objective, data[0].examples(encode), data[1].examples(encode), step.train, device, result)
-    loop.run(lambda history: post((len(history.losses), history.losses[-1], history.valid_losses)))
+    watch = Stopwatch()
+    laps: list[Lap] = []
+
+    def on_step(history: History) -> None:
+        post((len(history.losses), history.losses[-1], history.valid_losses))
+        if timed:
+            laps.append(watch.lap(loop.own_images - sum(lap.images for lap in laps)))
+
+    with watch.running():
+        loop.run(on_step)
+    if timed:
+        (result / _SCRATCH / _LAPS).write(f"{loop.rank}.json", json.dumps(laps).encode())
 
 
 def load_weights(model: Any, result: Result) -> None:

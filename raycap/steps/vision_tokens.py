@@ -47,7 +47,7 @@ class VisionTokens(InferenceStep):
         device = worker_device(placement, self.precision)
         with source_of(base) as source:
             tower = device.serve(Tower.load(source, device.dtype, self.dtype))
-        return lambda ids, pixels: tower(device.put(pixels)).cpu().numpy()
+        return lambda ids, pixels: device.take(tower(device.put(pixels)))
 
 
 def captioner_input(tokens: Node) -> Node:

@@ -12,6 +12,7 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from raycap.outages import patiently
+from raycap.stopwatch import phase
 from raycap.store import seals
 from raycap.store.folder import Folder
 from raycap.store.seals import Damaged
@@ -42,6 +43,7 @@ class Shard(NamedTuple):
     def name(self) -> str:
         return f"{self.number:06}.{'parquet' if self.is_text else 'safetensors'}"
 
+    @phase("write")
     def write(self, rows: Rows) -> None:
         if len(rows.ids) != len(rows.values):
             raise ValueError(f"{len(rows.ids)} images went in, and {len(rows.values)} rows came out.")

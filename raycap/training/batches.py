@@ -6,7 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from raycap.stopwatch import phase
 from raycap.training.objective import Examples, Objective
 
 READ_AHEAD = 3
@@ -37,8 +39,12 @@ def shares(
     passes: int,
     rank: int,
     world: int,
+    gpu: torch.device | None = None,
 ) -> Iterator[Share]:
-    """Read and collate this worker's shares, a few steps ahead of their use."""
+    """Read and collate this worker's shares, a few steps ahead of their use.
+
+    For a `gpu` they are pinned, so that they travel while it computes.
+    """
 
     def prepare(step: Sequence[int]) -> Share:
         weights = {row: objective.weight(examples.targets[row]) for row in step}
@@ -49,7 +55,7 @@ def shares(
             mine = group[rank::world].tolist()
             rows = mine or ordered[-1:].tolist()
             batch = objective.collate(examples.fetch(rows), [examples.targets[row] for row in rows])
-            batches.append((batch, bool(mine)))
+            batches.append((batch if gpu is None else _pinned(batch, gpu), bool(mine)))
         return Share(batches, sum(weights.values()), len(step))
 
     with ThreadPoolExecutor(READ_AHEAD) as pool:
@@ -57,6 +63,17 @@ def shares(
         for step in steps:
             ahead.append(pool.submit(prepare, step))
             if len(ahead) > READ_AHEAD:
-                yield ahead.popleft().result()
+                yield _awaited(ahead.popleft())
         while ahead:
-            yield ahead.popleft().result()
+            yield _awaited(ahead.popleft())
+
+
+@phase("read")
+def _awaited(share: "Future[Share]") -> Share:
+    return share.result()
+
+
+def _pinned(batch: dict[str, Any], gpu: torch.device) -> dict[str, Any]:
+    # A new thread's device is the first GPU, where pinning would open a context for every worker.
+    with torch.cuda.device(gpu):
+        return {name: each.pin_memory() if torch.is_tensor(each) else each for name, each in batch.items()}

@@ -13,6 +13,7 @@ from torch import Tensor, distributed
 
 from raycap.devices import Device
 from raycap.errors import RaycapError
+from raycap.stopwatch import phase
 from raycap.training import batches
 from raycap.training.curves import events_since
 from raycap.training.history import History
@@ -72,6 +73,8 @@ class Loop:
         if saved:
             self._resume(saved)
         self.saved_steps = len(self.history.losses)
+        self.own_images = 0
+        """How many this worker has trained on."""
 
     def run(self, on_step: Callable[[History], None] = lambda history: None) -> History:
         history, settings = self.history, self.settings
@@ -86,6 +89,7 @@ class Loop:
                 for name, value in figures.items():
                     history.figures.setdefault(name, []).append(value)
                 history.losses.append(self._step(share, step, history.rate(step, settings)))
+                self.own_images += len(range(self.rank, share.images, self.world))
                 if (step + 1) % settings.checkpoint_steps == 0 and (step + 1) % history.steps_per_epoch:
                     self._save(export=False)
                 on_step(history)
@@ -97,9 +101,11 @@ class Loop:
         return history
 
     def _shares(self, examples: Examples, steps: Iterable[Sequence[int]]) -> Iterator[batches.Share]:
-        return batches.shares(
-            self.objective, examples, steps, self.settings.accumulation, self.rank, self.world
+        passes, pinned = (
+            self.settings.accumulation,
+            self.device.where if self.device.where.type == "cuda" else None,
         )
+        return batches.shares(self.objective, examples, steps, passes, self.rank, self.world, pinned)
 
     def _on_device(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -166,6 +172,7 @@ class Loop:
             raise Diverged(step)
         return value.item()
 
+    @phase("write")
     def _save(self, export: bool) -> None:
         history, weights, moments = self.history, self.sharded.weights(), self.sharded.moments()
         # A finite loss can still give gradients that spoil the weights.

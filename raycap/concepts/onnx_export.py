@@ -1,0 +1,70 @@
+"""A CNN tagger as an ONNX graph of one image, shaped for ONNX Runtime's CPU kernels."""
+
+import warnings
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+
+from raycap.concepts.onnx_scorer import PIXELS, OnnxScorer
+
+TOLERANCE = 1e-3
+"""Between torch's logits and the graph's, relative to the largest."""
+
+
+class NotExported(Exception):
+    pass
+
+
+@torch.no_grad()
+def exported(model: torch.nn.Module, size: int) -> bytes:
+    """The graph is used only if it gives torch's logits on an image that it was not traced with."""
+    traced, probe = np.random.default_rng(0).integers(0, 256, (2, 1, size, size, 3), np.uint8)
+    expected, file = model.eval()(torch.tensor(probe)).numpy(), BytesIO()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # The tracing exporter takes a second, and its successor more than ten.
+            torch.onnx.export(
+                model,
+                (torch.tensor(traced),),
+                file,
+                input_names=[PIXELS],
+                opset_version=17,
+                dynamo=False,  # type: ignore[arg-type]
+            )
+        graph = _blocked(onnx.load_from_string(file.getvalue())).SerializeToString()
+        difference = np.abs(OnnxScorer(graph).logits(probe[0]) - expected[0]).max()
+    except Exception as error:  # The exporter and the runtime each have many types of their own.
+        raise NotExported(str(error).partition("\n")[0]) from error
+    if not difference <= TOLERANCE * max(1, np.abs(expected).max()):
+        raise NotExported(f"its logits differ by {difference:.1e}")
+    return graph
+
+
+def _blocked(model: Any) -> Any:
+    """Keeps squeeze-and-excitation in the blocked layout of the convolutions around it.
+
+    The runtime leaves that layout for a mean or a broadcast, and not for a pooling or a resize.
+    """
+    shapes = {
+        value.name: [each.dim_value for each in value.type.tensor_type.shape.dim]
+        for value in onnx.shape_inference.infer_shapes(model).graph.value_info
+    }
+    nodes = []
+    for node in model.graph.node:
+        given, made = [shapes.get(name, []) for name in node.input], shapes.get(node.output[0], [])
+        if node.op_type == "ReduceMean" and len(given[0]) == 4 and made == [*given[0][:2], 1, 1]:
+            node = helper.make_node("GlobalAveragePool", node.input, node.output)
+        elif node.op_type == "Mul" and len(made) == 4 and all(made) and given == [made, [*made[:2], 1, 1]]:
+            scales, gate = f"{node.output[0]}/scales", f"{node.output[0]}/gate"
+            model.graph.initializer.append(numpy_helper.from_array(np.array([1, 1, *made[2:]], "f"), scales))
+            nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            nodes.append(helper.make_node("Resize", [node.input[1], "", scales], [gate], **nearest))  # type: ignore[arg-type]
+            node = helper.make_node("Mul", [node.input[0], gate], node.output)
+        nodes.append(node)
+    graph = model.graph
+    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
+    return model
