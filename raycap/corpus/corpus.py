@@ -71,13 +71,15 @@ class Corpus:
         return labels
 
 
-def load_image(fs: Any, file: ImageFile | None, size: int, fit: images.Fit = "stretch") -> np.ndarray:
+def load_image(
+    fs: Any, file: ImageFile | None, size: int, fit: images.Fit = "stretch", draft: bool = False
+) -> np.ndarray:
     """Raises `Unreadable` for a fault of the file. A fault of the storage is left to fail the step."""
     if file is None:
         raise images.Unreadable("no image file")
     if file.size > images.MAX_BYTES:
         raise images.Unreadable(f"more than {images.MAX_BYTES:,} bytes")
-    return images.decode(content_of(fs, file), size, fit)
+    return images.decode(content_of(fs, file), size, fit, draft)
 
 
 def content_of(fs: Any, file: ImageFile) -> bytes:

@@ -30,13 +30,17 @@ class Decode(RayStep):
 
     size: int = Field(224, ge=16, le=2048)
     shape: Fit = "stretch"
+    draft: bool = False
+    """Decode a large JPEG at a reduced size, which is faster and gives slightly different pixels."""
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         def work(split: str, output: Shard) -> _Files:
             files = context.corpus.splits[split].files
             return _Files({key: files.get(key) for key in context.shard_ids(split, output.number)}, output)
 
-        run_missing(context, splits, _Decoder(context.corpus.address, self.size, self.shape), work)
+        run_missing(
+            context, splits, _Decoder(context.corpus.address, self.size, self.shape, self.draft), work
+        )
         facts = {}
         for split in splits:
             result = context.node.rows[split]
@@ -57,6 +61,7 @@ class _Decoder(Mapper[_Files]):
     address: str
     size: int
     shape: Fit
+    draft: bool = False
     has_model = False
 
     def read(self, item: _Files) -> tuple[Rows, dict[str, str]]:
@@ -67,7 +72,7 @@ class _Decoder(Mapper[_Files]):
 
         def load(file: ImageFile | None) -> np.ndarray | str:
             try:
-                return load_image(fs, file, self.size, self.shape)
+                return load_image(fs, file, self.size, self.shape, self.draft)
             except Unreadable as reason:
                 return str(reason)
 

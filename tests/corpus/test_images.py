@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from raycap.corpus import images
 from raycap.corpus.images import Unreadable, decode
@@ -60,3 +60,29 @@ def test_too_many_pixels_are_refused(monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 1000)
     with pytest.raises(Unreadable, match="more than 1,000 pixels"):
         decode(encoded(Image.fromarray(RAMP)), 32)
+
+
+@pytest.mark.parametrize("fit", ["stretch", "pad", "shrink"])
+@pytest.mark.parametrize("turn", [1, 6])
+def test_a_draft_stays_close_to_the_full_decode(fit, turn):
+    exif = Image.Exif()
+    exif[0x0112] = turn
+    blobs = np.random.default_rng(0).integers(40, 256, (9, 12), np.uint8)
+    photo = Image.fromarray(blobs).resize((1003, 701), Image.Resampling.BICUBIC)
+    content = encoded(photo, "JPEG", exif=exif)
+    full, drafted = decode(content, 112, fit), decode(content, 112, fit, draft=True)
+    assert 0 < np.abs(full.astype(int) - drafted).mean() < 2
+    assert np.array_equal(full == 0, drafted == 0)
+    assert np.array_equal(decode(content, 512, fit), decode(content, 512, fit, draft=True))
+    assert np.array_equal(decode(encoded(photo), 112, fit), decode(encoded(photo), 112, fit, draft=True))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("turn", range(1, 9))
+def test_every_orientation_equals_pillows_own_steps(kind, turn):
+    exif = Image.Exif()
+    exif[0x0112] = turn
+    noise = np.random.default_rng(turn).integers(0, 256, (20, 40, 3), np.uint8)
+    content = encoded(Image.fromarray(noise), kind, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+    assert np.array_equal(decode(content, 32, "pad"), ImageOps.pad(upright, (32, 32)))
