@@ -10,6 +10,8 @@ import numpy as np
 # A copy of an image has the same embedding, but for rounding that differs from batch to batch.
 COPY = 1 - 2e-6
 COPY_IN_BF16 = 1 - 5e-4
+# A new image may have the name of a pool image, so the same ID counts only with nearly the same embedding.
+_ITSELF = 1 - 1e-3
 _MOST_ON_GPU = 2048
 
 
@@ -46,11 +48,8 @@ class Index:
         while len(short):
             asked, again = min(asked, most), []
             for row, similarities, places in zip(short, *self.flat.search(units[short], asked), strict=True):
-                kept = (
-                    (places >= 0)
-                    & (similarities < self.copy)
-                    & [self.ids[place] != ids[int(row)] for place in places]
-                )
+                same_id = np.array([self.ids[place] == ids[int(row)] for place in places])
+                kept = (places >= 0) & (similarities < np.where(same_id, _ITSELF, self.copy))
                 found[row] = places[kept][:count], similarities[kept][:count]
                 # Padding shows that an approximate search has nothing more to give.
                 if kept.sum() < count and asked < most and places[-1] >= 0:

@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel
 
-from raycap.pretrained import Source, loading
+from raycap.pretrained import Source, load_tokenizer, loading
 
 _BATCH = 64
 _LONGEST = 64
@@ -18,8 +18,8 @@ def embed_texts(
     source: Source, texts: Sequence[str], pooling: Literal["first", "mean"] = "first"
 ) -> np.ndarray:
     """MedCPT's query encoder is read at its first token, and a sentence encoder by the mean of all."""
+    tokenizer = load_tokenizer(source)
     with loading(source.name):
-        tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision)
         model = AutoModel.from_pretrained(source.name, revision=source.revision, dtype=torch.float32).eval()
     options = {"padding": True, "truncation": True, "max_length": _LONGEST, "return_tensors": "pt"}
     batches = (

@@ -15,7 +15,7 @@ from raycap.steps.base import Facts, Input, RayStep
 from raycap.steps.context import Context
 from raycap.steps.learner import Learner
 from raycap.steps.mapping import Compute, map_rows
-from raycap.steps.retriever import pool_rows
+from raycap.steps.retriever import copy_similarity, exact_index, pool_of
 from raycap.store.results import Result
 
 _LABELS = "labels.json"
@@ -36,29 +36,22 @@ class Knn(RayStep, Learner):
 
     def fit(self, context: Context) -> Facts:
         """Keeps the labels, and names the stored embeddings. Each actor builds its index from those."""
-        shards, labels = self.part(context, context.node.input("embeddings"), "train")
+        _, labels, facts = pool_of(self, context, ["train"])
         if not (vocabulary := vocabulary_of(labels.values())):
             raise InputError("No training image has a concept.")
         context.node.fit.write(_LABELS, json.dumps(labels).encode())
-        return {"vocabulary": vocabulary, "shards": [(shard.folder.name, shard.number) for shard in shards]}
+        return {"vocabulary": vocabulary, **facts}
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         fit, source = context.node.fit, context.node.input("embeddings")
-        bf16 = any(source.rows[split].facts["bf16"] for split in splits)
-        build = partial(self._load, fit, context.placement.threads, bf16)
+        build = partial(self._load, fit, context.placement.threads, copy_similarity(context.node))
         return map_rows(
             context, splits, [source], build, context.shard_size, {"vocabulary": fit.facts["vocabulary"]}
         )
 
-    def _load(self, fit: Result, threads: int, bf16: bool) -> Compute:
-        from raycap.retrieval.index import COPY, COPY_IN_BF16, Index
-
-        labels, vocabulary, index = json.loads(fit.read(_LABELS)), fit.facts["vocabulary"], None
-        for rows in pool_rows(fit, fit.facts, labels):
-            index = index or Index(rows.values.shape[1], threads, COPY_IN_BF16 if bf16 else COPY)
-            index.add(*rows)
-        if index is None:
-            raise InputError("No training image is both readable and labelled.")
+    def _load(self, fit: Result, threads: int, copy: float) -> Compute:
+        labels, vocabulary = json.loads(fit.read(_LABELS)), fit.facts["vocabulary"]
+        index = exact_index(fit, labels, threads, copy)
         targets = indices_of((labels[key] for key in index.ids), vocabulary)
 
         def compute(ids: list[str], embeddings: np.ndarray) -> np.ndarray:

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import distributions
-from itertools import chain
 
 import numpy as np
 
@@ -15,11 +14,16 @@ from raycap.retrieval.settings import Indexing
 from raycap.steps.base import Facts
 from raycap.steps.context import Context
 from raycap.steps.mapping import Compute, map_items, map_rows
-from raycap.steps.retriever import Retriever, copy_similarity, pool_captions, pool_rows
+from raycap.steps.retriever import Retriever, copy_similarity, exact_index, pool_captions, pool_rows
 from raycap.store.results import Result
 
 _INDEX = "index.safetensors"
 _GPU_BUILDS = ("faiss-gpu", "faiss-gpu-cu12", "faiss-gpu-cuvs")
+
+
+@cache
+def _has_gpu_build() -> bool:
+    return any(next(iter(distributions(name=name)), None) for name in _GPU_BUILDS)
 
 
 class Neighbours(Retriever):
@@ -28,8 +32,7 @@ class Neighbours(Retriever):
     index: Indexing = Indexing()
 
     def needs(self) -> tuple[Work, Resources] | None:
-        has_gpu_build = any(next(iter(distributions(name=name)), None) for name in _GPU_BUILDS)
-        on_gpu = self.index.kind != "hnsw" and (has_gpu_build or self.resources.gpus)
+        on_gpu = self.index.kind != "hnsw" and (self.resources.gpus or _has_gpu_build())
         return (self.work, self.resources) if on_gpu else super().needs()
 
     def fit(self, context: Context) -> Facts:
@@ -46,14 +49,10 @@ class Neighbours(Retriever):
 
     def _load(self, fit: Result, placement: Placement, copy: float) -> Compute:
         from raycap.retrieval.approximate import opened
-        from raycap.retrieval.index import Index
 
         captions = pool_captions(fit)
         if self.index.kind == "exact":
-            first = next(chunks := pool_rows(fit, fit.facts, captions))
-            index = Index(first.values.shape[1], placement.threads, copy)
-            for rows in chain([first], chunks):
-                index.add(*rows)
+            index = exact_index(fit, captions, placement.threads, copy)
         else:
             index = opened(fit.read(_INDEX), placement.threads, copy)
         if placement.gpus:

@@ -1,8 +1,8 @@
 """Steps that look up similar images among the labelled ones, and hand on their captions."""
 
 import json
-from collections.abc import Container, Iterator
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Container, Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -14,6 +14,9 @@ from raycap.steps.context import Context
 from raycap.steps.learner import Learner
 from raycap.store.results import Result
 from raycap.store.shards import RowReader, Rows, Shard
+
+if TYPE_CHECKING:
+    from raycap.retrieval.index import Index
 
 _CAPTIONS = "captions.json"
 
@@ -41,22 +44,30 @@ class Retriever(RayStep, Learner):
 
     def keep_pool(self, context: Context) -> Facts:
         """Keeps the captions, and names the stored embeddings."""
-        source = context.node.input("embeddings")
-        shards: dict[tuple[str, int], Shard] = {}
-        captions: dict[str, str] = {}
-        for part in self.pool:
-            own, labels = self.part(context, source, part)
-            shards |= {(shard.folder.name, shard.number): shard for shard in own}
-            captions |= labels
-        readable = RowReader(list(shards.values())).places
+        shards, captions, facts = pool_of(self, context, self.pool)
+        readable = RowReader(shards).places
         captions = {
             key: " ".join(text.split()) for key, text in captions.items() if key in readable and text.strip()
         }
         if not captions:
             raise InputError(f"{context.node.name}: no image of its pool is readable and has a caption.")
         context.node.fit.write(_CAPTIONS, json.dumps(captions).encode())
-        bf16 = any(source.rows[split].facts["bf16"] for split in self.fit_splits())
-        return {"images": len(captions), "shards": list(shards), "bf16": bf16}
+        return {"images": len(captions), **facts}
+
+
+def pool_of(
+    step: Learner, context: Context, parts: Iterable[str]
+) -> tuple[list[Shard], dict[str, Any], Facts]:
+    """The shards of these parts' embeddings, their labels, and the facts that `pool_rows` reads."""
+    source = context.node.input("embeddings")
+    shards: dict[tuple[str, int], Shard] = {}
+    labels: dict[str, Any] = {}
+    for part in parts:
+        own, more = step.part(context, source, part)
+        shards |= {(shard.folder.name, shard.number): shard for shard in own}
+        labels |= more
+    bf16 = any(source.rows[split].facts["bf16"] for split in step.fit_splits())
+    return list(shards.values()), labels, {"shards": list(shards), "bf16": bf16}
 
 
 def pool_captions(fit: Result) -> dict[str, str]:
@@ -70,9 +81,22 @@ def pool_rows(fit: Result, facts: Facts, wanted: Container[str]) -> Iterator[Row
             yield rows.take(ids)
 
 
+def exact_index(fit: Result, wanted: Container[str], threads: int, copy: float) -> "Index":
+    from raycap.retrieval.index import Index
+
+    index = None
+    for rows in pool_rows(fit, fit.facts, wanted):
+        index = index or Index(rows.values.shape[1], threads, copy)
+        index.add(*rows)
+    if index is None:
+        raise InputError("No training image is both readable and labelled.")
+    return index
+
+
 def copy_similarity(node: Node) -> float:
     """From which cosine two embeddings are of the same picture."""
     from raycap.retrieval.index import COPY, COPY_IN_BF16
 
     results = (node.fit, *node.input("embeddings").rows.values())
-    return COPY_IN_BF16 if any(result.facts["bf16"] for result in results) else COPY
+    # A stored k-NN fit may not say.
+    return COPY_IN_BF16 if any(result.facts.get("bf16") for result in results) else COPY

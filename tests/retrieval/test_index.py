@@ -34,8 +34,16 @@ def test_knn_scores_are_scikit_learns(seed, count, temperature):
 def test_the_query_and_its_many_copies_are_passed_over():
     others = np.random.default_rng(0).normal(size=(4, 64))
     index = index_of(np.concatenate([others, others[:1].repeat(50, 0)]))
-    ((places, _),) = index.search(["train1"], others[:1], 3)
-    assert sorted(places) == [2, 3]
+    ((places, _),) = index.search(["train0"], others[:1], 3)
+    assert sorted(places) == [1, 2, 3]
+
+
+def test_an_id_is_passed_over_only_with_its_own_picture():
+    vectors = np.random.default_rng(0).normal(size=(4, 64))
+    # The first is train0 with rounding that no copy would have, and the second only shares a name.
+    queries = vectors[:2] + np.array([[0.01], [0.3]]) * vectors[2:]
+    (itself, _), (namesake, _) = index_of(vectors).search(["train0", "train1"], queries, 4)
+    assert (sorted(itself), namesake[0]) == ([1, 2, 3], 1)
 
 
 def test_too_few_vectors_and_empty_queries_give_no_phantom_votes():
