@@ -9,12 +9,13 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import raycap
+from raycap.engine.logs import hidden, hiding
 from raycap.errors import InputError, RaycapError
 from raycap.job.order import Order, emit, read_order, unmet
 
@@ -87,19 +88,12 @@ def _joined(order: Order, secrets: dict[str, str]) -> Iterator[None]:
         yield
 
 
-def hidden(text: str, secrets: Mapping[str, str]) -> str:
-    """A library's error may quote the key that it was refused with."""
-    for name, value in sorted(secrets.items(), key=lambda pair: -len(pair[1])):
-        text = text.replace(value, f"${name}")
-    return text
-
-
 def main() -> int:
     secrets: dict[str, str] = {}
     try:
         order = read_order()
         require_versions(order)
-        with _joined(order, secrets):
+        with _joined(order, secrets), hiding(secrets):
             work = COMMANDS[order.command](order)
             emit("accepted", True)
             outcome = work()
