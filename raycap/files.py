@@ -9,6 +9,7 @@ from typing import Any
 from fsspec.core import url_to_fs
 
 from raycap.errors import InputError
+from raycap.extras import how_to_install
 from raycap.outages import Outage, is_from_client, may_pass, patiently, reason
 
 Place = str | PathLike[str]
@@ -21,7 +22,8 @@ def locate(place: Place) -> tuple[Any, str]:
     try:
         fs, path = patiently(f"open {place}", lambda: url_to_fs(str(place), **options))
     except (ImportError, ValueError) as error:
-        raise InputError(f"Cannot open {place}: {error}") from error
+        why = how_to_install("s3") if options and isinstance(error, ImportError) else error
+        raise InputError(f"Cannot open {place}: {why}") from error
     return fs, path.rstrip("/") or "/"
 
 

@@ -1,9 +1,12 @@
 """Names a published model exactly: a hub repository at one commit, a folder, or a checkpoint file."""
 
+import os
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from raycap.errors import InputError
 
@@ -29,6 +32,8 @@ class Source:
     @property
     def timm_name(self) -> str:
         if self.is_folder:
+            if not _has_checkpoint(Path(self.name)):
+                raise FileNotFoundError("it holds no weights")  # timm would raise a bare RuntimeError.
             return f"local-dir:{self.name}"
         return f"hf-hub:{self.name}" + (f"@{self.revision}" if self.revision else "")
 
@@ -39,25 +44,30 @@ def resolve(name: str) -> Source:
     A model in the local cache is taken at the cached commit, without asking the hub. Some published
     checkpoints have no config.json, so a loader that needs one asks `config_path`.
     """
-    place = Path(name).expanduser()
-    if place.is_dir():
+    place = Path(os.path.expanduser(name))
+    if os.path.isdir(place):
         has_card = any((place / card).is_file() for card in (*_CONFIGS, _MEDCAT_CARD))
-        if not has_card and not any(file.suffix in _CHECKPOINTS for file in place.rglob("*")):
+        if not has_card and not _has_checkpoint(place):
             raise InputError(f"The model folder {name} has no config.json, and no checkpoint.")
         return Source(str(place.resolve()))
-    if place.is_file():
+    if os.path.isfile(place):
         if place.suffix not in _CHECKPOINTS:
             raise InputError(f"{name} is not a checkpoint ({', '.join(_CHECKPOINTS)}) or a model folder.")
         # A file in the hub's cache is a link to a blob that has no suffix.
         return Source(str(place.parent.resolve() / place.name))
-    if name.startswith((".", "/", "~")):
-        raise InputError(f"The model folder {name} does not exist.")
-
     repository, _, revision = name.partition("@")
+    is_path = name.startswith((".", "/", "~")) or repository.count("/") > 1 or name.endswith("/")
+    if is_path or ("/" not in name and name.endswith(_CHECKPOINTS)):
+        raise InputError(f"The model folder {name} does not exist. {_looked_at(name)}".strip())
+
     if "/" not in repository:
         repository = _timm_repository(repository)
     with loading(name):
         return Source(repository, _commit(Source(repository, revision or None)))
+
+
+def _has_checkpoint(folder: Path) -> bool:
+    return any(file.suffix in _CHECKPOINTS for file in folder.rglob("*"))
 
 
 def _commit(source: Source) -> str:
@@ -123,16 +133,78 @@ def _timm_repository(name: str) -> str:
     return str(config.hf_hub_id)
 
 
+def _looked_at(name: str) -> str:
+    return "" if name.startswith(("/", "~")) else f"A relative path starts at {Path.cwd()}."
+
+
+def load_tokenizer(source: Source) -> Any:
+    from transformers import AutoTokenizer
+
+    with loading(source.name):
+        tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision)
+    require_vocabulary(tokenizer)
+    return tokenizer
+
+
+def require_vocabulary(tokenizer: Any) -> None:
+    """Where the vocabulary's files are missing, transformers makes up a tokenizer that knows no word."""
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+        with loading(tokenizer.name_or_path):
+            raise FileNotFoundError("its tokenizer's files are missing")
+
+
 @contextmanager
 def loading(name: str) -> Iterator[None]:
     """Turn a failure to fetch or read a model into advice."""
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+    from safetensors import SafetensorError
 
+    # A broken connection raises the HTTP library's own error, and hub releases differ in that library.
+    unreachable = next(kind for kind in HfHubHTTPError.__mro__ if kind.__module__.startswith("httpx"))
     try:
         yield
-    except (OSError, ValueError, EntryNotFoundError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"Cannot load the model {name}: {cause}\nCheck the name, sign in with `hf auth login` if the "
-            "model is gated, or name a folder that holds it."
-        ) from error
+    except (
+        OSError,
+        ValueError,
+        EntryNotFoundError,
+        SafetensorError,
+        pickle.UnpicklingError,
+        unreachable,
+    ) as error:
+        raise InputError(f"Cannot load the model {name}: {_advice(name, error, unreachable)}") from error
+
+
+def _advice(name: str, error: BaseException, unreachable: type[BaseException]) -> str:
+    from huggingface_hub import constants, errors
+
+    cause, repository = str(error).strip().partition("\n")[0].rstrip("."), name.partition("@")[0]
+    if os.path.exists(name):
+        return f"{cause}.\nCheck that its files are all there, and whole. In a Git clone, run `git lfs pull`."
+    # transformers wraps the hub's errors in a plain OSError.
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+
+    def met(*kinds: type[BaseException]) -> bool:
+        return any(isinstance(each, kinds) for each in chain)
+
+    sign_in = "sign in with `hf auth login`, or set HF_TOKEN. For `raycap submit`, add `--secret HF_TOKEN`"
+    if met(errors.GatedRepoError):
+        return f"it is gated.\nAsk for access at {constants.ENDPOINT}/{repository}. Then {sign_in}."
+    if met(errors.RevisionNotFoundError):
+        return "the hub has no such revision of it.\nCheck what follows the @."
+    if met(errors.RepositoryNotFoundError):
+        return (
+            f"it is neither on the hub nor a folder. {_looked_at(name)}\n"
+            f"Check the name. If the model is private, {sign_in}."
+        )
+    if constants.HF_HUB_OFFLINE:
+        why = "HF_HUB_OFFLINE is set"
+    elif met(errors.LocalEntryNotFoundError, unreachable) and not met(errors.HfHubHTTPError):
+        why = "the hub cannot be reached"
+    else:
+        return f"{cause}.\nCheck the name, or name a folder that holds the model."
+    return (
+        f"{why}, and it is neither a folder nor whole in the cache. {_looked_at(name)}\n"
+        f"Where there is a network, run `hf download {repository} --local-dir FOLDER`, and name that folder."
+    )

@@ -11,7 +11,6 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
-    AutoTokenizer,
     BlipImageProcessor,
     InstructBlipConfig,
     InstructBlipForConditionalGeneration,
@@ -23,7 +22,7 @@ from transformers import (
 
 from raycap.captions.settings import QFormer
 from raycap.errors import InputError
-from raycap.pretrained import Source, loading
+from raycap.pretrained import Source, load_tokenizer, loading
 
 
 def assemble(vision: Source, language: Source, qformer: QFormer, size: int, folder: Path) -> None:
@@ -37,7 +36,7 @@ def assemble(vision: Source, language: Source, qformer: QFormer, size: int, fold
         language_model = loader.from_pretrained(
             language.name, revision=language.revision, dtype=torch.float32
         )
-        tokenizer = AutoTokenizer.from_pretrained(language.name, revision=language.revision)
+    tokenizer = load_tokenizer(language)
     images = BlipImageProcessor(
         size={"height": size, "width": size}, image_mean=statistics.image_mean, image_std=statistics.image_std
     )

@@ -3,19 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from raycap.errors import InputError
+from raycap.padding import pad as pad
+from raycap.pretrained import require_vocabulary
 
 MAX_PROMPT_TOKENS = 1024
-
-
-def pad(rows: Sequence[Sequence[int]], value: int = 0) -> tuple[Tensor, Tensor]:
-    """Pad on the right to the longest row. Returns the tokens and their mask."""
-    longest = max(map(len, rows))
-    tokens = torch.tensor([[*row, *[value] * (longest - len(row))] for row in rows], dtype=torch.long)
-    return tokens, (torch.arange(longest) < torch.tensor([len(row) for row in rows])[:, None]).long()
 
 
 class Text:
@@ -51,6 +45,7 @@ class Text:
 
 
 def _check_size(part: str, tokenizer: Any, table: int) -> None:
+    require_vocabulary(tokenizer)
     # Added tokens such as <image> are never looked up here, and may lie past the table.
     added = set(tokenizer.get_added_vocab().values())
     highest = max(set(tokenizer.get_vocab().values()) - added, default=0)

@@ -15,6 +15,7 @@ from raycap.chat.plain import plain_for_any
 from raycap.chat.settings import Endpoint
 from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
+from raycap.extras import needing
 
 _MALFORMED = Failure("the reply is not a chat completion")
 # A shorter key is a stand-in such as EMPTY, which an honest caption might hold.
@@ -38,12 +39,8 @@ class EndpointChat:
     def __init__(
         self, endpoint: Endpoint, replies: Replies, concurrency: int, image_size: int | None = None
     ) -> None:
-        try:
+        with needing("endpoint", "An endpoint"):
             import openai
-        except ImportError:
-            raise InputError(
-                "An endpoint needs the openai client: pip install '.[endpoint]' in raycap's folder."
-            ) from None
         self.endpoint, self.replies = endpoint, replies
         self.concurrency, self.image_size = concurrency, image_size
         self._key = _key_of(endpoint)

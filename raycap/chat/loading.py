@@ -1,6 +1,6 @@
 """Loads a transformers generator: an image-text model, a decoder, or an encoder-decoder."""
 
-from importlib.util import find_spec
+from importlib import import_module
 from typing import Any
 
 import transformers
@@ -8,7 +8,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from raycap.devices import Device
 from raycap.errors import InputError
-from raycap.pretrained import Source, loading
+from raycap.extras import needing
+from raycap.pretrained import Source, loading, require_vocabulary
 
 
 def load_generator(source: Source, device: Device, nf4: bool = False) -> tuple[Any, Any]:
@@ -16,8 +17,8 @@ def load_generator(source: Source, device: Device, nf4: bool = False) -> tuple[A
     transformers.logging.disable_progress_bar()
     options: dict[str, Any] = {"revision": source.revision, "dtype": device.dtype}
     if nf4:
-        if find_spec("bitsandbytes") is None:
-            raise InputError("`quantize: nf4` needs bitsandbytes: pip install bitsandbytes")
+        with needing("nf4", "`quantize: nf4`"):
+            import_module("bitsandbytes")
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -38,6 +39,7 @@ def load_generator(source: Source, device: Device, nf4: bool = False) -> tuple[A
         else:
             reader, kind = transformers.AutoTokenizer, transformers.AutoModelForCausalLM
         processor = reader.from_pretrained(source.name, revision=source.revision)
+        require_vocabulary(getattr(processor, "tokenizer", processor))
         model = kind.from_pretrained(source.name, device_map={"": device.where}, **options)
     # Quantised weights cannot be cast.
     return model.eval() if nf4 else device.serve(model), processor

@@ -7,18 +7,15 @@ from typing import Literal
 import numpy as np
 
 from raycap.errors import InputError
+from raycap.extras import needing
 
 Format = Literal["text", "word2vec", "fasttext"]
 
 
 def read_vectors(path: Path, kind: Format, words: Sequence[str]) -> dict[str, np.ndarray]:
     """`words` are in lower case. In a file that has several cases of a word, the first counts."""
-    try:
+    with needing("word-vectors", "A file of word vectors"):
         from gensim.models import KeyedVectors, fasttext
-    except ImportError:
-        raise InputError(
-            "A file of word vectors needs gensim: pip install '.[word-vectors]' in raycap's folder."
-        ) from None
     try:
         if kind == "fasttext":
             # A fastText model makes up an unknown word from its pieces.

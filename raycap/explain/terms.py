@@ -74,7 +74,8 @@ class TermFinder:
         except ImportError as error:
             raise InputError(
                 f"The terms come from scispaCy's {SCISPACY}, which cannot be imported here: {error}. "
-                "Install it on every node, or set `terms: names`."
+                "On every node, run `pip install scispacy` and install that model from scispaCy's releases, "
+                "or set `terms: names`."
             ) from error
 
     def __call__(self, caption: str, cuis: Sequence[str] = ()) -> list[Term]:

@@ -10,6 +10,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
+from raycap.extras import how_to_install
 from raycap.job import outputs
 from raycap.job.graph import Graph
 from raycap.job.schema import Tracking
@@ -44,7 +45,7 @@ def track(
         except Exception as error:  # Whatever a tracker raises, the run stands.
             why = _CREDENTIALS.sub("", str(error).strip().partition("\n")[0])[:300].rstrip(".")
             if isinstance(error, ImportError):
-                why += f". Install raycap[{name}]"
+                why += f". {how_to_install(name)}"
             progress.say(f"Warning: nothing is logged to {name}: {why}. Run the job again to try again.")
 
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from raycap.errors import InputError, sample
+from raycap.extras import needing
 from raycap.matching.matcher import Matcher
 from raycap.pixels import Normalise
-from raycap.pretrained import Source
+from raycap.pretrained import Source, load_tokenizer
 
 _OPEN_CLIP_FILES = (
     "open_clip_*",
@@ -28,7 +29,7 @@ class TransformersMatcher(Matcher):
     """Any model with `get_image_features` and `get_text_features`, such as CLIP and SigLIP."""
 
     def __init__(self, source: Source) -> None:
-        from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
+        from transformers import AutoImageProcessor, AutoModel
 
         super().__init__()
         self.model, report = AutoModel.from_pretrained(
@@ -44,7 +45,7 @@ class TransformersMatcher(Matcher):
             raise InputError(f"{source.name} takes images of any shape. Use its fixed-resolution variant.")
         self.size = input_size(processor)
         self.normalise = Normalise(processor.image_mean, processor.image_std, self.size)
-        self.tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision)
+        self.tokenizer = load_tokenizer(source)
         text = self.model.config.text_config
         places = text.max_position_embeddings - _SPECIAL_PLACES.get(text.model_type, 0)
         self.limit = min(self.tokenizer.model_max_length, places)
@@ -86,12 +87,8 @@ def open_clip_model(source: Source) -> tuple[Any, str]:
     """The model, and open_clip's name for its folder."""
     from huggingface_hub import snapshot_download
 
-    try:
+    with needing("open-clip", source.name):
         import open_clip
-    except ImportError:
-        raise InputError(
-            f"{source.name} needs open_clip: pip install '.[open-clip]' in raycap's folder."
-        ) from None
     folder = source.name
     if not source.is_folder:
         folder = snapshot_download(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from torch import Tensor, nn
-from transformers import AutoTokenizer, RobertaConfig, RobertaModel
+from transformers import RobertaConfig, RobertaModel
 
 from raycap.devices import Device
 from raycap.errors import InputError
@@ -12,7 +12,7 @@ from raycap.matching.weights import fill
 from raycap.metrics.batches import LONGEST
 from raycap.metrics.checkpoints import first_file, read_lightning
 from raycap.metrics.entailment import Entailment, evaluators_splitter
-from raycap.pretrained import Source, loading
+from raycap.pretrained import Source, load_tokenizer
 
 BASE = "AlignScore-base.ckpt"
 _ALIGNED = 0
@@ -42,8 +42,7 @@ def load_aligner(source: Source) -> Aligner:
 
 
 def alignscore(model: Aligner, vocabulary: Source, device: Device) -> Entailment:
-    with loading(vocabulary.name):
-        tokenizer = AutoTokenizer.from_pretrained(vocabulary.name, revision=vocabulary.revision)
+    tokenizer = load_tokenizer(vocabulary)
     config = model.base_model.config
     if (len(tokenizer), tokenizer.pad_token_id) != (config.vocab_size, config.pad_token_id):
         raise InputError(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel
 
 from raycap.devices import Device
 from raycap.errors import InputError
@@ -18,7 +18,7 @@ from raycap.metrics.captions import preprocess
 from raycap.metrics.checkpoints import whole_model
 from raycap.metrics.packed import can_pack, packed_states
 from raycap.metrics.scorer import Scorer
-from raycap.pretrained import Source, loading
+from raycap.pretrained import Source, load_tokenizer, loading
 
 CACHE_BYTES = 2**28
 _PAIRS_AT_ONCE = 1024
@@ -38,7 +38,7 @@ class BertScore(Scorer):
     def __init__(self, source: Source, layer: int | None, device: Device, cache_bytes: int = CACHE_BYTES):
         with loading(source.name):
             config = AutoConfig.from_pretrained(source.name, revision=source.revision)
-            self.tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision)
+        self.tokenizer = load_tokenizer(source)
         if config.is_encoder_decoder or not hasattr(config, "num_hidden_layers"):
             raise InputError(f"BERTScore needs a text encoder such as BERT, and {source.name} is not one.")
         if layer is not None and layer > config.num_hidden_layers:

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from nltk.tokenize.punkt import PunktParameters, PunktSentenceTokenizer, PunktTokenizer
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from raycap.devices import Device
 from raycap.errors import InputError
 from raycap.metrics.batches import Tokens, longest_input, score_each
 from raycap.metrics.checkpoints import whole_model
 from raycap.metrics.scorer import Scorer
-from raycap.pretrained import Source, loading
+from raycap.pretrained import Source, load_tokenizer, loading
 
 CHUNK_WORDS = 350
 _ABBREVIATIONS = (
@@ -96,7 +96,7 @@ class Entailment(Scorer):
 def load_nli(source: Source, device: Device) -> Entailment:
     with loading(source.name):
         config = AutoConfig.from_pretrained(source.name, revision=source.revision)
-        tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision)
+    tokenizer = load_tokenizer(source)
     labels = [index for index, name in config.id2label.items() if name.lower().startswith("entail")]
     if len(labels) != 1:
         raise InputError(f"{source.name} is not an NLI model: none of its labels is 'entailment'.")

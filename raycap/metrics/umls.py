@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from zipfile import BadZipFile, ZipFile
 
 from raycap.errors import InputError
+from raycap.extras import needing
 
 _TYPE_RANGES = (
     *((1, 2), (4, 5), (7, 8), (10, 26), (28, 34), (37, 75), (77, 83), (85, 104), (109, 109), (114, 114)),
@@ -20,10 +21,8 @@ SEMANTIC_TYPES = frozenset(f"T{each:03}" for low, high in _TYPE_RANGES for each 
 
 class ConceptLinker:
     def __init__(self, pack: Path) -> None:
-        try:
+        with needing("umls", "UMLS F1"):
             from medcat.cat import CAT
-        except ImportError as error:
-            raise InputError("UMLS F1 needs MedCAT: pip install '.[umls]' in raycap's folder.") from error
 
         try:
             if pack.is_file():

@@ -14,7 +14,8 @@ from raycap.decoding.models import decode
 from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
 from raycap.metrics.captions import rouge_l
-from raycap.pretrained import Source, loading
+from raycap.padding import pad
+from raycap.pretrained import Source, load_tokenizer, loading
 from raycap.refiners.prompts import one_line
 from raycap.training.objective import Objective
 
@@ -37,7 +38,7 @@ class Rewriter:
             config = transformers.AutoConfig.from_pretrained(source.name, **pinned)
             if not config.is_encoder_decoder:
                 raise InputError(f"{source.name} is not an encoder-decoder, such as T5 or BART.")
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(source.name, **pinned)
+            self.tokenizer = load_tokenizer(source)
             self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(
                 source.name, dtype=torch.float32, **pinned
             )
@@ -58,8 +59,8 @@ class Rewriter:
         return list(map(Pair, self.tokens([prompt for prompt, _ in examples]), targets, captions))
 
     def inputs(self, prompts: Sequence[Sequence[int]]) -> dict[str, Tensor]:
-        tokens = _padded(prompts, _IGNORED)
-        return {"input_ids": tokens.clamp(min=0), "attention_mask": (tokens != _IGNORED).long()}
+        tokens, mask = pad(prompts)
+        return {"input_ids": tokens, "attention_mask": mask}
 
     def write(
         self,
@@ -90,7 +91,7 @@ class RewriterObjective(Objective):
 
     def collate(self, inputs: np.ndarray, targets: Sequence[Pair]) -> dict[str, Any]:
         return self.rewriter.inputs([pair.prompt for pair in targets]) | {
-            "labels": _padded([pair.target for pair in targets], _IGNORED),
+            "labels": pad([pair.target for pair in targets], _IGNORED)[0],
             "captions": [pair.caption for pair in targets],
             "rows": inputs.tolist(),
         }
@@ -114,8 +115,3 @@ class RewriterObjective(Objective):
 
     def checkpoint_activations(self) -> None:
         self.model.gradient_checkpointing_enable({"use_reentrant": False})
-
-
-def _padded(rows: Sequence[Sequence[int]], value: int) -> Tensor:
-    longest = max(map(len, rows))
-    return torch.tensor([[*row, *[value] * (longest - len(row))] for row in rows], dtype=torch.long)

@@ -1,0 +1,35 @@
+"""Optional packages, and how to install one that is missing."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from raycap.errors import InputError
+
+# These repeat pyproject.toml, because a submitted job's nodes have raycap's source and not its metadata.
+EXTRAS = {
+    "endpoint": ["openai>=2.0"],
+    "mlflow": ["mlflow-skinny"],
+    "nf4": ["bitsandbytes>=0.48"],
+    "open-clip": ["open-clip-torch>=3.0"],
+    "s3": ["s3fs"],
+    "umls": ["medcat[spacy]>=2.0"],
+    "wandb": ["wandb"],
+    "word-vectors": ["gensim>=4.4"],
+}
+
+
+def how_to_install(extra: str) -> str:
+    """It names the packages themselves, which works however raycap was installed."""
+    return f"Install raycap[{extra}] on every node: `{shlex.join(['pip', 'install', *EXTRAS[extra]])}`"
+
+
+@contextmanager
+def needing(extra: str, purpose: str) -> Iterator[None]:
+    """Goes around the import of an extra's package."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs a package that is missing ({error}). {how_to_install(extra)}."
+        ) from error
