@@ -130,6 +130,13 @@ def test_samples_follow_the_truncated_distribution():
     assert torch.allclose(shares, expected, atol=0.015)
 
 
+def test_sampling_has_no_hidden_top_k_of_50():
+    embeds, mask = prompts(1)
+    decoding = Decoding(sample=True, candidates=64, max_tokens=1, temperature=50)
+    drawn = ours(random_t5(1, 200, True), embeds.expand(10, -1, -1), mask.expand(10, -1), decoding)
+    assert len(torch.tensor(tokens_of(drawn)).unique()) > 150
+
+
 def test_a_hook_ranks_candidates_without_adding_up():
     model = random_t5(2, 41, True)
     embeds, mask = prompts(8)

@@ -154,3 +154,12 @@ def test_an_image_without_imported_scores_is_named(job, tmp_path):
     (tmp_path / "few.csv").write_text("ID,C1\nphantom_valid_0.png,0.5\n")
     with pytest.raises(InputError, match="no scores for 23 images of 'valid': phantom_valid_1,"):
         raycap.run(overridden(job, {"a.files": [str(tmp_path / "few.csv")]}), out=tmp_path / "run")
+
+
+def test_trials_that_use_ray_data_finish_with_one_on_every_cpu(job, tmp_path, capfd):
+    job["steps"]["second"]["resources"] = {"workers": 1}
+    job["steps"] = {name: job["steps"][name] for name in ("b", "second")}
+    job["sweep"] = {"space": {"second.value": [0.3, 0.4, 0.5, 0.6]}, "maximize": "second.f1_masked"}
+    outcome = raycap.sweep(job, out=tmp_path)["sweep"]
+    assert (outcome["in_memory"], outcome["statuses"]) == (False, {"done": 4})
+    assert "2 trials at once" in capfd.readouterr().err

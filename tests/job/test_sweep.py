@@ -32,15 +32,15 @@ def test_asha_stops_bad_training_and_frees_its_workers(copy, small_job):
     import ray
 
     sweep = {
-        "space": {"tagger.train.learning_rate": [3e-3, 1e-7]},
+        "space": {"tagger.train.learning_rate": [3e-3, 1e-7, 1e-8, 1e-9]},
         "maximize": "concepts.f1",
         "asha": {"grace_epochs": 5, "reduction": 4},
         "at_once": 1,
     }
     overrides = {"concepts.search": "exact", "tagger.train.patience": None, "tagger.train.epochs": 30}
     raycap.sweep(small_job | {"sweep": sweep}, out=copy, overrides=overrides)
-    assert [row["status"] for row in table(copy)] == ["done", "stopped"]
-    assert len(list(copy.glob("steps/train_tagger-fit-*/checkpoint.safetensors"))) == 1
+    assert [row["status"] for row in table(copy)] == ["done", *["stopped"] * 3]
+    assert len(list(copy.glob("steps/train_tagger-fit-*/checkpoint.safetensors"))) == 3
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
 
