@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test faults
+.PHONY: install demo lint test faults schema
 
 install: .venv/installed
 
@@ -12,6 +12,9 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/raycap demo
+
+schema: install
+	$(BIN)/raycap schema > jobs/job.schema.json
 
 lint: install
 	$(BIN)/ruff check .

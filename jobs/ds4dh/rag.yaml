@@ -1,4 +1,5 @@
-# DS4DH's RAG. To also train with the neighbours in the prompt, add `--set captioner.neighbours=similar`.
+# DS4DH's RAG, which quotes similar images' captions in the prompt.
+# To also train with the neighbours in the prompt, add `--set captioner.neighbours=similar`.
 format: 1
 extends: instructblip.yaml
 steps:

@@ -18,7 +18,7 @@ from rich.table import Table
 from raycap.errors import InputError, RaycapError
 from raycap.progress import Progress
 
-JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file.")]
+JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file, or a name from `raycap jobs`.")]
 Data = Annotated[str | None, typer.Option(help="The corpus: a folder or an fsspec address.")]
 Out = Annotated[str | None, typer.Option(help="The run folder. By default, runs/ and the job file's name.")]
 Store = Annotated[

@@ -21,7 +21,7 @@ def demo(
 ) -> None:
     """Run the whole main job on synthetic phantoms, with tiny models. Nothing is downloaded."""
     from raycap.corpus.phantoms import NOTICE, write_phantoms
-    from raycap.job.files import BUNDLED
+    from raycap.job.bundled import BUNDLED
 
     corpus = out / "phantoms"
     print(

@@ -12,7 +12,9 @@ from raycap.errors import InputError
 
 
 def submit(
-    job: Annotated[str, typer.Argument(metavar="JOB", help="A job file, or a benchmark's name.")],
+    job: Annotated[
+        str, typer.Argument(metavar="JOB", help="A job file, or a bundled job's or a benchmark's name.")
+    ],
     address: Url = None,
     data: Data = None,
     out: Out = None,

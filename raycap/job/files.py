@@ -1,8 +1,9 @@
 """Reads and writes job files, and applies `--set`."""
 
-import re
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -10,68 +11,72 @@ import yaml
 
 from raycap.errors import InputError, suggest
 from raycap.files import Place, address, locate, reading
+from raycap.job.bundled import BUNDLED as BUNDLED
+from raycap.job.bundled import bundled_jobs
+from raycap.job.parsing import MAX_BYTES, MAX_DEPTH, Tally, parse
+from raycap.job.parsing import MAX_VALUES as MAX_VALUES
 from raycap.job.schema import JOB_FORMAT, Job
 
-MAX_BYTES = 2**20
-MAX_VALUES = 100_000
-MAX_DEPTH = 20
 MAX_EXTENDS = 5
-
-_PACKAGE = Path(__file__).parent.parent
-# A checkout keeps its jobs beside the package, and a wheel inside it.
-BUNDLED = _PACKAGE / "jobs" if (_PACKAGE / "jobs").is_dir() else _PACKAGE.parent / "jobs"
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 takes 1e-3 for text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9.]*[0-9][eE][-+]?[0-9]+$"), None
-)
+MAX_FILES = 100
 
 
 def read_job(place: Place) -> dict[str, Any]:
-    """The job with whatever it extends merged in."""
-    return extended(_read_file(place), str(place))
+    """A file, or else the bundled job of that name, with whatever it extends merged in."""
+    place, tally = _found(str(place), str(place)), Tally()
+    return extended(_read_file(place, tally), place, tally=tally)
+
+
+def files_of(place: Place) -> Iterator[str]:
+    """A sound job file, and each that it extends."""
+    yield address(place)
+    for _, base in _bases(_read_file(place, Tally()), str(place)):
+        yield from files_of(base)
 
 
 def extended(
-    document: Mapping[str, Any], place: str | None = None, through: tuple[str, ...] = ()
+    document: Mapping[str, Any],
+    place: str | None = None,
+    through: tuple[str, ...] = (),
+    tally: Tally | None = None,
 ) -> dict[str, Any]:
     """Lay a job over those that its `extends` names, which are looked for beside the file at `place`."""
-    own, where = dict(document), place or "The job"
-    names = own.pop("extends", [])
-    names = [names] if isinstance(names, str) else names
-    if (
-        not isinstance(names, list)
-        or not all(isinstance(name, str) for name in names)
-        or len(names) > MAX_EXTENDS
-    ):
-        raise InputError(f"{where}: `extends` takes a job file, or a list of up to {MAX_EXTENDS}.")
+    where, tally = place or "The job", tally or Tally()
     merged: dict[str, Any] = {}
-    for name in names:
-        folder = address(place).rpartition("/")[0] if place else "."
-        base = address(name if "://" in name or name.startswith(("/", "~")) else f"{folder}/{name}")
+    for name, base in _bases(document, place):
         if base in through:
             raise InputError(f"{where} extends {name}, which leads back to it.")
         if len(through) >= MAX_EXTENDS:
             raise InputError(f"{where}: job files extend each other more than {MAX_EXTENDS} deep.")
-        inherited = extended(_read_file(base), base, (*through, base))
+        inherited = extended(_read_file(base, tally), base, (*through, base), tally)
         if isinstance(version := inherited.get("format"), int) and version > JOB_FORMAT:
             raise InputError(f"{base} has format {version}. Upgrade raycap to run it.")
         merged = _merged(merged, inherited)
-    return _merged(merged, own)
+    return _merged(merged, {field: value for field, value in document.items() if field != "extends"})
+
+
+def _bases(document: Mapping[str, Any], place: str | None) -> Iterator[tuple[str, str]]:
+    """Each name under `extends`, and its address."""
+    names = document.get("extends", [])
+    names = [names] if isinstance(names, str) else names
+    if (
+        not isinstance(names, list)
+        or not all(isinstance(name, str) and name.isprintable() for name in names)
+        or len(names) > MAX_EXTENDS
+    ):
+        raise InputError(
+            f"{place or 'The job'}: `extends` takes a job file, or a list of up to {MAX_EXTENDS}."
+        )
+    for name in names:
+        folder = address(place).rpartition("/")[0] if place else "."
+        beside = name if "://" in name or name.startswith(("/", "~")) else f"{folder}/{name}"
+        yield name, address(_found(beside, name))
+
+
+def _found(place: str, name: str) -> str:
+    """The user's own file goes before a bundled job of the same name."""
+    jobs, (fs, path) = bundled_jobs(), locate(place)
+    return str(jobs[name]) if name in jobs and not fs.isfile(path) else place
 
 
 def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -92,16 +97,34 @@ def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return job
 
 
-def _read_file(place: Place) -> dict[str, Any]:
+def _read_file(place: Place, tally: Tally) -> dict[str, Any]:
+    tally.files += 1
+    if tally.files > MAX_FILES:
+        raise InputError(f"With {place}, the job is made of more than {MAX_FILES} files.")
     fs, path = locate(place)
-    with reading(place), fs.open(path, "rt", encoding="utf-8-sig") as file:
-        text = file.read(MAX_BYTES + 1)
-    if len(text) > MAX_BYTES:
-        raise InputError(f"{place} is over {MAX_BYTES:,} bytes, the limit for a job file.")
-    document = _parse(text, str(place))
+    with reading(place):
+        try:
+            with fs.open(path, "rb") as file:
+                content = file.read(MAX_BYTES + 1)
+        except FileNotFoundError:
+            raise InputError(f"{place} does not exist. {_bundled_hint(path)}") from None
+        if len(content) > MAX_BYTES:
+            raise InputError(f"{place} is over {MAX_BYTES:,} bytes, the limit for a job file.")
+        text = content.decode("utf-8-sig")
+    document = parse(text, str(place), tally)
     if not isinstance(document, dict):
         raise InputError(f"{place} is not a job file: it needs a `steps` mapping.")
     return document
+
+
+def _bundled_hint(path: str) -> str:
+    by_stem = {file.stem: name for name, file in reversed(bundled_jobs().items())}
+    near = get_close_matches(Path(path).stem, by_stem, n=1, cutoff=0.75)
+    return (
+        f"Did you mean the bundled job '{by_stem[near[0]]}'?"
+        if near
+        else "`raycap jobs` lists the bundled jobs."
+    )
 
 
 def job_text(document: Mapping[str, Any]) -> bytes:
@@ -110,50 +133,22 @@ def job_text(document: Mapping[str, Any]) -> bytes:
     ).encode()
 
 
-def _parse(text: str, where: str) -> Any:
-    try:
-        loader = _Loader(text)
-        if (root := loader.get_single_node()) is None:
-            return None
-        _check_size(root, where)
-        return loader.construct_document(root)
-    except RecursionError:
-        raise InputError(f"{where} nests more than {MAX_DEPTH} levels deep.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{where}{line}: {error.problem}.") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{where}: {error}") from error
-
-
-def _check_size(root: yaml.Node, where: str) -> None:
-    """Counts values as aliases would expand them, before anything is built."""
-    waiting, count = [(root, 1)], 1
-    while waiting:
-        node, depth = waiting.pop()
-        if depth > MAX_DEPTH:
-            raise InputError(f"{where} nests more than {MAX_DEPTH} levels deep.")
-        if isinstance(node, yaml.CollectionNode):
-            children = [pair[1] for pair in node.value] if isinstance(node, yaml.MappingNode) else node.value
-            if (count := count + len(children)) > MAX_VALUES:
-                raise InputError(f"{where} holds more than {MAX_VALUES:,} values.")
-            waiting += [(child, depth + 1) for child in children]
-
-
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """Each is `path=value`, with the value in YAML."""
-    values = {}
+    values, tally = {}, Tally()
     for assignment in assignments:
         path, equals, text = assignment.partition("=")
         if not equals or not path.strip():
             raise InputError(f"--set takes path=value, such as captions.beams=5, not '{assignment}'.")
-        values[path.strip()] = _parse(text, f"--set {path}")
+        values[path.strip()] = parse(text, f"--set {path}", tally)
     return values
 
 
 def locate_setting(document: Mapping[str, Any], path: str) -> list[str]:
     """A path starts with a step's name, or with a field of the job itself."""
     keys, steps = path.split("."), document.get("steps")
+    if len(keys) > MAX_DEPTH:
+        raise InputError(f"{path:.60}... nests more than {MAX_DEPTH} levels deep.")
     names = [name for name in steps if isinstance(name, str)] if isinstance(steps, dict) else []
     if keys[0] in Job.model_fields and not (keys[0] == "store" and "store" in names):
         # The keys of a sweep's space are paths themselves.
@@ -179,3 +174,24 @@ def overridden(document: Mapping[str, Any], values: Mapping[str, Any]) -> dict[s
             block = block[key]
         block[last] = deepcopy(value)
     return changed
+
+
+def with_marked_paths(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Begins the relative path of a metric's model with `./`.
+
+    The job is stored, and read from other folders. There `models/bleurt` would be taken for a hub's name.
+    """
+
+    def mark(name: Any) -> Any:
+        is_path = isinstance(name, str) and not name.startswith((".", "/")) and os.path.exists(name)
+        return f"./{name}" if is_path else name
+
+    def marked(block: Any) -> Any:
+        if not isinstance(block, dict) or not isinstance(models := block.get("metric_models"), dict):
+            return block
+        return block | {"metric_models": {field: mark(name) for field, name in models.items()}}
+
+    job: dict[str, Any] = marked(dict(document))
+    if isinstance(steps := job.get("steps"), dict):
+        job["steps"] = {name: marked(step) for name, step in steps.items()}
+    return job

@@ -11,6 +11,8 @@ from raycap.steps.base import Input, Node, Step
 from raycap.steps.score import Score
 
 TASKS: tuple[Task, ...] = ("concepts", "captions")
+MAX_NODES = 5_000
+MAX_LINKS = 50_000
 
 
 @dataclass
@@ -25,8 +27,17 @@ class Graph:
 def build_graph(job: Job, scored: bool = True, checked: bool = True) -> Graph:
     """Without `checked`, only the links must be sound."""
     groups: dict[str, list[Node]] = {}
+    count = links = 0
     for name in _in_order(job):
-        groups[name] = list(_expand(name, job.steps[name], groups))
+        groups[name] = []
+        for node in _expand(name, job.steps[name], groups):
+            groups[name].append(node)
+            count, links = count + 1, links + len(node.parents)
+            if count > MAX_NODES or links > MAX_LINKS:
+                raise InputError(
+                    f"steps.{name}: with its repeats, the job has over {MAX_NODES:,} steps "
+                    f"or {MAX_LINKS:,} inputs."
+                )
     nodes = {node.name: node for group in groups.values() for node in group}
     for node in nodes.values() if checked else ():
         try:
@@ -38,6 +49,10 @@ def build_graph(job: Job, scored: bool = True, checked: bool = True) -> Graph:
         for name, node in nodes.items()
         if scored and node.step.yields in TASKS and not node.step.reveals
     }
+    seeing: set[Node] = set()
+    for node in nodes.values():
+        if node.step.reveals or not seeing.isdisjoint(node.parents):
+            seeing.add(node)
     submitted = {}
     for task in TASKS:
         offered = {node.name: node for name in job.steps for node in groups[name] if node.step.yields == task}
@@ -45,7 +60,7 @@ def build_graph(job: Job, scored: bool = True, checked: bool = True) -> Graph:
             raise InputError(f"submit.{task}: no step '{chosen}' yields {task}. {suggest(chosen, offered)}")
         if chosen and offered[chosen].step.reveals:
             raise InputError(f"submit.{task}: '{chosen}' reads the gold labels, and so predicts nothing.")
-        blind = [name for name, node in offered.items() if not any(up.step.reveals for up in node.lineage())]
+        blind = [name for name, node in offered.items() if node not in seeing]
         if chosen or blind:
             submitted[task] = offered[chosen or blind[-1]]
     return Graph(nodes | {node.name: node for node in scorers.values()}, scorers, submitted)

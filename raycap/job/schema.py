@@ -20,6 +20,7 @@ from raycap.steps.kinds import KINDS
 JOB_FORMAT = 1
 MAX_CONFIGURATIONS = 1_000_000
 _STEP_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+_Bound = Annotated[int, Field(ge=-(2**53), le=2**53)]
 
 
 class Dimension(Settings):
@@ -28,7 +29,7 @@ class Dimension(Settings):
     choice: list[Any] | None = Field(None, min_length=1)
     uniform: tuple[float, float] | None = None
     log_uniform: tuple[float, float] | None = None
-    integer: tuple[int, int] | None = None
+    integer: tuple[_Bound, _Bound] | None = None
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -40,18 +41,22 @@ class Dimension(Settings):
         return self
 
 
+def _listed_is_choice(given: Any) -> Any:
+    return {"choice": given} if isinstance(given, list) else given
+
+
+_Values = Annotated[
+    Dimension, BeforeValidator(_listed_is_choice, json_schema_input_type=Dimension | list[Any])
+]
+
+
 class Asha(Settings):
     grace_epochs: int = Field(1, ge=1)
     reduction: int = Field(3, ge=2)
 
 
 class Sweep(Settings):
-    space: dict[
-        str,
-        Annotated[
-            Dimension, BeforeValidator(lambda given: {"choice": given} if isinstance(given, list) else given)
-        ],
-    ] = Field(min_length=1)
+    space: dict[str, _Values] = Field(min_length=1)
     maximize: str
     search: Literal["auto", "grid", "random", "optuna"] = "auto"
     trials: int = Field(20, ge=1, le=MAX_CONFIGURATIONS)
@@ -136,7 +141,7 @@ class Job(Settings):
         """Every caption metric that is reported beside those that always are."""
         return [name for name in reported(["rouge1", *self.metrics]) if name not in METRICS]
 
-    @field_validator("metrics", mode="before")
+    @field_validator("metrics", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _one_or_more(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given

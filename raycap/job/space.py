@@ -12,6 +12,11 @@ from raycap.job.schema import MAX_CONFIGURATIONS, Dimension, Sweep
 
 Values = dict[str, Any]
 
+MAX_SETTINGS = 200
+MAX_CHOICES = 10_000
+MAX_CELLS = 20_000_000
+"""Configurations times settings, which the driver holds."""
+
 
 def search_of(sweep: Sweep, cheap: bool) -> str:
     """`auto` is the whole grid if there is one. Otherwise it is Optuna, or random draws for cheap trials."""
@@ -22,18 +27,33 @@ def search_of(sweep: Sweep, cheap: bool) -> str:
     return "random" if cheap else "optuna"
 
 
+def require_within_limits(sweep: Sweep) -> None:
+    """From the block alone, so before any corpus is read."""
+    if len(sweep.space) > MAX_SETTINGS:
+        raise InputError(f"sweep.space has {len(sweep.space):,} settings, over {MAX_SETTINGS}.")
+    if (listed := sum(len(each.choice or ()) for each in sweep.space.values())) > MAX_CHOICES:
+        raise InputError(f"sweep.space lists {listed:,} values, over {MAX_CHOICES:,}. Give ranges instead.")
+    size = sweep.trials
+    if search_of(sweep, cheap=False) == "grid":
+        if endless := next((path for path, each in sweep.space.items() if not _points(each)), None):
+            raise InputError(f"sweep.space.{endless}: a grid needs `choice` or `integer`.")
+        if (size := math.prod(len(_points(each)) for each in sweep.space.values())) > MAX_CONFIGURATIONS:
+            raise InputError(
+                f"The grid has {size:,} configurations, over {MAX_CONFIGURATIONS:,}. Use `search: random`."
+            )
+    if size * len(sweep.space) > MAX_CELLS:
+        raise InputError(
+            f"{size:,} configurations of {len(sweep.space)} settings make over {MAX_CELLS:,} values."
+        )
+
+
 def configurations(sweep: Sweep, search: str) -> list[Values]:
     """For `grid` and `random`. The same sweep always gives the same list."""
+    require_within_limits(sweep)
     if search == "random":
         rng = np.random.default_rng(sweep.seed)
         return [{path: _draw(each, rng) for path, each in sweep.space.items()} for _ in range(sweep.trials)]
     axes = {path: _points(dimension) for path, dimension in sweep.space.items()}
-    if endless := next((path for path, points in axes.items() if not points), None):
-        raise InputError(f"sweep.space.{endless}: a grid needs `choice` or `integer`.")
-    if (size := math.prod(map(len, axes.values()))) > MAX_CONFIGURATIONS:
-        raise InputError(
-            f"The grid has {size:,} configurations, over {MAX_CONFIGURATIONS:,}. Use `search: random`."
-        )
     return [dict(zip(axes, point, strict=True)) for point in product(*axes.values())]
 
 

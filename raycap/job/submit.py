@@ -23,6 +23,7 @@ from raycap.job.files import extended, overridden, read_job
 from raycap.job.graph import build_graph
 from raycap.job.order import BENCHMARKS, PACKAGE, Order, packed, requirements, unmet
 from raycap.job.schema import JOB_FORMAT, Job, holds_secret, validate
+from raycap.job.space import require_within_limits
 from raycap.job.workspace import JobSource, default_out
 from raycap.progress import Progress
 
@@ -141,8 +142,10 @@ def job_order(
     typed, results = validate(document), _anywhere(str(out or default_out(job)))
     if not typed.data:
         raise InputError("The job names no corpus. Give --data, or set `data` in the job file.")
-    if command == "sweep" and typed.sweep is None:
-        raise InputError("The job has no `sweep` block.")
+    if command == "sweep":
+        if typed.sweep is None:
+            raise InputError("The job has no `sweep` block.")
+        require_within_limits(typed.sweep)
     written_to = {results: "--out"} | ({typed.store: "--store"} if typed.store else {})
     named = {**dict(_named_files(typed)), typed.data: "--data", **written_to}
     for place, setting in named.items():

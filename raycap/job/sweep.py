@@ -45,6 +45,7 @@ def sweep(
     typed = validate(document)
     if (settings := typed.sweep) is None:
         raise InputError("The job has no `sweep` block.")
+    space.require_within_limits(settings)
     document = {field: value for field, value in document.items() if field != "sweep"}
     with open_workspace(
         out or default_out(job), corpus_of(typed, shown), address, shown, dry_run, typed.store

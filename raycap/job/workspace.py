@@ -14,7 +14,7 @@ from raycap.corpus.splits import resplit
 from raycap.engine.runtime import Runtime
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place, address, is_local
-from raycap.job.files import extended, overridden, read_job
+from raycap.job.files import extended, overridden, read_job, with_marked_paths
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.schema import JOB_FORMAT, Job
 from raycap.outages import StorageError, hurried
@@ -62,7 +62,7 @@ def job_document(
     for field, given in (("data", data), ("store", store)):
         if isinstance(place := document.get(field) if given is None else given, str | Path):
             document[field] = address(place) if place or field == "data" else place
-    return document
+    return with_marked_paths(document)
 
 
 def default_out(job: JobSource) -> str:
