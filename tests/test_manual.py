@@ -1,0 +1,116 @@
+"""The manual names only commands, flags, jobs, settings and pages that exist."""
+
+import re
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+from raycap.cli.main import app
+from raycap.errors import InputError
+from raycap.extras import EXTRAS
+from raycap.job.bundled import bundled_jobs
+from raycap.job.files import extended, overridden, parse_assignments, read_job
+from raycap.job.graph import build_graph
+from raycap.job.parsing import Tally, parse
+from raycap.job.schema import Job, validate
+from raycap.steps.kinds import KINDS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "cluster/README.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMANDS = get_command(app).commands
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def blocks(page, *languages):
+    return [text for language, text in FENCE.findall(page.read_text()) if language in languages]
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text())
+
+
+def spans(page):
+    return [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", prose(page))]
+
+
+def command_lines(page):
+    for line in "".join(blocks(page, "sh", "")).replace("\\\n", " ").splitlines():
+        for part in line.split("&&"):
+            if part.strip().startswith("raycap "):
+                yield part.strip()
+
+
+def takes(job, assignments):
+    with suppress(InputError):
+        return bool(build_graph(validate(overridden(read_job(job), parse_assignments(assignments)))))
+    return False
+
+
+@each_page
+def test_every_command_and_flag_exists(page):
+    for line in (*command_lines(page), *(span for span in spans(page) if span.startswith("raycap "))):
+        name = line.split()[1]
+        flags = {flag for each in COMMANDS[name].params for flag in (*each.opts, *each.secondary_opts)}
+        assert set(re.findall(r"--[a-z-]+", line.partition(" #")[0])) <= flags, line
+
+
+@each_page
+def test_every_example_parses_and_its_job_takes_its_settings(page):
+    for line in command_lines(page):
+        if "[-" in line:  # A synopsis
+            continue
+        _, name, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
+        given = COMMANDS[name].make_context(name, arguments).params
+        job = given.get("job") or (name == "jobs" and given["name"])
+        if job and not job.isupper() and not given.get("benchmark"):
+            # A checkout's file and a copy are the bundled job too.
+            job = re.sub(r"^(jobs|mine)/|\.yaml$", "", job)
+            assert job in bundled_jobs(), line
+            assert takes(job, given.get("assignments") or ()), line
+
+
+@each_page
+def test_every_setting_and_file_that_the_text_names_exists(page):
+    for span in spans(page):
+        for assignment in re.findall(r"--set ([a-z_]+\.[a-z_.]+=\S+)", span):
+            assert any(takes(job, [assignment]) for job in bundled_jobs()), span
+        for path in re.findall(r"(?<![\w/.-])(?:jobs|cluster|tests|raycap|benchmarks)/[\w/.-]*", span):
+            assert (ROOT / path).exists(), span
+        if re.fullmatch(r"(aueb|ds4dh)[/-][\w-]+", span):
+            assert span in bundled_jobs()
+
+
+@each_page
+def test_every_link_leads_to_a_page_and_a_heading(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+@each_page
+def test_every_yaml_example_is_valid(page):
+    for text in blocks(page, "yaml"):
+        example = parse(text, page.name, Tally())
+        if {"steps", "extends"} & example.keys():
+            build_graph(validate(extended(example)))
+        elif example.keys() <= Job.model_fields.keys():
+            validate({"steps": {"pixels": {"use": "decode"}}} | example)
+        else:
+            validate({"steps": example})
+
+
+def test_nothing_is_left_out_of_the_manual():
+    assert KINDS.keys() <= set(spans(ROOT / "docs/steps.md"))
+    assert EXTRAS.keys() <= set(spans(ROOT / "docs/install.md"))
+    papers = {name for name in bundled_jobs() if name.startswith(("aueb", "ds4dh"))}
+    assert papers <= set(spans(ROOT / "docs/methods.md"))
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
