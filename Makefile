@@ -25,6 +25,10 @@ lint: install
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+# A peer of the `tag` benchmark. It needs an older pyarrow, and so a folder of its own.
+build/daft: | install
+	$(BIN)/pip install --target $@ daft==0.7.26
+
 # RAYCAP_FAULT_SEED draws other moments to strike at.
 faults: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'slow or not slow' tests/faults tests/store

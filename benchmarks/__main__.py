@@ -2,40 +2,54 @@
 
 import argparse
 import json
-import os
-import platform
 import sys
 from contextlib import redirect_stdout
 from importlib import import_module
-from importlib.metadata import version
-from typing import Any
 
-import cpuinfo
-import psutil
+from benchmarks.machine import machine
 
-NAMES = ("decode", "dmmcs", "metrics", "sweep", "thresholds")
-
-
-def machine() -> dict[str, Any]:
-    return {
-        "cpu": cpuinfo.get_cpu_info().get("brand_raw"),
-        "cores": os.cpu_count(),
-        "memory_gb": round(psutil.virtual_memory().total / 2**30),
-        "python": platform.python_version(),
-        **{package: version(package) for package in ("numpy", "torch", "transformers", "ray")},
-    }
+ON_GPUS = ("decode", "finetune", "scst", "tag")
+NAMES = (
+    *ON_GPUS,
+    "alpha-sweep",
+    "dmmcs",
+    "ensemble",
+    "metrics",
+    "overhead",
+    "scale",
+    "scaling",
+    "sweep",
+    "thresholds",
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description="`ratio` is raycap's speed over the peer's."
     )
-    parser.add_argument("name", choices=NAMES)
+    parser.add_argument("name", choices=sorted(NAMES))
+    parser.add_argument(
+        "--device",
+        choices=("cpu", "cuda"),
+        default="cpu",
+        help=f"cuda runs {', '.join(ON_GPUS)} at full size, with random weights and without Ray",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args()
+    options = {}
+    if arguments.device == "cuda":
+        import torch
+
+        from raycap.devices import Device
+
+        if arguments.name not in ON_GPUS:
+            parser.error(f"--device cuda is for {', '.join(ON_GPUS)}")
+        if not torch.cuda.is_available():
+            parser.error("--device cuda needs a GPU, and PyTorch sees none")
+        options["device"] = Device.choose(gpu=True)
     with redirect_stdout(sys.stderr):
-        measured = import_module(f"benchmarks.{arguments.name}").measure()
-    result = {"benchmark": arguments.name, **measured, "machine": machine()}
+        measured = import_module(f"benchmarks.{arguments.name.replace('-', '_')}").measure(**options)
+    result = {"benchmark": arguments.name, **measured, "machine": machine(bool(options))}
     print(
         json.dumps(result, indent=1)
         if arguments.json

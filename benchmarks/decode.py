@@ -2,24 +2,28 @@
 
 Flan-T5-small restates real captions, so that outputs end at the lengths that captions do. Its input is
 cut to 48 tokens, which is InstructBLIP's 32 queries and an instruction. Both sides run the encoder.
+On a GPU the model is Flan-T5-XL with random weights, which seldom end a caption before its 80th token.
 """
 
 import os
 import statistics
-from collections.abc import Callable
 from functools import partial
+from operator import eq
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from benchmarks.timing import timed
+from benchmarks.timing import in_turns, timed
+from benchmarks.xl import FULL, Scale, flan_t5, t5_config
 from raycap.captions.generate import generate_options
+from raycap.captions.tiny import learnt_tokenizer
 from raycap.corpus.phantoms import draw_phantom
 from raycap.corpus.tables import read_captions
 from raycap.decoding.models import decode
 from raycap.decoding.settings import Decoding
+from raycap.devices import Device
 
 MODEL = "google/flan-t5-small"
 DS4DH = Decoding(beams=3, min_tokens=5, max_tokens=80, repetition_penalty=1.5, no_repeat_ngram=3)
@@ -27,8 +31,8 @@ INPUTS = 128
 INPUT_TOKENS = 48
 BATCH_SIZES = (16, 32, 64, 128)
 REPEATS = 3
-
-Decoder = Callable[[Any], list[list[int]]]
+EVERY = 4
+"""One at a time, `generate` is timed on every fourth input."""
 
 
 def captions() -> tuple[str, list[str]]:
@@ -51,43 +55,56 @@ def theirs(model: Any, batch: Any) -> list[list[int]]:
     return [row[: row.index(end) + 1] if end in row else row for row in rows]
 
 
+def _on_cpus() -> tuple[Any, Any, str]:
+    return AutoModelForSeq2SeqLM.from_pretrained(MODEL).eval(), AutoTokenizer.from_pretrained(MODEL), MODEL
+
+
+def _random(device: Device, scale: Scale, texts: list[str]) -> tuple[Any, Any, str]:
+    tokenizer = learnt_tokenizer(texts, "$A </s>")
+    torch.manual_seed(0)
+    with device.where:
+        model = flan_t5(t5_config(scale, len(tokenizer)))
+    return device.serve(model), tokenizer, f"the language model of {scale}"
+
+
 @torch.inference_mode()
-def measure() -> dict[str, Any]:
-    model, tokenizer = (
-        AutoModelForSeq2SeqLM.from_pretrained(MODEL).eval(),
-        AutoTokenizer.from_pretrained(MODEL),
-    )
+def measure(
+    device: Device | None = None, scale: Scale = FULL, inputs: int = INPUTS, repeats: int = REPEATS
+) -> dict[str, Any]:
     source, texts = captions()
-    prompts = [f"Repeat this text: {text}" for text in texts]
+    prompts = [f"Repeat this text: {text}" for text in texts[:inputs]]
+    model, tokenizer, name = _random(device, scale, prompts) if device else _on_cpus()
     options = {"padding": True, "truncation": True, "max_length": INPUT_TOKENS, "return_tensors": "pt"}
+    outputs: dict[str, list[list[int]]] = {}
 
-    def run(decoder: Decoder, size: int, count: int = INPUTS) -> list[list[int]]:
-        return [
-            row
-            for at in range(0, count, size)
-            for row in decoder(tokenizer(prompts[at : at + size], **options))
-        ]
+    def rate(side: str, size: int, every: int = 1) -> float:
+        decoder, own = ours if side == "raycap" else theirs, prompts[::every]
 
-    sides: dict[str, Decoder] = {"raycap": partial(ours, model), "peer": partial(theirs, model)}
-    by_size, best, outputs = {}, {}, {}
-    for name, decoder in sides.items():
-        run(decoder, 2, 2)
-        by_size[name] = {size: round(INPUTS / timed(run, decoder, size)[0], 2) for size in BATCH_SIZES}
-        best[name] = max(BATCH_SIZES, key=by_size[name].__getitem__)
-    rates: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(REPEATS):
-        for name, decoder in sides.items():
-            seconds, outputs[name] = timed(run, decoder, best[name])
-            rates[name].append(INPUTS / seconds)
-    rate = {name: statistics.median(each) for name, each in rates.items()}
-    return {
-        "ratio": round(rate["raycap"] / rate["peer"], 2),
-        "captions_per_second": {name: round(each, 2) for name, each in rate.items()},
-        "best_batch_size": best,
+        def batch(at: int) -> list[list[int]]:
+            return decoder(model, tokenizer(own[at : at + size], **options).to(model.device))
+
+        seconds, outputs[side] = timed(lambda: [row for at in range(0, len(own), size) for row in batch(at)])
+        return len(own) / seconds
+
+    by_size, sides = {}, {}
+    for side in ("raycap", "peer"):
+        rate(side, 2, inputs // 2)
+        by_size[side] = {
+            size: round(rate(side, size), 2) for size in BATCH_SIZES if size < 2 * max(inputs, 16)
+        }
+        sides[side] = partial(rate, side, max(by_size[side], key=by_size[side].__getitem__))
+    result = in_turns(
+        sides | {"one_at_a_time": partial(rate, "one", 1, EVERY)}, repeats, "captions_per_second"
+    )
+    rates, same = result["captions_per_second"], sum(map(eq, outputs["raycap"], outputs["peer"]))
+    return result | {
+        "ratio_to_one_at_a_time": round(rates["raycap"] / rates["one_at_a_time"], 2),
         "by_batch_size": by_size,
-        "identical_outputs": f"{sum(a == b for a, b in zip(*outputs.values(), strict=True))} of {INPUTS}",
-        "mean_output_tokens": round(statistics.fmean(map(len, outputs["peer"])), 1),
+        "identical_outputs": f"{same} of {inputs}",
+        "mean_output_tokens": {
+            side: round(statistics.fmean(map(len, each)), 1) for side, each in outputs.items()
+        },
         "inputs": source,
-        "model": MODEL,
+        "model": name,
         "threads": torch.get_num_threads(),
     }

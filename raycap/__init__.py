@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "RaycapError",
+    "bench",
     "compare",
     "explain_run",
     "manage_store",
@@ -18,7 +19,7 @@ __all__ = [
     "sweep",
 ]
 
-_COMMANDS = {name: f"raycap.job.{name}" for name in ("compare", "predict", "run", "submit", "sweep")}
+_COMMANDS = {name: f"raycap.job.{name}" for name in ("bench", "compare", "predict", "run", "submit", "sweep")}
 _COMMANDS |= {"explain_run": "raycap.job.explain", "manage_store": "raycap.job.stores"}
 
 

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoConfig, InstructBlipForConditionalGeneration, InstructBlipProcessor
+from transformers.activations import NewGELUActivation
 
+from raycap.captions.teacher import decoder_states
 from raycap.captions.text import Text
 from raycap.errors import InputError
 from raycap.pretrained import Source, loading
@@ -41,7 +43,11 @@ class Captioner(nn.Module):
         self.qformer = instructblip.qformer
         self.language_projection = instructblip.language_projection
         self.language_model = instructblip.language_model
-        self.text, self.tower = text, tower
+        self.text, self.tower, self.checkpoints = text, tower, False
+        for module in self.language_model.modules():
+            # The same function in one kernel, where transformers spells it out in eight.
+            if isinstance(getattr(module, "act", None), NewGELUActivation):
+                module.act = nn.GELU("tanh")
 
     @classmethod
     def load(cls, source: Source, dtype: torch.dtype, tower: nn.Module | None = None) -> "Captioner":
@@ -56,6 +62,11 @@ class Captioner(nn.Module):
     @property
     def has_encoder(self) -> bool:
         return bool(self.language_model.config.is_encoder_decoder)
+
+    def checkpoint_activations(self) -> None:
+        self.checkpoints = True
+        for part in (self.qformer, self.language_model):
+            part.gradient_checkpointing_enable({"use_reentrant": False})
 
     def prefix(
         self,
@@ -96,27 +107,32 @@ class Captioner(nn.Module):
 
         `labels` may have several rows for each image, one after another, which share its encoder pass.
         """
-        reading = self.read(images, **prompts)
-        if (each := len(labels) // len(images)) > 1:
-            reading = Reading(*(part.repeat_interleave(each, 0) for part in reading))
-        real = labels != IGNORED
-        hidden = self._label_states(*reading, labels)
-        # The vocabulary projection is the largest layer, so padding is dropped before it.
-        logits = self.language_model.get_output_embeddings()(hidden[real]).float()
+        return self.losses(self.read(images, **prompts), labels)
+
+    def losses(self, reading: Reading, labels: Tensor) -> Tensor:
+        model, real = self.language_model, labels != IGNORED
+        if model.config.model_type == "t5":
+            hidden = decoder_states(model, *reading, labels, real, self.checkpoints)
+        else:
+            if (each := len(labels) // len(reading.states)) > 1:
+                reading = Reading(*(part.repeat_interleave(each, 0) for part in reading))
+            # The vocabulary projection is the largest layer, so padding is dropped before it.
+            hidden = self._label_states(*reading, labels)[real]
+        if getattr(model.config, "scale_decoder_outputs", False):
+            hidden = hidden * model.config.hidden_size**-0.5
+        logits = model.get_output_embeddings()(hidden).float()
         losses = functional.cross_entropy(logits, labels[real], reduction="none")
         return losses.new_zeros(labels.shape).masked_scatter(real, losses)
 
     def _label_states(self, states: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
         model = self.language_model
         if self.has_encoder:
-            hidden = model.get_decoder()(
+            return model.get_decoder()(
                 input_ids=model.prepare_decoder_input_ids_from_labels(labels),
                 encoder_hidden_states=states,
                 encoder_attention_mask=mask,
                 use_cache=False,
             ).last_hidden_state
-            scaled = getattr(model.config, "scale_decoder_outputs", False)
-            return hidden * model.config.hidden_size**-0.5 if scaled else hidden
         written = model.get_input_embeddings()(labels[:, :-1].clamp(min=0))
         mask = functional.pad(mask, (0, written.shape[1]), value=1)
         return model.get_decoder()(

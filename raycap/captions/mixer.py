@@ -57,7 +57,15 @@ class MixerObjective(PromptedObjective):
     ) -> tuple[dict[str, Any], dict[str, float]]:
         settings, targets, images = self.settings, batch["targets"], batch["images"]
         alpha, count = settings.alpha * (progress if settings.rising else 1), settings.samples
-        written = self._write(model, self._read(model, batch), [target.key for target in targets], seed)
+        inputs = {"images": images, **{name: batch[name] for name in _PROMPTS}}
+        # One encoder pass serves decoding and learning, unless its weights or activations are not kept.
+        if model is self.model and not model.checkpoints:
+            with torch.enable_grad():
+                inputs["reading"] = reading = model.read(**inputs)
+        else:
+            reading = self._read(model, batch)
+        with torch.no_grad():
+            written = self._write(model, reading, [target.key for target in targets], seed)
         rewards = self._rewards(model, written, targets)
         own = rewards[:, :count]
         others = (own.sum(1, keepdims=True) - own) / max(count - 1, 1)
@@ -77,10 +85,11 @@ class MixerObjective(PromptedObjective):
             "length": sum(len(tokens) for row in written for tokens in row[:count]) / count,
             "alpha": alpha * len(targets),
         }
-        return {"images": images, **{name: batch[name] for name in _PROMPTS}, **learnt}, figures
+        return inputs | learnt, figures
 
-    def forward(self, weights: Tensor, **batch: Tensor) -> Tensor:  # type: ignore[override]
-        return (self.model(**batch).sum(1) * weights).sum()
+    def forward(self, weights: Tensor, reading: Reading | None = None, **batch: Tensor) -> Tensor:  # type: ignore[override]
+        losses = self.model(**batch) if reading is None else self.model.losses(reading, batch["labels"])
+        return (losses.sum(1) * weights).sum()
 
     def quality(self, model: Captioner, batch: dict[str, Any]) -> float:
         written = self._search(

@@ -44,8 +44,7 @@ class PromptedObjective(Objective):
         return self.qformer_rate if name.startswith("qformer.") else 1.0
 
     def checkpoint_activations(self) -> None:
-        for part in (self.model.qformer, self.model.language_model):
-            part.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.checkpoint_activations()
 
 
 class CaptionObjective(PromptedObjective):

@@ -26,7 +26,7 @@ def save_tiny(
     texts: Iterable[str], language: Literal["t5", "llama"], width: int, size: int, folder: Path
 ) -> None:
     """Its tokenizer is learnt from `texts`, so nothing is downloaded. It has no dropout."""
-    tokenizer = _tokenizer(texts, "$A </s>" if language == "t5" else "<s> $A")
+    tokenizer = learnt_tokenizer(texts, "$A </s>" if language == "t5" else "<s> $A")
     tower = InstructBlipVisionModel(
         InstructBlipVisionConfig(
             hidden_size=width,
@@ -49,7 +49,7 @@ def save_tiny(
     save_instructblip(tower, images, model, tokenizer, qformer, folder)
 
 
-def _tokenizer(texts: Iterable[str], template: str) -> Any:
+def learnt_tokenizer(texts: Iterable[str], template: str) -> Any:
     special = ["<pad>", "</s>", "<unk>", "<s>"]
     pieces = Tokenizer(models.BPE(unk_token="<unk>"))
     pieces.pre_tokenizer, pieces.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from raycap.cli.bench import show_bench
 from raycap.cli.common import print_json
 from raycap.cli.results import show
 
@@ -27,6 +28,8 @@ def show_outcome(outcome: dict[str, Any], as_json: bool) -> None:
         show(outcome, as_json)
     elif as_json:
         print_json(outcome)
+    elif "projected_seconds" in outcome:
+        show_bench(outcome)
     else:
         print_fields(outcome)
 

@@ -25,6 +25,7 @@ def submit(
         typer.Option("--secret", metavar="NAME", help="Give the job this variable, without storing it."),
     ] = None,
     sweep: Annotated[bool, typer.Option("--sweep", help="Search the job's `sweep` block.")] = False,
+    bench: Annotated[bool, typer.Option("--bench", help="Time the job, as `raycap bench` does.")] = False,
     benchmark: Annotated[bool, typer.Option("--benchmark", help="Run `python -m benchmarks JOB`.")] = False,
     wait: Wait = False,
     dry_run: DryRun = False,
@@ -34,7 +35,9 @@ def submit(
     from raycap.job.files import parse_assignments
 
     with reported(as_json):
-        chosen = [name for name, given in (("sweep", sweep), ("benchmark", benchmark)) if given]
+        chosen = [
+            name for name, given in (("sweep", sweep), ("bench", bench), ("benchmark", benchmark)) if given
+        ]
         if len(chosen) > 1:
             raise InputError(f"Give --{chosen[0]} or --{chosen[1]}, not both.")
         outcome = raycap.submit(

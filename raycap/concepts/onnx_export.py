@@ -1,6 +1,7 @@
 """A CNN tagger as an ONNX graph of one image, shaped for ONNX Runtime's CPU kernels."""
 
 import warnings
+from copy import deepcopy
 from io import BytesIO
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper
+from torch.nn import functional
 
 from raycap.concepts.onnx_scorer import PIXELS, OnnxScorer
+from raycap.pixels import Normalise
 
 TOLERANCE = 1e-3
 """Between torch's logits and the graph's, relative to the largest."""
@@ -24,6 +27,10 @@ def exported(model: torch.nn.Module, size: int) -> bytes:
     """The graph is used only if it gives torch's logits on an image that it was not traced with."""
     traced, probe = np.random.default_rng(0).integers(0, 256, (2, 1, size, size, 3), np.uint8)
     expected, file = model.eval()(torch.tensor(probe)).numpy(), BytesIO()
+    model = deepcopy(model)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, Normalise) and module.size not in (None, size):
+            model.set_submodule(name, _Resizing(module, size))
     try:
         with warnings.catch_warnings(action="ignore"):
             # The tracing exporter takes a second, and its successor more than ten.
@@ -44,6 +51,19 @@ def exported(model: torch.nn.Module, size: int) -> bytes:
     return graph
 
 
+class _Resizing(torch.nn.Module):
+    """The exporter knows no antialiased resize. It is linear, so a product for each axis does the same."""
+
+    def __init__(self, normalise: Normalise, size: int) -> None:
+        super().__init__()
+        identity, shape = torch.eye(size)[None, None], (normalise.size, size)
+        self.matrix = functional.interpolate(identity, shape, mode="bicubic", antialias=True)[0, 0]
+        self.normalise, normalise.size = normalise, None
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.matrix @ self.normalise(pixels) @ self.matrix.T
+
+
 def _blocked(model: Any) -> Any:
     """Keeps squeeze-and-excitation in the blocked layout of the convolutions around it.
 
@@ -58,7 +78,12 @@ def _blocked(model: Any) -> Any:
         given, made = [shapes.get(name, []) for name in node.input], shapes.get(node.output[0], [])
         if node.op_type == "ReduceMean" and len(given[0]) == 4 and made == [*given[0][:2], 1, 1]:
             node = helper.make_node("GlobalAveragePool", node.input, node.output)
-        elif node.op_type == "Mul" and len(made) == 4 and all(made) and given == [made, [*made[:2], 1, 1]]:
+        elif (
+            node.op_type == "Mul"
+            and len(made) == 4
+            and min(made[2:]) > 1
+            and given == [made, [*made[:2], 1, 1]]
+        ):
             scales, gate = f"{node.output[0]}/scales", f"{node.output[0]}/gate"
             model.graph.initializer.append(numpy_helper.from_array(np.array([1, 1, *made[2:]], "f"), scales))
             nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}

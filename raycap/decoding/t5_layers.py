@@ -36,34 +36,42 @@ def projections(stack: Any) -> Iterator[nn.Module]:
         yield from feed.DenseReluDense.children()
 
 
+class Unpadded:
+    """Moves between padded rows and a list of their real tokens. Only attention needs the rows."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.shape, self.real = mask.shape, mask.flatten().nonzero()[:, 0]
+        self.is_ragged = len(self.real) < mask.numel()
+
+    def listed(self, padded: Tensor) -> Tensor:
+        flat = padded.reshape(self.shape.numel(), -1)
+        return flat.index_select(0, self.real) if self.is_ragged else flat
+
+    def padded(self, listed: Tensor) -> Tensor:
+        if self.is_ragged:
+            listed = listed.new_zeros(self.shape.numel(), listed.shape[-1]).index_copy_(0, self.real, listed)
+        return listed.view(*self.shape, -1)
+
+
 @torch.no_grad()
 def encode(model: Any, embedded: Tensor, mask: Tensor) -> Tensor:
-    """The encoder's output, with zeros for padding. Only attention spends any work on the padding."""
-    encoder, heads, (rows, length) = model.encoder, model.config.num_heads, mask.shape
-    real = mask.flatten().nonzero()[:, 0]
-    product = Products(projections(encoder), len(real))
+    """The encoder's output, with zeros for padding."""
+    encoder, heads, length, tokens = model.encoder, model.config.num_heads, mask.shape[1], Unpadded(mask)
+    product = Products(projections(encoder), len(tokens.real))
     bias = encoder.block[0].layer[0].SelfAttention.compute_bias(length, length).contiguous()
-    is_ragged = len(real) < rows * length
-    if is_ragged:
+    if tokens.is_ragged:
         bias = bias + padding_of(mask, embedded)
-
-    def spread(states: Tensor) -> Tensor:
-        if is_ragged:
-            states = states.new_zeros(rows * length, states.shape[-1]).index_copy_(0, real, states)
-        return states.view(rows, length, -1)
-
-    hidden = embedded.flatten(0, 1)[real]
+    hidden = tokens.listed(embedded).clone()
     for own, feed in (block.layer for block in encoder.block):
         attention, inputs = own.SelfAttention, normed(own.layer_norm, hidden)
         queries, keys, values = (
-            by_head(spread(product(layer, inputs)), heads)
+            by_head(tokens.padded(product(layer, inputs)), heads)
             for layer in (attention.q, attention.k, attention.v)
         )
         mixed = functional.scaled_dot_product_attention(queries, keys, values, bias, scale=1.0)
-        mixed = mixed.transpose(1, 2).reshape(rows * length, -1)
-        hidden += product(attention.o, mixed[real] if is_ragged else mixed)
+        hidden += product(attention.o, tokens.listed(mixed.transpose(1, 2)))
         hidden += feed_forward(feed, hidden, model.config, product)
-    return spread(normed(encoder.final_layer_norm, hidden))
+    return tokens.padded(normed(encoder.final_layer_norm, hidden))
 
 
 def padding_of(mask: Tensor, like: Tensor) -> Tensor:

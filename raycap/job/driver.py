@@ -56,6 +56,7 @@ def _measure(name: str) -> Outcome:
 COMMANDS: dict[str, Callable[[Order], Callable[[], Outcome]]] = {
     "run": _job,
     "sweep": _job,
+    "bench": _job,
     "benchmark": _benchmark,
 }
 """Each makes its quick checks, and returns the work."""

@@ -119,7 +119,7 @@ def whole_job(graph: Graph, corpus: Corpus, score_on: Container[str] = ("valid",
 def make_plan(job: Job, graph: Graph, targets: Targets, prints: Fingerprints, store: Folder) -> Plan:
     """A node that comes with its fit and models is pinned: it is applied as it is."""
     plan = Plan(job, prints.corpus, store)
-    wanted = _demand(graph, targets)
+    wanted = demand(graph, targets)
     for node in graph.nodes.values():
         if node not in wanted:
             continue
@@ -134,7 +134,8 @@ def make_plan(job: Job, graph: Graph, targets: Targets, prints: Fingerprints, st
     return plan
 
 
-def _demand(graph: Graph, targets: Targets) -> dict[Node, set[str]]:
+def demand(graph: Graph, targets: Targets) -> dict[Node, set[str]]:
+    """Every node that the targets need, with the splits whose rows they need of it."""
     wanted: dict[Node, set[str]] = defaultdict(set, {node: set(splits) for node, splits in targets.items()})
     for node in reversed(graph.nodes.values()):
         if node in wanted:

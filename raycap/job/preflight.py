@@ -21,7 +21,7 @@ _SHARE = "Put it where every node can reach it: on a shared file system, or at a
 
 
 def require_runnable(order: Order) -> None:
-    data, out, is_dry = order.job["data"], order.options["out"], order.options["dry_run"]
+    data, out, is_dry = order.job["data"], order.options["out"], order.options.get("dry_run")
     paths = {
         os.path.join(order.folder or "", os.path.expanduser(path)): why for path, why in order.paths.items()
     }

@@ -48,19 +48,29 @@ def submit(
 ) -> dict[str, Any]:
     """Returns once the cluster has checked the job, or with `wait`, what the command returned there.
 
-    `command` is `run`, `sweep` or `benchmark`, for which `job` is a name. `secrets` names variables of this
-    process that the job's processes get.
+    `command` is `run`, `sweep`, `bench` or `benchmark`, for which `job` is a name. `secrets` names
+    variables of this process that the job's processes get.
     """
     shown, values = Progress(progress), _secrets(secrets)
     if command == "benchmark":
         if data or out or store or dry_run:
             raise InputError("A benchmark takes no --data, --out, --store or --dry-run.")
         order, packages = _benchmark_order(str(job), overrides or {}), [PACKAGE, BENCHMARKS]
+    elif command == "bench":
+        if store or dry_run:
+            raise InputError("`raycap bench` takes no --store or --dry-run.")
+        order = job_order(
+            command, job, data=data, out=out or f"{default_out(job)}-bench", overrides=overrides
+        )
+        del order.options["dry_run"]
+        packages = [PACKAGE]
     elif command in ("run", "sweep"):
         order = job_order(command, job, data=data, out=out, store=store, overrides=overrides, dry_run=dry_run)
         packages = [PACKAGE]
     else:
-        raise InputError(f"Cannot submit a '{command}'. {suggest(command, ('run', 'sweep', 'benchmark'))}")
+        raise InputError(
+            f"Cannot submit a '{command}'. {suggest(command, ('run', 'sweep', 'bench', 'benchmark'))}"
+        )
     order = replace(order, secrets=list(values), requires=requirements())
 
     api = JobsApi(address)
@@ -112,7 +122,11 @@ def _secrets(names: Iterable[str]) -> dict[str, str]:
 def _benchmark_order(name: str, overrides: Mapping[str, Any]) -> Order:
     if not (BENCHMARKS / "__main__.py").is_file():
         raise InputError("Benchmarks are submitted from a checkout of raycap.")
-    names = [file.stem for file in BENCHMARKS.glob("*.py") if "\ndef measure(" in file.read_text("utf-8")]
+    names = [
+        file.stem.replace("_", "-")
+        for file in BENCHMARKS.glob("*.py")
+        if "\ndef measure(" in file.read_text("utf-8")
+    ]
     if name not in names:
         raise InputError(f"There is no benchmark '{name}'. {suggest(name, names)}")
     resources = {"gpus": 0, **overrides, "workers": 1}

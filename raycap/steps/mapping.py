@@ -137,7 +137,7 @@ def map_items(
             on_lap(lap)
             on_item(lap.images)
 
-        map_shards(Timed(mapper), items, context.placement, on_timed)
+        map_shards(Timed(mapper, context.node.step.yields == "pixels"), items, context.placement, on_timed)
     elif not is_resident():
         map_shards(mapper, items, context.placement, on_item)
     elif items:

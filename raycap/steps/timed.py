@@ -1,5 +1,6 @@
 """Times any mapper's shards, for `raycap bench`."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ class Timed(Mapper[Any]):
     """Its `write` returns a `Lap` in place of the count of images."""
 
     inner: Mapper[Any]
+    decodes: bool = False
+    """Its `read` fetches and decodes files on several threads, so decoding is told by its CPU time."""
 
     def __post_init__(self) -> None:
         self.has_model = self.inner.has_model
@@ -20,9 +23,13 @@ class Timed(Mapper[Any]):
         self.inner.load()
 
     def read(self, item: Any) -> tuple[Any, Stopwatch]:
-        watch = Stopwatch()
+        watch, began = Stopwatch(), time.process_time()
         with watch.running(), phase("read"):
-            return self.inner.read(item), watch
+            rows = self.inner.read(item)
+        if self.decodes:
+            watch.seconds["decode"] = min(time.process_time() - began, watch.seconds["read"])
+            watch.seconds["read"] -= watch.seconds["decode"]
+        return rows, watch
 
     def write(self, item: Any, inputs: tuple[Any, Stopwatch]) -> Lap:  # type: ignore[override]
         rows, watch = inputs

@@ -85,10 +85,12 @@ class Loop:
             done = len(history.losses) - epoch * history.steps_per_epoch
             for share in self._shares(self.train, batches.cut(order, settings.batch_size)[done:]):
                 step = len(history.losses)
-                share, figures = self._explore(share, step, (epoch + 1) / settings.epochs)
+                loss, figures = self._step(
+                    share, step, history.rate(step, settings), (epoch + 1) / settings.epochs
+                )
                 for name, value in figures.items():
                     history.figures.setdefault(name, []).append(value)
-                history.losses.append(self._step(share, step, history.rate(step, settings)))
+                history.losses.append(loss)
                 self.own_images += len(range(self.rank, share.images, self.world))
                 if (step + 1) % settings.checkpoint_steps == 0 and (step + 1) % history.steps_per_epoch:
                     self._save(export=False)
@@ -116,35 +118,44 @@ class Loop:
     def _loss(self, batch: dict[str, Any], counts: bool) -> Tensor:
         return self.sharded.engine(**self._on_device(batch)) * float(counts)
 
-    def _explore(
+    def _explored(
         self, share: batches.Share, step: int, progress: float
-    ) -> tuple[batches.Share, dict[str, float]]:
+    ) -> Iterator[tuple[dict[str, Any], bool, dict[str, float]]]:
+        """Each pass just before it is learnt from. ZeRO 3 explores all on one gathering of the weights."""
         if not self.objective.explores:
-            return share, {}
+            yield from ((batch, counts, {}) for batch, counts in share.passes)
+            return
         seed = int(np.random.SeedSequence([self.settings.seed, step]).generate_state(1)[0])
-        passes, sums = [], torch.zeros((), dtype=torch.float64)
-        with self.sharded.whole() as model:
-            for batch, counts in share.passes:
-                batch, figures = self.objective.explore(model, self._on_device(batch), progress, seed)
-                passes.append((batch, counts))
-                sums = sums + torch.tensor(list(figures.values()), dtype=torch.float64) * counts
-        distributed.all_reduce(sums := sums.to(self.device.where))
-        return share._replace(passes=passes), dict(zip(figures, (sums / share.images).tolist(), strict=True))
+        for group in [share.passes] if self.settings.zero_stage == 3 else [[each] for each in share.passes]:
+            with self.sharded.whole() as model:
+                found = [
+                    self.objective.explore(model, self._on_device(batch), progress, seed)
+                    for batch, _ in group
+                ]
+            for (batch, figures), (_, counts) in zip(found, group, strict=True):
+                yield batch, counts, figures
 
-    def _step(self, share: batches.Share, step: int, rate: float) -> float:
+    def _step(
+        self, share: batches.Share, step: int, rate: float, progress: float
+    ) -> tuple[float, dict[str, float]]:
+        """The step's loss, and the mean of each figure that exploring gave."""
         engine = self.sharded.engine
-        engine.train()
         self.sharded.set_rate(rate)
-        total = torch.zeros((), device=self.device.where)
-        for index, (batch, counts) in enumerate(share.passes):
+        total, sums = torch.zeros((), device=self.device.where), torch.zeros((), dtype=torch.float64)
+        for index, (batch, counts, figures) in enumerate(self._explored(share, step, progress)):
+            sums = sums + torch.tensor(list(figures.values()), dtype=torch.float64) * counts
             seed = np.random.SeedSequence([self.settings.seed, step, index, self.rank])
             torch.manual_seed(int(seed.generate_state(1)[0]))
+            engine.train()
             loss = self._loss(batch, counts) / share.weight
             total += loss.detach()
             # DeepSpeed averages over workers and passes, but these shares of the loss must add up.
             engine.backward(loss * (self.world * len(share.passes)))
             engine.step()
-        return self._sum_over_workers(total, step + 1)
+        if figures:
+            distributed.all_reduce(sums := sums.to(self.device.where))
+        means = dict(zip(figures, (sums / share.images).tolist(), strict=True))
+        return self._sum_over_workers(total, step + 1), means
 
     @torch.no_grad()
     def _validate(self) -> float:
@@ -201,5 +212,5 @@ class Loop:
         for share in self._shares(
             self.train, [range(min(self.settings.batch_size, len(self.train.targets)))]
         ):
-            self._step(self._explore(share, 0, 0.5)[0], len(self.history.losses), 0.0)
+            self._step(share, len(self.history.losses), 0.0, 0.5)
         self.sharded.restore(saved, len(self.history.losses))

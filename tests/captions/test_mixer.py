@@ -124,7 +124,7 @@ def test_the_loss_is_the_papers_formula_on_the_very_tokens_drawn(tiny, language,
 
 
 @pytest.mark.parametrize("method", ["top_p", "diverse_beams"])
-def test_each_image_is_encoded_once_to_explore_and_once_to_learn(tiny, method):
+def test_one_encoder_pass_serves_exploring_and_learning(tiny, method):
     settings = Mixing(alpha=0.5, samples=2, explore=Exploring(method=method, diversity=5, max_tokens=6))
     objective, batch = setup(tiny["t5"], settings, lengths)
     sizes = []
@@ -133,5 +133,22 @@ def test_each_image_is_encoded_once_to_explore_and_once_to_learn(tiny, method):
     )
     learnt, _ = explore(objective, batch)
     objective(**learnt)
-    assert sizes == [4, 4]
+    assert sizes == [4]
     assert all(len(row.unique(dim=0)) == 3 for row in learnt["labels"].view(4, 3, -1))
+
+
+@pytest.mark.parametrize("language", ["t5", "llama"])
+def test_that_pass_gives_the_gradients_of_a_second_one_with_checkpoints(tiny, language):
+    gradients = []
+    for checkpoints in (False, True):
+        objective, batch = setup(tiny[language], Mixing(alpha=0.5, samples=2, explore=SHORT), lengths)
+        if checkpoints:
+            objective.checkpoint_activations()
+        learnt, _ = explore(objective.eval(), batch)
+        assert ("reading" in learnt) != checkpoints
+        objective.train()(**learnt).backward()
+        gradients.append(
+            {name: each.grad for name, each in objective.named_parameters() if each.requires_grad}
+        )
+    assert gradients[0]["model.query_tokens"].any()
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)

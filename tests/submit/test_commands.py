@@ -82,6 +82,12 @@ def test_the_files_of_steps_and_of_a_sweep_are_listed_for_the_cluster_to_look_fo
     assert server.order()["folder"] == str(laptop)
 
 
+def test_a_bench_is_sent_with_the_arguments_that_it_takes(server, laptop):
+    invoke("submit", "job.yaml", "--data", "s3://bucket/corpus", "--bench")
+    order = server.order()
+    assert (order["command"], order["options"]) == ("bench", {"out": str(laptop / "runs/job-bench")})
+
+
 def test_a_benchmark_takes_its_package_along(server):
     server.course = [ACCEPTED, ("SUCCEEDED", 0, event("outcome", {"benchmark": "thresholds", "ratio": 3.5}))]
     assert "ratio: 3.5" in invoke("submit", "thresholds", "--benchmark", "--set", "cpus=2", "--wait").stdout

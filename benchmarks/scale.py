@@ -1,0 +1,102 @@
+"""A whole tagging job with a trivial model, on 10,000 images and on 100,000: its time and its memory.
+
+`ratio` is the large job's rate over the small one's, so 1 or more means that time grows no faster than the
+corpus. Each job is a process of its own. The driver's tables are what it has added once the corpus is open.
+"""
+
+import json
+import sys
+import time
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Event, Thread
+from typing import Any
+
+import psutil
+
+from benchmarks.inputs import SOURCE, Inputs
+from benchmarks.taggers import draw_taggers, store_taggers, tagging_job
+from benchmarks.timing import apart, timed
+
+COUNTS = (10_000, 100_000)
+BACKBONE = "test_resnet"
+SIZE = 32
+JOB = tagging_job(1, BACKBONE, SIZE)
+JOB["steps"]["concepts"] = {"use": "threshold", "scores": "scores", "value": 0.5}
+_MB = 2**20
+_LOOK_SECONDS = 0.25
+
+
+def _watch(peaks: dict[str, int], done: Event) -> None:
+    """The peak of each kind of process, by the kernel's own high-water mark."""
+    driver = psutil.Process()
+    while not done.wait(_LOOK_SECONDS):
+        for process in (driver, *driver.children(recursive=True)):
+            with suppress(psutil.Error, OSError, IndexError):
+                title, status = " ".join(process.cmdline()), Path(f"/proc/{process.pid}/status").read_text()
+                kinds = {
+                    "driver": process is driver,
+                    "actor": "_Writer" in title,
+                    "task": "(_write)" in title,
+                }
+                kinds |= {"ray_head": process.name() == "gcs_server"}
+                for kind in filter(kinds.get, kinds):
+                    peaks[kind] = max(peaks[kind], int(status.split("VmHWM:")[1].split()[0]) * 1024)
+
+
+def _job(data: str, out: str) -> dict[str, Any]:
+    from raycap.corpus.layout import open_corpus
+    from raycap.job.run import run
+
+    before, corpus = psutil.Process().memory_info().rss, open_corpus(data)
+    tables, peaks, done = psutil.Process().memory_info().rss - before, defaultdict[str, int](int), Event()
+    del corpus
+    Thread(target=_watch, args=(peaks, done), daemon=True).start()
+    began, cpu = time.time(), time.process_time()
+    seconds, _ = timed(run, JOB, data=data, out=out)
+    time.sleep(2 * _LOOK_SECONDS)
+    done.set()
+    steps = json.loads(Path(out, "run.json").read_text())["steps"]
+    records = {
+        name: Path(out, "steps", each["rows"]["test"], "result.json")
+        for name, each in steps.items()
+        if each["rows"]
+    }
+    taken = {name: json.loads(file.read_text())["seconds"] for name, file in records.items()}
+    digests = max(file.stat().st_mtime for file in Path(out, "steps", "digests").iterdir())
+    return {
+        "seconds": round(seconds, 1),
+        "seconds_by_step": {"listing and digests": round(digests - began, 1), **taken},
+        "driver_cpu_seconds": round(time.process_time() - cpu, 1),
+        "tables_mb": tables // _MB,
+        "peak_mb": {kind: peak // _MB for kind, peak in peaks.items()},
+    }
+
+
+def measure() -> dict[str, Any]:
+    runs = {}
+    with TemporaryDirectory() as scratch:
+        inputs = Inputs(Path(scratch))
+        weights = draw_taggers(inputs.folder, 1, inputs.pixels(64, SIZE), BACKBONE)
+        for count in COUNTS:
+            data, out = inputs.corpus({"train": 64, "valid": 64, "test": count}), f"{scratch}/run{count}"
+            store_taggers(JOB, data, out, weights)
+            runs[count] = apart("scale", {"data": data, "out": out})
+    small, large = (
+        run["peak_mb"] | {"driver_without_tables": run["peak_mb"]["driver"] - run["tables_mb"]}
+        for run in runs.values()
+    )
+    rates = [count / run["seconds"] for count, run in runs.items()]
+    return {
+        "ratio": round(rates[1] / rates[0], 2),
+        "memory_growth_percent": {kind: round(100 * (large[kind] / small[kind] - 1)) for kind in small},
+        "runs": runs,
+        "inputs": SOURCE,
+        "model": f"{BACKBONE} at {SIZE} pixels, random weights",
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(_job(**json.loads(sys.argv[1]))))

@@ -1,0 +1,17 @@
+"""The `tag` step's steady rate on two actors against one, with one core each."""
+
+from typing import Any
+
+from benchmarks.inputs import SOURCE
+from benchmarks.steady import REPEATS, tagging
+from benchmarks.taggers import BACKBONE
+from benchmarks.timing import in_turns
+
+
+def measure() -> dict[str, Any]:
+    with tagging(2) as (on_actors, _, _):
+        sides = {
+            "raycap": lambda: on_actors(2)["images_per_second"],
+            "peer": lambda: on_actors(1)["images_per_second"],
+        }
+        return in_turns(sides, REPEATS, "images_per_second") | {"inputs": SOURCE, "model": BACKBONE}

@@ -1,0 +1,67 @@
+"""The benchmarks' sides agree, on the code that `--device cuda` runs, at a tiny size. No time is judged."""
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import decode, finetune, scst, tag_sides
+from benchmarks.alpha_job import Guidance
+from benchmarks.inputs import Inputs
+from benchmarks.taggers import draw_taggers
+from benchmarks.xl import Scale
+from raycap.captions.generate import generate_options
+from raycap.decoding import models
+from raycap.decoding.settings import Decoding
+from raycap.devices import Device
+from raycap.dmmcs.guide import Dmmcs
+from raycap.dmmcs.statistics import learn
+
+CPU = Device.choose(gpu=False)
+TINY = Scale(16, 12)
+
+
+def test_decode():
+    assert decode.measure(CPU, TINY, inputs=4, repeats=1)["identical_outputs"] == "4 of 4"
+
+
+def test_finetune(direct):
+    losses = finetune.measure(CPU, TINY, images=2, repeats=1)["first_and_last_loss"]
+    assert losses["raycap"] == pytest.approx(losses["peer"], abs=0.01)
+    assert losses["raycap"][1] < losses["raycap"][0]
+
+
+def test_scst(direct):
+    assert scst.measure(CPU, TINY, images=2, repeats=1)["identical_greedy_captions"] == "3 of 3"
+
+
+def test_tag(tmp_path):
+    inputs = Inputs(tmp_path)
+    (weights,), files = (
+        draw_taggers(tmp_path, 1, inputs.pixels(5, 224)),
+        [str(each.file) for each in inputs.first(5)],
+    )
+    expected = tag_sides.dataloader(files, weights, batch=2, workers=0, threads=1)
+    np.testing.assert_allclose(tag_sides.raycap_methods(files, weights, 4, 0, "cpu"), expected, atol=1e-4)
+
+
+@torch.no_grad()
+def test_dmmcs_as_a_logits_processor_of_generate_writes_the_guided_search(tmp_path):
+    inputs, rng = Inputs(tmp_path), np.random.default_rng(0)
+    pairs = [(each.caption, each.concepts) for each in inputs.first(40)]
+    model, tokenizer, _ = decode._random(CPU, TINY, [caption for caption, _ in pairs])
+    shared = Dmmcs(
+        learn(pairs, inputs.names, lambda words: {word: rng.normal(size=8) for word in words}), tokenizer
+    )
+    captions, tags = map(list, zip(*pairs[:4], strict=True))
+    batch, settings = (
+        tokenizer(captions, padding=True, return_tensors="pt"),
+        Decoding(min_tokens=12, max_tokens=12),
+    )
+    guided, plain = (
+        [row[0].tokens for row in models.decode(model, batch, settings, range(4), [1], guide)]
+        for guide in (shared.guide(tags, 0.4), None)
+    )
+    written = model.generate(
+        **batch, **generate_options(settings), logits_processor=[Guidance(shared, tags, 0.4, 3)]
+    )
+    assert written[:, 1:].tolist() == guided != plain
