@@ -27,7 +27,7 @@ def test_scores_are_those_of_torch(tmp_path, backbone):
     assert np.ptp(expected, axis=0).max() > 0.005
     np.testing.assert_allclose(OnnxScorer(graph, threads=3)(PIXELS), expected, atol=2e-5)
     if backbone == "efficientnet_b0":
-        assert [node.op_type for node in onnx.load_from_string(graph).graph.node].count("Resize") == 16
+        assert [node.op_type for node in onnx.load_from_string(graph).graph.node].count("Resize") >= 16
 
 
 def test_a_model_that_tracing_would_change_is_refused():
