@@ -17,6 +17,7 @@ EXTRAS = {
     "wandb": ["wandb"],
     "word-vectors": ["gensim>=4.4"],
 }
+FAISS_GPU_BUILDS = ("faiss-gpu", "faiss-gpu-cu12", "faiss-gpu-cuvs")
 
 
 def how_to_install(extra: str) -> str:

@@ -160,7 +160,7 @@ def loading(name: str) -> Iterator[None]:
     from safetensors import SafetensorError
 
     # A broken connection raises the HTTP library's own error, and hub releases differ in that library.
-    unreachable = next(kind for kind in HfHubHTTPError.__mro__ if kind.__module__.startswith("httpx"))
+    unreachable: Any = next(kind for kind in HfHubHTTPError.__mro__ if kind.__module__.startswith("httpx"))
     try:
         yield
     except (

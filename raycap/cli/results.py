@@ -6,6 +6,7 @@ from typing import Any
 import typer
 
 from raycap.cli.common import print_json, print_table, reported
+from raycap.errors import sample
 
 
 def run_and_show(
@@ -46,9 +47,13 @@ def show(outcome: dict[str, Any], as_json: bool) -> None:
 def _show_plan(plan: dict[str, Any]) -> None:
     columns = ("name", "use", "stored", "fits", "on")
     print_table(("step", *columns[1:]), ([step[column] for column in columns] for step in plan["steps"]))
-    for step in plan["steps"]:
-        if step["problem"]:
-            print(f"{step['name']}: {step['problem']}")
+    problems = {step["name"]: step["problem"] for step in plan["steps"] if step["problem"]}
+    waiting = [name for name, problem in problems.items() if problem.startswith("waits for ")]
+    for name, problem in problems.items():
+        if name not in waiting:
+            print(f"{name}: {problem}")
+    if waiting:
+        print(f"Held up by that: {sample(waiting)}.")
     if search := plan.get("sweep"):
         aim = f"{search['maximize']} on {search['split']}"
         print(f"Sweep: {search['trials']:,} configurations ({search['search']}) for {aim}.")

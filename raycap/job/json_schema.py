@@ -20,8 +20,9 @@ class _Generator(GenerateJsonSchema):
 def job_schema() -> dict[str, Any]:
     """It describes one file as written. A file that extends another may leave out what that one gives."""
     kinds = dict(sorted(KINDS.items()))
+    models: list[Any] = [Job, *kinds.values()]
     links, whole = models_json_schema(
-        [(model, "validation") for model in (Job, *kinds.values())], schema_generator=_Generator
+        [(model, "validation") for model in models], schema_generator=_Generator
     )
     blocks = whole["$defs"]
     job, settings, required, fields = blocks.pop("Job"), [], [], set()

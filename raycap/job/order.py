@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from raycap.errors import InputError
+from raycap.extras import FAISS_GPU_BUILDS
 
 ORDER = "order.json"
 PACKAGE = Path(__file__).parent.parent
@@ -92,7 +93,7 @@ def unmet(requires: Iterable[str], versions: dict[str, str | None] | None = None
 
 def _installed(name: str) -> str | None:
     # The GPU image has faiss-gpu in place of faiss-cpu.
-    for each in (name, "faiss-gpu", "faiss-gpu-cu12", "faiss-gpu-cuvs") if name == "faiss-cpu" else (name,):
+    for each in (name, *FAISS_GPU_BUILDS) if name == "faiss-cpu" else (name,):
         try:
             return metadata.version(each)
         except metadata.PackageNotFoundError:

@@ -9,6 +9,7 @@ import numpy as np
 
 from raycap.engine.mapper import Mapper
 from raycap.engine.resources import Placement, Resources, Work
+from raycap.extras import FAISS_GPU_BUILDS
 from raycap.retrieval.neighbours import Neighbour, stored
 from raycap.retrieval.settings import Indexing
 from raycap.steps.base import Facts
@@ -18,12 +19,11 @@ from raycap.steps.retriever import Retriever, copy_similarity, exact_index, pool
 from raycap.store.results import Result
 
 _INDEX = "index.safetensors"
-_GPU_BUILDS = ("faiss-gpu", "faiss-gpu-cu12", "faiss-gpu-cuvs")
 
 
 @cache
 def _has_gpu_build() -> bool:
-    return any(next(iter(distributions(name=name)), None) for name in _GPU_BUILDS)
+    return any(next(iter(distributions(name=name)), None) for name in FAISS_GPU_BUILDS)
 
 
 class Neighbours(Retriever):

@@ -55,6 +55,14 @@ def test_a_name_is_run_and_extended_unless_the_user_has_such_a_file(direct, phan
     assert read_job("job.yaml") == {"device": "cuda", "shard_size": 4}
 
 
+def test_a_dry_run_shows_a_missing_model_once(direct, phantoms):
+    changes = ("--set", "tagger.backbone=./gone", "--set", "tagger.pretrained=true")
+    shown = invoke("run", "demo", "--data", phantoms, *changes, "--dry-run")
+    cause, held, _ = shown.stdout.splitlines()[-3:]
+    assert (shown.exit_code, cause.partition(" does not exist")[0]) == (2, "tagger: The model folder ./gone")
+    assert held.startswith("Held up by that: scores, concepts")
+
+
 @pytest.mark.parametrize("command", [("run", "jobs/quick.yaml"), ("submit", "quik"), ("jobs", "quik")])
 def test_a_wrong_name_points_to_the_right_one(command):
     assert "'quick'?" in as_json(*command, status=2)["error"]

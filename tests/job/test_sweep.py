@@ -28,19 +28,20 @@ def test_a_grid_finds_what_separate_runs_do_and_a_rerun_searches_nothing(copy, s
     assert (again["sweep"]["searched"], again["computed"]) == (1, [])
 
 
-def test_asha_stops_bad_training_and_frees_its_workers(copy, small_job):
+@pytest.mark.parametrize("bad", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_asha_stops_bad_training_and_frees_its_workers(copy, small_job, bad):
     import ray
 
     sweep = {
-        "space": {"tagger.train.learning_rate": [3e-3, 1e-7, 1e-8, 1e-9]},
+        "space": {"tagger.train.learning_rate": [3e-3, 1e-7, 1e-8, 1e-9][: 1 + bad]},
         "maximize": "concepts.f1",
         "asha": {"grace_epochs": 5, "reduction": 4},
         "at_once": 1,
     }
     overrides = {"concepts.search": "exact", "tagger.train.patience": None, "tagger.train.epochs": 30}
     raycap.sweep(small_job | {"sweep": sweep}, out=copy, overrides=overrides)
-    assert [row["status"] for row in table(copy)] == ["done", *["stopped"] * 3]
-    assert len(list(copy.glob("steps/train_tagger-fit-*/checkpoint.safetensors"))) == 3
+    assert [row["status"] for row in table(copy)] == ["done", *["stopped"] * bad]
+    assert len(list(copy.glob("steps/train_tagger-fit-*/checkpoint.safetensors"))) == bad
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
 
