@@ -1,10 +1,12 @@
 """Files on any fsspec file system."""
 
 import errno
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from typing import Any
+from zipfile import BadZipFile
 
 from fsspec.core import url_to_fs
 
@@ -99,6 +101,6 @@ def reading(place: Place) -> Iterator[None]:
     except Exception as error:
         if may_pass(error):
             raise Outage(f"Cannot read {place}: {reason(error)}.") from error
-        if isinstance(error, OSError | EOFError) or is_from_client(error):
+        if isinstance(error, OSError | EOFError | zlib.error | BadZipFile) or is_from_client(error):
             raise InputError(f"Cannot read {place}: {error}") from error
         raise

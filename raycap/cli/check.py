@@ -1,43 +1,110 @@
 """`raycap check`."""
 
-from typing import Annotated, Any
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from raycap.cli.common import Json, print_json, print_table, reported
+from raycap.cli.marking import ColumnNames, columns_of
 from raycap.errors import InputError
 
-_SHOWN_REJECTS = 20
+if TYPE_CHECKING:
+    from raycap.corpus.columns import Columns
+
+_SHOWN = 20
 
 
 def check(
-    data: Annotated[str, typer.Argument(help="The corpus: a folder or an fsspec address.")],
+    data: Annotated[
+        str | None, typer.Argument(help="The corpus: a folder, a zip or an fsspec address.")
+    ] = None,
+    submission: Annotated[
+        str | None, typer.Option(help="Check this submission, .csv or .zip, against the 2026 rules instead.")
+    ] = None,
+    gold: Annotated[
+        str | None, typer.Option(help="A table with the submission's IDs. By default, DATA's test split.")
+    ] = None,
+    column: ColumnNames = None,
     as_json: Json = False,
 ) -> None:
-    """Describe a corpus and open every image. Exits with 2 if a job would fail on its rejects."""
+    """Describe a corpus and open every image, or check a submission. Exits with 2 if either would fail."""
+    from raycap.corpus.names import table_stem
+
+    with reported(as_json):
+        if data and not submission and (gold or table_stem(data) or data.endswith("submission.zip")):
+            data, submission = None, data
+        if submission:
+            report = _of_submission(submission, data, gold, columns_of(column))
+        elif data:
+            report = _of_corpus(data, columns_of(column))
+        else:
+            raise InputError("Name a corpus, or give --submission.")
+    (print_json if as_json else _show_submission if submission else _show_corpus)(report)
+    if report["errors"]:
+        raise typer.Exit(2)
+
+
+def _of_corpus(data: str, columns: "Columns") -> dict[str, Any]:
     from raycap.corpus import check as checks
+    from raycap.corpus.findings import repeats, summaries
     from raycap.corpus.layout import open_corpus
     from raycap.job.rejects import MAX_REJECTS, require_few
     from raycap.progress import Progress
 
-    with reported(as_json):
-        corpus = open_corpus(data)
-        with Progress().meter("check", sum(len(split.ids) for split in corpus.splits.values())) as meter:
-            report = checks.check(corpus, meter.update)
-    report["errors"] = []
+    corpus = open_corpus(data, columns, bear_repeats=True)
+    with Progress().meter("check", sum(len(split.ids) for split in corpus.splits.values())) as meter:
+        report = checks.check(corpus, meter.update)
+    report["errors"] = summaries(repeats(corpus))
     for name, split in corpus.splits.items():
         reasons = [reject["reason"] for reject in report["rejects"] if reject["split"] == name]
         try:
             require_few(name, len(split.ids), reasons, MAX_REJECTS)
         except InputError as error:
             report["errors"].append(str(error))
-    (print_json if as_json else _show)(report)
-    if report["errors"]:
-        raise typer.Exit(2)
+    return report
 
 
-def _show(report: dict[str, Any]) -> None:
-    splits, rejects = report["splits"], report["rejects"]
+def _of_submission(submission: str, data: str | None, gold: str | None, columns: "Columns") -> dict[str, Any]:
+    from raycap.corpus.checker import check_submission
+    from raycap.corpus.layout import open_corpus
+    from raycap.corpus.tables import TASKS, Task, read_table, require_columns
+
+    def order(task: Task) -> list[str]:
+        if gold:
+            require_columns(gold, columns)
+            return read_table(gold, TASKS, columns).origin.ids
+        return open_corpus(str(data), columns).split("test").submission_order(task)
+
+    if data and gold:
+        raise InputError("Give the ground truth once: as DATA, or with --gold.")
+    report = check_submission(submission, order if data or gold else None)
+    unchecked = "Without DATA or --gold, missing and unknown IDs and their order are not checked."
+    return report | {
+        "notes": [] if data or gold else [unchecked],
+        "errors": list(map(_line, report["findings"])),
+    }
+
+
+def _line(finding: dict[str, Any]) -> str:
+    unit = "row" if str(finding["file"]).lower().endswith(".parquet") else "line"
+    place = [finding["file"] or finding["split"], finding["line"] and f"{unit} {finding['line']}"]
+    return f"{', '.join(filter(None, place))}: {finding['message']}"
+
+
+def _show_submission(report: dict[str, Any]) -> None:
+    for note in report["notes"]:
+        print(f"Note: {note}")
+    for line in report["errors"][:_SHOWN]:
+        print(f"Error: {line}")
+    if len(report["errors"]) > _SHOWN:
+        print(f"--json lists {len(report['errors']):,} faults.")
+    if not report["errors"]:
+        print(f"No faults found in {report['rows']:,} rows of {report['task']}.")
+
+
+def _show_corpus(report: dict[str, Any]) -> None:
+    splits, findings = report["splits"], report["findings"]
     rows = [
         [
             fact.replace("_", " "),
@@ -46,14 +113,15 @@ def _show(report: dict[str, Any]) -> None:
         for fact in next(iter(splits.values()))
     ]
     print_table(("", *splits), rows)
-    if rejects:
-        print_table(
-            ("split", "ID", "cannot be read"), (list(each.values()) for each in rejects[:_SHOWN_REJECTS])
-        )
-    if len(rejects) > _SHOWN_REJECTS:
-        print(f"--json lists all {len(rejects):,} unreadable images.")
-    for label, lines in (("Warning", report["warnings"]), ("Error", report["errors"])):
-        for line in lines:
-            print(f"{label}: {line}")
-    if not rejects and not report["warnings"]:
+    counts: Counter[str] = Counter()
+    for finding in findings:
+        counts[finding["kind"]] += 1
+        if counts[finding["kind"]] <= _SHOWN:
+            print(_line(finding))
+    if max(counts.values(), default=0) > _SHOWN:
+        print(f"These are the first {_SHOWN} of each kind. --json lists all {len(findings):,}.")
+    for label in ("note", "warning", "error"):
+        for line in report[f"{label}s"]:
+            print(f"{label.title()}: {line}")
+    if not findings:
         print("No faults found.")

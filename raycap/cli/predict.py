@@ -11,7 +11,7 @@ from raycap.cli.results import show
 
 def predict(
     run: Annotated[str, typer.Argument(help="The folder of a finished run.")],
-    images: Annotated[str, typer.Argument(help="A folder of images. Each file's stem is its ID.")],
+    images: Annotated[str, typer.Argument(help="A folder or zip of images. Each file's stem is its ID.")],
     out: Annotated[str, typer.Option(help="The folder for the predictions.")],
     address: Address = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",

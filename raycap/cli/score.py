@@ -5,7 +5,19 @@ from typing import Annotated
 import typer
 
 from raycap.cli.common import Json, print_json, print_table, reported
-from raycap.cli.marking import Device, Images, Manual, Metrics, Models, Names, assigned, listed, span
+from raycap.cli.marking import (
+    ColumnNames,
+    Device,
+    Images,
+    Manual,
+    Metrics,
+    Models,
+    Names,
+    assigned,
+    columns_of,
+    listed,
+    span,
+)
 
 
 def score(
@@ -18,6 +30,7 @@ def score(
     models: Models = None,
     device: Device = "auto",
     intervals: Annotated[bool, typer.Option("--intervals", help="Add 95% intervals to the JSON.")] = False,
+    column: ColumnNames = None,
     as_json: Json = False,
 ) -> None:
     """Score a submission as the challenge's evaluator does. By default, by the metrics that need no model."""
@@ -27,7 +40,9 @@ def score(
     from raycap.progress import Progress
 
     with reported(as_json):
-        marking = Marking(gold, manual, listed(metrics), images, names, assigned(models), device)
+        marking = Marking(
+            gold, manual, listed(metrics), images, names, assigned(models), device, columns_of(column)
+        )
         (scores,) = marking.score([pred], Progress())
     if as_json and not intervals:
         print_json(means(scores))

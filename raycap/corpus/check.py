@@ -1,77 +1,84 @@
 """Describes a corpus and finds its faults."""
 
+import hashlib
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import combinations
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from raycap.corpus.corpus import Corpus, Split, load_image
-from raycap.corpus.images import Unreadable
-from raycap.errors import sample
+from raycap.corpus.cells import Cell
+from raycap.corpus.corpus import Corpus, ImageFile, Split, image_content, in_stored_order
+from raycap.corpus.findings import Finding, Places, repeats, summaries, table_findings, unnamed_concepts
+from raycap.corpus.images import Unreadable, upright
 
 _CHUNK = 1024
 
 
 def table_warnings(corpus: Corpus) -> list[str]:
     """What can be told without opening an image."""
-    return [
-        f"{place}: {len(found):,} {fault}: {sample(found)}"
-        for place, fault, keys in _table_faults(corpus)
-        if (found := list(keys))
-    ]
-
-
-def _table_faults(corpus: Corpus) -> Iterator[tuple[str, str, Iterable[str]]]:
-    for name, split in corpus.splits.items():
-        yield name, "IDs with no image file", (key for key in split.ids if key not in split.files)
-        yield name, "images that no table lists, and that are left out", split.unlisted
-        for task, labels in (("concepts", split.concepts), ("captions", split.captions)):
-            if labels is not None:
-                yield (
-                    name,
-                    f"IDs with no row in the {task} table",
-                    (key for key in split.ids if key not in labels),
-                )
-        yield (
-            name,
-            "empty captions",
-            (key for key, text in (split.captions or {}).items() if not text.strip()),
-        )
-    for (first, one), (second, other) in combinations(corpus.splits.items(), 2):
-        yield f"{first} and {second}", "IDs in both splits", sorted(set(one.ids) & set(other.ids))
+    return summaries(table_findings(corpus, Places()))
 
 
 def check(corpus: Corpus, on_image: Callable[[int], None] = lambda done: None) -> dict[str, Any]:
-    """Opens every image. `rejects` lists those that a job would reject."""
-    rejects, done = [], 0
+    """Opens every image. `rejects` lists those that a job would reject, and `findings` every fault."""
+    places, rejects, unreadable, identical = Places(), [], [], []
+    first_seen: dict[bytes, tuple[str, str]] = {}
+
+    def place_of(split: Split, key: str) -> tuple[str | None, int | None]:
+        file = split.files[key]
+        return places.of(split, key) if isinstance(file.inside, Cell) else (file.shown(corpus.fs), None)
+
+    for name, key, outcome in _opened(corpus, on_image):
+        split = corpus.splits[name]
+        if isinstance(outcome, str):
+            rejects.append({"split": name, "ID": key, "reason": outcome})
+            if key in split.files:
+                unreadable.append(Finding("unreadable", name, key, outcome, *place_of(split, key)))
+        elif (twin := first_seen.setdefault(outcome, (name, key)))[0] != name:
+            message = f"{key} in {name} has the same pixels as {twin[1]} in {twin[0]}"
+            identical.append(
+                Finding("identical", f"{twin[0]} and {name}", key, message, *place_of(split, key))
+            )
+    warned = [*table_findings(corpus, places), *identical, *unnamed_concepts(corpus, places)]
+    counts = Counter(reject["split"] for reject in rejects)
+    return {
+        "corpus": corpus.address,
+        "splits": {name: _describe(split, counts[name]) for name, split in corpus.splits.items()},
+        "rejects": rejects,
+        "warnings": summaries(warned),
+        "notes": corpus.notes,
+        "findings": list(map(asdict, (*repeats(corpus), *unreadable, *warned))),
+    }
+
+
+def _opened(corpus: Corpus, on_image: Callable[[int], None]) -> Iterator[tuple[str, str, bytes | str]]:
+    done = 0
     with ThreadPoolExecutor() as pool:
         for name, split in corpus.splits.items():
-            for start in range(0, len(split.ids), _CHUNK):
-                keys = split.ids[start : start + _CHUNK]
-                reasons = pool.map(_fault, [corpus.fs] * len(keys), map(split.files.get, keys))
-                for key, reason in zip(keys, reasons, strict=True):
-                    if reason:
-                        rejects.append({"split": name, "ID": key, "reason": reason})
+            order, outcomes = in_stored_order(split.files, split.ids), {}
+            for start in range(0, len(order), _CHUNK):
+                keys = order[start : start + _CHUNK]
+                found = pool.map(partial(_digest_or_fault, corpus.fs), map(split.files.get, keys))
+                for key, outcome in zip(keys, found, strict=True):
+                    outcomes[key] = outcome
                     on_image(done := done + 1)
-    warnings = table_warnings(corpus)
-    used = {
-        cui for split in corpus.splits.values() for cuis in (split.concepts or {}).values() for cui in cuis
-    }
-    if corpus.names and (unnamed := sorted(used - corpus.names.keys())):
-        warnings.append(f"cui_mapping: {len(unnamed):,} CUIs with no name: {sample(unnamed)}")
-    unreadable = Counter(reject["split"] for reject in rejects)
-    splits = {name: _describe(split, unreadable[name]) for name, split in corpus.splits.items()}
-    return {"corpus": corpus.address, "splits": splits, "rejects": rejects, "warnings": warnings}
+            yield from ((name, key, outcomes[key]) for key in split.ids)
 
 
-def _fault(fs: Any, file: Any) -> str | None:
+def _digest_or_fault(fs: Any, file: ImageFile | None) -> bytes | str:
+    """A digest of the pixels, so that a copy in another format or with other metadata is found too."""
     try:
-        load_image(fs, file, 8)
+        image = upright(image_content(fs, file))
     except Unreadable as reason:
         return str(reason)
-    return None
+    digest = hashlib.sha256(repr(image.size).encode())
+    bands = [band.tobytes() for band in image.split()]
+    for band in bands[:1] if bands.count(bands[0]) == len(bands) else bands:
+        digest.update(band)
+    return digest.digest()
 
 
 def _describe(split: Split, unreadable: int) -> dict[str, Any]:

@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from raycap.corpus import images
-from raycap.corpus.tables import Task
+from raycap.corpus.archives import Member, read_member
+from raycap.corpus.cells import Cell, read_cell
+from raycap.corpus.tables import Origin, Task
 from raycap.errors import InputError
 from raycap.files import fetch, is_local, name_of
 from raycap.outages import StorageError, patiently, reason
@@ -25,6 +27,21 @@ class ImageFile(NamedTuple):
     size: int
     stamp: str
     """Changes whenever the content may have."""
+    inside: Member | Cell | None = None
+    """Where the image lies, if `path` is a zip or a Parquet file. A cell's `size` is not known, and is 0."""
+
+    def shown(self, fs: Any) -> str:
+        return name_of(fs, self.path) + (f"/{self.inside.name}" if isinstance(self.inside, Member) else "")
+
+
+def in_stored_order(files: Mapping[str, ImageFile | None], keys: Iterable[str]) -> list[str]:
+    """The order in which to read images, so that each Parquet row group is read once."""
+
+    def place(key: str) -> tuple[Any, ...]:
+        file = files.get(key)
+        return (file.path, file.inside) if file and isinstance(file.inside, Cell) else ()
+
+    return sorted(keys, key=place)
 
 
 def natural(key: str) -> tuple[list[str | int], str]:
@@ -42,6 +59,12 @@ class Split:
     captions: dict[str, str] | None = None
     unlisted: list[str] = field(default_factory=list)
     """Images in the split's folder that none of its tables names. They are not used."""
+    groups: dict[str, str] | None = None
+    """Each image's patient or article."""
+    origins: list[Origin] = field(default_factory=list)
+    """Its tables, which may hold the rows of other splits too."""
+    unlisted_files: list[str] = field(default_factory=list)
+    """Where the `unlisted` are."""
 
     def labels(self, task: Task) -> dict[str, Any] | None:
         return self.concepts if task == "concepts" else self.captions
@@ -57,17 +80,21 @@ class Corpus:
     fs: Any
     splits: dict[str, Split]
     names: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """What the user should know of how it was read."""
 
     def split(self, name: str) -> Split:
         if name not in self.splits:
             advice = " Add `resplit` to the job, which makes one." if name == "dev" else ""
+            advice += "".join(f" {note}" for note in self.notes)
             raise InputError(f"The job needs the split '{name}', and {self.address} has none.{advice}")
         return self.splits[name]
 
     def labels(self, split: str, task: Task) -> dict[str, Any]:
         labels = self.split(split).labels(task)
         if not labels:
-            raise InputError(f"{self.address} has no {task} for the split '{split}' ({split}_{task}.csv).")
+            lack = f"{self.address} has no {task} for the split '{split}' ({split}_{task}.csv)."
+            raise InputError(" ".join([lack, *self.notes]))
         return labels
 
 
@@ -75,15 +102,26 @@ def load_image(
     fs: Any, file: ImageFile | None, size: int, fit: images.Fit = "stretch", draft: bool = False
 ) -> np.ndarray:
     """Raises `Unreadable` for a fault of the file. A fault of the storage is left to fail the step."""
+    return images.decode(image_content(fs, file), size, fit, draft)
+
+
+def image_content(fs: Any, file: ImageFile | None) -> bytes:
     if file is None:
         raise images.Unreadable("no image file")
     if file.size > images.MAX_BYTES:
         raise images.Unreadable(f"more than {images.MAX_BYTES:,} bytes")
-    return images.decode(content_of(fs, file), size, fit, draft)
+    return content_of(fs, file)
 
 
 def content_of(fs: Any, file: ImageFile) -> bytes:
-    return read_listed(fs, file, lambda: fetch(fs, file.path, 0))
+    def read() -> bytes:
+        if isinstance(file.inside, Member):
+            return read_member(fs, file.path, file.inside, file.size)
+        if isinstance(file.inside, Cell):
+            return read_cell(fs, file.path, file.stamp, file.inside)
+        return fetch(fs, file.path, 0)
+
+    return read_listed(fs, file, read)
 
 
 def read_listed(fs: Any, file: ImageFile, read: Callable[[], T]) -> T:

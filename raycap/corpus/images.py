@@ -10,6 +10,8 @@ Fit = Literal["stretch", "pad", "shrink"]
 
 MAX_PIXELS = 80_000_000
 MAX_BYTES = 2**30
+DICOM_HEAD = 132
+_PHOTOMETRIC = 262
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 
 
@@ -22,26 +24,7 @@ def decode(content: bytes, size: int, fit: Fit = "stretch", draft: bool = False)
 
     With `draft`, a JPEG is decoded at a half, a quarter or an eighth, where that is still `size` or more.
     """
-    if not content:
-        raise Unreadable("empty file")
-    try:
-        image: Image.Image = Image.open(BytesIO(content), formats=_FORMATS)
-        width, height = image.size
-        if width * height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        if draft:
-            image.draft(None, _shape(width, height, size, fit))
-        stored = image.size
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.size != stored:
-            width, height = height, width
-        image = _eight_bit(image)
-    except Image.DecompressionBombError:
-        raise Unreadable(f"more than {MAX_PIXELS:,} pixels") from None
-    except UnidentifiedImageError:
-        raise Unreadable("not a JPEG, PNG, TIFF, BMP or WebP image") from None
-    except Exception as error:  # Pillow's decoders raise many types on damaged files.
-        raise Unreadable(f"damaged image: {error}") from None
+    image, (width, height) = _opened(content, (size, fit) if draft else None)
     shape = _shape(width, height, size, fit)
     if image.size != shape:
         image = image.resize(shape, Image.Resampling.BICUBIC)
@@ -50,6 +33,55 @@ def decode(content: bytes, size: int, fit: Fit = "stretch", draft: bool = False)
         square.paste(image, ((size - shape[0]) // 2, (size - shape[1]) // 2))
         image = square
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def upright(content: bytes) -> Image.Image:
+    """The whole image, as 8-bit grey or RGB."""
+    return _opened(content, None)[0]
+
+
+def is_dicom(content: bytes) -> bool:
+    return content[DICOM_HEAD - 4 : DICOM_HEAD] == b"DICM"
+
+
+def require_few_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise Unreadable(f"more than {MAX_PIXELS:,} pixels")
+
+
+def stretched(levels: np.ndarray) -> np.ndarray:
+    """From the darkest pixel to the brightest, as 0 to 255."""
+    levels = np.nan_to_num(levels.astype(np.float32, copy=False), posinf=0, neginf=0)
+    low, span = levels.min(), np.ptp(levels) or 1
+    return np.asarray(np.rint((levels - low) * (255 / span)), np.uint8)
+
+
+def _opened(content: bytes, draft: tuple[int, Fit] | None) -> tuple[Image.Image, tuple[int, int]]:
+    """The image, and the size that it has when it is not drafted."""
+    if not content:
+        raise Unreadable("empty file")
+    if is_dicom(content):
+        from raycap.corpus.dicom import picture
+
+        shown = Image.fromarray(picture(content))
+        return shown, shown.size
+    try:
+        image = Image.open(BytesIO(content), formats=_FORMATS)
+        width, height = image.size
+        require_few_pixels(width, height)
+        if draft:
+            image.draft(None, _shape(width, height, *draft))
+        stored = image.size
+        ImageOps.exif_transpose(image, in_place=True)
+        return _eight_bit(image), (width, height) if image.size == stored else (height, width)
+    except Unreadable:
+        raise
+    except Image.DecompressionBombError:
+        raise Unreadable(f"more than {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise Unreadable("not a JPEG, PNG, TIFF, BMP, WebP or DICOM image") from None
+    except Exception as error:  # Pillow's decoders raise many types on damaged files.
+        raise Unreadable(f"damaged image: {error}") from None
 
 
 def _shape(width: int, height: int, size: int, fit: Fit) -> tuple[int, int]:
@@ -62,9 +94,9 @@ def _shape(width: int, height: int, size: int, fit: Fit) -> tuple[int, int]:
 def _eight_bit(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
         # Pillow's own conversion clips at 255, which turns 12- and 16-bit images white.
-        levels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-        low, span = levels.min(), np.ptp(levels) or 1
-        return Image.fromarray(np.rint((levels - low) * (255 / span)).astype(np.uint8))
+        levels = stretched(np.asarray(image, dtype=np.float32))
+        # Pillow inverts a TIFF in which 0 is white only up to 8 bits.
+        return Image.fromarray(~levels if getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0 else levels)
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA")).convert(
             "RGB"

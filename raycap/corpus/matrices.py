@@ -8,7 +8,8 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from raycap.corpus.tables import DELIMITERS, HEADER_LINES, ID_HEADERS, open_text
+from raycap.corpus.columns import ID_HEADERS
+from raycap.corpus.rows import DELIMITERS, HEADER_LINES, open_text
 from raycap.errors import InputError, sample
 from raycap.files import Place, locate, reading
 

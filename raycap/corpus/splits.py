@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from hashlib import sha256
 from itertools import chain
 from typing import Any, Self
 
@@ -30,11 +31,31 @@ class Resplit(Settings):
         return self
 
 
+class Holdout(Settings):
+    """The shares that a corpus with no splits of its own gives to valid and test."""
+
+    valid: float = Field(0.10, ge=0, lt=1)
+    test: float = Field(0.10, ge=0, le=1)
+    seed: int = Field(0, ge=0)
+
+    @model_validator(mode="after")
+    def _at_most_all(self) -> Self:
+        if self.valid + self.test > 1:
+            raise ValueError("valid and test add up to more than 1")
+        return self
+
+    def split_of(self, name: str) -> str:
+        """By a hash of an image's or a group's name alone, so that adding images moves none."""
+        digest = sha256(f"{self.seed}:{name}".encode()).digest()
+        draw = int.from_bytes(digest[:6]) / 2**48
+        return "test" if draw < self.test else "valid" if draw < self.test + self.valid else "train"
+
+
 def resplit(corpus: Corpus, settings: Resplit) -> Corpus:
     """The corpus with new train, valid and dev splits. Its test split stays as it is."""
     pool = pooled(corpus)
     shares = {"train": 1 - settings.valid - settings.dev, "valid": settings.valid, "dev": settings.dev}
-    parts = {name: _subset(pool, ids) for name, ids in stratified(pool, shares, settings.seed).items()}
+    parts = {name: subset(pool, ids) for name, ids in stratified(pool, shares, settings.seed).items()}
     return replace(
         corpus, splits=parts | {name: split for name, split in corpus.splits.items() if name not in parts}
     )
@@ -51,27 +72,36 @@ def pooled(corpus: Corpus) -> Split:
     def merged(name: str) -> Any:
         return {key: value for split in splits for key, value in (getattr(split, name) or {}).items()} or None
 
-    return Split(ids, merged("files") or {}, merged("concepts"), merged("manual"), merged("captions"))
+    labels = merged("concepts"), merged("manual"), merged("captions")
+    return Split(ids, merged("files") or {}, *labels, groups=merged("groups"))
 
 
-def _subset(pool: Split, ids: list[str]) -> Split:
+def subset(pool: Split, ids: list[str]) -> Split:
     def kept(table: Mapping[str, Any] | None) -> Any:
         return {key: table[key] for key in ids if table and key in table} or None
 
-    return Split(ids, kept(pool.files) or {}, kept(pool.concepts), kept(pool.manual), kept(pool.captions))
+    labels = kept(pool.concepts), kept(pool.manual), kept(pool.captions)
+    return Split(ids, kept(pool.files) or {}, *labels, groups=kept(pool.groups), origins=pool.origins)
 
 
 def stratified(pool: Split, shares: Mapping[str, float], seed: int) -> dict[str, list[str]]:
-    """Each part's IDs, in the pool's order. A part's size is its share, to the nearest image."""
+    """Each part's IDs, in the pool's order. A part's size is its share, to the nearest image.
+
+    Where images have groups, it is the groups that are dealt and counted.
+    """
     lengths = [len((pool.captions or {}).get(key, "").split()) for key in pool.ids]
     bands = np.searchsorted(np.quantile(lengths, np.linspace(0, 1, LENGTH_BANDS + 1)[1:-1]), lengths).tolist()
-    strata = [[*(pool.concepts or {}).get(key, ()), band] for key, band in zip(pool.ids, bands, strict=True)]
+    units = [(pool.groups or {}).get(key) or row for row, key in enumerate(pool.ids)]
+    strata: dict[Hashable, list[Hashable]] = defaultdict(list)
+    for unit, key, band in zip(units, pool.ids, bands, strict=True):
+        strata[unit] += [*(pool.concepts or {}).get(key, ()), band]
     sizes = np.diff(np.rint(np.cumsum([0, *shares.values()]) * len(strata))).astype(int).tolist()
     if 0 in sizes:
-        raise InputError(f"{len(strata):,} images are too few to give '{list(shares)[sizes.index(0)]}' any.")
-    parts = _deal(strata, sizes, np.random.default_rng(seed))
+        counted = f"{len(strata):,} {'groups' if pool.groups else 'images'}"
+        raise InputError(f"{counted} are too few to give '{list(shares)[sizes.index(0)]}' any.")
+    parts = dict(zip(strata, _deal(list(strata.values()), sizes, np.random.default_rng(seed)), strict=True))
     return {
-        name: [key for key, part in zip(pool.ids, parts, strict=True) if part == index]
+        name: [key for key, unit in zip(pool.ids, units, strict=True) if parts[unit] == index]
         for index, name in enumerate(shares)
     }
 

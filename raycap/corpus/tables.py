@@ -1,36 +1,60 @@
-"""Reads the challenge's two-column tables, as people really save them."""
+"""Reads tables of labels, from text or Parquet."""
 
-import csv
 import re
+import sys
+from array import array
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
-from typing import Literal, NamedTuple
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-import fsspec
-
+from raycap.corpus.cells import Cell
+from raycap.corpus.columns import USUAL, Columns, Role
+from raycap.corpus.parquet import is_parquet, parquet_rows
+from raycap.corpus.rows import MAX_FIELD, NoHeader, Rows, Source, text_rows
+from raycap.corpus.rows import open_text as open_text
 from raycap.errors import InputError
-from raycap.files import Place, locate, reading
 
 Task = Literal["concepts", "captions"]
 
-IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp")
-HEADER_LINES = 20
-DELIMITERS = ",\t;"
-ID_HEADERS = ("id", "image_id")
-_VALUE_HEADERS: dict[Task, tuple[str, ...]] = {
-    "concepts": ("cuis", "cui"),
-    "captions": ("caption", "captions"),
-}
-_BARE_ID = re.compile(r"\w[\w.-]*")
+TASKS: tuple[Task, ...] = ("concepts", "captions")
+DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", *DICOM_ENDINGS)
 CUI = re.compile(r"C[0-9]+")
+_LISTED = re.compile(r"""[^;,\s\[\]'"]+""")
+# ImageCLEF 2025 has this where it found no name.
+_NO_NAME = "name nicht gefunden"
 
 
-class _Header(NamedTuple):
-    line: int
-    delimiter: str
-    names: list[str]
-    key: int
-    value: int
+@dataclass
+class Origin:
+    """Where a table's rows are, for messages."""
+
+    file: str
+    header: list[str]
+    roles: list[Role]
+    ids: list[str] = field(default_factory=list)
+    lines: "array[int]" = field(default_factory=lambda: array("I"))
+    repeats: list[tuple[str, int, str]] = field(default_factory=list)
+    """The rows whose ID came earlier: the ID, the line, and the earlier place. They are passed over."""
+
+    @property
+    def unit(self) -> str:
+        return "row" if is_parquet(self.file) else "line"
+
+    def at(self, line: int) -> str:
+        return f"{self.file}, {self.unit} {line}"
+
+    def require_distinct(self) -> None:
+        for key, line, earlier in self.repeats:
+            raise InputError(f"{self.at(line)}: the ID {key} is on {earlier} already.")
+
+
+@dataclass
+class Table:
+    origin: Origin
+    values: dict[Role, dict[str, Any]]
+    """For each role that the table has, the value of each ID."""
 
 
 def image_id(name: str) -> str:
@@ -39,100 +63,94 @@ def image_id(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(IMAGE_ENDINGS) else name
 
 
-def read_captions(place: Place) -> dict[str, str]:
-    return {key: value for _, key, value in _by_image(place, "captions")}
+def read_captions(place: Source, columns: Columns = USUAL) -> dict[str, str]:
+    return _labels(place, "captions", columns)
 
 
-def read_concepts(place: Place) -> dict[str, list[str]]:
+def read_concepts(place: Source, columns: Columns = USUAL) -> dict[str, list[str]]:
     """Each image's distinct CUIs in upper case, in the file's order."""
-    table = {}
-    for line, key, value in _by_image(place, "concepts"):
-        cuis = [cui for cui in re.split(r"[;,\s]+", value.upper()) if cui]
-        if wrong := next((cui for cui in cuis if not CUI.fullmatch(cui)), None):
-            raise InputError(
-                f"{place}, line {line}: '{wrong[:40]}' is not a CUI, which is C and then digits."
-            )
-        table[key] = list(dict.fromkeys(cuis))
-    return table
+    return _labels(place, "concepts", columns)
 
 
-def read_names(place: Place) -> dict[str, str]:
+def read_names(place: Source) -> dict[str, str]:
     """Each CUI's name."""
-    rows = _rows(place, ("cui",), ("canonical name", "name"))
-    return {cui.strip().upper(): name.strip() for _, cui, name in rows}
+    with text_rows(place, USUAL, "concepts", ("name",)) as table:
+        pairs = ((row["concepts"].strip().upper(), row["name"].strip()) for _, row in table.rows)
+        return {cui: name for cui, name in pairs if name.lower() != _NO_NAME}
 
 
-def tasks_in(place: Place) -> list[Task]:
+def tasks_in(place: Source, columns: Columns = USUAL) -> list[Task]:
     """The tasks that a table has a column for."""
-    with reading(place), open_text(place) as file:
-        head = list(islice(file, HEADER_LINES))
-    header = _find_header(place, head, ID_HEADERS, [*chain(*_VALUE_HEADERS.values())])
-    return [task for task, names in _VALUE_HEADERS.items() if set(names) & set(header.names)]
+    with _opened(place, columns, TASKS, ()) as (table, _):
+        return [task for task in TASKS if task in table.roles]
 
 
-def open_text(place: Place) -> fsspec.core.OpenFile:
-    fs, path = locate(place)
-    return fsspec.core.OpenFile(fs, path, "rt", compression="infer", encoding="utf-8-sig", newline="")
+def require_columns(place: Source, columns: Columns) -> None:
+    with _opened(place, columns, TASKS, ()) as (table, _):
+        columns.require(table.header, place)
 
 
-def _by_image(place: Place, task: Task) -> Iterator[tuple[int, str, str]]:
-    seen: dict[str, int] = {}
-    for line, name, value in _rows(place, ID_HEADERS, _VALUE_HEADERS[task], spills=task == "concepts"):
-        key = image_id(name)
-        if not key:
-            raise InputError(f"{place}, line {line}: the ID is empty.")
-        if not key.isprintable():
-            raise InputError(f"{place}, line {line}: the ID {key!r} holds an invisible character.")
-        if seen.setdefault(key, line) != line:
-            raise InputError(f"{place}, line {line}: the ID {key} is on line {seen[key]} already.")
-        yield line, key, value
-
-
-def _rows(
-    place: Place, keys: Sequence[str], values: Sequence[str], spills: bool = False
-) -> Iterator[tuple[int, str, str]]:
-    """Yields (line, key, value). With `spills`, a last column may run on into further fields."""
-    with reading(place), open_text(place) as file:
-        head = list(islice(file, HEADER_LINES))
-        header = _find_header(place, head, keys, values)
-        width = max(index for index, name in enumerate(header.names) if name) + 1
-        reader = csv.reader(chain(head[header.line :], file), delimiter=header.delimiter, strict=True)
-        line = header.line + 1
-        try:
-            for fields in reader:
-                first, line = line, header.line + reader.line_num + 1
-                if not "".join(fields).strip():
+def read_table(
+    place: Source, values: Sequence[Role], columns: Columns = USUAL, extras: Sequence[Role] = ()
+) -> Table:
+    """A table with IDs and at least one of the `values`. A repeated ID is noted in its origin."""
+    with _opened(place, columns, values, extras) as ((header, roles, rows), cells):
+        origin, seen = Origin(str(place), header, roles), dict[str, int]()
+        found: dict[Role, dict[str, Any]] = {role: {} for role in roles if role != "id"}
+        images = {}
+        for line, row in rows:
+            key, cell = image_id(row["id"]), next(cells) if cells else None
+            try:
+                _require_id(key)
+                if seen.setdefault(key, line) != line:
+                    origin.repeats.append((key, line, f"{origin.unit} {seen[key]}"))
                     continue
-                # A bare ID is a row with an empty value. Any other lone field is a note, or badly separated.
-                if len(fields) == 1 and not _BARE_ID.fullmatch(fields[0].strip()):
-                    raise InputError(f"{place}, line {first}: this row lacks the header's separator.")
-                fields += [""] * (width - len(fields))
-                if spills and header.value == width - 1:
-                    fields[header.value :] = [";".join(fields[header.value :])]
-                elif "".join(fields[width:]).strip():
-                    raise InputError(
-                        f"{place}, line {first}: {len(fields)} fields where the header has {width}. "
-                        f"Put quotes around text that contains {header.delimiter!r}."
-                    )
-                yield first, fields[header.key], fields[header.value]
-        except csv.Error as error:
-            raise InputError(
-                f"{place}, line {line}: {error}. Is a quote left open, or not doubled?"
-            ) from error
+                for role, column in found.items():
+                    column[key] = _parsed(role, row[role])
+            except ValueError as fault:
+                raise InputError(f"{origin.at(line)}: {fault}.") from None
+            origin.ids.append(key)
+            origin.lines.append(line)
+            if cell:
+                images[key] = cell
+    return Table(origin, {**found, "image": images} if cells else found)
 
 
-def _find_header(place: Place, head: list[str], keys: Sequence[str], values: Sequence[str]) -> _Header:
-    for number, line in enumerate(head, 1):
-        for delimiter in DELIMITERS:
-            names = [name.strip().strip('"').strip().lower() for name in line.split(delimiter)]
-            key, value = (
-                [at for at, name in enumerate(names) if name in wanted] for wanted in (keys, values)
-            )
-            if key and value:
-                if twice := next((names[at] for at in key + value if names.count(names[at]) > 1), None):
-                    raise InputError(f"{place}, line {number}: two columns are named '{twice}'.")
-                return _Header(number, delimiter, names, key[0], value[0])
-    raise InputError(
-        f"{place} has no header with the columns '{keys[0]}' and '{values[0]}' in its first {HEADER_LINES} "
-        "lines. Columns may be separated by commas, tabs or semicolons."
-    )
+@contextmanager
+def _opened(
+    place: Source, columns: Columns, values: Sequence[Role], extras: Sequence[Role]
+) -> Iterator[tuple[Rows, Iterator[Cell] | None]]:
+    if is_parquet(place):
+        with parquet_rows(place, columns, [*values, *extras]) as opened:
+            yield opened
+    else:
+        with text_rows(place, columns, "id", values, extras) as rows:
+            yield rows, None
+
+
+def _labels(place: Source, task: Task, columns: Columns) -> dict[str, Any]:
+    table = read_table(place, (task,), columns)
+    table.origin.require_distinct()
+    if task not in table.values:
+        raise NoHeader(f"{place} has no column '{columns.name_of(task)}'.")
+    return table.values[task]
+
+
+def _require_id(key: str) -> None:
+    if not key:
+        raise ValueError("the ID is empty")
+    if not key.isprintable():
+        raise ValueError(f"the ID {key[:100]!r} holds an invisible character")
+
+
+def _parsed(role: Role, text: str) -> Any:
+    if role == "captions":
+        if len(text) > MAX_FIELD:
+            raise ValueError(f"the caption has more than {MAX_FIELD:,} characters")
+        return text
+    if role != "concepts":
+        return sys.intern(text.strip())
+    cuis = _LISTED.findall(text.upper())
+    if wrong := next((cui for cui in cuis if not CUI.fullmatch(cui)), None):
+        raise ValueError(f"'{wrong[:40]}' is not a CUI, which is C and then digits")
+    return list(dict.fromkeys(map(sys.intern, cuis)))

@@ -1,18 +1,15 @@
 """Where an original image lies in the square that `decode` makes of it."""
 
-from io import BytesIO
-
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from raycap.corpus.images import Fit, decode
+from raycap.corpus.images import Fit, decode, upright
 from raycap.explain.regions import Box
 
 
 def size_of(content: bytes) -> tuple[int, int]:
     """The width and height of a file that `decode` can read, once it is turned upright."""
-    with Image.open(BytesIO(content)) as opened:
-        return ImageOps.exif_transpose(opened).size
+    return upright(content).size
 
 
 def frame_of(original: tuple[int, int], size: int, fit: Fit) -> Box:

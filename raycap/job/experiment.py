@@ -22,7 +22,18 @@ from raycap.steps.training import TrainingStep
 from raycap.store.folder import Folder
 from raycap.store.results import fingerprint
 
-_FIXED_FIELDS = ("format", "data", "store", "resplit", "sweep", "metrics", "metric_models", "score_on")
+_FIXED_FIELDS = (
+    "format",
+    "data",
+    "columns",
+    "holdout",
+    "store",
+    "resplit",
+    "sweep",
+    "metrics",
+    "metric_models",
+    "score_on",
+)
 _CHANGE_THE_LOSS = {"loss", "min_count", "max_tokens", "reward", "cut_penalty", "stop_on"}
 
 

@@ -162,7 +162,10 @@ def _require_apart(out: Folder, corpus: Corpus, images: Place | None) -> None:
         return
     real: Callable[[str], str] = os.path.realpath if is_local(out.fs) else str
     folders = {
-        posixpath.dirname(file.path) for split in corpus.splits.values() for file in split.files.values()
+        posixpath.dirname(file.path)
+        for split in corpus.splits.values()
+        for file in split.files.values()
+        if not file.inside
     }
     for folder in folders | ({locate(images)[1]} if images is not None else set()):
         if f"{real(out.path)}/".startswith(f"{real(folder)}/"):

@@ -31,7 +31,7 @@ def predict(
     device: str = "auto",
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Write concepts, captions and rejects for a folder of images. The run's corpus is not needed."""
+    """Write concepts, captions and rejects for a folder or zip of images. The run's corpus is not needed."""
     finished = Folder(run)
     record = record_of(finished)
     if Folder(out).exists(outputs.RUN):

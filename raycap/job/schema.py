@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
-from raycap.corpus.splits import Resplit
+from raycap.corpus.columns import Columns
+from raycap.corpus.splits import Holdout, Resplit
 from raycap.engine.resources import DeviceName, Resources
 from raycap.errors import InputError, suggest
 from raycap.job.rejects import MAX_REJECTS
@@ -122,6 +123,10 @@ class Job(Settings):
     data: str | None = None
     store: str | None = Field(None, min_length=1)
     """Where the steps' results go, to share them between runs. By default, the run folder's `steps`."""
+    columns: Columns = Columns()
+    """The names of the corpus's columns, where they are not the usual ones."""
+    holdout: Holdout = Holdout()
+    """The shares of valid and test, for a corpus with no splits of its own."""
     resplit: Resplit | None = None
     device: DeviceName = "auto"
     shard_size: int = Field(128, ge=1, le=65536)
@@ -165,7 +170,12 @@ class Job(Settings):
     @classmethod
     def _plain_names(cls, steps: dict[str, Step]) -> dict[str, Step]:
         for name in steps:
-            if name in cls.model_fields.keys() - {"store", "tracking"} or not _STEP_NAME.fullmatch(name):
+            if name in cls.model_fields.keys() - {
+                "store",
+                "tracking",
+                "columns",
+                "holdout",
+            } or not _STEP_NAME.fullmatch(name):
                 raise ValueError(
                     f"'{name}' cannot name a step. Use letters, digits, _ and -, and no field name of the job"
                 )

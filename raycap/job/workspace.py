@@ -72,7 +72,9 @@ def default_out(job: JobSource) -> str:
 def corpus_of(job: Job, progress: Progress) -> Corpus:
     if job.data is None:
         raise InputError("The job names no corpus. Give --data, or set `data` in the job file.")
-    corpus = open_corpus(job.data)
+    corpus = open_corpus(job.data, job.columns, job.holdout)
+    for note in corpus.notes:
+        progress.say(f"Note: {note}")
     for warning in table_warnings(corpus):
         progress.say(f"Warning: {warning}")
     return corpus if job.resplit is None else resplit(corpus, job.resplit)

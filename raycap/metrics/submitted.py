@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
+from raycap.corpus.columns import USUAL, Columns
 from raycap.corpus.corpus import Corpus, load_image
 from raycap.corpus.images import Unreadable
 from raycap.corpus.layout import NEW, open_images
-from raycap.corpus.tables import Task, read_captions, read_concepts, read_names, tasks_in
+from raycap.corpus.tables import Task, read_captions, read_concepts, read_names, require_columns, tasks_in
 from raycap.errors import InputError, sample, suggest
 from raycap.files import Place
 from raycap.metrics import catalogue
@@ -37,29 +38,32 @@ class Marking:
     """The table of the concepts' names."""
     models: Mapping[str, Any] = field(default_factory=dict)
     device: str = "auto"
+    columns: Columns = USUAL
+    """Those of the gold table. The other tables may have these or the usual ones."""
 
     def score(self, submissions: Sequence[Place], progress: Progress) -> list[Scores]:
         """Each submission's scores for each image, in the gold table's order."""
         task = self._task(submissions)
         names = self._names(task)
         read: Any = read_concepts if task == "concepts" else read_captions
-        if not (truth := read(self.gold)):
+        if not (truth := read(self.gold, self.columns)):
             raise InputError(f"{self.gold} has no rows.")
-        tables = [read(place) for place in submissions]
+        tables = [read(place, self.columns) for place in submissions]
         for table in tables:
             require_same_ids(table, truth)
         if task == "concepts":
-            manual = read_concepts(self.manual) if self.manual else None
+            manual = read_concepts(self.manual, self.columns) if self.manual else None
             return [per_image(names, table, truth, manual) for table in tables]
         images = self._images(truth) if catalogue.needs_images(names) else None
         panel = self._panel(names, list(truth.values()))
         return [_score_captions(panel, table, truth, images, progress) for table in tables]
 
     def _task(self, submissions: Sequence[Place]) -> Task:
-        in_gold = tasks_in(self.gold)
+        require_columns(self.gold, self.columns)
+        in_gold = tasks_in(self.gold, self.columns)
         shared = set(in_gold)
         for place in submissions:
-            shared &= set(held := tasks_in(place))
+            shared &= set(held := tasks_in(place, self.columns))
             if len(shared) != 1:
                 raise InputError(
                     f"{self.gold} holds {' and '.join(in_gold)}, and {place} holds {' and '.join(held)}. "
@@ -79,7 +83,7 @@ class Marking:
     def _images(self, truth: Mapping[str, str]) -> Corpus:
         if self.images is None:
             raise InputError("Similarity needs the images. Name their folder with --images.")
-        images = open_images(self.images)
+        images = open_images(self.images, truth)
         if missing := [key for key in truth if key not in images.splits[NEW].files]:
             raise InputError(f"{self.images} lacks {len(missing):,} images of the gold: {sample(missing)}.")
         return images
@@ -138,4 +142,4 @@ def _image(images: Corpus, key: str, size: int) -> np.ndarray:
     try:
         return load_image(images.fs, file, size)
     except Unreadable as reason:
-        raise InputError(f"Cannot read {file.path}: {reason}.") from None
+        raise InputError(f"Cannot read {file.shown(images.fs)}: {reason}.") from None

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import Field
 
-from raycap.corpus.corpus import ImageFile, load_image
+from raycap.corpus.corpus import ImageFile, in_stored_order, load_image
 from raycap.corpus.images import Fit, Unreadable
 from raycap.engine.mapper import Mapper
-from raycap.files import locate
+from raycap.files import is_local, locate
 from raycap.steps.base import Facts, RayStep
 from raycap.steps.context import Context
 from raycap.steps.mapping import run_missing
@@ -67,24 +67,21 @@ class _Decoder(Mapper[_Files]):
     def read(self, item: _Files) -> tuple[Rows, dict[str, str]]:
         fs, _ = locate(self.address)
         pixels = np.empty((len(item.files), self.size, self.size, 3), np.uint8)
-        ids: list[str] = []
-        rejects = {}
+        rows = {key: row for row, key in enumerate(item.files)}
 
-        def load(file: ImageFile | None) -> np.ndarray | str:
+        def load(key: str) -> str | None:
             try:
-                return load_image(fs, file, self.size, self.shape, self.draft)
+                pixels[rows[key]] = load_image(fs, item.files[key], self.size, self.shape, self.draft)
             except Unreadable as reason:
                 return str(reason)
+            return None
 
+        order = in_stored_order(item.files, item.files)
         with ThreadPoolExecutor(_REQUESTS) as pool:
-            loaded = (pool.map if fs.async_impl else map)(load, item.files.values())
-            for key, image in zip(item.files, loaded, strict=True):
-                if isinstance(image, str):
-                    rejects[key] = image
-                else:
-                    pixels[len(ids)] = image
-                    ids.append(key)
-        return Rows(ids, pixels[: len(ids)]), rejects
+            reasons = dict(zip(order, (map if is_local(fs) else pool.map)(load, order), strict=True))
+        rejects = {key: reason for key in item.files if (reason := reasons[key])}
+        ids = [key for key in item.files if key not in rejects]
+        return Rows(ids, pixels[[rows[key] for key in ids]] if rejects else pixels), rejects
 
     def write(self, item: _Files, inputs: tuple[Rows, dict[str, str]]) -> int:
         rows, rejects = inputs

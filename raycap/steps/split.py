@@ -36,7 +36,9 @@ class Split(Step):
 
     def also_reads(self, corpus: Corpus) -> Any:
         return [
-            (split.ids, split.concepts, split.captions) for name in POOL if (split := corpus.splits.get(name))
+            (split.ids, split.concepts, split.captions, *filter(None, [split.groups]))
+            for name in POOL
+            if (split := corpus.splits.get(name))
         ]
 
     def fit(self, context: Context) -> Facts:

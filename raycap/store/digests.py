@@ -1,13 +1,16 @@
 """Digests of the content of many files, remembered so that a rerun reads none of them."""
 
 import hashlib
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from threading import Lock
 from typing import Any
 
-from raycap.corpus.corpus import ImageFile, content_of, read_listed
+from raycap.corpus.cells import forget_groups
+from raycap.corpus.corpus import ImageFile, content_of, in_stored_order, read_listed
 from raycap.corpus.images import Unreadable
 from raycap.store.folder import Folder, Garbled
 from raycap.store.results import fingerprint
@@ -15,6 +18,7 @@ from raycap.store.results import fingerprint
 DIGESTS = "digests"
 _CHUNK = 4096
 _SMALL = 2**23
+_one_large_member = Lock()
 
 
 class Digests:
@@ -25,7 +29,8 @@ class Digests:
         self.known: dict[str, str] = {}
 
     def of(self, fs: Any, files: Mapping[str, ImageFile | None]) -> str:
-        listing = f"{fingerprint(sorted(files.items()))}.json"
+        places = ((name, file if not file or file.inside else file[:3]) for name, file in files.items())
+        listing = f"{fingerprint(sorted(places))}.json"
         if listing in self.known:
             return self.known[listing]
         with suppress(FileNotFoundError, Garbled, KeyError):
@@ -37,12 +42,16 @@ class Digests:
 
 
 def _digest(fs: Any, files: Mapping[str, ImageFile | None]) -> str:
-    names, whole = sorted(files), hashlib.sha256()
+    due, whole = deque(sorted(files)), hashlib.sha256()
+    order, ready = in_stored_order(files, due), dict[str, str]()
     with ThreadPoolExecutor(16) as pool:
-        for start in range(0, len(names), _CHUNK):
-            chunk = names[start : start + _CHUNK]
-            for name, digest in zip(chunk, pool.map(partial(_file, fs), map(files.get, chunk)), strict=True):
-                whole.update(f"{name}\0{digest}\0".encode())
+        for start in range(0, len(order), _CHUNK):
+            chunk = order[start : start + _CHUNK]
+            ready.update(zip(chunk, pool.map(partial(_file, fs), map(files.get, chunk)), strict=True))
+            while due and due[0] in ready:
+                name = due.popleft()
+                whole.update(f"{name}\0{ready.pop(name)}\0".encode())
+    forget_groups()
     return whole.hexdigest()
 
 
@@ -55,6 +64,9 @@ def _file(fs: Any, file: ImageFile | None) -> str:
             return hashlib.file_digest(opened, "sha256").hexdigest()
 
     try:
+        if file.size > _SMALL and file.inside:
+            with _one_large_member:
+                return hashlib.sha256(content_of(fs, file)).hexdigest()
         if file.size > _SMALL:
             return read_listed(fs, file, streamed)
         return hashlib.sha256(content_of(fs, file)).hexdigest()

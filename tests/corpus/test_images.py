@@ -1,4 +1,5 @@
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -86,3 +87,18 @@ def test_every_orientation_equals_pillows_own_steps(kind, turn):
     content = encoded(Image.fromarray(noise), kind, exif=exif)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
     assert np.array_equal(decode(content, 32, "pad"), ImageOps.pad(upright, (32, 32)))
+
+
+def test_a_deep_tiff_in_which_0_is_white_is_inverted():
+    content = encoded(Image.fromarray(RAMP.astype("<u2") * 257), "TIFF")
+    black_is_0 = struct.pack("<HHIH", 262, 3, 1, 1)
+    white = content.replace(black_is_0, black_is_0[:-2] + bytes(2))
+    assert np.array_equal(decode(white, 256)[..., 0], 255 - RAMP)
+
+
+def test_a_tiff_with_packed_12_bits():
+    content = bytes.fromhex("".join(f"{16 * level:03x}" for level in RAMP.ravel().tolist()))
+    tags = {256: 256, 257: 256, 258: 12, 259: 1, 262: 1, 273: 110, 278: 256, 279: len(content)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    tiff = b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + content
+    assert np.array_equal(decode(tiff, 256)[..., 0], RAMP)

@@ -1,0 +1,68 @@
+"""Which column of a table plays which part."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from raycap.errors import InputError
+from raycap.settings import Settings
+
+Role = Literal["id", "captions", "concepts", "group", "split", "image", "name"]
+
+ID_HEADERS = ("id", "image_id")
+# Of a role's names, the challenge's come first. Within one tier, the leftmost column wins.
+_USUAL: dict[Role, tuple[tuple[str, ...], ...]] = {
+    "id": (ID_HEADERS, ("imageid", "filename", "file", "imagepath", "path", "image")),
+    "captions": (("caption", "captions"), ("text",)),
+    "concepts": (("cuis", "cui"), ("concepts",)),
+    "group": ((), ("patient", "patientid", "subjectid"), ("pmcid", "article", "articleid")),
+    "split": (("split",),),
+    "image": (("image",), ("img",)),
+    "name": (("canonical name", "name"),),
+}
+_Name = Annotated[str | None, Field(min_length=1)]
+
+
+class Columns(Settings):
+    """The names of a corpus's columns, where they are not the usual ones. Letter case does not matter."""
+
+    id: _Name = None
+    captions: _Name = None
+    concepts: _Name = None
+    group: _Name = None
+    """The patient or article. Its images stay together in every split that raycap makes."""
+    split: _Name = None
+    """Holds train, valid or test."""
+    image: _Name = None
+    """The images' bytes, in Parquet."""
+
+    def name_of(self, role: Role) -> str:
+        return getattr(self, role, None) or next(name for tier in _USUAL[role] for name in tier)
+
+    def among(self, header: Sequence[str], roles: Iterable[Role]) -> dict[Role, int]:
+        """The position of each role that the header has."""
+        names = [name.strip().lower() for name in header]
+        plain = [re.sub(r"[\s_-]", "", name) for name in names]
+        found: dict[Role, int] = {}
+        for role in roles:
+            own, (exact, *loose) = (getattr(self, role, None) or "").strip().lower(), _USUAL[role]
+            tiers = [(names, (own,) if own else ()), (names, exact), *((plain, tier) for tier in loose)]
+            matches = (at for spelled, tier in tiers for at, name in enumerate(spelled) if name in tier)
+            if (at := next(matches, None)) is not None:
+                found[role] = at
+        return found
+
+    def require(self, header: Iterable[str], place: object) -> None:
+        """A misspelt name must not fall back on a usual one."""
+        names = {name.strip().lower(): name.strip() for name in header if name.strip()}
+        for role, name in self.model_dump(exclude_none=True).items():
+            if name.strip().lower() not in names:
+                raise InputError(
+                    f"columns.{role}: {place} has no column '{name}'. "
+                    f"It has: {', '.join(list(names.values())[:30]) or 'none'}."
+                )
+
+
+USUAL = Columns()
