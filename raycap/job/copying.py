@@ -13,7 +13,7 @@ def copy_job(name: str, folder: Path) -> list[Path]:
     """The job first, then the files that it extends and the schema. No edited file is written over."""
     contents = {}
     for source in map(Path, files_of(bundled_job(name))):
-        relative = source.relative_to(os.path.abspath(BUNDLED))
+        relative = Path(os.path.relpath(source, BUNDLED))
         # A part leaves fields to the job that extends it, so an editor would find fault with it.
         schema = "../" * (len(relative.parts) - 1) + SCHEMA_FILE
         header = "" if source.parent.name == "parts" else f"# yaml-language-server: $schema={schema}\n"

@@ -32,8 +32,9 @@ def test_every_job_is_listed_with_one_sentence():
 def test_a_copy_is_the_same_job_and_points_to_its_schema(name, tmp_path):
     copied = as_json("jobs", name, "--copy", "mine")
     assert read_job(copied["job"]) == read_job(name) == read_job(BUNDLED / f"{name}.yaml")
-    schema = (tmp_path / copied["job"]).read_text().partition("\n")[0].partition("$schema=")[2]
-    assert json.loads(((tmp_path / copied["job"]).parent / schema).read_text())["title"] == "A raycap job"
+    for file in (tmp_path / each for each in copied["files"][:-1] if "/parts/" not in each):
+        schema = file.read_text().partition("\n")[0].partition("$schema=")[2]
+        assert json.loads((file.parent / schema).read_text())["title"] == "A raycap job"
 
 
 def test_a_copy_never_replaces_an_edited_file(tmp_path):
