@@ -22,6 +22,9 @@ from raycap.engine.traces import few_tries
 from raycap.errors import RaycapError
 
 _POLL_SECONDS = 1
+# Ray Data takes up to 0.2 seconds to give a free worker its next shard. Only an actor can have shards
+# queued, so work without a model gets actors too, from this many shards each.
+_MANY_SHARDS = 8
 
 
 def map_shards(
@@ -47,6 +50,9 @@ def map_shards(
 
 def _dataset(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) -> Any:
     workers = min(placement.workers, len(items))
+    share = len(items) // workers
+    # A short queue at the end of a short step would leave other actors idle.
+    queued = 4 if share >= _MANY_SHARDS else 2 if share > 2 or placement.gpus else 1
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
     # One block for each shard: a block is the unit that Ray hands to an actor and retries.
@@ -57,15 +63,13 @@ def _dataset(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) 
     if placement.gpus:
         # Reading runs ahead so that a GPU never waits for storage. It reserves no CPU, because the
         # actors may hold them all.
-        pool = ray.data.TaskPoolStrategy(size=2 * workers)
+        pool = ray.data.TaskPoolStrategy(size=queued * workers)
         dataset = dataset.map_batches(_read, fn_args=(mapper,), compute=pool, num_cpus=0, **each_shard)
-    if mapper.has_model:
+    if mapper.has_model or share >= _MANY_SHARDS:
         dataset = dataset.map_batches(
             _Writer,
             fn_constructor_args=(mapper,),
-            compute=ray.data.ActorPoolStrategy(
-                size=workers, max_tasks_in_flight_per_actor=2 if placement.gpus else 1
-            ),
+            compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=queued),
             num_cpus=placement.cpus,
             num_gpus=placement.gpus,
             **each_shard,

@@ -10,17 +10,15 @@ from raycap.stopwatch import Lap, Stopwatch, phase
 
 @dataclass
 class Timed(Mapper[Any]):
-    """Its `write` returns a `Lap` in place of the count of images."""
+    """Its `write` returns a `Lap` in place of the count of images. It runs on actors, as a long step does."""
 
     inner: Mapper[Any]
     decodes: bool = False
     """Its `read` fetches and decodes files on several threads, so decoding is told by its CPU time."""
 
-    def __post_init__(self) -> None:
-        self.has_model = self.inner.has_model
-
     def load(self) -> None:
-        self.inner.load()
+        if self.inner.has_model:
+            self.inner.load()
 
     def read(self, item: Any) -> tuple[Any, Stopwatch]:
         watch, began = Stopwatch(), time.process_time()
