@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import InstructBlipForConditionalGeneration, InstructBlipProcessor, LogitsProcessor
 
 from benchmarks.tag_sides import resized
+from benchmarks.timing import timed
 from raycap.captions.generate import generate_options
 from raycap.captions.settings import DEFAULT_PROMPT
 from raycap.corpus.layout import open_corpus
@@ -84,4 +85,5 @@ def main(data: str, model: str, statistics: str, decoding: dict[str, Any], alpha
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(**json.loads(sys.argv[1]))))
+    seconds, found = timed(main, **json.loads(sys.argv[1]))
+    print(json.dumps(found | {"seconds": seconds}))

@@ -2,11 +2,12 @@
 
 The model is that of jobs/quick.yaml before training, so every caption is made to run to 32 tokens. raycap's
 time is the whole sweep, from JPEG files and with Ray's start. The peer's jobs all do the same work, so it is
-timed on four of them. Both sides find the model and the DMMCS statistics made.
+timed on two of them. Both sides find the model and the DMMCS statistics made.
 """
 
 import json
 import shutil
+import statistics
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -58,12 +59,14 @@ def measure() -> dict[str, Any]:
         order = {"data": data, "model": fits["base"] / "model", "statistics": fits["statistics"] / STATISTICS}
         ours: dict[float, float] = {}
         theirs: dict[float, float] = {}
+        working: list[float] = []
 
         def job(alpha: float, batch: int) -> float:
             seconds, found = timed(
                 apart, "alpha_job", order | {"decoding": DECODING, "alpha": alpha, "batch": batch}
             )
             theirs[alpha] = found["rouge1"]
+            working.append(found["seconds"] / seconds)
             return seconds
 
         def sweep() -> float:
@@ -74,15 +77,16 @@ def measure() -> dict[str, Any]:
                 ours[json.loads(str(row["captions.dmmcs.alpha"]))] = row["score"]
             return len(ALPHAS) * IMAGES / seconds
 
-        batch = min((16, 32, 64), key=lambda size: job(ALPHAS[0], size))
+        batch = min((16, 32), key=lambda size: job(ALPHAS[0], size))
         sides = {
             "raycap": sweep,
-            "peer": lambda: 4 * IMAGES / sum(job(alpha, batch) for alpha in ALPHAS[::5]),
+            "peer": lambda: 2 * IMAGES / sum(job(alpha, batch) for alpha in ALPHAS[3::9]),
         }
         result = in_turns(sides, REPEATS, "captions_per_second")
     if (difference := max(abs(ours[alpha] - score) for alpha, score in theirs.items())) > 2e-3:
         raise AssertionError(f"The sides' ROUGE-1 differ by {difference:.1e}.")
     return result | {
+        "ratio_without_the_peers_imports": round(result["ratio"] * statistics.median(working), 2),
         "rouge1": {alpha: {"raycap": ours[alpha], "peer": score} for alpha, score in theirs.items()},
         "peer_batch_size": batch,
         "images": IMAGES,

@@ -97,6 +97,9 @@ def measure(
         sides | {"one_at_a_time": partial(rate, "one", 1, EVERY)}, repeats, "captions_per_second"
     )
     rates, same = result["captions_per_second"], sum(map(eq, outputs["raycap"], outputs["peer"]))
+    # In bf16, rounding sends some searches another way.
+    if same < inputs * (0.95 if model.dtype == torch.float32 else 0.1):
+        raise AssertionError(f"Only {same} of {inputs} outputs are the same.")
     return result | {
         "ratio_to_one_at_a_time": round(rates["raycap"] / rates["one_at_a_time"], 2),
         "by_batch_size": by_size,

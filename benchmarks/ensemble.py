@@ -5,14 +5,15 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.machine import CORES
-from benchmarks.tagging import LOADER, SMALL, Contest
+from benchmarks.tagging import LOADER, Contest
 
 MEMBERS = 8
-IMAGES_A_CORE = 384
-REPEATS = 3
+IMAGES_A_CORE = 256
+REPEATS = 2
 
 
 def measure() -> dict[str, Any]:
     with TemporaryDirectory() as folder:
-        contest = Contest(Path(folder), MEMBERS, SMALL + IMAGES_A_CORE * CORES)
-        return contest.result(("raycap", {}), ("dataloader", contest.tuned("dataloader", LOADER)), REPEATS)
+        contest = Contest(Path(folder), MEMBERS, IMAGES_A_CORE * CORES)
+        peer = contest.tuned("dataloader", LOADER, 64 * CORES)
+        return contest.result(("raycap", {"shard_size": 32}), ("dataloader", peer), REPEATS)

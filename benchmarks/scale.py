@@ -1,7 +1,7 @@
 """A whole tagging job with a trivial model, on 10,000 images and on 100,000: its time and its memory.
 
-`ratio` is the large job's rate over the small one's, so 1 or more means that time grows no faster than the
-corpus. Each job is a process of its own. The driver's tables are what it has added once the corpus is open.
+`ratio` is the rate for the images from 10,000 to 100,000, over that from 1,000 to 10,000: 1 is linear growth.
+Each job is a process of its own. The driver's tables are what it has added once the corpus is open.
 """
 
 import json
@@ -9,6 +9,7 @@ import sys
 import time
 from collections import defaultdict
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event, Thread
@@ -20,7 +21,7 @@ from benchmarks.inputs import SOURCE, Inputs
 from benchmarks.taggers import draw_taggers, store_taggers, tagging_job
 from benchmarks.timing import apart, timed
 
-COUNTS = (10_000, 100_000)
+COUNTS = (1_000, 10_000, 100_000)
 BACKBONE = "test_resnet"
 SIZE = 32
 JOB = tagging_job(1, BACKBONE, SIZE)
@@ -84,11 +85,13 @@ def measure() -> dict[str, Any]:
             data, out = inputs.corpus({"train": 64, "valid": 64, "test": count}), f"{scratch}/run{count}"
             store_taggers(JOB, data, out, weights)
             runs[count] = apart("scale", {"data": data, "out": out})
-    small, large = (
+    _, small, large = (
         run["peak_mb"] | {"driver_without_tables": run["peak_mb"]["driver"] - run["tables_mb"]}
         for run in runs.values()
     )
-    rates = [count / run["seconds"] for count, run in runs.items()]
+    rates = [
+        (more - less) / (runs[more]["seconds"] - runs[less]["seconds"]) for less, more in pairwise(COUNTS)
+    ]
     return {
         "ratio": round(rates[1] / rates[0], 2),
         "memory_growth_percent": {kind: round(100 * (large[kind] / small[kind] - 1)) for kind in small},

@@ -82,7 +82,11 @@ def same_greedy_captions(data: Course) -> str:
     prompts, keys = [DEFAULT_PROMPT] * len(pixels), range(len(pixels))
     own = write_captions(parts.captioner.eval(), parts.tower(pixels), prompts, MIXING.greedy(), keys)
     other = _written(parts, parts.inputs(pixels), False).tolist()
-    return f"{sum(row[0].tokens == tokens for row, tokens in zip(own, other, strict=True))} of {len(own)}"
+    same = sum(row[0].tokens == tokens for row, tokens in zip(own, other, strict=True))
+    # In bf16, rounding sends some captions another way.
+    if same < (len(own) if data.device.dtype == torch.float32 else 1):
+        raise AssertionError(f"Only {same} of {len(own)} greedy captions are the same.")
+    return f"{same} of {len(own)}"
 
 
 def measure(

@@ -5,7 +5,8 @@ A peer takes the files, one tagger's weights and its settings, and returns the s
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -15,8 +16,26 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from benchmarks.machine import CORES
 from benchmarks.taggers import SIZE, store_taggers, tagger, tagging_job
 from benchmarks.timing import timed
+
+
+def _log_of(weights: str) -> Path:
+    return Path(f"{weights}.log")
+
+
+def _noted(scores: Any, log: Path) -> Any:
+    """Notes when a batch was done, from whichever process."""
+    with log.open("a") as file:
+        print(time.time(), len(scores), file=file)
+    return scores
+
+
+def _steady_seconds(done: Iterable[Sequence[float]], warm_up: int) -> float:
+    """For each image, once the first `warm_up` of these moments, each with its images, have passed."""
+    (began, _), *later = sorted(done)[warm_up - 1 :]
+    return (later[-1][0] - began) / sum(images for _, images in later)
 
 
 class Eager:
@@ -29,13 +48,14 @@ class Eager:
         torch.backends.cudnn.benchmark = True
         model: Any = tagger(weights).to(device, torch.bfloat16 if device == "cuda" else torch.float32)
         self.model, self.device = model.to(memory_format=torch.channels_last), device
+        self.log = _log_of(weights)
 
     def __call__(self, pixels: Any) -> Any:
         import torch
 
         with torch.inference_mode():
             batch = pixels if torch.is_tensor(pixels) else torch.tensor(np.asarray(pixels))
-            return self.model(batch.to(self.device, non_blocking=True)).float().sigmoid()
+            return _noted(self.model(batch.to(self.device, non_blocking=True)).float().sigmoid(), self.log)
 
 
 def resized(file: str, resample: Image.Resampling = Image.Resampling.BICUBIC) -> np.ndarray:
@@ -117,51 +137,60 @@ def raycap_methods(files: list[str], weights: str, batch: int, workers: int, dev
         batch_size=batch,
         num_workers=workers,
     )
-    return np.concatenate([scorer.start(each.numpy()) for each in batches])
+    return np.concatenate([scorer.start(_noted(each, _log_of(weights)).numpy()) for each in batches])
 
 
-def _peer_pass(
-    peer: Callable[..., np.ndarray], data: str, weights: list[str], out: str
-) -> tuple[float, np.ndarray]:
-    def one_by_one() -> np.ndarray:
-        for number, file in enumerate(weights):
-            scores = peer(sorted(map(str, Path(data, "test").iterdir())), file)
-            np.save(f"{out}/{number}", scores)
-        return scores
-
-    return timed(one_by_one)
+Pass = tuple[float, float, np.ndarray]
+"""The whole time, the steady time for each image, and the last member's scores."""
 
 
-def _job_pass(data: str, weights: list[str], out: str, **overrides: Any) -> tuple[float, np.ndarray]:
+def _peer_pass(peer: Callable[..., np.ndarray], data: str, weights: list[str], out: str) -> Pass:
+    whole = steady = 0.0
+    for number, file in enumerate(weights):
+        _log_of(file).unlink(missing_ok=True)
+        seconds, scores = timed(peer, sorted(map(str, Path(data, "test").iterdir())), file)
+        np.save(f"{out}/{number}", scores)
+        done = np.loadtxt(_log_of(file)).tolist()
+        whole, steady = whole + seconds, steady + _steady_seconds(done, max(2, len(done) // 8))
+    return whole, steady, scores
+
+
+def _job_pass(data: str, weights: list[str], out: str, shard_size: int) -> Pass:
+    """Its steady time is that of listing and digesting the files, and of each step by its shards' times."""
     import raycap
     from raycap.store.folder import Folder
-    from raycap.store.shards import Shard, read_all
+    from raycap.store.shards import Shard
 
-    job = tagging_job(len(weights))
+    job, images = tagging_job(len(weights)) | {"shard_size": shard_size}, len([*Path(data, "test").iterdir()])
     store_taggers(job, data, out, weights)
-    seconds, _ = timed(raycap.run, job, data=data, out=out, overrides=overrides, progress=False)
-    last = [*json.loads(Path(out, "run.json").read_text())["steps"].values()][-1]
-    return seconds, read_all([Shard(Folder(f"{out}/steps/{last['rows']['test']}"), 0, False)]).values
+    began, (whole, _) = time.time(), timed(raycap.run, job, data=data, out=out, progress=False)
+    steady = (max(file.stat().st_mtime for file in Path(out, "steps", "digests").iterdir()) - began) / images
+    steps = json.loads(Path(out, "run.json").read_text())["steps"].values()
+    for result in (Path(out, "steps", step["rows"]["test"]) for step in steps if step["rows"]):
+        done = [(file.stat().st_mtime, shard_size) for file in result.glob("*.safetensors")]
+        steady += _steady_seconds(done, CORES)
+    return whole, steady, Shard(Folder(result), 0, False).read().values
 
 
-def main(side: str, passes: list[tuple[str, dict[str, Any]]], weights: list[str], scores: str) -> list[float]:
-    """Each pass's seconds. The last member's scores on the last pass's first images go to `scores`."""
-    seconds = []
+def main(side: str, data: str, choices: list[dict[str, Any]], weights: list[str], scores: str) -> Any:
+    """The two times of a pass with each choice of settings. The last pass's first scores go to `scores`."""
+    times = []
     with ExitStack() as stack:
         if side in ("raycap", "ray_data"):
             from raycap.engine.runtime import embedded_ray
 
             stack.enter_context(embedded_ray())
-        for number, (data, settings) in enumerate([passes[0], *passes]):
-            members = weights if number else weights[:1]
+        for settings in choices:
             with TemporaryDirectory() as out:
                 if side == "raycap":
-                    taken, found = _job_pass(data, members, out, **settings)
+                    whole, steady, found = _job_pass(data, weights, out, **settings)
                 else:
-                    taken, found = _peer_pass(partial(globals()[side], **settings), data, members, out)
-            seconds.append(taken)
+                    whole, steady, found = _peer_pass(
+                        partial(globals()[side], **settings), data, weights, out
+                    )
+            times.append((whole, steady))
     np.save(scores, found[:128])
-    return seconds[1:]
+    return times
 
 
 if __name__ == "__main__":

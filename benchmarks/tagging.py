@@ -1,7 +1,7 @@
 """The contest that `tag` and `ensemble` share.
 
-A side's rate is that of a long job: the images that a large pass has over a small one, divided by the time
-that it takes over it. So whatever is done for each image counts, and start-up is reported apart.
+A side's rate is that of a long job: it leaves out start-up and the first batches, which are the warm-up.
+A peer that decodes ahead while its model loads keeps that gain. The whole time is reported too.
 """
 
 import os
@@ -18,7 +18,6 @@ from benchmarks.tag_sides import Eager, resized
 from benchmarks.taggers import BACKBONE, FEW, SIZE, draw_taggers
 from benchmarks.timing import apart, in_turns
 
-SMALL = 256
 DAFT = Path(__file__).parent.parent / "build" / "daft"
 """Daft needs an older pyarrow than raycap is tested with, so `make build/daft` installs it apart."""
 _CHECKED = 16
@@ -39,23 +38,19 @@ POOLS = [
 
 
 class Contest:
-    def __init__(self, folder: Path, members: int, large: int, tolerance: float = 1e-4) -> None:
-        self.inputs, self.large, self.tolerance = Inputs(folder), large, tolerance
+    def __init__(self, folder: Path, members: int, images: int, tolerance: float = 1e-4) -> None:
+        self.inputs, self.images, self.tolerance = Inputs(folder), images, tolerance
         self.weights = draw_taggers(folder, members, self.inputs.pixels(_CHECKED, SIZE))
-        self.start_ups: dict[str, list[float]] = {}
+        self.whole: dict[str, list[float]] = {}
         self.differences: dict[str, float] = {}
 
-    def _seconds(
-        self, side: str, passes: list[tuple[int, Settings]], members: int | None = None
-    ) -> list[float]:
+    def _times(self, side: str, choices: list[Settings], images: int, members: int) -> list[list[float]]:
         weights, scores = self.weights[:members], self.inputs.folder / "scores.npy"
-        corpora = [(self.inputs.corpus(FEW | {"test": count}), settings) for count, settings in passes]
+        order = {"side": side, "choices": choices, "weights": weights, "scores": scores}
         paths = os.pathsep.join([str(DAFT), os.environ.get("PYTHONPATH", ".")])
-        variables = (
-            {"PYTHONPATH": paths, "DO_NOT_TRACK": "true", "DAFT_PROGRESS_BAR": "0"} if side == "daft" else {}
-        )
-        order = {"side": side, "passes": corpora, "weights": weights, "scores": scores}
-        seconds: list[float] = apart("tag_sides", order, **variables)
+        quiet = {"PYTHONPATH": paths, "DO_NOT_TRACK": "true", "DAFT_PROGRESS_BAR": "0"}
+        order["data"] = self.inputs.corpus(FEW | {"test": images})
+        times: list[list[float]] = apart("tag_sides", order, **(quiet if side == "daft" else {}))
 
         resample = _FILTERS.get(side, Image.Resampling.BICUBIC)
         pixels = [resized(str(each.file), resample) for each in self.inputs.first(_CHECKED)]
@@ -63,31 +58,25 @@ class Contest:
         self.differences[side] = difference = float(np.abs(np.load(scores)[:_CHECKED] - plain).mean())
         if not difference <= _TOLERANCES.get(side, self.tolerance):
             raise AssertionError(f"The scores of {side} differ from plain PyTorch's by {difference:.1e}.")
-        return seconds
+        return times
 
-    def tuned(self, side: str, choices: list[Settings], images: int = SMALL) -> Settings:
+    def tuned(self, side: str, choices: list[Settings], images: int) -> Settings:
         """The settings with the best rate, for one member."""
-        seconds = self._seconds(side, [(count, each) for each in choices for count in (_CHECKED, images)], 1)
-        return choices[int(np.argmin(np.subtract(seconds[1::2], seconds[::2])))]
+        return choices[int(np.argmin([steady for _, steady in self._times(side, choices, images, 1)]))]
 
     def rate(self, side: str, settings: Settings) -> float:
-        small, large = self._seconds(side, [(SMALL, settings), (self.large, settings)])
-        rate = (self.large - SMALL) / (large - small)
-        self.start_ups.setdefault(side, []).append(small - SMALL / rate)
-        return rate
+        ((whole, steady),) = self._times(side, [settings], self.images, len(self.weights))
+        self.whole.setdefault(side, []).append(whole)
+        return 1 / steady
 
     def result(self, own: tuple[str, Settings], peer: tuple[str, Settings], repeats: int) -> dict[str, Any]:
         sides = {"raycap": lambda: self.rate(*own), "peer": lambda: self.rate(*peer)}
         result = in_turns(sides, repeats, "images_per_second")
-        start_ups = {side: round(statistics.median(each), 1) for side, each in self.start_ups.items()}
-        ours, theirs = (
-            start_ups[side] + self.large / result["images_per_second"][name]
-            for name, (side, _) in (("raycap", own), ("peer", peer))
-        )
+        whole = {side: round(statistics.median(each), 1) for side, each in self.whole.items()}
         return result | {
-            "ratio_with_start_up": round(theirs / ours, 2),
-            "images": self.large,
-            "start_up_seconds": start_ups,
+            "ratio_with_start_up": round(whole[peer[0]] / whole[own[0]], 2),
+            "images": self.images,
+            "seconds_with_start_up": whole,
             "peer": {"name": peer[0], **peer[1]},
             "mean_difference_from_plain_scores": self.differences,
             "inputs": SOURCE,

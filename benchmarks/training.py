@@ -1,5 +1,6 @@
 """What `finetune` and `scst` share: the data, raycap's side, and the outline of a plain PyTorch loop."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,6 +42,7 @@ class Course:
     folder: Path
 
     def model(self) -> Parts:
+        gc.collect()
         return instructblip(self.scale, self.texts, self.device)
 
     @property
@@ -66,7 +68,9 @@ class Course:
             reader, first = RowReader(shards), self.trained
             train = Examples(targets[:first], lambda rows: reader.read([ids[row] for row in rows]))
             valid = Examples(targets[first:], lambda rows: reader.read([ids[first + row] for row in rows]))
-            return Loop(objective, train, valid, settings, self.device, store).run().losses
+            losses = (loop := Loop(objective, train, valid, settings, self.device, store)).run().losses
+            loop.sharded.engine.destroy()  # Its hooks would keep the model in memory.
+            return losses
 
     def by_peer(
         self,

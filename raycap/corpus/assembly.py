@@ -10,6 +10,7 @@ from raycap.corpus.corpus import ImageFile, Split, natural
 from raycap.corpus.listing import Files, Tree, last
 from raycap.corpus.matching import by_listed_ids, by_own_names
 from raycap.corpus.names import ALIASES, NAME_TABLES, SPLITS, table_stem
+from raycap.corpus.rows import NoHeader
 from raycap.corpus.splits import Holdout, subset
 from raycap.corpus.tables import TASKS, Origin, Table, read_names, read_table
 from raycap.errors import InputError
@@ -51,7 +52,19 @@ class Assembly:
 
     def read(self, file: ImageFile, values: Sequence[Role], extras: Sequence[Role] = ()) -> Table:
         source = self.tree.source(file)
-        return patiently(f"read {source}", lambda: read_table(source, values, self.columns, extras))
+        table = patiently(f"read {source}", lambda: read_table(source, values, self.columns, extras))
+        if (
+            len(values) > 1
+            and table.values.keys() & set(TASKS)
+            and (name := self.columns.rival_id(table.origin.header))
+        ):
+            files = read_table(source, values, self.columns.model_copy(update={"id": name})).origin.ids
+            if list(map(_stem, files)) != list(map(_stem, table.origin.ids)):
+                raise InputError(
+                    f"{source} has IDs, and other names in its column '{name}'. Say which column names the "
+                    f"images' files, as with `columns: {{id: {name}}}` in the job, or --column id={name}."
+                )
+        return table
 
     def find(self, files: Files, *stems: str) -> ImageFile | None:
         """The table with the first of these names that any has."""
@@ -66,7 +79,10 @@ class Assembly:
     def read_names(self, files: Files) -> None:
         if not self.names and (file := self.find(files, *NAME_TABLES)):
             source = self.tree.source(file)
-            self.names = patiently(f"read {source}", lambda: read_names(source))
+            try:
+                self.names = patiently(f"read {source}", lambda: read_names(source))
+            except NoHeader as error:
+                self.notes.append(f"Passed over: {error}")
 
     def split(self, labels: Labels, images: Files, depth: int = 0) -> Split:
         """The images that the tables list, or all where they list none."""
@@ -82,11 +98,9 @@ class Assembly:
     def divided(self, whole: Split, labels: Labels) -> dict[str, Split]:
         """By the split column, or else by the holdout. Images with no labels can only be tested."""
         if (given := labels.values.get("split")) is not None:
-            splits = parted(whole, lambda key: _given_split(given, key, labels))
-            # One table gives every split the same columns, so a test split without labels has them empty.
-            for task in TASKS if "test" in splits else ():
-                if not any((splits["test"].labels(task) or {}).values()):
-                    setattr(splits["test"], task, None)
+            splits = parted(whole, lambda key: given_split(given, key, labels))
+            if "test" in splits:
+                drop_blank_labels(splits["test"])
             return splits
         if not (whole.concepts or whole.captions):
             return {"test": whole}
@@ -96,6 +110,10 @@ class Assembly:
         by = f"{len(set(groups.values())):,} groups" if groups else "image, because no column names a patient"
         self.notes.append(f"The corpus has no splits, so they are made by {by}: {sizes}.")
         return splits
+
+
+def _stem(key: str) -> str:
+    return last(key.replace("\\", "/"))
 
 
 def split_of(labels: Labels, ids: list[str], files: Files) -> Split:
@@ -119,7 +137,14 @@ def parted(whole: Split, split_for: Callable[[str], str]) -> dict[str, Split]:
     return splits
 
 
-def _given_split(given: dict[str, str], key: str, labels: Labels) -> str:
+def drop_blank_labels(test: Split) -> None:
+    """Where every split has the same columns, a test split without labels has them empty."""
+    for task in TASKS:
+        if not any((test.labels(task) or {}).values()):
+            setattr(test, task, None)
+
+
+def given_split(given: dict[str, str], key: str, labels: Labels) -> str:
     if (name := given.get(key, "").lower()) in ALIASES or name == "validate":
         return ALIASES.get(name, "valid")
     origin = next(each for each in labels.origins if "split" in each.roles)

@@ -54,6 +54,13 @@ class Columns(Settings):
                 found[role] = at
         return found
 
+    def rival_id(self, header: Sequence[str]) -> str | None:
+        """A column of file names beside the one that is taken for the IDs, which may be mere row numbers."""
+        own = self.among(header, ["id"]).get("id")
+        others = [name for at, name in enumerate(header) if at != own and name.strip().lower() != "image"]
+        at = None if self.id else self.among(others, ["id"]).get("id")
+        return None if at is None else others[at]
+
     def require(self, header: Iterable[str], place: object) -> None:
         """A misspelt name must not fall back on a usual one."""
         names = {name.strip().lower(): name.strip() for name in header if name.strip()}

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from raycap.corpus.assembly import Assembly, Labels, parted, split_of
+from raycap.corpus.assembly import Assembly, Labels, drop_blank_labels, given_split, parted, split_of
 from raycap.corpus.columns import USUAL, Columns, Role
-from raycap.corpus.corpus import Corpus, Split
+from raycap.corpus.corpus import Corpus, ImageFile, Split
 from raycap.corpus.hub import joined, parquet_splits, parquet_tables
 from raycap.corpus.listing import Files, Tree, last, without_runs
 from raycap.corpus.listing import list_files as list_files
@@ -20,6 +20,7 @@ from raycap.files import Place
 
 NEW = "new"
 _IMAGE_FOLDERS = ("{}", "{}_images", "{}.zip", "{}_images.zip")
+_TASK_TABLES = {f"{split}_{task}" for split in SPLITS for task in TASKS}
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".json", ".jsonl")
 
 
@@ -74,11 +75,12 @@ def _own_splits(assembly: Assembly) -> dict[str, Split]:
     top = {name: file for name in filter(table_stem, tree.names) if (file := tree.at_top(name))}
     assembly.read_names(top)
     splits, folders, in_common = {}, {}, {}
+    by_task = any(table_stem(name) in _TASK_TABLES for name in top)
     for name in SPLITS:
         aliases = aliases_of(name)
         images, inner = _images_in(tree, [form.format(each) for each in aliases for form in _IMAGE_FOLDERS])
         assembly.read_names(inner)
-        labels = _split_labels(assembly, aliases, top, inner)
+        labels = _split_labels(assembly, aliases, top, inner, by_task)
         if labels.ids and not images:
             in_common[name] = labels
         elif images:
@@ -91,6 +93,14 @@ def _own_splits(assembly: Assembly) -> dict[str, Split]:
             splits = _sharing_tables(assembly, top, folders, splits)
         except NoHeader as error:
             assembly.notes.append(f"Passed over: {error}")
+    if "test" in splits and not by_task:
+        drop_blank_labels(splits["test"])
+    unread = [name for name in top if table_stem(name) not in NAME_TABLES]
+    if splits and unread and not any(split.origins for split in splits.values()):
+        assembly.notes.append(
+            f"Only the images in {', '.join(splits)} are used, and {sample(unread)} is not. "
+            "Put the labelled images in a folder named train."
+        )
     return {name: splits[name] for name in SPLITS if name in splits}
 
 
@@ -106,8 +116,13 @@ def _images_in(tree: Tree, folders: Sequence[str]) -> tuple[Files, Files]:
     return {}, met
 
 
-def _split_labels(assembly: Assembly, aliases: Sequence[str], top: Files, inner: Files) -> Labels:
-    """From the tables named for the split at the top, or else from those among its images."""
+def _split_labels(
+    assembly: Assembly, aliases: Sequence[str], top: Files, inner: Files, by_task: bool
+) -> Labels:
+    """From the tables named for the split at the top, or else from those among its images.
+
+    Where a corpus has its tables `by_task`, a test.csv is more likely someone's predictions than gold.
+    """
     labels = Labels()
     # A corpus that has its splits is grouped only on request, so a column alone changes no `resplit`.
     extras: tuple[Role, ...] = ("group",) if assembly.columns.group else ()
@@ -120,6 +135,10 @@ def _split_labels(assembly: Assembly, aliases: Sequence[str], top: Files, inner:
         file := assembly.find(top, *aliases) or assembly.find(inner, "metadata", "labels")
     ):
         try:
+            if by_task:
+                raise NoHeader(
+                    f"{assembly.tree.shown(file)} is not named for a task, as the other tables are."
+                )
             labels.add(assembly.read(file, TASKS, extras))
         except NoHeader as error:
             assembly.notes.append(f"Passed over: {error}")
@@ -151,7 +170,10 @@ def _keep_unlisted_by_all(splits: list[Split]) -> None:
 def _sharing_tables(
     assembly: Assembly, top: Files, folders: dict[str, Files], unlabelled: dict[str, Split]
 ) -> dict[str, Split]:
-    """A folder for each split, and tables for them all. A folder that has no rows stays unlabelled."""
+    """A folder for each split, and tables for them all. A folder that has no rows stays unlabelled.
+
+    A table's split column goes before the folders.
+    """
     labels = _loose_labels(assembly, top)
     if not labels.ids:
         return unlabelled
@@ -159,7 +181,14 @@ def _sharing_tables(
         labels, {path: file for files in folders.values() for path, file in files.items()}
     )
     home = {file: name for name, files in folders.items() for file in files.values()}
-    splits = parted(labelled, lambda key: home[labelled.files[key]] if key in labelled.files else "train")
+    given = labels.values.get("split", {})
+
+    def split_for(key: str) -> str:
+        return (
+            given_split(given, key, labels) if given.get(key) else home.get(labelled.files.get(key), "train")
+        )  # type: ignore[arg-type]
+
+    splits = parted(labelled, split_for)
     used = {assembly.tree.shown(file) for file, name in home.items() if name not in splits}
     first = next(iter(splits.values()))
     first.unlisted_files = [file for file in first.unlisted_files if file not in used]
@@ -183,7 +212,31 @@ def _undivided(assembly: Assembly) -> dict[str, Split]:
         return {}
     if not labels.ids and (unread := [name for name in others if name.lower().endswith(_SPREADSHEETS)]):
         assembly.notes.append(f"The images have no labels. Save them as CSV if they are in {sample(unread)}.")
-    return assembly.divided(assembly.split(labels, images), labels)
+    whole = assembly.split(labels, images)
+    if labels.ids and "split" not in labels.values and (home := _folders_named(assembly.tree, images)):
+        splits = parted(whole, lambda key: home[whole.files[key]] if key in whole.files else "train")
+        if "test" in splits:
+            drop_blank_labels(splits["test"])
+        return splits
+    return assembly.divided(whole, labels)
+
+
+def _folders_named(tree: Tree, images: Files) -> dict[ImageFile, str]:
+    """Each image's split, where deeper folders such as images/train and images/test tell of several."""
+    home = {
+        file: ALIASES[folder]
+        for path, file in images.items()
+        for folder in path.lower().split("/")[:-1]
+        if folder in ALIASES
+    }
+    if len(set(home.values())) < 2:
+        return {}
+    if outside := [tree.shown(file) for file in images.values() if file not in home]:
+        raise InputError(
+            f"{tree.address} has folders named for splits, and images outside them: {sample(outside)}. "
+            "Move those, or give the table a `split` column."
+        )
+    return home
 
 
 def _loose_labels(assembly: Assembly, files: Files) -> Labels:

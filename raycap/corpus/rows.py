@@ -21,8 +21,8 @@ HEADER_LINES = 20
 DELIMITERS = ",\t;"
 MAX_FIELD = 2**17
 MAX_ROW = 2**20
-MAX_CHARACTERS = 2**29
-MAX_LINES = 5_000_000
+MAX_CHARACTERS = 2**31
+MAX_LINES = 20_000_000
 _BARE_ID = re.compile(r"\w[\w.-]*")
 # ImageCLEF 2023 has no header in its submissions, nor in its table of names.
 _PIPED = re.compile(r"[\w.-]+\|")

@@ -9,8 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from raycap.corpus.cells import Cell
+from raycap.corpus.columns import ID_HEADERS as ID_HEADERS
 from raycap.corpus.columns import USUAL, Columns, Role
 from raycap.corpus.parquet import is_parquet, parquet_rows
+from raycap.corpus.rows import DELIMITERS as DELIMITERS
+from raycap.corpus.rows import HEADER_LINES as HEADER_LINES
 from raycap.corpus.rows import MAX_FIELD, NoHeader, Rows, Source, text_rows
 from raycap.corpus.rows import open_text as open_text
 from raycap.errors import InputError

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,23 +15,55 @@ Step = Callable[[], Tensor]
 _log = logging.getLogger(__name__)
 
 
+class _Recorder:
+    """A GPU's recordings share one stream and one pool of memory, which makes each of them cheap."""
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()
+        self.last: torch.cuda.CUDAGraph | None = None
+        """It keeps the pool alive."""
+        self.has_failed = False
+
+    def record(self, step: Step) -> Step:
+        graph, computing = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self.stream.wait_stream(computing)
+        try:
+            with torch.cuda.stream(self.stream):
+                step()  # Libraries allocate their workspaces on first use, which a recording may not.
+                self.stream.synchronize()
+                # Other threads pin the next batches meanwhile.
+                graph.capture_begin(
+                    pool=self.last.pool() if self.last else None, capture_error_mode="thread_local"
+                )
+                try:
+                    logits = step()
+                finally:
+                    graph.capture_end()
+        finally:
+            computing.wait_stream(self.stream)
+        self.last = graph
+
+        def replay() -> Tensor:
+            graph.replay()
+            return logits
+
+        return replay
+
+
+@cache
+def _recorder(gpu: int) -> _Recorder:
+    return _Recorder()
+
+
 def cuda_graph(step: Step) -> Step:
     """Record the step's kernels. A replay reads and writes the same memory, and runs no Python."""
-    # Libraries allocate their workspaces on a stream's first use, which a recording may not.
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    torch.cuda.current_stream().wait_stream(stream)
-    # Other threads pin the next batches meanwhile.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        logits = step()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return logits
-
-    return replay
+    if (recorder := _recorder(torch.cuda.current_device())).has_failed:
+        return step
+    try:
+        return recorder.record(step)
+    except RuntimeError as error:
+        recorder.has_failed = not isinstance(error, torch.OutOfMemoryError)
+        raise
 
 
 class GraphedT5Stepper(T5Stepper):
@@ -44,8 +77,8 @@ class GraphedT5Stepper(T5Stepper):
 
     def begin(self, beams: int, steps: int) -> int:
         rows = super().begin(beams, steps)
-        for cache in self.cache:
-            cache.zero_()  # A mask does not hide a NaN.
+        for each in self.cache:
+            each.zero_()  # A mask does not hide a NaN.
         self.live, self.beams = (torch.arange(count, device=self.device) for count in (rows, beams))
         self.tokens, self.now = self.live.new_zeros(rows, beams), self.live.new_zeros(1)
         self.replay: Step | None = None

@@ -55,7 +55,7 @@ def bench(
     graph, corpus = build_graph(typed), corpus_of(typed, shown)
     wanted = demand(graph, whole_job(graph, corpus, typed.score_on))
     heavy = _heavy(graph, wanted, steps)
-    loads = {name: _load(nodes[0], wanted[nodes[0]], corpus) for name, nodes in heavy.items()}
+    epochs = {node: node.step.train.epochs for node in wanted if isinstance(node.step, TrainingStep)}
     split = "train" if "train" in corpus.splits else next(iter(corpus.splits))
     typed, images = _resharded(typed, images, batch_sizes)
     for node in graph.nodes.values():
@@ -76,7 +76,10 @@ def bench(
                 placed[name], batch_sizes, precisions
             )
             if trials:
-                found[name] = {"use": nodes[0].step.kind, **concluded(trials, loads[name], len(nodes))}
+                node = nodes[0]
+                load = sum(len(corpus.split(each).ids) for each in wanted[node])
+                load = epochs[node] * _trained_on(node, sample, corpus) if node in epochs else load
+                found[name] = {"use": node.step.kind, **concluded(trials, load, len(nodes))}
         if not found:
             raise InputError(f"None of these steps works through images: {', '.join(heavy)}.")
         record = {
@@ -126,11 +129,12 @@ def _heavy(graph: Graph, wanted: Mapping[Node, Any], named: Sequence[str]) -> di
     return {name: nodes for name, nodes in groups.items() if name in chosen}
 
 
-def _load(node: Node, splits: set[str], corpus: Corpus) -> int:
-    """The images that the whole job puts through it. Training counts every epoch that it may run."""
-    if isinstance(node.step, TrainingStep):
-        return node.step.train.epochs * len(corpus.split("train").ids)
-    return sum(len(corpus.split(split).ids) for split in splits)
+def _trained_on(node: Node, sample: Corpus, corpus: Corpus) -> int:
+    """The corpus's images that it would learn from, by the share of the sample's that it did."""
+    pooled = "split" in node.inputs
+    splits = node.step.fit_splits() if pooled else node.step.fit_splits()[:1]
+    drawn, whole = (sum(len(each.split(split).ids) for split in splits) for each in (sample, corpus))
+    return round(int(node.fit.facts["images"]) * whole / drawn)
 
 
 def _resharded(job: Job, images: int, batch_sizes: Sequence[int]) -> tuple[Job, int]:

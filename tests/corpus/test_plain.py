@@ -137,3 +137,54 @@ def test_a_table_that_is_a_broken_link_is_not_taken_for_none(tmp_path):
     (saved(tmp_path, {"train/a.png": "x"}) / "train_captions.csv").symlink_to(tmp_path / "gone")
     with pytest.raises(InputError, match=r"train_captions\.csv does not exist"):
         open_corpus(tmp_path)
+
+
+def test_stray_tables_leave_a_corpus_with_tables_by_task_as_it_is(tmp_path):
+    files = {
+        "train/a.png": "x",
+        "test/d.png": "x",
+        "test/e.png": "x",
+        "train_captions.csv": "ID,Caption\na,One\n",
+    }
+    clean = open_corpus(saved(tmp_path, files))
+    strays = {
+        "test.csv": "ID,Caption\nd,Caf\xe9\n".encode("latin-1"),
+        "cui_names.csv": "code,term\nC1,Lung\n",
+    }
+    corpus = open_corpus(saved(tmp_path, strays))
+    assert corpus.splits == clean.splits
+    assert {name for name in strays for note in corpus.notes if name in note} == set(strays)
+
+
+def test_a_blank_test_table_is_no_gold(tmp_path):
+    files = {"train/a.png": "x", "test/d.png": "x", "train.csv": "ID,Caption\na,One\n"}
+    test = open_corpus(saved(tmp_path, files | {"test.csv": "ID,Caption\nd,\n"})).splits["test"]
+    assert (test.ids, test.captions) == (["d"], None)
+
+
+def test_deeper_folders_and_a_split_column_keep_the_users_splits(tmp_path):
+    wanted = {"a": "train", "b": "valid", "c": "test"}
+    files = {f"images/{split}/{key}.png": "x" for key, split in wanted.items()}
+    deep = saved(tmp_path / "deep", files | {"captions.csv": "ID,Caption\na,One\nb,Two\nc,Three\n"})
+    assert homes(open_corpus(deep)) == wanted
+    with pytest.raises(InputError, match=r"images outside them: .*d\.png"):
+        open_corpus(saved(deep, {"images/d.png": "x"}))
+    files = dict.fromkeys(["train/a.png", "train/b.png", "test/c.png"], "x")
+    rows = "ID,Caption,split\na,One,train\nb,Two,valid\nc,Three,\n"
+    assert homes(open_corpus(saved(tmp_path / "column", files | {"labels.csv": rows}))) == wanted
+
+
+def test_row_numbers_are_not_taken_for_the_names_of_files(tmp_path):
+    rows = "id,filename,caption\n1,0.png,First\n2,1.png,Second\n"
+    saved(tmp_path, {"0.png": "x", "1.png": "x", "labels.csv": rows})
+    with pytest.raises(InputError, match="--column id=filename"):
+        open_corpus(tmp_path)
+    none = Holdout(valid=0, test=0)
+    assert open_corpus(tmp_path, Columns(id="filename"), none).splits["train"].captions["1"] == "Second"
+    saved(tmp_path, {"labels.csv": "id,filename,caption\n0,0.png,First\n1,scans/1.png,Second\n"})
+    assert open_corpus(tmp_path, holdout=none).splits["train"].captions["1"] == "Second"
+
+
+def test_a_table_that_is_not_used_is_named(tmp_path):
+    saved(tmp_path, {"images/a.png": "x", "test/b.png": "x", "captions.csv": "ID,Caption\na,One\n"})
+    assert "captions.csv is not" in open_corpus(tmp_path).notes[0]

@@ -102,7 +102,7 @@ def alpha_sweep(job, alphas):
 
 
 def test_a_sweep_of_alpha_loads_the_model_and_reads_each_image_once(direct, guided_job, copy, monkeypatch):
-    loads, reads, load, read = [], [], Captioner.load, Captioner.read
+    loads, reads, load, read = [], [], Captioner.load, Captioner.prefix
     monkeypatch.setattr(Captioner, "load", lambda *given: loads.append(1) or load(*given))
     monkeypatch.setattr(
         Captioner,
