@@ -5,6 +5,8 @@ import json
 import sys
 from contextlib import redirect_stdout
 from importlib import import_module
+from inspect import signature
+from typing import Any
 
 from benchmarks.machine import machine
 
@@ -34,9 +36,15 @@ def main() -> None:
         default="cpu",
         help=f"cuda runs {', '.join(ON_GPUS)} at full size, with random weights and without Ray",
     )
+    parser.add_argument("--repeats", type=int, help="turns for each side, where they take turns; usually 3")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args()
-    options = {}
+    measure = import_module(f"benchmarks.{arguments.name.replace('-', '_')}").measure
+    options: dict[str, Any] = {}
+    if arguments.repeats is not None:
+        if arguments.repeats < 1 or "repeats" not in signature(measure).parameters:
+            parser.error("--repeats takes a positive number, and a benchmark whose sides take turns")
+        options["repeats"] = arguments.repeats
     if arguments.device == "cuda":
         import torch
 
@@ -48,8 +56,8 @@ def main() -> None:
             parser.error("--device cuda needs a GPU, and PyTorch sees none")
         options["device"] = Device.choose(gpu=True)
     with redirect_stdout(sys.stderr):
-        measured = import_module(f"benchmarks.{arguments.name.replace('-', '_')}").measure(**options)
-    result = {"benchmark": arguments.name, **measured, "machine": machine(bool(options))}
+        measured = measure(**options)
+    result = {"benchmark": arguments.name, **measured, "machine": machine("device" in options)}
     print(
         json.dumps(result, indent=1)
         if arguments.json

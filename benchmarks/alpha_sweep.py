@@ -24,7 +24,7 @@ from raycap.steps.dmmcs_statistics import STATISTICS
 ALPHAS = [round(0.03 * number, 2) for number in range(1, 17)]
 DECODING = {"beams": 5, "min_tokens": 32, "max_tokens": 32}
 IMAGES = 64
-REPEATS = 2
+REPEATS = 3
 JOB = {
     "device": "cpu",
     "steps": {
@@ -46,7 +46,7 @@ JOB = {
 }
 
 
-def measure() -> dict[str, Any]:
+def measure(repeats: int = REPEATS) -> dict[str, Any]:
     with TemporaryDirectory() as scratch:
         inputs, made, out = Inputs(Path(scratch)), Path(scratch, "made"), Path(scratch, "run")
         data, fits = inputs.corpus({"train": len(inputs.examples), "valid": IMAGES}), {}
@@ -82,7 +82,7 @@ def measure() -> dict[str, Any]:
             "raycap": sweep,
             "peer": lambda: 2 * IMAGES / sum(job(alpha, batch) for alpha in ALPHAS[3::9]),
         }
-        result = in_turns(sides, REPEATS, "captions_per_second")
+        result = in_turns(sides, repeats, "captions_per_second")
     if (difference := max(abs(ours[alpha] - score) for alpha, score in theirs.items())) > 2e-3:
         raise AssertionError(f"The sides' ROUGE-1 differ by {difference:.1e}.")
     return result | {

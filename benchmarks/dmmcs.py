@@ -44,7 +44,7 @@ def examples() -> tuple[str, list[tuple[str, Any]], dict[str, str]]:
 
 
 @torch.inference_mode()
-def measure() -> dict[str, Any]:
+def measure(repeats: int = REPEATS) -> dict[str, Any]:
     model, tokenizer = (
         AutoModelForSeq2SeqLM.from_pretrained(MODEL).eval(),
         AutoTokenizer.from_pretrained(MODEL),
@@ -67,7 +67,7 @@ def measure() -> dict[str, Any]:
 
     at_zero, outputs = run(0), {}
     seconds: dict[str, list[float]] = {"plain": [], "guided": []}
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         for name, alpha in (("plain", None), ("guided", 0.1)):
             taken, outputs[name] = timed(run, alpha)
             seconds[name].append(taken)

@@ -9,11 +9,11 @@ from benchmarks.tagging import LOADER, Contest
 
 MEMBERS = 8
 IMAGES_A_CORE = 256
-REPEATS = 2
+REPEATS = 3
 
 
-def measure() -> dict[str, Any]:
+def measure(repeats: int = REPEATS) -> dict[str, Any]:
     with TemporaryDirectory() as folder:
         contest = Contest(Path(folder), MEMBERS, IMAGES_A_CORE * CORES)
         peer = contest.tuned("dataloader", LOADER, 64 * CORES)
-        return contest.result(("raycap", {"shard_size": 32}), ("dataloader", peer), REPEATS)
+        return contest.result(("raycap", {"shard_size": 32}), ("dataloader", peer), repeats)

@@ -14,7 +14,7 @@ from raycap.concepts.onnx_scorer import OnnxScorer
 from raycap.store.shards import read_all
 
 
-def measure() -> dict[str, Any]:
+def measure(repeats: int = REPEATS) -> dict[str, Any]:
     with tagging(CORES) as (on_actors, node, weights):
         pixels, stored = (read_all(each.shards("test")).values for each in (node.input("images"), node))
         scorer, shares = OnnxScorer(exported(tagger(weights), SIZE), CORES), {}
@@ -27,5 +27,5 @@ def measure() -> dict[str, Any]:
             return float(figures["images_per_second"])
 
         sides = {"raycap": on_ray, "peer": lambda: len(pixels) / timed(scorer, pixels)[0]}
-        result = in_turns(sides, REPEATS, "images_per_second")
+        result = in_turns(sides, repeats, "images_per_second")
     return result | {"shares_of_an_actor": shares, "scores": "identical", "inputs": SOURCE, "model": BACKBONE}

@@ -8,10 +8,10 @@ from benchmarks.taggers import BACKBONE
 from benchmarks.timing import in_turns
 
 
-def measure() -> dict[str, Any]:
+def measure(repeats: int = REPEATS) -> dict[str, Any]:
     with tagging(2) as (on_actors, _, _):
         sides = {
             "raycap": lambda: on_actors(2)["images_per_second"],
             "peer": lambda: on_actors(1)["images_per_second"],
         }
-        return in_turns(sides, REPEATS, "images_per_second") | {"inputs": SOURCE, "model": BACKBONE}
+        return in_turns(sides, repeats, "images_per_second") | {"inputs": SOURCE, "model": BACKBONE}

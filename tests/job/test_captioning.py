@@ -106,7 +106,7 @@ def test_a_sweep_of_alpha_loads_the_model_and_reads_each_image_once(direct, guid
     monkeypatch.setattr(Captioner, "load", lambda *given: loads.append(1) or load(*given))
     monkeypatch.setattr(
         Captioner,
-        "read",
+        "prefix",
         lambda self, images, **prompts: reads.append(len(images)) or read(self, images, **prompts),
     )
     best = raycap.sweep(alpha_sweep(guided_job, [0, 0.2, 0.6, 0.9]), out=copy)["sweep"]["best"]
