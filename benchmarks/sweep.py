@@ -1,6 +1,7 @@
 """An ensemble sweep in blocks, against one Tune trial for each configuration on reused actors."""
 
 import os
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,7 +23,8 @@ from raycap.store.folder import Folder
 
 MEMBERS = 8
 CONFIGURATIONS = 10_000
-PEER_TRIALS = (20, 320)
+PEER_TRIALS = 500
+WARM_UP = 100
 THRESHOLDS = [0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6]
 SWEEP = {
     "space": {
@@ -82,12 +84,12 @@ def write_job(folder: Path) -> tuple[dict[str, Any], PlainLoop]:
     return {"data": str(folder), "shard_size": 1024, "steps": steps}, loop
 
 
-def one_trial_apiece(board: Any, configurations: list[dict[str, Any]], folder: Path) -> None:
-    """The peer has raycap's own fast scoring, so only the cost of a trial is compared."""
+def one_trial_apiece(board: Any, configurations: list[dict[str, Any]], folder: Path) -> float:
+    """The seconds from one trial's end to the next, once warm. It has raycap's own fast scoring."""
     from ray import tune
 
     def trial(config: dict[str, int], board: Any) -> None:
-        tune.report({"f1": board.score(configurations[config["number"]])})
+        tune.report({"f1": board.score(configurations[config["number"]]), "ended": time.time()})
 
     with mock.patch.dict(os.environ, TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1"):
         results = tune.Tuner(
@@ -98,6 +100,8 @@ def one_trial_apiece(board: Any, configurations: list[dict[str, Any]], folder: P
         ).fit()
     if results.errors:
         raise results.errors[0]
+    ended = sorted(result.metrics["ended"] for result in results)[WARM_UP:]
+    return float(ended[-1] - ended[0]) / (len(ended) - 1)
 
 
 def measure() -> dict[str, Any]:
@@ -115,11 +119,7 @@ def measure() -> dict[str, Any]:
         prints = Fingerprints(open_corpus(folder), Digests(store))
         experiment = experiment_of(job, Sweep.model_validate(SWEEP), prints, store)
         board = experiment.board(experiment.whole_plan())
-        few, many = (
-            timed(one_trial_apiece, board, configurations[:count], folder)[0] for count in PEER_TRIALS
-        )
-    # The difference leaves the peer's start-up out. raycap's time includes its own, and running the winner.
-    peer = (many - few) / (PEER_TRIALS[1] - PEER_TRIALS[0])
+        peer = one_trial_apiece(board, configurations[:PEER_TRIALS], folder)
     plain = loop.scores(configurations)
     return {
         "ratio": round(peer / (seconds / CONFIGURATIONS), 1),
