@@ -149,4 +149,7 @@ class Trials:
             workspace.out.remove(_SCRATCH)
         if not any(lap.images for lap in laps):
             return {}
-        return self._settings(placement, changes) | measured(laps, placement.workers, seconds)
+        figures = measured(laps, placement.workers, seconds)
+        # A batch never spans two shards.
+        figures["batch_size"] = figures["batch_size"] and min(figures["batch_size"], shard_size)
+        return self._settings(placement, changes) | figures
