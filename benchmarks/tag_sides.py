@@ -34,7 +34,7 @@ def _noted(scores: Any, log: Path) -> Any:
 
 def _steady_seconds(done: Iterable[Sequence[float]], warm_up: int) -> float:
     """For each image, once the first `warm_up` of these moments, each with its images, have passed."""
-    (began, _), *later = sorted(done)[warm_up - 1 :]
+    (began, _), *later = sorted(map(tuple, done))[warm_up - 1 :]
     return (later[-1][0] - began) / sum(images for _, images in later)
 
 

@@ -1,6 +1,7 @@
 """Linear layers for inference, with their weights laid out once for the CPU's matrix kernels."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,12 +21,12 @@ class Products:
     """
 
     def __init__(self, layers: Iterable[nn.Module], rows: int) -> None:
-        plain = [each for each in layers if _can_pack(each)] if rows >= _LEAST_ROWS else []
+        plain: list[Any] = [each for each in layers if _can_pack(each)] if rows >= _LEAST_ROWS else []
         fits = sum(each.weight.nbytes for each in plain) <= MOST_PACKED_BYTES
         self.packed = {
             each: torch.ops.mkl._mkl_reorder_linear_weight(each.weight.detach(), rows)
             for each in plain
-            if fits and isinstance(each.weight, Tensor)
+            if fits
         }
 
     def __call__(self, layer: nn.Module, inputs: Tensor) -> Tensor:

@@ -42,10 +42,10 @@ def exported(model: torch.nn.Module, size: int) -> bytes:
             torch.onnx.export(
                 model,
                 (torch.tensor(traced),),
-                file,
+                file,  # type: ignore[arg-type]
                 input_names=[PIXELS],
                 opset_version=17,
-                dynamo=False,  # type: ignore[arg-type]
+                dynamo=False,
             )
         graph = _blocked(onnx.load_from_string(file.getvalue())).SerializeToString()
         difference = np.abs(OnnxScorer(graph).logits(probe[0]) - expected[0]).max()
@@ -61,7 +61,7 @@ class _Resizing(torch.nn.Module):
 
     def __init__(self, normalise: Normalise, size: int) -> None:
         super().__init__()
-        identity, shape = torch.eye(size)[None, None], (normalise.size, size)
+        identity, shape = torch.eye(size)[None, None], (normalise.size or size, size)
         self.matrix = functional.interpolate(identity, shape, mode="bicubic", antialias=True)[0, 0]
         self.normalise, normalise.size = normalise, None
 
@@ -92,7 +92,7 @@ def _blocked(model: Any) -> Any:
             scales, gate = f"{node.output[0]}/scales", f"{node.output[0]}/gate"
             model.graph.initializer.append(numpy_helper.from_array(np.array([1, 1, *made[2:]], "f"), scales))
             nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-            nodes.append(helper.make_node("Resize", [node.input[1], "", scales], [gate], **nearest))  # type: ignore[arg-type]
+            nodes.append(helper.make_node("Resize", [node.input[1], "", scales], [gate], **nearest))
             node = helper.make_node("Mul", [node.input[0], gate], node.output)
         nodes.append(node)
     graph = model.graph

@@ -184,9 +184,9 @@ def _sharing_tables(
     given = labels.values.get("split", {})
 
     def split_for(key: str) -> str:
-        return (
-            given_split(given, key, labels) if given.get(key) else home.get(labelled.files.get(key), "train")
-        )  # type: ignore[arg-type]
+        if given.get(key):
+            return given_split(given, key, labels)
+        return home[labelled.files[key]] if key in labelled.files else "train"
 
     splits = parted(labelled, split_for)
     used = {assembly.tree.shown(file) for file, name in home.items() if name not in splits}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raycap.corpus.corpus import Corpus
+from raycap.corpus.corpus import Corpus, Split
 from raycap.engine.resources import Placement
 from raycap.errors import InputError, RaycapError
 from raycap.job.bench_figures import Figures, measured
@@ -25,21 +25,16 @@ _SCRATCH = "trial"
 def narrowed(corpus: Corpus, kept: dict[str, list[str]]) -> Corpus:
     """With only these images of these splits."""
 
-    def only(table: Any, ids: list[str]) -> Any:
-        return table and {key: table[key] for key in ids if key in table}
+    def only(split: Split, ids: list[str]) -> Split:
+        tables = {field: getattr(split, field) for field in ("files", "concepts", "manual", "captions")}
+        cut: dict[str, Any] = {
+            field: rows and {key: rows[key] for key in ids if key in rows} for field, rows in tables.items()
+        }
+        return replace(split, ids=ids, **cut)
 
-    splits = {
-        name: replace(
-            split := corpus.splits[name],
-            ids=ids,
-            **{
-                field: only(getattr(split, field), ids)
-                for field in ("files", "concepts", "manual", "captions")
-            },
-        )
-        for name, ids in kept.items()
-    }
-    return replace(corpus, splits=corpus.splits | splits)
+    return replace(
+        corpus, splits=corpus.splits | {name: only(corpus.splits[name], ids) for name, ids in kept.items()}
+    )
 
 
 def placements_of(node: Node, plan: Plan, workspace: Workspace, counts: Sequence[int]) -> list[Placement]:
