@@ -7,9 +7,11 @@ import typer
 import raycap
 from raycap.cli.common import Address, Data, JobFile, Json, Set, print_json, print_table, reported
 from raycap.errors import InputError
+from raycap.job.bench_figures import WAIT
 from raycap.progress import duration
+from raycap.stopwatch import PHASES
 
-_SHARES = ("read", "decode", "compute", "write", "wait")
+_SHARES = (*PHASES, WAIT)
 _HEADER = ("step", "on", "batch", "precision", "images/s", "with start-up", *_SHARES, "memory", "scaling")
 
 

@@ -20,7 +20,7 @@ def measured(laps: Sequence[Lap], workers: int, seconds: float) -> Figures:
     for lap in sorted((lap for lap in laps if lap.images), key=lambda lap: lap.ended):
         own[lap.worker].append(lap)
     later = [(lap, lap.ended - before.ended) for each in own.values() for before, lap in pairwise(each)]
-    # Tasks may move between more processes than run at once, and then a process's pauses mean nothing.
+    # With more processes than ran at once, as when one was replaced, a process's pauses mean nothing.
     if not later or len(own) > workers:
         counted = [lap for lap, _ in later] or [lap for each in own.values() for lap in each]
         later = [(lap, sum(lap.seconds.values())) for lap in counted]
