@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.machine import machine
 
-ON_GPUS = ("decode", "finetune", "scst", "tag")
+ON_GPUS = ("decode", "finetune", "job", "scst", "tag")
 NAMES = (
     *ON_GPUS,
     "alpha-sweep",
@@ -34,7 +34,7 @@ def main() -> None:
         "--device",
         choices=("cpu", "cuda"),
         default="cpu",
-        help=f"cuda runs {', '.join(ON_GPUS)} at full size, with random weights and without Ray",
+        help=f"cuda runs {', '.join(ON_GPUS)} at full size, with random weights",
     )
     parser.add_argument("--repeats", type=int, help="turns for each side, where they take turns; usually 3")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
