@@ -32,8 +32,7 @@ class Batches:
                 start += len(keys)
                 continue
             # Only out here is the traceback gone, and with it the failed batch's tensors.
-            gc.collect()
-            torch.cuda.empty_cache()
+            _free_gpu_memory()
             self._halve(keys)
 
     def _halve(self, keys: list[str]) -> None:
@@ -47,3 +46,13 @@ class Batches:
             f"{self.step}: out of GPU memory on {len(keys)} images. Going on with {self.size}.",
             file=sys.stderr,
         )
+
+
+def _free_gpu_memory() -> None:
+    import torch
+
+    from raycap.decoding.graphed import release_buffers
+
+    release_buffers()
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -116,6 +116,33 @@ def test_a_recorded_step_replays_to_the_same_search(decoding, seed):
     assert tokens_of(found) == tokens_of(ours(model, embeds, mask, decoding))
 
 
+@pytest.mark.parametrize("options", [{"length_penalty": 0}, {"sample": True, "candidates": 2}])
+def test_later_batches_replay_the_same_recordings_and_smaller_ones_as_rows_end(options, monkeypatch):
+    monkeypatch.setattr("raycap.decoding.graphed._FEWEST_SEQUENCES", 4)
+    monkeypatch.setattr("raycap.decoding.graphed._STRIDE", 12)
+    model, (embeds, mask), recorded = random_t5(3, 41, True), prompts(8), []
+
+    def counted(step):
+        recorded.append(step)
+        return traced(step)
+
+    def check(rows, length=9):
+        given = embeds[rows, :length], mask[rows, :length], Decoding(max_tokens=20, **options)
+        assert tokens_of(graphed(model, *given, counted)) == tokens_of(ours(model, *given))
+        return len(recorded)
+
+    assert check(slice(8)) == 1
+    so_far = check(slice(8))
+    assert so_far > 2
+    assert check(slice(8)) == so_far
+    check(slice(3, 6), length=4)
+    with torch.no_grad():
+        model.lm_head.weight.mul_(1.5)
+    check(slice(8))
+    model.lm_head.weight.data = model.lm_head.weight.data.roll(2, 0)
+    check(slice(8))
+
+
 def test_a_step_that_cannot_be_recorded_is_run_as_it_is(caplog):
     def refusing(step):
         step()

@@ -1,0 +1,55 @@
+"""Records a function's GPU kernels once, so that they can be launched again without running its Python."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+Step = Callable[[], object]
+"""It reads and writes tensors that outlive it. What it returns is dropped."""
+
+
+class _Recorder:
+    """A GPU's recordings share one stream and one pool of memory, which makes each of them cheap."""
+
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()
+        self.last: torch.cuda.CUDAGraph | None = None
+        """It keeps the pool alive."""
+        self.has_failed = False
+
+    def record(self, step: Step) -> Step:
+        graph, computing = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self.stream.wait_stream(computing)
+        try:
+            with torch.cuda.stream(self.stream):
+                step()  # Libraries allocate their workspaces on first use, which a recording may not.
+                self.stream.synchronize()
+                # Other threads pin the next batches meanwhile.
+                graph.capture_begin(
+                    pool=self.last.pool() if self.last else None, capture_error_mode="thread_local"
+                )
+                try:
+                    step()
+                finally:
+                    graph.capture_end()
+        finally:
+            computing.wait_stream(self.stream)
+        self.last = graph
+        return graph.replay
+
+
+@cache
+def _recorder(gpu: int) -> _Recorder:
+    return _Recorder()
+
+
+def cuda_graph(step: Step) -> Step | None:
+    """A replay of the step, on the same memory. None once a recording has failed on this GPU."""
+    if (recorder := _recorder(torch.cuda.current_device())).has_failed:
+        return None
+    try:
+        return recorder.record(step)
+    except RuntimeError as error:
+        recorder.has_failed = not isinstance(error, torch.OutOfMemoryError)
+        raise
