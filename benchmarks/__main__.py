@@ -48,7 +48,7 @@ def main() -> None:
     if arguments.device == "cuda":
         import torch
 
-        from raycap.devices import Device
+        from raycap.models.devices import Device
 
         if arguments.name not in ON_GPUS:
             parser.error(f"--device cuda is for {', '.join(ON_GPUS)}")

@@ -12,14 +12,14 @@ from transformers import InstructBlipForConditionalGeneration, InstructBlipProce
 
 from benchmarks.tag_sides import resized
 from benchmarks.timing import timed
+from raycap.captions.dmmcs.guide import PENALTY_SCALE, Dmmcs
+from raycap.captions.dmmcs.statistics import Statistics
+from raycap.captions.dmmcs.words import NO_WORD
 from raycap.captions.generate import generate_options
 from raycap.captions.settings import DEFAULT_PROMPT
-from raycap.corpus.layout import open_corpus
-from raycap.decoding.settings import Decoding
-from raycap.dmmcs.guide import PENALTY_SCALE, Dmmcs
-from raycap.dmmcs.statistics import Statistics
-from raycap.dmmcs.words import NO_WORD
-from raycap.metrics.captions import rouge1
+from raycap.corpus.layouts.discover import open_corpus
+from raycap.metrics.rouge import rouge1
+from raycap.models.decoding.settings import Decoding
 
 
 class Guidance(LogitsProcessor):

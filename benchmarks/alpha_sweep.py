@@ -18,8 +18,8 @@ import raycap
 from benchmarks.inputs import SOURCE, Inputs
 from benchmarks.taggers import opened, planned
 from benchmarks.timing import apart, in_turns, timed
-from raycap.job.execute import Executor
-from raycap.steps.dmmcs_statistics import STATISTICS
+from raycap.job.executor import Executor
+from raycap.steps.captions.dmmcs_statistics import STATISTICS
 
 ALPHAS = [round(0.03 * number, 2) for number in range(1, 17)]
 DECODING = {"beams": 5, "min_tokens": 32, "max_tokens": 32}

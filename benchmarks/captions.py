@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import raycap
-from raycap.corpus.layout import open_corpus
-from raycap.metrics.names import NameFinder
+from raycap.corpus.layouts.discover import open_corpus
+from raycap.metrics.concept_names import NameFinder
 from raycap.store.shards import parquet_columns
 
 

@@ -18,12 +18,12 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from benchmarks.timing import in_turns, timed
 from benchmarks.xl import FULL, Scale, flan_t5, t5_config
 from raycap.captions.generate import generate_options
-from raycap.captions.tiny import learnt_tokenizer
+from raycap.captions.instructblip.tiny import learnt_tokenizer
 from raycap.corpus.phantoms import draw_phantom
-from raycap.corpus.tables import read_captions
-from raycap.decoding.models import decode
-from raycap.decoding.settings import Decoding
-from raycap.devices import Device
+from raycap.corpus.tables.labels import read_captions
+from raycap.models.decoding.generators import decode
+from raycap.models.decoding.settings import Decoding
+from raycap.models.devices import Device
 
 MODEL = "google/flan-t5-small"
 DS4DH = Decoding(beams=3, min_tokens=5, max_tokens=80, repetition_penalty=1.5, no_repeat_ngram=3)

@@ -14,12 +14,12 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from benchmarks.decode import INPUT_TOKENS, MODEL
 from benchmarks.timing import timed
-from raycap.corpus.layout import open_corpus
+from raycap.captions.dmmcs.guide import Dmmcs
+from raycap.captions.dmmcs.statistics import learn
+from raycap.corpus.layouts.discover import open_corpus
 from raycap.corpus.phantoms import LESIONS, MODALITIES, REGIONS, draw_phantom
-from raycap.decoding.models import decode
-from raycap.decoding.settings import Decoding
-from raycap.dmmcs.guide import Dmmcs
-from raycap.dmmcs.statistics import learn
+from raycap.models.decoding.generators import decode
+from raycap.models.decoding.settings import Decoding
 
 AUEB = Decoding(beams=5, min_tokens=32, max_tokens=32)
 INPUTS = 64

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from raycap.corpus.layout import open_corpus
+from raycap.corpus.layouts.discover import open_corpus
 from raycap.corpus.phantoms import write_phantoms
 
 SHARED = os.environ.get("RAYCAP_SHARED")
@@ -48,7 +48,7 @@ class Inputs:
         return list(islice(cycle(self.examples), count))
 
     def pixels(self, count: int, size: int) -> np.ndarray:
-        from raycap.corpus.images import decode
+        from raycap.corpus.images.decode import decode
 
         return np.stack([decode(each.file.read_bytes(), size) for each in self.first(count)])
 

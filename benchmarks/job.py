@@ -16,7 +16,7 @@ import raycap
 from benchmarks.inputs import SOURCE, Inputs
 from benchmarks.timing import timed
 from benchmarks.xl import FULL, ON_CPUS, QUERIES, Scale, instructblip
-from raycap.devices import Device
+from raycap.models.devices import Device
 
 
 def _save_model(scale: Scale, texts: list[str], device: Device, folder: Path) -> None:

@@ -15,12 +15,12 @@ from bert_score import BERTScorer
 
 from benchmarks.timing import timed
 from raycap.corpus.phantoms import draw_phantom
-from raycap.corpus.tables import read_captions
-from raycap.devices import Device
-from raycap.metrics.bertscore import BertScore
-from raycap.metrics.captions import preprocess
+from raycap.corpus.tables.labels import read_captions
 from raycap.metrics.catalogue import MetricModels
-from raycap.pretrained import resolve
+from raycap.metrics.model_based.bertscore import BertScore
+from raycap.metrics.rouge import preprocess
+from raycap.models.devices import Device
+from raycap.models.pretrained import resolve
 
 MODEL = MetricModels().bertscore_open
 PAIRS = 500

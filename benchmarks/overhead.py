@@ -9,8 +9,8 @@ from benchmarks.machine import CORES
 from benchmarks.steady import REPEATS, tagging
 from benchmarks.taggers import BACKBONE, SIZE, tagger
 from benchmarks.timing import in_turns, timed
-from raycap.concepts.onnx_export import exported
-from raycap.concepts.onnx_scorer import OnnxScorer
+from raycap.concepts.taggers.onnx_export import exported
+from raycap.concepts.taggers.onnx_scorer import OnnxScorer
 from raycap.store.shards import read_all
 
 

@@ -48,8 +48,8 @@ def _watch(peaks: dict[str, int], done: Event) -> None:
 
 
 def _job(data: str, out: str) -> dict[str, Any]:
-    from raycap.corpus.layout import open_corpus
-    from raycap.job.run import run
+    from raycap.api.run import run
+    from raycap.corpus.layouts.discover import open_corpus
 
     before, corpus = psutil.Process().memory_info().rss, open_corpus(data)
     tables, peaks, done = psutil.Process().memory_info().rss - before, defaultdict[str, int](int), Event()

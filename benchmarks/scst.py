@@ -17,13 +17,13 @@ from benchmarks.inputs import SOURCE
 from benchmarks.timing import in_turns, timed
 from benchmarks.training import Course, best_passes, course
 from benchmarks.xl import FULL, ON_CPUS, Parts, Scale
-from raycap.captions.captioner import IGNORED
 from raycap.captions.generate import generate_options, write_captions
+from raycap.captions.instructblip.captioner import IGNORED
+from raycap.captions.instructblip.text import pad
 from raycap.captions.mixer import MixerObjective, Target
 from raycap.captions.settings import DEFAULT_PROMPT, Exploring, Mixing
-from raycap.captions.text import pad
-from raycap.devices import Device
-from raycap.metrics.captions import rouge1
+from raycap.metrics.rouge import rouge1
+from raycap.models.devices import Device
 from raycap.training.settings import Training
 
 RECIPE = Training(epochs=3, batch_size=16, learning_rate=2e-6, clip=1.0, patience=None)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from benchmarks.inputs import Inputs
 from benchmarks.taggers import FEW, SIZE, draw_taggers, opened, planned, store_taggers, tagging_job
+from raycap.benchmarking.figures import Figures
+from raycap.benchmarking.trials import Trials
 from raycap.engine.resources import Placement
-from raycap.job.bench_figures import Figures
-from raycap.job.bench_trials import Trials
-from raycap.job.execute import Executor
-from raycap.steps.base import Node
+from raycap.job.executor import Executor
+from raycap.steps.core.contract import Node
 
 IMAGES_AN_ACTOR = 1024
 REPEATS = 3

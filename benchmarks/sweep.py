@@ -13,13 +13,13 @@ from pyarrow import parquet
 import raycap
 from benchmarks.scores import CONCEPTS, IMAGES, synthetic_scores
 from benchmarks.timing import timed
-from raycap.corpus.layout import open_corpus
-from raycap.engine.runtime import embedded_ray
-from raycap.job.experiment import experiment_of
+from raycap.corpus.layouts.discover import open_corpus
+from raycap.engine.cluster.runtime import embedded_ray
 from raycap.job.fingerprints import Fingerprints
-from raycap.job.schema import Sweep
+from raycap.job.spec.schema import Sweep
 from raycap.store.digests import Digests
 from raycap.store.folder import Folder
+from raycap.sweeping.experiment import experiment_of
 
 MEMBERS = 8
 CONFIGURATIONS = 10_000

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.machine import CORES
 from benchmarks.tagging import DAFT, LOADER, POOLS, Contest
-from raycap.devices import Device
+from raycap.models.devices import Device
 
 IMAGES_A_CORE = 1024
 REPEATS = 3

@@ -124,9 +124,9 @@ def raycap_methods(files: list[str], weights: str, batch: int, workers: int, dev
     """raycap's decoding and scorer as a GPU actor uses them, with processes in place of Ray's tasks."""
     import torch
 
-    from raycap.concepts.multilabel import Scorer
-    from raycap.corpus.images import decode
-    from raycap.devices import Device
+    from raycap.concepts.taggers.multilabel import Scorer
+    from raycap.corpus.images.decode import decode
+    from raycap.models.devices import Device
 
     on_gpu = device == "cuda"
     scorer = Scorer(tagger(weights), Device.choose(on_gpu), batch if on_gpu else None)
@@ -177,7 +177,7 @@ def main(side: str, data: str, choices: list[dict[str, Any]], weights: list[str]
     times = []
     with ExitStack() as stack:
         if side in ("raycap", "ray_data"):
-            from raycap.engine.runtime import embedded_ray
+            from raycap.engine.cluster.runtime import embedded_ray
 
             stack.enter_context(embedded_ray())
         for settings in choices:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from raycap.concepts.cnn import CnnTagger
+    from raycap.concepts.taggers.cnn import CnnTagger
     from raycap.job.graph import Graph
     from raycap.job.plan import Plan
     from raycap.job.workspace import Workspace
@@ -23,7 +23,7 @@ FEW = {"train": 2, "valid": 2}
 def tagger(weights: Path | str | None = None, backbone: str = BACKBONE) -> "CnnTagger":
     from safetensors.torch import load_file
 
-    from raycap.concepts.cnn import CnnTagger, load_backbone
+    from raycap.concepts.taggers.cnn import CnnTagger, load_backbone
 
     model = CnnTagger(load_backbone(backbone), CONCEPTS)
     if weights:
@@ -65,9 +65,9 @@ def tagging_job(members: int, backbone: str = BACKBONE, size: int = SIZE) -> dic
 def opened(
     job: Mapping[str, Any], data: Path | str, out: Path | str
 ) -> Iterator[tuple["Graph", "Workspace"]]:
-    from raycap.corpus.layout import open_corpus
+    from raycap.corpus.layouts.discover import open_corpus
     from raycap.job.graph import build_graph
-    from raycap.job.schema import validate
+    from raycap.job.spec.schema import validate
     from raycap.job.workspace import open_workspace
     from raycap.progress import Progress
 
@@ -79,7 +79,7 @@ def planned(
     job: Mapping[str, Any], graph: "Graph", workspace: "Workspace", step: str, splits: Sequence[str]
 ) -> "Plan":
     from raycap.job.plan import make_plan
-    from raycap.job.schema import validate
+    from raycap.job.spec.schema import validate
 
     targets = {node: splits for node in graph.nodes.values() if node.step_name == step}
     return make_plan(validate(job), graph, targets, workspace.prints, workspace.store).sound()

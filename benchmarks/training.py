@@ -16,7 +16,7 @@ from torch import Tensor, distributed
 
 from benchmarks.inputs import Inputs
 from benchmarks.xl import Parts, Scale, instructblip
-from raycap.devices import Device
+from raycap.models.devices import Device
 from raycap.store.folder import Folder
 from raycap.store.shards import RowReader, Rows, Shard
 from raycap.training.batches import cut, epoch_order

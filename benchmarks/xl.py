@@ -12,13 +12,13 @@ from transformers import (
     T5ForConditionalGeneration,
 )
 
-from raycap.captions.captioner import Captioner
-from raycap.captions.recipes import apply_recipe
+from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.instructblip.recipes import apply_recipe
+from raycap.captions.instructblip.text import Text
+from raycap.captions.instructblip.tiny import learnt_tokenizer
+from raycap.captions.instructblip.tower import Tower
 from raycap.captions.settings import DEFAULT_PROMPT, Lora
-from raycap.captions.text import Text
-from raycap.captions.tiny import learnt_tokenizer
-from raycap.captions.tower import Tower
-from raycap.devices import Device
+from raycap.models.devices import Device
 
 QUERIES = 32
 

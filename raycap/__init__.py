@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+from raycap import old_paths
 from raycap.errors import InputError, RaycapError
 
 __version__ = "0.1.0"
@@ -19,8 +20,18 @@ __all__ = [
     "sweep",
 ]
 
-_COMMANDS = {name: f"raycap.job.{name}" for name in ("bench", "compare", "predict", "run", "submit", "sweep")}
-_COMMANDS |= {"explain_run": "raycap.job.explain", "manage_store": "raycap.job.stores"}
+_COMMANDS = {
+    "bench": "raycap.benchmarking.bench",
+    "compare": "raycap.api.compare",
+    "explain_run": "raycap.api.explain",
+    "manage_store": "raycap.api.manage_store",
+    "predict": "raycap.api.predict",
+    "run": "raycap.api.run",
+    "submit": "raycap.submitting.submit",
+    "sweep": "raycap.sweeping.sweep",
+}
+
+old_paths.install()
 
 
 def __getattr__(name: str) -> Any:

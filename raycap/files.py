@@ -12,7 +12,7 @@ from fsspec.core import url_to_fs
 
 from raycap.errors import InputError
 from raycap.extras import how_to_install
-from raycap.outages import Outage, is_from_client, may_pass, patiently, reason
+from raycap.storage_retries import Outage, is_from_client, may_pass, patiently, reason
 
 Place = str | PathLike[str]
 

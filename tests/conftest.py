@@ -5,9 +5,11 @@ import pytest
 from hypothesis import settings
 
 from raycap.corpus.phantoms import write_phantoms
-from raycap.engine.runtime import embedded_ray
-from raycap.pretrained import Source
+from raycap.engine.cluster.runtime import embedded_ray
+from raycap.models.pretrained import Source
 from tests.direct import without_ray
+
+pytest_plugins = ["tests.main_job"]
 
 # Every model in the tests is made on the spot.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -59,8 +61,8 @@ def tiny(tmp_path_factory, phantoms):
     """Folders of tiny InstructBLIP models, by language model."""
     import torch
 
-    from raycap.captions.tiny import save_tiny
-    from raycap.corpus.tables import read_captions
+    from raycap.captions.instructblip.tiny import save_tiny
+    from raycap.corpus.tables.labels import read_captions
 
     texts = [
         "Describe this image, briefly or in full.",

@@ -7,8 +7,8 @@ from unittest import mock
 
 from ray import cloudpickle
 
+from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.resources import Cluster, Machine
-from raycap.engine.runtime import Runtime
 
 # Steps run side by side on threads, and here they would share torch's random state and process group.
 _ONE_STEP = RLock()

@@ -9,12 +9,12 @@ from benchmarks.alpha_job import Guidance
 from benchmarks.inputs import Inputs
 from benchmarks.taggers import draw_taggers
 from benchmarks.xl import Scale
+from raycap.captions.dmmcs.guide import Dmmcs
+from raycap.captions.dmmcs.statistics import learn
 from raycap.captions.generate import generate_options
-from raycap.decoding import models
-from raycap.decoding.settings import Decoding
-from raycap.devices import Device
-from raycap.dmmcs.guide import Dmmcs
-from raycap.dmmcs.statistics import learn
+from raycap.models.decoding import generators
+from raycap.models.decoding.settings import Decoding
+from raycap.models.devices import Device
 
 CPU = Device.choose(gpu=False)
 TINY = Scale(16, 12)
@@ -58,7 +58,7 @@ def test_dmmcs_as_a_logits_processor_of_generate_writes_the_guided_search(tmp_pa
         Decoding(min_tokens=12, max_tokens=12),
     )
     guided, plain = (
-        [row[0].tokens for row in models.decode(model, batch, settings, range(4), [1], guide)]
+        [row[0].tokens for row in generators.decode(model, batch, settings, range(4), [1], guide)]
         for guide in (shared.guide(tags, 0.4), None)
     )
     written = model.generate(

@@ -10,27 +10,27 @@ import pytest
 from raycap.errors import InputError
 from raycap.extras import EXTRAS
 from raycap.files import locate
-from raycap.pretrained import Source
+from raycap.models.pretrained import Source
 
 PROJECT = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
 DECLARED = {name: packages for name, packages in PROJECT["optional-dependencies"].items() if name != "dev"}
 
 
 def endpoint():
-    from raycap.chat.endpoint import EndpointChat
-    from raycap.chat.settings import Endpoint
+    from raycap.models.chat.endpoint import EndpointChat
+    from raycap.models.chat.settings import Endpoint
 
     EndpointChat(Endpoint(url="http://127.0.0.1:1/v1", model="m"), None, 1)
 
 
 def nf4():
-    from raycap.chat.loading import load_generator
+    from raycap.models.chat.loading import load_generator
 
     load_generator(Source("owner/model"), mock.Mock(), nf4=True)
 
 
 def open_clip():
-    from raycap.matching.clip import open_clip_model
+    from raycap.models.image_text.clip import open_clip_model
 
     open_clip_model(Source("owner/model"))
 
@@ -41,13 +41,13 @@ def s3():
 
 
 def umls():
-    from raycap.metrics.umls import ConceptLinker
+    from raycap.metrics.model_based.umls import ConceptLinker
 
     ConceptLinker(Path("pack"))
 
 
 def word_vectors():
-    from raycap.dmmcs.vectors import read_vectors
+    from raycap.captions.dmmcs.vectors import read_vectors
 
     read_vectors(Path("words.vec"), "text", [])
 

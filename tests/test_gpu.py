@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from benchmarks.taggers import draw_taggers, tagger
-from raycap.concepts.multilabel import Scorer
-from raycap.decoding.graphed import GraphedT5Stepper
-from raycap.decoding.models import stepper_for
-from raycap.decoding.search import search
-from raycap.decoding.settings import Decoding
-from raycap.devices import Device
-from tests.decoding.test_search import END, ours, prompts, random_t5, tokens_of
+from raycap.concepts.taggers.multilabel import Scorer
+from raycap.models.decoding.generators import stepper_for
+from raycap.models.decoding.search import search
+from raycap.models.decoding.settings import Decoding
+from raycap.models.decoding.t5_graphed import GraphedT5Stepper
+from raycap.models.devices import Device
+from tests.models.decoding.test_search import END, ours, prompts, random_t5, tokens_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

@@ -11,11 +11,11 @@ from typer.main import get_command
 from raycap.cli.main import app
 from raycap.errors import InputError
 from raycap.extras import EXTRAS
-from raycap.job.bundled import bundled_jobs
-from raycap.job.files import extended, overridden, parse_assignments, read_job
 from raycap.job.graph import build_graph
-from raycap.job.parsing import Tally, parse
-from raycap.job.schema import Job, validate
+from raycap.job.spec.bundled import bundled_jobs
+from raycap.job.spec.files import extended, overridden, parse_assignments, read_job
+from raycap.job.spec.parsing import Tally, parse
+from raycap.job.spec.schema import Job, validate
 from raycap.steps.kinds import KINDS
 
 ROOT = Path(__file__).parent.parent

@@ -1,1 +1,1 @@
-"""InstructBLIP: loading, assembling, fine-tuning and captioning."""
+"""What all captioners share, and one folder for each family of models."""

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from raycap.captions.captioner import Captioner, Reading
-from raycap.decoding.beam import Guide, Rescorer
-from raycap.decoding.models import stepper_for
-from raycap.decoding.search import search
-from raycap.decoding.settings import Decoding
-from raycap.decoding.stepper import Stepper
-from raycap.decoding.t5_layers import encode
+from raycap.captions.instructblip.captioner import Captioner, Reading
+from raycap.models.decoding.beam import Guide, Rescorer
+from raycap.models.decoding.generators import stepper_for
+from raycap.models.decoding.search import search
+from raycap.models.decoding.settings import Decoding
+from raycap.models.decoding.stepper import Stepper
+from raycap.models.decoding.t5_layers import encode
 
 
 class Caption(NamedTuple):

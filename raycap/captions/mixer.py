@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raycap.captions.captioner import IGNORED, Captioner, Reading
 from raycap.captions.generate import reading_of, stepper_of
+from raycap.captions.instructblip.captioner import IGNORED, Captioner, Reading
+from raycap.captions.instructblip.text import pad
 from raycap.captions.objective import PromptedObjective
 from raycap.captions.settings import Mixing
-from raycap.captions.text import pad
-from raycap.decoding.sampling import roll_out
-from raycap.decoding.search import search
-from raycap.decoding.settings import Decoding
+from raycap.models.decoding.sampling import roll_out
+from raycap.models.decoding.search import search
+from raycap.models.decoding.settings import Decoding
 
 Reward = Callable[[Sequence[str], Sequence[str], Sequence[str]], np.ndarray]
 """From captions, with the gold caption and the image ID of each, to a reward for each."""

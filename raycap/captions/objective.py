@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raycap.captions.captioner import IGNORED, Captioner
-from raycap.captions.text import pad
+from raycap.captions.instructblip.captioner import IGNORED, Captioner
+from raycap.captions.instructblip.text import pad
 from raycap.training.objective import Objective
 
 # Batches are collated on several threads, and a tokenizer changes its own settings with each call.

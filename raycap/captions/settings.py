@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raycap.decoding.settings import Decoding
+from raycap.models.decoding.settings import Decoding
+from raycap.prompt_templates import fill, template_of
 from raycap.settings import Settings
-from raycap.templates import fill, template_of
 
 DEFAULT_MODEL = "Salesforce/instructblip-flan-t5-xl"
 DEFAULT_PROMPT = "Write the caption of this radiology image."

@@ -5,9 +5,18 @@ from typing import Annotated, Any
 import typer
 
 import raycap
-from raycap.cli.common import Address, Data, JobFile, Json, Set, print_json, print_table, reported
+from raycap.benchmarking.figures import WAIT
+from raycap.cli.shared.options_and_output import (
+    Address,
+    Data,
+    JobFile,
+    Json,
+    Set,
+    print_json,
+    print_table,
+    reported,
+)
 from raycap.errors import InputError
-from raycap.job.bench_figures import WAIT
 from raycap.progress import duration
 from raycap.stopwatch import PHASES
 
@@ -33,7 +42,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time a job's heavy steps on a sample of its corpus, and project the time for the whole."""
-    from raycap.job.files import parse_assignments
+    from raycap.job.spec.files import parse_assignments
 
     with reported(as_json):
         outcome = raycap.bench(

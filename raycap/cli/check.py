@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from raycap.cli.common import Json, print_json, print_table, reported
-from raycap.cli.marking import ColumnNames, columns_of
+from raycap.cli.shared.metric_options import ColumnNames, columns_of
+from raycap.cli.shared.options_and_output import Json, print_json, print_table, reported
 from raycap.errors import InputError
 
 if TYPE_CHECKING:
-    from raycap.corpus.columns import Columns
+    from raycap.corpus.tables.columns import Columns
 
 _SHOWN = 20
 
@@ -29,7 +29,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Describe a corpus and open every image, or check a submission. Exits with 2 if either would fail."""
-    from raycap.corpus.names import table_stem
+    from raycap.corpus.layouts.file_roles import table_stem
 
     with reported(as_json):
         if data and not submission and (gold or table_stem(data) or data.endswith("submission.zip")):
@@ -46,9 +46,9 @@ def check(
 
 
 def _of_corpus(data: str, columns: "Columns") -> dict[str, Any]:
-    from raycap.corpus import check as checks
-    from raycap.corpus.findings import repeats, summaries
-    from raycap.corpus.layout import open_corpus
+    from raycap.corpus.checks import describe as checks
+    from raycap.corpus.checks.findings import repeats, summaries
+    from raycap.corpus.layouts.discover import open_corpus
     from raycap.job.rejects import MAX_REJECTS, require_few
     from raycap.progress import Progress
 
@@ -66,9 +66,9 @@ def _of_corpus(data: str, columns: "Columns") -> dict[str, Any]:
 
 
 def _of_submission(submission: str, data: str | None, gold: str | None, columns: "Columns") -> dict[str, Any]:
-    from raycap.corpus.checker import check_submission
-    from raycap.corpus.layout import open_corpus
-    from raycap.corpus.tables import TASKS, Task, read_table, require_columns
+    from raycap.corpus.checks.submission_rules import check_submission
+    from raycap.corpus.layouts.discover import open_corpus
+    from raycap.corpus.tables.labels import TASKS, Task, read_table, require_columns
 
     def order(task: Task) -> list[str]:
         if gold:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from raycap.cli.common import Json, print_json, reported
+from raycap.cli.shared.options_and_output import Json, print_json, reported
 from raycap.errors import RaycapError
 
 
@@ -21,7 +21,7 @@ def cluster(
     as_json: Json = False,
 ) -> None:
     """Start a head and worker nodes on this machine's loopback, to try `submit` on. Ctrl-C ends them."""
-    from raycap.engine.local_cluster import local_cluster
+    from raycap.engine.cluster.local_cluster import local_cluster
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with reported(as_json), local_cluster(workers, cpus, head_cpus, port=port) as started:

@@ -5,8 +5,18 @@ from typing import Annotated, Any
 import typer
 
 import raycap
-from raycap.cli.common import Json, print_json, print_table, reported
-from raycap.cli.marking import Device, Images, Manual, Metrics, Models, Names, assigned, listed, span
+from raycap.cli.shared.metric_options import (
+    Device,
+    Images,
+    Manual,
+    Metrics,
+    Models,
+    Names,
+    assigned,
+    listed,
+    span,
+)
+from raycap.cli.shared.options_and_output import Json, print_json, print_table, reported
 
 
 def compare(

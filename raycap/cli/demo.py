@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 import raycap
-from raycap.cli.common import Json, Set, reported
-from raycap.cli.results import run_and_show
+from raycap.cli.shared.options_and_output import Json, Set, reported
+from raycap.cli.shared.run_tables import run_and_show
 from raycap.errors import InputError
 
 IMAGES = {"train": 1200, "valid": 160, "test": 160}
@@ -21,7 +21,7 @@ def demo(
 ) -> None:
     """Run the whole main job on synthetic phantoms, with tiny models. Nothing is downloaded."""
     from raycap.corpus.phantoms import NOTICE, write_phantoms
-    from raycap.job.bundled import BUNDLED
+    from raycap.job.spec.bundled import BUNDLED
 
     corpus = out / "phantoms"
     print(

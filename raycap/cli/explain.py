@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from raycap.cli.common import Address, Json, print_json, reported
+from raycap.cli.shared.options_and_output import Address, Json, print_json, reported
 
 
 def explain(
@@ -26,7 +26,7 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show where in each image its concepts and its caption's terms are."""
-    from raycap.job.explain import explain_run
+    from raycap.api.explain import explain_run
 
     keys = [key.strip() for given in ids or () for key in given.split(",")]
     with reported(as_json):

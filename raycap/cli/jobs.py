@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from raycap.cli.common import Json, print_json, print_table, reported
+from raycap.cli.shared.options_and_output import Json, print_json, print_table, reported
 from raycap.errors import InputError
-from raycap.job.bundled import bundled_job, bundled_jobs, description_of
+from raycap.job.spec.bundled import bundled_job, bundled_jobs, description_of
 
 
 def jobs(
@@ -47,7 +47,7 @@ def _show(name: str, as_json: bool) -> None:
 
 
 def _copy(name: str, folder: Path, as_json: bool) -> None:
-    from raycap.job.copying import copy_job
+    from raycap.job.spec.copy_bundled import copy_job
 
     files = [str(file) for file in copy_job(name, folder.expanduser())]
     if as_json:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from raycap.cli.common import Json, print_json, reported
-from raycap.cli.remote import JobId, Url
+from raycap.cli.shared.cluster_options import JobId, Url
+from raycap.cli.shared.options_and_output import Json, print_json, reported
 from raycap.errors import RaycapError
 
 
@@ -17,13 +17,13 @@ def logs(
     as_json: Json = False,
 ) -> None:
     """Print a submitted job's log."""
-    from raycap.job import submitted
+    from raycap.submitting.follow import logs as job_logs
 
     parts: list[str] = []
     write = parts.append if as_json else partial(print, end="", flush=True)
     with reported(as_json):
         try:
-            state = submitted.logs(job, write, address=address, follow=follow)
+            state = job_logs(job, write, address=address, follow=follow)
         except KeyboardInterrupt:
             raise RaycapError("Interrupted. The job is not stopped.") from None
     if as_json:

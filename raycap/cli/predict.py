@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 import raycap
-from raycap.cli.common import Address, Json, reported
-from raycap.cli.results import show
+from raycap.cli.shared.options_and_output import Address, Json, reported
+from raycap.cli.shared.run_tables import show
 
 
 def predict(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from raycap.cli.common import Json, print_json, reported
+from raycap.cli.shared.options_and_output import Json, print_json, reported
 
 
 def report(
@@ -13,7 +13,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write a finished run's report.html again, from its stored results. No step runs."""
-    from raycap.job.report import rebuild_report
+    from raycap.report.write import rebuild_report
 
     with reported(as_json):
         outcome = rebuild_report(run, data=data)

@@ -3,6 +3,6 @@
 
 def schema() -> None:
     """Print the JSON Schema of a job file, for editors."""
-    from raycap.job.json_schema import schema_text
+    from raycap.job.spec.json_schema import schema_text
 
     print(schema_text(), end="")

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from raycap.cli.common import Json, print_json, print_table, reported
-from raycap.cli.marking import (
+from raycap.cli.shared.metric_options import (
     ColumnNames,
     Device,
     Images,
@@ -18,6 +17,7 @@ from raycap.cli.marking import (
     listed,
     span,
 )
+from raycap.cli.shared.options_and_output import Json, print_json, print_table, reported
 
 
 def score(
@@ -36,7 +36,7 @@ def score(
     """Score a submission as the challenge's evaluator does. By default, by the metrics that need no model."""
     from raycap.metrics.intervals import bootstrap_interval
     from raycap.metrics.scoring import means
-    from raycap.metrics.submitted import Marking
+    from raycap.metrics.submission_files import Marking
     from raycap.progress import Progress
 
     with reported(as_json):

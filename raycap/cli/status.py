@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from raycap.cli.common import Json, print_json, print_table, reported
-from raycap.cli.remote import Url, Wait, print_fields, show_outcome
+from raycap.cli.shared.cluster_options import Url, Wait, print_fields, show_outcome
+from raycap.cli.shared.options_and_output import Json, print_json, print_table, reported
 
 
 def status(
@@ -15,11 +15,11 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show a submitted job, or list them."""
-    from raycap.job import submitted
     from raycap.progress import duration
+    from raycap.submitting.follow import status as job_status
 
     with reported(as_json):
-        found = submitted.status(job, address=address, wait=wait)
+        found = job_status(job, address=address, wait=wait)
     if wait:
         show_outcome(found, as_json)
     elif as_json:

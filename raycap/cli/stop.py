@@ -1,15 +1,15 @@
 """`raycap stop`."""
 
-from raycap.cli.common import Json, print_json, reported
-from raycap.cli.remote import JobId, Url
+from raycap.cli.shared.cluster_options import JobId, Url
+from raycap.cli.shared.options_and_output import Json, print_json, reported
 
 
 def stop(job: JobId, address: Url = None, as_json: Json = False) -> None:
     """Stop a submitted job. Its finished work is kept, and submitting it again resumes it."""
-    from raycap.job import submitted
+    from raycap.submitting.follow import stop as job_stop
 
     with reported(as_json):
-        state = submitted.stop(job, address=address)
+        state = job_stop(job, address=address)
     if as_json:
         print_json(state)
     else:

@@ -6,7 +6,7 @@ import typer
 from rich.filesize import decimal
 
 import raycap
-from raycap.cli.common import Json, print_json, print_table, reported
+from raycap.cli.shared.options_and_output import Json, print_json, print_table, reported
 from raycap.errors import sample
 
 

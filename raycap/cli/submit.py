@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 import raycap
-from raycap.cli.common import Data, DryRun, Json, Out, Set, Store, print_json, reported
-from raycap.cli.remote import Url, Wait, show_outcome
+from raycap.cli.shared.cluster_options import Url, Wait, show_outcome
+from raycap.cli.shared.options_and_output import Data, DryRun, Json, Out, Set, Store, print_json, reported
 from raycap.errors import InputError
 
 
@@ -32,7 +32,7 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Send a job and this raycap to a Ray cluster. The corpus is not sent."""
-    from raycap.job.files import parse_assignments
+    from raycap.job.spec.files import parse_assignments
 
     with reported(as_json):
         chosen = [

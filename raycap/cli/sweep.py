@@ -1,8 +1,8 @@
 """`raycap sweep`."""
 
 import raycap
-from raycap.cli.common import Address, Data, DryRun, JobFile, Json, Out, Set, Store
-from raycap.cli.results import run_and_show
+from raycap.cli.shared.options_and_output import Address, Data, DryRun, JobFile, Json, Out, Set, Store
+from raycap.cli.shared.run_tables import run_and_show
 
 
 def sweep(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raycap.concepts.matrices import Gold
-from raycap.metrics.concepts import f1_from_counts
+from raycap.metrics.concept_f1 import f1_from_counts
 
 
 @dataclass(frozen=True)

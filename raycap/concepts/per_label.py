@@ -3,7 +3,7 @@
 import numpy as np
 
 from raycap.concepts.thresholds import TIE, best_cut, best_threshold, checked, row_counts, threshold_taking
-from raycap.metrics.concepts import f1_from_counts
+from raycap.metrics.concept_f1 import f1_from_counts
 
 _LEAST_DEPTH = 32
 _DEPTH_FOR_EACH_POSITIVE = 8

@@ -7,7 +7,7 @@ some have no column, and is otherwise the row sums of `gold`.
 import numpy as np
 
 from raycap.errors import InputError
-from raycap.metrics.concepts import f1_from_counts
+from raycap.metrics.concept_f1 import f1_from_counts
 
 # A change in summed F1 below this is rounding error, and counts as a tie.
 TIE = 1e-9

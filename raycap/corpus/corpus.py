@@ -8,13 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from raycap.corpus import images
-from raycap.corpus.archives import Member, read_member
-from raycap.corpus.cells import Cell, read_cell
-from raycap.corpus.tables import Origin, Task
+from raycap.corpus.images import basics
+from raycap.corpus.images.basics import Unreadable
+from raycap.corpus.images.decode import Fit, decode
+from raycap.corpus.layouts.archives import Member, read_member
+from raycap.corpus.layouts.parquet_images import Cell, read_cell
+from raycap.corpus.tables.labels import Origin, Task
 from raycap.errors import InputError
 from raycap.files import fetch, is_local, name_of
-from raycap.outages import StorageError, patiently, reason
+from raycap.storage_retries import StorageError, patiently, reason
 
 T = TypeVar("T")
 
@@ -99,17 +101,17 @@ class Corpus:
 
 
 def load_image(
-    fs: Any, file: ImageFile | None, size: int, fit: images.Fit = "stretch", draft: bool = False
+    fs: Any, file: ImageFile | None, size: int, fit: Fit = "stretch", draft: bool = False
 ) -> np.ndarray:
     """Raises `Unreadable` for a fault of the file. A fault of the storage is left to fail the step."""
-    return images.decode(image_content(fs, file), size, fit, draft)
+    return decode(image_content(fs, file), size, fit, draft)
 
 
 def image_content(fs: Any, file: ImageFile | None) -> bytes:
     if file is None:
-        raise images.Unreadable("no image file")
-    if file.size > images.MAX_BYTES:
-        raise images.Unreadable(f"more than {images.MAX_BYTES:,} bytes")
+        raise Unreadable("no image file")
+    if file.size > basics.MAX_BYTES:
+        raise Unreadable(f"more than {basics.MAX_BYTES:,} bytes")
     return content_of(fs, file)
 
 
@@ -130,7 +132,7 @@ def read_listed(fs: Any, file: ImageFile, read: Callable[[], T]) -> T:
     So neither counts as `Unreadable`, which would be stored for good.
     """
     if file.stamp == DANGLING:
-        raise images.Unreadable("no image file")
+        raise Unreadable("no image file")
     name = name_of(fs, file.path)
     try:
         return patiently(f"read {name}", read, (FileNotFoundError, PermissionError))
@@ -141,7 +143,7 @@ def read_listed(fs: Any, file: ImageFile, read: Callable[[], T]) -> T:
         ) from None
     except PermissionError as error:
         if is_local(fs) and os.path.exists(file.path):
-            raise images.Unreadable("no permission to read the file") from None
+            raise Unreadable("no permission to read the file") from None
         raise StorageError(
             f"Cannot read {name}: {reason(error)}. Finished work is kept for the next run."
         ) from error

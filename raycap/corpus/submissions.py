@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from io import BytesIO, StringIO
 
-from raycap.corpus.tables import Task
+from raycap.corpus.tables.labels import Task
 
 MAX_CONCEPTS = 100
 # An empty caption crashes the challenge's evaluator, so an image with none gets this one.

@@ -13,12 +13,12 @@ import pyarrow as pa
 import ray
 
 from raycap.engine.background import in_background
+from raycap.engine.cluster.lost_nodes import Shortage
+from raycap.engine.cluster.runtime import Cancelled
+from raycap.engine.crash_notes import few_tries
 from raycap.engine.failures import explain
 from raycap.engine.mapper import Item, Mapper
-from raycap.engine.nodes import Shortage
 from raycap.engine.resources import Placement
-from raycap.engine.runtime import Cancelled
-from raycap.engine.traces import few_tries
 from raycap.errors import RaycapError
 
 _POLL_SECONDS = 1

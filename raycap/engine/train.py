@@ -15,11 +15,11 @@ from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, Wor
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from raycap.engine.background import in_background
+from raycap.engine.cluster.lost_nodes import Shortage, await_room, beside_caller
+from raycap.engine.crash_notes import IN_TRIAL, free_reservation, note_reservation
 from raycap.engine.failures import explain
-from raycap.engine.group import OwnGroup, process_group
-from raycap.engine.nodes import Shortage, await_room, beside_caller
+from raycap.engine.process_group import OwnGroup, process_group
 from raycap.engine.resources import Placement
-from raycap.engine.traces import IN_TRIAL, free_reservation, note_reservation
 from raycap.errors import RaycapError
 from raycap.files import locate
 

@@ -15,11 +15,11 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
+from raycap.engine.cluster.lost_nodes import Shortage, beside_caller
+from raycap.engine.cluster.runtime import Cancelled
+from raycap.engine.crash_notes import IN_TRIAL, TRIES, free_reservation
 from raycap.engine.failures import explain
-from raycap.engine.nodes import Shortage, beside_caller
 from raycap.engine.resources import Placement
-from raycap.engine.runtime import Cancelled
-from raycap.engine.traces import IN_TRIAL, TRIES, free_reservation
 from raycap.errors import RaycapError
 
 ReportEpoch = Callable[[int, float], None]

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raycap.concepts.cnn import CnnTagger
+from raycap.concepts.taggers.cnn import CnnTagger
 from raycap.explain.heat import smoothed
-from raycap.pixels import feature_map
+from raycap.models.pixels import feature_map
 
 Layer = tuple[Tensor, Callable[[Tensor], Tensor]]
 """An output, and what sums a tensor of its layout to (N, height, width)."""

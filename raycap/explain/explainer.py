@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from raycap.captions.captioner import Captioner
-from raycap.concepts.cnn import CnnTagger
+from raycap.captions.instructblip.captioner import Captioner
+from raycap.concepts.taggers.cnn import CnnTagger
 from raycap.explain.cam import activations
 from raycap.explain.heat import region_of
 from raycap.explain.qformer import attributions, with_lead_in

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from raycap.corpus.images import Fit, decode, upright
+from raycap.corpus.images.decode import Fit, decode, upright
 from raycap.explain.regions import Box
 
 

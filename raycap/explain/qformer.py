@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raycap.captions.captioner import IGNORED, Captioner
-from raycap.captions.text import pad
+from raycap.captions.instructblip.captioner import IGNORED, Captioner
+from raycap.captions.instructblip.text import pad
 from raycap.explain.heat import smoothed
 from raycap.explain.terms import Span, overlaps
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from raycap.explain.regions import Region
 from raycap.explain.terms import Term
-from raycap.templates import fill
+from raycap.prompt_templates import fill
 
 PROMPT = """\
 Locate some terms in this radiology image.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from raycap.errors import InputError
 from raycap.explain.regions import WHOLE, Region
-from raycap.metrics.names import WORD, NameFinder, phrases_of
+from raycap.metrics.concept_names import WORD, NameFinder, phrases_of
 
 SCISPACY = "en_core_sci_sm"
 Span = tuple[int, int]

@@ -1,1 +1,1 @@
-"""From a job file to its results: schema, graph, fingerprints, plan and execution."""
+"""Runs a job: its graph, fingerprints, plan and executor. It knows no concrete step."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raycap.corpus.corpus import Corpus
-from raycap.corpus.layout import list_files, stamped
-from raycap.corpus.tables import Task
+from raycap.corpus.layouts.discover import list_files, stamped
+from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError
 from raycap.files import info_of, locate
-from raycap.pretrained import Source, resolve
-from raycap.steps.base import Node
-from raycap.steps.score import Score, task_of
+from raycap.models.pretrained import Source, resolve
+from raycap.steps.core.contract import Node
+from raycap.steps.scoring.score import Score, task_of
 from raycap.store.digests import Digests
 from raycap.store.results import fingerprint
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
-from raycap.corpus.tables import Task
+from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError, suggest
-from raycap.job.schema import Job
-from raycap.steps.base import Input, Node, Step
-from raycap.steps.score import Score
+from raycap.job.spec.schema import Job
+from raycap.steps.core.contract import Input, Node, Step
+from raycap.steps.scoring.score import Score
 
 TASKS: tuple[Task, ...] = ("concepts", "captions")
 MAX_NODES = 5_000

@@ -10,7 +10,7 @@ from raycap.corpus.corpus import Corpus
 from raycap.job.graph import TASKS, Graph
 from raycap.job.plan import Plan
 from raycap.job.rejects import rejects_of
-from raycap.steps.score import predictions_of
+from raycap.steps.scoring.score import predictions_of
 from raycap.store.folder import Folder
 
 RUN = "run.json"

@@ -12,9 +12,9 @@ from raycap.engine.resources import Cluster, DeviceName, Placement
 from raycap.errors import InputError
 from raycap.job.fingerprints import Fingerprints, Identity
 from raycap.job.graph import Graph
-from raycap.job.schema import Job
-from raycap.steps.base import Node
-from raycap.steps.score import task_of
+from raycap.job.spec.schema import Job
+from raycap.steps.core.contract import Node
+from raycap.steps.scoring.score import task_of
 from raycap.store.folder import Folder
 from raycap.store.results import Result, result_for
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from raycap.errors import InputError
-from raycap.steps.base import Node
+from raycap.steps.core.contract import Node
 
 MAX_REJECTS = 0.05
 

@@ -7,18 +7,18 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from raycap.corpus.check import table_warnings
+from raycap.corpus.checks.describe import table_warnings
 from raycap.corpus.corpus import Corpus
-from raycap.corpus.layout import open_corpus
+from raycap.corpus.layouts.discover import open_corpus
 from raycap.corpus.splits import resplit
-from raycap.engine.runtime import Runtime
+from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place, address, is_local
-from raycap.job.files import extended, overridden, read_job, with_marked_paths
 from raycap.job.fingerprints import Fingerprints
-from raycap.job.schema import JOB_FORMAT, Job
-from raycap.outages import StorageError, hurried
+from raycap.job.spec.files import extended, overridden, read_job, with_marked_paths
+from raycap.job.spec.schema import JOB_FORMAT, Job
 from raycap.progress import Progress
+from raycap.storage_retries import StorageError, hurried
 from raycap.store.digests import Digests
 from raycap.store.folder import Folder
 from raycap.store.usage import Usage, using

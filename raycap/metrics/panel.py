@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raycap.errors import InputError, RaycapError
-from raycap.metrics.captions import Rouge1, RougeL
 from raycap.metrics.catalogue import LIGHT, MEANS, MEASURES, measures_of, scorers_of
-from raycap.metrics.names import NameFinder
+from raycap.metrics.concept_names import NameFinder
 from raycap.metrics.overlap import Overlap
+from raycap.metrics.rouge import Rouge1, RougeL
 from raycap.metrics.scorer import Scorer
-from raycap.pretrained import Source
+from raycap.models.pretrained import Source
 
 if TYPE_CHECKING:
-    from raycap.devices import Device
+    from raycap.models.devices import Device
 
 
 def with_means(names: Sequence[str], measured: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -100,7 +100,7 @@ class PanelRecipe:
             return Overlap(NameFinder(self.concept_names))
         if key in LIGHT:
             return Rouge1() if key == "rouge1" else RougeL()
-        from raycap.devices import Device
-        from raycap.metrics.loaders import load_scorer
+        from raycap.metrics.model_based.loaders import load_scorer
+        from raycap.models.devices import Device
 
         return load_scorer(key, self.sources, self.open_layer, device or Device.choose(gpu=False))

@@ -1,4 +1,4 @@
-"""What every caption metric is."""
+"""Defines how a loaded caption metric is called."""
 
 from collections.abc import Sequence
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raycap.errors import InputError, sample, suggest
-from raycap.metrics import captions, concepts
+from raycap.metrics import concept_f1, rouge
 from raycap.metrics.catalogue import NAMES, PROFILES
 
 
@@ -20,10 +20,10 @@ class Metric(NamedTuple):
 
 
 METRICS = {
-    "f1": Metric("concepts", concepts.f1),
-    "f1_secondary": Metric("concepts", concepts.f1_secondary, manual=True),
-    "f1_masked": Metric("concepts", concepts.f1_masked, official=False),
-    "rouge1": Metric("captions", captions.rouge1),
+    "f1": Metric("concepts", concept_f1.f1),
+    "f1_secondary": Metric("concepts", concept_f1.f1_secondary, manual=True),
+    "f1_masked": Metric("concepts", concept_f1.f1_masked, official=False),
+    "rouge1": Metric("captions", rouge.rouge1),
 }
 """What a job always scores. Further caption metrics are in `catalogue`, and run when they are asked for."""
 

@@ -1,1 +1,1 @@
-"""One self-contained HTML page for a run or a sweep."""
+"""Makes report.html: `gather` reads a run's stored results, and `render` turns them into the page."""

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from raycap.errors import InputError
-from raycap.matching.clip import input_size, open_clip_model
-from raycap.pixels import Normalise, feature_map
-from raycap.pretrained import OPEN_CLIP_CONFIG, Source, config_path, loading
+from raycap.models.image_text.clip import input_size, open_clip_model
+from raycap.models.pixels import Normalise, feature_map
+from raycap.models.pretrained import OPEN_CLIP_CONFIG, Source, config_path, loading
 
 Pooling = Literal["model", "mean"]
 

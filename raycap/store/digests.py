@@ -9,9 +9,9 @@ from functools import partial
 from threading import Lock
 from typing import Any
 
-from raycap.corpus.cells import forget_groups
 from raycap.corpus.corpus import ImageFile, content_of, in_stored_order, read_listed
-from raycap.corpus.images import Unreadable
+from raycap.corpus.images.basics import Unreadable
+from raycap.corpus.layouts.parquet_images import forget_groups
 from raycap.store.folder import Folder, Garbled
 from raycap.store.results import fingerprint
 

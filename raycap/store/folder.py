@@ -16,7 +16,7 @@ from uuid import uuid4
 
 from raycap.errors import InputError
 from raycap.files import Place, address, fetch, find, info_of, is_local, locate
-from raycap.outages import patiently
+from raycap.storage_retries import patiently
 
 FORMAT = 1
 PARTIAL = ".partial"

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from raycap.errors import RaycapError
-from raycap.outages import StorageError, hurried, seconds_from
-from raycap.store import holders
+from raycap.storage_retries import StorageError, hurried, seconds_from
+from raycap.store import lease_holders
 from raycap.store.folder import Folder
 
 LEASES = "leases"
@@ -62,9 +62,9 @@ class Seen(NamedTuple):
 
     @property
     def is_over(self) -> bool:
-        if holders.is_here(self.holder) and self.holder["pid"] == os.getpid():
+        if lease_holders.is_here(self.holder) and self.holder["pid"] == os.getpid():
             return self.holder["token"] not in _own_tokens
-        return holders.has_died(self.holder) or self.silent > self.holder.get("seconds", _term())
+        return lease_holders.has_died(self.holder) or self.silent > self.holder.get("seconds", _term())
 
     def __str__(self) -> str:
         return f"process {self.holder.get('pid', '?')} on {self.holder.get('host', 'another machine')}"
@@ -98,7 +98,8 @@ class Watch:
     def settle(self) -> dict[str, Seen]:
         """Look until each holder is known to be dead or alive."""
         while not all(
-            seen.is_over or seen.renewed or holders.is_here(seen.holder) for seen in self.look().values()
+            seen.is_over or seen.renewed or lease_holders.is_here(seen.holder)
+            for seen in self.look().values()
         ):
             time.sleep(self.pause)
         return self.seen
@@ -110,7 +111,7 @@ class Lease:
     def __init__(self, watch: Watch, names: Collection[str]) -> None:
         self.watch, self.folder, self.names = watch, watch.folder, sorted(set(names))
         self.tickets: dict[str, Ticket] = {}
-        self.holder = {"token": uuid4().hex, "seconds": _term(), **holders.this_process()}
+        self.holder = {"token": uuid4().hex, "seconds": _term(), **lease_holders.this_process()}
         self._released = Event()
         self._renewing = Thread(target=self._renew, daemon=True)
 

@@ -11,11 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from raycap.outages import patiently
-from raycap.store import seals
+from raycap.storage_retries import patiently
+from raycap.store import checksums
+from raycap.store.checksums import Damaged
 from raycap.store.folder import PARTIAL, Entry, Folder, Garbled
 from raycap.store.leases import Seen, Ticket, leased
-from raycap.store.seals import Damaged
 
 RECORD = "result.json"
 # No other step reads these, so a result is whole without them.
@@ -81,15 +81,15 @@ class Result(Folder):
         return content
 
     def _is_intact(self, name: str, content: bytes) -> bool:
-        if name.endswith(seals.ENDINGS):
-            return seals.is_intact(name, content)
+        if name.endswith(checksums.ENDINGS):
+            return checksums.is_intact(name, content)
         record = self.record() or {}
         if "damaged" not in record and name in record.get("crc32", ()):
             return bool(record["crc32"][name] == zlib.crc32(content))
         return not name.endswith(".json") or _parses(content)
 
     def write(self, name: str, content: bytes) -> None:
-        content = seals.sealed_tensors(content) if name.endswith(".safetensors") else content
+        content = checksums.sealed_tensors(content) if name.endswith(".safetensors") else content
         self._require_lease()
         super().write(name, content)
 
@@ -105,11 +105,11 @@ class Result(Folder):
         """The record names every file with its size, and has the checksums of those that carry none."""
         files = self.files()
         sizes = {name: files[name].size for name in sorted(files) if not _UNCHECKED.fullmatch(name)}
-        unsealed = [name for name in sizes if "/" in name or not name.endswith(seals.ENDINGS)]
+        unsealed = [name for name in sizes if "/" in name or not name.endswith(checksums.ENDINGS)]
         with ThreadPoolExecutor(_READERS) as pool:
-            checksums = dict(zip(unsealed, pool.map(self._crc32, unsealed), strict=True))
+            sums = dict(zip(unsealed, pool.map(self._crc32, unsealed), strict=True))
         record = {"identity": identity, "seconds": round(seconds, 2), "facts": facts}
-        self.write_record(RECORD, record | {"files": sizes, "crc32": checksums})
+        self.write_record(RECORD, record | {"files": sizes, "crc32": sums})
         vars(self).pop("facts", None)
         for name in files:
             if name.endswith(PARTIAL):
@@ -143,7 +143,9 @@ class Result(Folder):
         record = self.record() or {}
         if names is None:
             names = {*record.get("files", ()), *self.own_files()}
-            names = [name for name in names if name.endswith(seals.ENDINGS) or not _UNCHECKED.fullmatch(name)]
+            names = [
+                name for name in names if name.endswith(checksums.ENDINGS) or not _UNCHECKED.fullmatch(name)
+            ]
 
         def fails(name: str) -> bool:
             if "/" in name:
@@ -184,9 +186,9 @@ class _Part(Folder):
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
         result = Result(self.parent.address)
-        checksums = (result.record() or {}).get("crc32", {})
+        sums = (result.record() or {}).get("crc32", {})
         with super().on_disk() as folder:
-            for name, expected in checksums.items():
+            for name, expected in sums.items():
                 part, _, inner = name.partition("/")
                 if part == self.name and not _has_crc32(folder / inner, expected):
                     raise Damaged(result.address, name)

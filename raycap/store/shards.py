@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors.numpy import load, save
 
-from raycap.outages import patiently
 from raycap.stopwatch import phase
-from raycap.store import seals
+from raycap.storage_retries import patiently
+from raycap.store import checksums
+from raycap.store.checksums import Damaged
 from raycap.store.folder import Folder
-from raycap.store.seals import Damaged
 
 _TYPES = {"U8": np.uint8, "F16": np.float16, "F32": np.float32}
 # Enough for the header of a shard of the usual size, which then takes one request.
@@ -64,7 +64,7 @@ class Shard(NamedTuple):
             content = save(
                 {"values": values}, {"ids": ids, "row_crc32": checks, "ids_crc32": _ids_check(ids)}
             )
-            self.folder.write(self.name, seals.sealed_tensors(content))
+            self.folder.write(self.name, checksums.sealed_tensors(content))
 
     def read(self) -> Rows:
         try:
@@ -72,12 +72,12 @@ class Shard(NamedTuple):
             content = Folder.read(self.folder, self.name)
         except FileNotFoundError:
             raise self.damage from None
-        if not seals.is_intact(self.name, content):
+        if not checksums.is_intact(self.name, content):
             raise self.damage
         if self.is_text:
             columns = parquet_columns(content)
             return Rows(columns["ID"], columns["values"])
-        return Rows(json.loads(seals.header_of(content)["__metadata__"]["ids"]), load(content)["values"])
+        return Rows(json.loads(checksums.header_of(content)["__metadata__"]["ids"]), load(content)["values"])
 
     @property
     def damage(self) -> Damaged:
@@ -104,8 +104,8 @@ def parquet_bytes(columns: dict[str, Any]) -> bytes:
     sink, table = pa.BufferOutputStream(), pa.table(columns)
     with parquet.ParquetWriter(sink, table.schema) as writer:
         writer.write_table(table)
-        writer.add_key_value_metadata(seals.BLANK)
-    return seals.sealed_table(bytes(sink.getvalue()))
+        writer.add_key_value_metadata(checksums.BLANK)
+    return checksums.sealed_table(bytes(sink.getvalue()))
 
 
 def parquet_columns(content: bytes) -> dict[str, list[Any]]:
@@ -150,8 +150,10 @@ class RowReader:
     def _layout(shard: Shard) -> _Layout:
         try:
             head = shard.folder.read(shard.name, 0, _HEAD)
-            start = seals.header_size(head)
-            header = seals.header_of(head if start <= len(head) else shard.folder.read(shard.name, 0, start))
+            start = checksums.header_size(head)
+            header = checksums.header_of(
+                head if start <= len(head) else shard.folder.read(shard.name, 0, start)
+            )
             values, about, checks = header["values"], header["__metadata__"], None
             if about.keys() != {"ids"}:
                 checks = np.frombuffer(bytes.fromhex(about["row_crc32"]), ">u4").reshape(values["shape"][0])

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, distributed
 
-from raycap.devices import Device
 from raycap.errors import RaycapError
+from raycap.models.devices import Device
 from raycap.stopwatch import phase
 from raycap.training import batches
 from raycap.training.curves import events_since

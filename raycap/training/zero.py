@@ -10,7 +10,7 @@ import torch
 from deepspeed import utils as fragments
 from torch import Tensor, distributed, nn
 
-from raycap.devices import Device
+from raycap.models.devices import Device
 from raycap.training.objective import Objective
 from raycap.training.settings import Training
 

@@ -107,9 +107,9 @@ def test_bad_input_exits_with_2_and_one_line(arguments):
 
 
 def test_the_demo_starts_its_own_quiet_ray_and_beats_a_constant_guess(tmp_path):
-    from raycap.corpus.tables import read_captions, read_concepts
-    from raycap.metrics.captions import rouge1
-    from raycap.metrics.concepts import f1
+    from raycap.corpus.tables.labels import read_captions, read_concepts
+    from raycap.metrics.concept_f1 import f1
+    from raycap.metrics.rouge import rouge1
     from tests.explain.pointing import check_pointing
     from tests.report.browser import check_in_browser
 

@@ -8,15 +8,15 @@ import pytest
 from PIL import Image
 
 import raycap
-from raycap.corpus.images import decode
+from raycap.corpus.images.decode import decode
 from raycap.errors import InputError
-from raycap.job.files import overridden
-from raycap.job.schema import validate
+from raycap.job.spec.files import overridden
+from raycap.job.spec.schema import validate
 from raycap.store.results import Result
 from raycap.store.shards import Shard, read_all
+from tests.corpus.images.test_dicom import DEEP, dicom
+from tests.corpus.images.test_images import RAMP, encoded
 from tests.corpus.saving import hub_file, parquet, png, saved, table, zipped
-from tests.corpus.test_dicom import DEEP, dicom
-from tests.corpus.test_images import RAMP, encoded
 
 TAGGER = {
     "pixels": {"use": "decode", "size": 32},

@@ -91,7 +91,7 @@ def test_a_trial_that_dies_in_training_gives_its_workers_back(tmp_path):
 
 
 def test_a_wait_for_nodes_ends_with_the_workers_that_fit_or_with_an_error(monkeypatch):
-    from raycap.engine.nodes import NODE_WAIT, await_room
+    from raycap.engine.cluster.lost_nodes import NODE_WAIT, await_room
 
     monkeypatch.setenv(NODE_WAIT, "0")
     helper = Placement(1, 1, 0)

@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from raycap.api.predict import job_of, pin, record_of
 from raycap.corpus.phantoms import SIZE
-from raycap.devices import Device
 from raycap.explain.explainer import ConceptExplainer, View, WordExplainer
 from raycap.explain.regions import WHOLE, regions_in
 from raycap.explain.terms import Term, TermFinder
 from raycap.job.graph import build_graph
-from raycap.job.predict import job_of, pin, record_of
 from raycap.job.workspace import STORE
-from raycap.steps.explaining import NAMES
-from raycap.steps.vision_tokens import base_captioner, captioner_input
+from raycap.models.devices import Device
+from raycap.steps.captions.vision_tokens import base_captioner, captioner_input
+from raycap.steps.explain.terms_and_frames import NAMES
 from raycap.store.folder import Folder
 from raycap.store.shards import Shard, read_all
 

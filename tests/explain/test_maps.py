@@ -7,9 +7,9 @@ import torch
 from PIL import Image, ImageOps
 from torch.nn import functional
 
-from raycap.captions.captioner import Captioner
-from raycap.concepts.cnn import CnnTagger
-from raycap.corpus.images import decode
+from raycap.captions.instructblip.captioner import Captioner
+from raycap.concepts.taggers.cnn import CnnTagger
+from raycap.corpus.images.decode import decode
 from raycap.explain.cam import activations
 from raycap.explain.frames import frame_of, picture_of, size_of
 from raycap.explain.heat import SIDE, region_of, smoothed, unpacked

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from raycap.corpus.phantoms import write_phantoms
-from raycap.engine.local_cluster import local_cluster
+from raycap.engine.cluster.local_cluster import local_cluster
 from tests.faults.case import Case
 from tests.faults.tap import tapping
 from tests.s3 import serving_s3

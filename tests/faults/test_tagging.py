@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 import raycap
-from raycap.engine.nodes import NODE_WAIT
-from raycap.engine.traces import TRIES
+from raycap.engine.cluster.lost_nodes import NODE_WAIT
+from raycap.engine.crash_notes import TRIES
 from tests.direct import without_ray
 from tests.faults.case import SHARD, until
 

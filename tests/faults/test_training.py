@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import raycap
-from raycap.engine.nodes import NODE_WAIT
+from raycap.engine.cluster.lost_nodes import NODE_WAIT
 from tests.direct import without_ray
 from tests.faults.case import results_of
 

@@ -4,15 +4,15 @@ import shutil
 
 import pytest
 
-from raycap.corpus.layout import open_corpus
-from raycap.job.files import overridden
+from raycap.corpus.layouts.discover import open_corpus
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import build_graph
 from raycap.job.plan import make_plan, whole_job
-from raycap.job.schema import validate
+from raycap.job.spec.files import overridden
+from raycap.job.spec.schema import validate
 from raycap.store.digests import Digests
 from raycap.store.folder import Folder
-from tests.job.conftest import main_job
+from tests.main_job import main_job
 
 DEMO = main_job()
 CAPTIONS = {"captions", "captions:score"}

@@ -10,8 +10,8 @@ import transformers as hf
 from tokenizers import ByteLevelBPETokenizer
 from torch.nn import functional
 
-from raycap.metrics.captions import preprocess
-from tests.matching.checkpoints import shaken
+from raycap.metrics.rouge import preprocess
+from tests.models.image_text.checkpoints import shaken
 
 SHAPE = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from raycap.corpus.tables import read_captions
+from raycap.corpus.tables.labels import read_captions
 from raycap.metrics.catalogue import MetricModels, models_for
 from raycap.metrics.panel import PanelRecipe
-from raycap.pretrained import resolve
+from raycap.models.pretrained import resolve
 
 PACK = "umls_self_train_model_pt2ch_3760d588371755d0"
 CONCEPTS = {"chest": ("C1", "T029"), "thorax": ("C1", "T029"), "mass": ("C2", "T033"), "the": ("C3", "T999")}
@@ -30,8 +30,8 @@ def models(tmp_path_factory, texts):
     """`named` holds a tiny model for every field of `metric_models`, and the rest are their oracles."""
     import torch
 
-    from tests.matching import checkpoints as matchers
     from tests.metrics import checkpoints
+    from tests.models.image_text import checkpoints as matchers
 
     torch.manual_seed(0)
     root = tmp_path_factory.mktemp("models")
@@ -77,7 +77,7 @@ def medcat(monkeypatch):
 @pytest.fixture
 def as_official(monkeypatch, medcat):
     """The tiny models pass for the official ones."""
-    from raycap.metrics import loaders
+    from raycap.metrics.model_based import loaders
 
     monkeypatch.setattr(loaders, "BERTSCORE_LAYER", 2)
     monkeypatch.setattr(loaders, "OFFICIAL", dict.fromkeys(loaders.OFFICIAL, ("", {})))

@@ -3,12 +3,12 @@ import pytest
 import torch
 from bert_score import BERTScorer
 
-from raycap.corpus.tables import read_captions
-from raycap.devices import Device
+from raycap.corpus.tables.labels import read_captions
 from raycap.errors import InputError
-from raycap.metrics.bertscore import BertScore
-from raycap.metrics.captions import preprocess
-from raycap.pretrained import Source
+from raycap.metrics.model_based.bertscore import BertScore
+from raycap.metrics.rouge import preprocess
+from raycap.models.devices import Device
+from raycap.models.pretrained import Source
 from tests.metrics import checkpoints
 
 CPU = Device.choose(gpu=False)

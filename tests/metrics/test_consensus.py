@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raycap.metrics.captions import rouge1
 from raycap.metrics.consensus import by_consensus
 from raycap.metrics.panel import PanelRecipe
+from raycap.metrics.rouge import rouge1
 
 TEXTS = st.lists(st.lists(st.sampled_from("abcde"), max_size=4).map(" ".join), max_size=7)
 

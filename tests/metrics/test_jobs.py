@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 import raycap
-from raycap.corpus.images import decode
+from raycap.corpus.images.decode import decode
 from raycap.corpus.submissions import FALLBACK_CAPTION
-from raycap.corpus.tables import read_captions, read_names
-from raycap.engine.runtime import Runtime
+from raycap.corpus.tables.labels import read_captions, read_names
+from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError
 from raycap.job.graph import build_graph
-from raycap.job.schema import validate
-from raycap.metrics.captions import rouge1, rouge_l
+from raycap.job.spec.schema import validate
 from raycap.metrics.catalogue import reported
+from raycap.metrics.rouge import rouge1, rouge_l
 from raycap.retrieval.neighbours import Neighbour, stored
-from raycap.steps.base import Input, Step
+from raycap.steps.core.contract import Input, Step
 from raycap.steps.kinds import KINDS
 from raycap.store.shards import Rows, parquet_columns
 from tests.cli.test_commands import as_json, invoke
@@ -276,11 +276,11 @@ def test_mistakes_are_refused_before_any_work(job, fields, step, message):
 
 
 def test_a_sweeps_trial_scores_the_metric_that_it_maximises(job, models, direct, tmp_path):
-    from raycap.job.experiment import experiment_of
-    from raycap.job.schema import Sweep
-    from raycap.job.trials import run_job
+    from raycap.job.spec.schema import Sweep
     from raycap.job.workspace import corpus_of, open_workspace
     from raycap.progress import Progress
+    from raycap.sweeping.experiment import experiment_of
+    from raycap.sweeping.trials import run_job
 
     job |= {"metrics": ["bertscore_open"], "metric_models": models.named}
     aim, quiet = Sweep(space={"drafts.count": [2]}, maximize="drafts.bertscore_open_recall"), Progress(False)

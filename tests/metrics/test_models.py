@@ -9,8 +9,8 @@ import transformers as hf
 
 from raycap.errors import InputError, RaycapError
 from raycap.metrics.catalogue import NAMES, STAND_INS, needs_images
-from raycap.metrics.entailment import plain_splitter
-from raycap.metrics.umls import SEMANTIC_TYPES
+from raycap.metrics.model_based.entailment import plain_splitter
+from raycap.metrics.model_based.umls import SEMANTIC_TYPES
 from tests.metrics.conftest import PACK, panel_of
 
 LONG = "a small mass in the chest " * 334

@@ -51,7 +51,7 @@ def test_the_official_bertscore_equals_the_package(texts):
     cached(DEFAULTS.bertscore)
     from bert_score import BERTScorer
 
-    from raycap.metrics.captions import preprocess
+    from raycap.metrics.rouge import preprocess
 
     ours = panel_of(["bertscore"], {}, texts)(texts[:4], texts[4:8])["bertscore"]
     theirs, cleaned = BERTScorer(DEFAULTS.bertscore, nthreads=0, idf=True), list(map(preprocess, texts))

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
-from raycap.metrics.captions import preprocess, rouge1
-from raycap.metrics.concepts import f1, f1_masked, f1_secondary
+from raycap.metrics.concept_f1 import f1, f1_masked, f1_secondary
 from raycap.metrics.intervals import bootstrap_interval
+from raycap.metrics.rouge import preprocess, rouge1
 
 
 @given(st.lists(st.tuples(st.sets(st.integers(0, 5)), st.sets(st.integers(0, 5))), min_size=1, max_size=8))

@@ -1,7 +1,6 @@
-"""Records a release for the tests beside this file. Run it with that release's code, from a copy of it:
+"""Records a release for the tests beside this file. Run it in a checkout of that release:
 
-    mkdir /tmp/release && git archive COMMIT | tar -x -C /tmp/release
-    PYTHONPATH=/tmp/release python tests/release/pin.py tests/release/COMMIT
+    python -m tests.release.pin tests/release/COMMIT
 
 That folder must hold `job.yaml`, which writes every kind of stored file, and `api.txt`, the public names.
 """
@@ -15,18 +14,18 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-import surface
 import torch
 import yaml
 
 import raycap
 from raycap.corpus.phantoms import write_phantoms
-from raycap.corpus.tables import read_captions
+from raycap.corpus.tables.labels import read_captions
 from raycap.training.loop import Loop
-from tests.chat.server import Raw, serving
 from tests.direct import without_ray
 from tests.metrics.checkpoints import encoder
-from tests.models import save_t5
+from tests.models.chat.server import Raw, serving
+from tests.release import surface
+from tests.tiny_models import save_t5
 
 ROOT = Path("/tmp/raycap-release")
 """Runs record their places in full. The tests put their own folder in place of this one."""
@@ -43,7 +42,7 @@ def write_inputs():
 
 
 def write_runs(job):
-    with serving() as server, mock.patch.dict("raycap.job.trackers.TRACKERS", mlflow=lambda *_: "run-1"):
+    with serving() as server, mock.patch.dict("raycap.tracking.trackers.TRACKERS", mlflow=lambda *_: "run-1"):
         server.answer = lambda call: Raw(400) if call.body["model"] == "refusing" else "A lung nodule."
         for step in job["steps"].values():
             if "endpoint" in step:

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from raycap.job.bundled import bundled_jobs
-from raycap.job.files import read_job
 from raycap.job.graph import build_graph
-from raycap.job.schema import validate
+from raycap.job.spec.bundled import bundled_jobs
+from raycap.job.spec.files import read_job
+from raycap.job.spec.schema import validate
 from tests.cli.test_commands import invoke
 from tests.release import surface
 

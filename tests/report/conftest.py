@@ -11,10 +11,10 @@ import pytest
 from PIL import Image
 
 import raycap
-from raycap.corpus.layout import open_corpus
+from raycap.corpus.layouts.discover import open_corpus
 from raycap.explain import regions
 from raycap.retrieval import neighbours
-from raycap.steps.base import Input, Step
+from raycap.steps.core.contract import Input, Step
 from raycap.steps.kinds import KINDS
 from raycap.store.shards import Rows
 from tests.direct import without_ray

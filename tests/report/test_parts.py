@@ -14,13 +14,13 @@ from raycap.concepts.matrices import Gold
 from raycap.corpus.corpus import ImageFile, Split
 from raycap.files import locate
 from raycap.metrics.intervals import bootstrap_interval
-from raycap.report.charts import Axis, Chart, Series, chart, scale_of
-from raycap.report.curves import f1_curve, training_charts
-from raycap.report.examples import choose, words
-from raycap.report.modalities import modalities
-from raycap.report.pictures import picture_of
-from raycap.report.scores import Entry, estimate, leaderboard
-from raycap.report.sweep import search_of
+from raycap.report.render.charts import Axis, Chart, Series, chart, scale_of
+from raycap.report.render.curves import f1_curve, training_charts
+from raycap.report.render.examples import choose, words
+from raycap.report.render.modalities import modalities
+from raycap.report.render.pictures import picture_of
+from raycap.report.render.scores import Entry, estimate, leaderboard
+from raycap.report.render.sweep import search_of
 
 
 def points(mark):

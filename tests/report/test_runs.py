@@ -10,14 +10,14 @@ import pytest
 import yaml
 
 import raycap
-from raycap.corpus.layout import open_corpus
-from raycap.corpus.tables import read_concepts
-from raycap.job.finished import open_finished
-from raycap.job.report import rebuild_report
-from raycap.job.sections.page import page_of
+from raycap.corpus.layouts.discover import open_corpus
+from raycap.corpus.tables.labels import read_concepts
+from raycap.job.finished_run import open_finished
+from raycap.report.gather.page import page_of
+from raycap.report.write import rebuild_report
 from raycap.store.folder import Folder
+from tests.api.test_run import stored
 from tests.cli.test_commands import as_json, invoke
-from tests.job.test_run import stored
 from tests.report.browser import ALWAYS, MAIN_JOB, browser_page, check_in_browser, chromium
 from tests.report.conftest import HOSTILE_ID, NAME, SCRIPT, TAG
 

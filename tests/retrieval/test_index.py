@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.neighbors import KNeighborsRegressor
 
-from raycap.concepts.knn import neighbour_scores
+from raycap.concepts.taggers.knn import neighbour_scores
 from raycap.retrieval.approximate import build, opened
 from raycap.retrieval.index import COPY, Index
 from raycap.retrieval.settings import Indexing

@@ -40,7 +40,7 @@ def stamps(folder):
 @pytest.fixture(autouse=True)
 def own_kinds():
     # Drawing the report's charts would take longer than all the rest of a run.
-    with mock.patch.dict(KINDS, OWN_KINDS), mock.patch("raycap.job.run.write_report"):
+    with mock.patch.dict(KINDS, OWN_KINDS), mock.patch("raycap.api.run.write_report"):
         yield
     kinds.hooks.clear()
 
@@ -70,7 +70,7 @@ def job(tmp_path_factory):
 @pytest.fixture(scope="session")
 def unbroken(job, tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken")
-    with without_ray(), mock.patch.dict(KINDS, OWN_KINDS), mock.patch("raycap.job.run.write_report"):
+    with without_ray(), mock.patch.dict(KINDS, OWN_KINDS), mock.patch("raycap.api.run.write_report"):
         hooks, kinds.hooks[:] = list(kinds.hooks), []
         run(job, out)
         kinds.hooks[:] = hooks

@@ -6,9 +6,9 @@ from typing import Annotated
 import numpy as np
 from safetensors.numpy import load, save
 
-from raycap.steps.base import Input
-from raycap.steps.fallible import Outcome, map_fallibly
-from raycap.steps.mapping import InferenceStep, map_rows
+from raycap.steps.core.contract import Input
+from raycap.steps.core.failing_rows import Outcome, map_fallibly
+from raycap.steps.core.row_mapping import InferenceStep, map_rows
 from raycap.store.shards import RowReader
 
 hooks = []

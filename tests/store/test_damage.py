@@ -11,10 +11,10 @@ from safetensors.numpy import load, save
 
 import raycap
 from raycap.errors import RaycapError
-from raycap.store import seals
+from raycap.store import checksums
+from raycap.store.checksums import Damaged
 from raycap.store.folder import Folder
 from raycap.store.results import Result
-from raycap.store.seals import Damaged
 from raycap.store.shards import RowReader, Rows, Shard
 from tests.cli.test_commands import as_json
 from tests.store.conftest import answers, run, stamps, stored
@@ -77,7 +77,7 @@ def test_shards_without_checksums_open_and_sealed_ones_open_anywhere(tmp_path):
         truncate(tmp_path / Shard(folder, 0, is_text).name)
         with pytest.raises(Damaged):
             Shard(folder, 0, is_text).read()
-    assert np.array_equal(load(seals.sealed_tensors(save({"w": VALUES})))["w"], VALUES)
+    assert np.array_equal(load(checksums.sealed_tensors(save({"w": VALUES})))["w"], VALUES)
 
 
 @pytest.mark.parametrize(

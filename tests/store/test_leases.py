@@ -10,8 +10,8 @@ from threading import Barrier, Event
 
 import pytest
 
-from raycap.job import execute
-from raycap.store import holders
+from raycap.job import executor
+from raycap.store import lease_holders
 from raycap.store.folder import Folder
 from raycap.store.leases import TERM, Lease, Lost, Watch, leased
 from raycap.store.results import Result, holding
@@ -66,7 +66,7 @@ def winners(store, contenders=6):
 
 def test_one_of_many_gets_a_lease_whether_it_is_free_or_its_holder_is_dead(tmp_path):
     store = Folder(tmp_path)
-    dead = json.dumps(holders.this_process() | {"token": "released long ago"}).encode()
+    dead = json.dumps(lease_holders.this_process() | {"token": "released long ago"}).encode()
     for attempt in range(10):
         if attempt % 2:
             store.write("leases/b.3.json", dead)
@@ -85,9 +85,9 @@ def test_a_live_holder_is_waited_for_and_a_killed_one_is_not(holder, tmp_path):
 
 def test_a_process_that_only_has_the_dead_holders_id_does_not_hold_its_lease(holder, tmp_path):
     record = json.loads((tmp_path / "leases/result.0.json").read_text())
-    assert not holders.has_died(record)
-    assert holders.has_died(record | {"started": "1"})
-    assert not holders.has_died(record | {"started": "1", "machine": "another container"})
+    assert not lease_holders.has_died(record)
+    assert lease_holders.has_died(record | {"started": "1"})
+    assert not lease_holders.has_died(record | {"started": "1", "machine": "another container"})
 
 
 def test_a_lease_from_another_machine_stands_for_as_long_as_it_is_renewed(tmp_path, monkeypatch):
@@ -106,7 +106,9 @@ def test_a_lease_from_another_machine_stands_for_as_long_as_it_is_renewed(tmp_pa
 
 def test_a_takeover_that_comes_too_late_leaves_the_new_holder_alone(tmp_path, monkeypatch):
     store, create = Folder(tmp_path), Folder.create
-    store.write("leases/result.3.json", json.dumps(holders.this_process() | {"token": "released"}).encode())
+    store.write(
+        "leases/result.3.json", json.dumps(lease_holders.this_process() | {"token": "released"}).encode()
+    )
     newcomer = Lease(Watch(store), ["result"])
 
     def slowly(self, name, content):
@@ -157,12 +159,12 @@ def test_a_worker_cannot_write_once_its_drivers_lease_is_gone(tmp_path):
 
 def two_jobs(job, store, outs, monkeypatch):
     """The first to begin the fit stays in it until the other waits for its lease."""
-    waited, waiting_for = Event(), execute.waiting_for
+    waited, waiting_for = Event(), executor.waiting_for
 
     def noting(name, *others):
         return lambda other: (name == "scores" and waited.set(), waiting_for(name, *others)(other))
 
-    monkeypatch.setattr(execute, "waiting_for", noting)
+    monkeypatch.setattr(executor, "waiting_for", noting)
     kinds.hooks.append(lambda kind, ids: kind == "fit" and waited.wait(60))
     with ThreadPoolExecutor() as pool:
         outcomes = list(pool.map(lambda out: run(job, out, store=store), outs))

@@ -11,16 +11,16 @@ import yaml
 from fsspec.implementations.memory import MemoryFileSystem
 
 import raycap
-from raycap import outages
+from raycap import storage_retries
 from raycap.engine.map import map_shards
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
-from raycap.job.trials import TrialSearch
-from raycap.outages import PATIENCE, StorageError
-from raycap.steps.batching import Batches
-from raycap.steps.mapping import ShardWork, _RowMapper
+from raycap.steps.core.batching import Batches
+from raycap.steps.core.row_mapping import ShardWork, _RowMapper
+from raycap.storage_retries import PATIENCE, StorageError
 from raycap.store.folder import Folder
 from raycap.store.shards import Shard
+from raycap.sweeping.trials import TrialSearch
 from tests.cli.test_commands import invoke
 from tests.store import kinds
 from tests.store.conftest import answers, run, stored
@@ -55,7 +55,7 @@ fsspec.register_implementation("flaky", Flaky, clobber=True)
 def remote(job, tmp_path, monkeypatch):
     """The job with its corpus on that file system, and a folder there for its results."""
     Flaky().put(job["data"], f"/{tmp_path.name}/data", recursive=True)
-    monkeypatch.setattr(outages, "_LONGEST_PAUSE", 0)
+    monkeypatch.setattr(storage_retries, "_LONGEST_PAUSE", 0)
     yield job | {"data": f"flaky://{tmp_path.name}/data"}, f"flaky://{tmp_path.name}/run"
     monkeypatch.undo()
     MemoryFileSystem().rm(f"/{tmp_path.name}", recursive=True)

@@ -8,9 +8,9 @@ import fsspec
 import pytest
 
 import raycap
-from raycap.job.files import BUNDLED, overridden, read_job
-from raycap.job.report import rebuild_report
-from raycap.outages import PATIENCE, StorageError
+from raycap.job.spec.files import BUNDLED, overridden, read_job
+from raycap.report.write import rebuild_report
+from raycap.storage_retries import PATIENCE, StorageError
 from raycap.store.folder import Folder
 from raycap.store.leases import TERM
 from tests.store import kinds

@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 
 import raycap
+from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.resources import Cluster, Machine
-from raycap.engine.runtime import Runtime
 from raycap.errors import RaycapError
-from raycap.steps.score import Score
-from raycap.steps.threshold import Threshold
+from raycap.steps.concepts.threshold import Threshold
+from raycap.steps.scoring.score import Score
 from tests.store import kinds
 from tests.store.conftest import answers, run
 

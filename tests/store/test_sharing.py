@@ -50,7 +50,7 @@ def store(job, unbroken, tmp_path):
 def test_the_other_commands_find_a_shared_store(job, unbroken, store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job, sort_keys=False))
-    monkeypatch.setattr("raycap.job.run.write_report", lambda *arguments, **options: "")
+    monkeypatch.setattr("raycap.api.run.write_report", lambda *arguments, **options: "")
     assert as_json("run", "job.yaml", "--out", "c", "--store", "store")["computed"] == []
     monkeypatch.chdir(store)
     run_folder = (tmp_path / "c").rename(tmp_path / "moved")

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import distributed
 
-from raycap.captions.captioner import Captioner
+from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.instructblip.recipes import apply_recipe
+from raycap.captions.instructblip.tower import Tower
 from raycap.captions.mixer import MixerObjective, Target
 from raycap.captions.objective import CaptionObjective
-from raycap.captions.recipes import apply_recipe
 from raycap.captions.settings import Exploring, Lora, Mixing
-from raycap.captions.tower import Tower
-from raycap.concepts.cnn import CnnTagger, TaggerObjective, load_backbone
-from raycap.devices import Device
-from raycap.pretrained import Source
+from raycap.concepts.taggers.cnn import CnnTagger, TaggerObjective, load_backbone
+from raycap.models.devices import Device
+from raycap.models.pretrained import Source
 from raycap.store.folder import Folder
 from raycap.training.objective import Examples
 from raycap.training.settings import Training

@@ -1,0 +1,164 @@
+"""A paired test of two runs, two steps or two submission files."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raycap.errors import InputError, suggest
+from raycap.files import Place
+from raycap.job.outputs import METRICS, RUN
+from raycap.job.workspace import store_of
+from raycap.metrics.catalogue import PROFILES, model_fields_of, reported
+from raycap.metrics.paired import paired_test
+from raycap.metrics.submission_files import Marking
+from raycap.progress import Progress
+from raycap.steps.scoring.metric_settings import MODEL_PREFIX
+from raycap.steps.scoring.score import PER_IMAGE
+from raycap.store.folder import Folder
+from raycap.store.results import RECORD, Result
+from raycap.store.shards import parquet_columns
+
+
+def compare(
+    a: Place,
+    b: Place | None = None,
+    *,
+    step_a: str | None = None,
+    step_b: str | None = None,
+    split: str | None = None,
+    metrics: Sequence[str] | None = None,
+    gold: Place | None = None,
+    manual: Place | None = None,
+    images: Place | None = None,
+    names: Place | None = None,
+    models: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Return what `raycap compare --json` prints. Each difference is B's score less A's.
+
+    With `gold`, `a` and `b` are submission files. Without, they are run folders, and `b` defaults to `a`.
+    """
+    if gold is None:
+        if manual or images or names or models:
+            raise InputError("A run's stored scores are compared as they are. To score files, give --gold.")
+        if b is None and not (step_a or step_b):
+            raise InputError("Name a second run, or a step of this one with --step-a or --step-b.")
+        return _compare_runs(_Run.at(a), _Run.at(a if b is None else b), (step_a, step_b), split, metrics)
+    if b is None or step_a or step_b or split:
+        raise InputError("With --gold, name two submission files, and no step or split.")
+    marking = Marking(gold, manual, metrics, images, names, models or {}, device)
+    first, second = marking.score([a, b], Progress(progress))
+    return {
+        "a": str(a),
+        "b": str(b),
+        "metrics": {name: paired_test(first[name], second[name]) for name in first},
+    }
+
+
+class _Scored(NamedTuple):
+    identity: dict[str, Any]
+    scores: dict[str, np.ndarray]
+    """In the order of the sorted IDs."""
+
+    def measure(self, name: str) -> Any:
+        """Whatever sets a metric's scale."""
+        fields = model_fields_of([name])
+        return (
+            [self.identity["models"].get(MODEL_PREFIX + field) for field in fields],
+            "bertscore_open" in fields and self.identity["settings"].get("metric_models", {}),
+            name == "name_f1" and self.identity.get("corpus"),
+            name == "f1_secondary" and self.identity["manual"],
+        )
+
+
+class _Run(NamedTuple):
+    folder: Folder
+    store: Folder
+    steps: dict[str, Any]
+    metrics: dict[str, Any]
+
+    @classmethod
+    def at(cls, place: Place) -> "_Run":
+        folder = Folder(place)
+        if folder.is_file:
+            raise InputError(f"{place} is a file. To compare submission files, give --gold.")
+        if not (folder.exists(RUN) and folder.exists(METRICS)):
+            raise InputError(f"{place} is not a finished run: it has no {RUN} or no {METRICS}.")
+        record = folder.read_record(RUN)
+        return cls(folder, store_of(folder, record["job"]), record["steps"], folder.read_record(METRICS))
+
+    def splits(self, step: str) -> dict[str, Any]:
+        if step not in (scored := self.metrics["steps"]):
+            raise InputError(f"{self.folder.address} has no scores of '{step}'. {suggest(step, scored)}")
+        return dict(scored[step])
+
+    def task(self, step: str) -> str:
+        return "concepts" if any("f1" in scores for scores in self.splits(step).values()) else "captions"
+
+    def scored(self, step: str, split: str) -> _Scored:
+        result = Result(f"{self.store.address}/{self.steps[f'{step}:score']['rows'][split]}")
+        if not (result.exists(RECORD) and result.exists(PER_IMAGE)):
+            raise InputError(f"{result.address} is gone, and held the scores of '{step}'. Run the job again.")
+        columns = parquet_columns(result.read(PER_IMAGE))
+        order = np.argsort(columns.pop("ID"))
+        scores = {name: np.array(values, float)[order] for name, values in columns.items()}
+        return _Scored(result.read_record(RECORD)["identity"], scores)
+
+
+def _compare_runs(
+    a: _Run, b: _Run, chosen: tuple[str | None, str | None], split: str | None, wanted: Sequence[str] | None
+) -> dict[str, Any]:
+    pairs = _pairs(a, b, chosen)
+    shared = [
+        name
+        for name in ("test", "dev", "valid")
+        if all(name in a.splits(first) and name in b.splits(second) for first, second in pairs.values())
+    ]
+    if not shared or (split and split not in shared):
+        raise InputError(f"The splits on which both sides were scored are: {', '.join(shared) or 'none'}.")
+    split = split or shared[0]
+    tests, left_out = {}, []
+    for task, (step_a, step_b) in pairs.items():
+        first, second = a.scored(step_a, split), b.scored(step_b, split)
+        if first.identity["labels"] != second.identity["labels"]:
+            raise InputError(f"The runs were scored on different images or {task} in the {split} split.")
+        for name in dict.fromkeys([*first.scores, *second.scores]):
+            if name in first.scores and name in second.scores and first.measure(name) == second.measure(name):
+                tests[name] = first.scores[name], second.scores[name]
+            else:
+                left_out.append(name)
+    names = [
+        name for given in wanted or tests for name in (reported([given]) if given in PROFILES else [given])
+    ]
+    if lacking := [name for name in names if name not in tests]:
+        raise InputError(
+            f"The sides were not both scored by the same '{lacking[0]}'. {suggest(lacking[0], tests)}"
+        )
+    return {
+        "a": a.folder.address,
+        "b": b.folder.address,
+        "steps": {task: list(pair) for task, pair in pairs.items()},
+        "split": split,
+        "metrics": {name: paired_test(*tests[name]) for name in names},
+        "left_out": [] if wanted else left_out,
+        "uses_gold": [
+            step
+            for pair in pairs.values()
+            for run, step in zip((a, b), pair, strict=True)
+            if step in run.metrics.get("uses_gold", ())
+        ],
+    }
+
+
+def _pairs(a: _Run, b: _Run, chosen: tuple[str | None, str | None]) -> dict[str, tuple[str, str]]:
+    """By task, the step of each side: the one that is named, or else the submitted one."""
+    first, second = (
+        {run.task(step): step} if step else run.metrics["submitted"]
+        for run, step in zip((a, b), chosen, strict=True)
+    )
+    if not (pairs := {task: (first[task], second[task]) for task in first if task in second}):
+        held = (" and ".join(side) or "no predictions" for side in (first, second))
+        raise InputError("There is nothing to compare: A has {}, and B has {}.".format(*held))
+    return pairs

@@ -1,0 +1,94 @@
+"""Applies a finished run to new images."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from raycap.api.run import execute
+from raycap.corpus.corpus import Corpus
+from raycap.corpus.layouts.discover import NEW, open_images
+from raycap.errors import InputError, sample
+from raycap.files import Place
+from raycap.job import outputs
+from raycap.job.graph import build_graph
+from raycap.job.plan import make_plan
+from raycap.job.spec.files import overridden
+from raycap.job.spec.schema import Job, validate
+from raycap.job.workspace import open_workspace, store_of
+from raycap.models.pretrained import Source
+from raycap.progress import Progress
+from raycap.steps.core.contract import Node
+from raycap.store.folder import Folder
+from raycap.store.results import Result
+
+
+def predict(
+    run: Place,
+    images: Place,
+    *,
+    out: Place,
+    address: str | None = None,
+    device: str = "auto",
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Write concepts, captions and rejects for a folder or zip of images. The run's corpus is not needed."""
+    finished = Folder(run)
+    record = record_of(finished)
+    if Folder(out).exists(outputs.RUN):
+        raise InputError(f"{out} holds a run, whose submissions would be overwritten. Choose another --out.")
+    job = job_of(record, device)
+    graph = build_graph(job)
+    if not graph.submitted:
+        raise InputError(f"The job of {run} has no step that yields concepts or captions.")
+    pin(finished, record, {each for target in graph.submitted.values() for each in target.lineage()})
+
+    shown = Progress(progress)
+    with open_workspace(out, new_images(images, shown), address, shown) as workspace:
+        targets = {node: [NEW] for node in graph.submitted.values()}
+        plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
+        executor, rejects = execute(plan, workspace)
+        write = partial(outputs.write_submissions, workspace.out, graph, workspace.corpus, NEW)
+        return {
+            "out": workspace.out.address,
+            "images": len(workspace.corpus.splits[NEW].ids),
+            "rejects": rejects,
+            "submissions": executor.reading(write),
+        }
+
+
+def record_of(run: Folder) -> dict[str, Any]:
+    if not run.exists(outputs.RUN):
+        raise InputError(f"{run.address} is not a finished run: it has no {outputs.RUN}.")
+    return run.read_record(outputs.RUN)
+
+
+def job_of(record: Mapping[str, Any], device: str, added: Mapping[str, Any] | None = None) -> Job:
+    """The run's job, with some `added` steps, as it applies to other images on another cluster."""
+    # The run's own resources suited the cluster that trained it, which need not be this one.
+    steps = {
+        name: {field: value for field, value in step.items() if field != "resources"}
+        for name, step in {**record["job"]["steps"], **(added or {})}.items()
+    }
+    return validate(overridden(record["job"], {"steps": steps, "device": device, "max_rejects": 1}))
+
+
+def pin(run: Folder, record: Mapping[str, Any], nodes: Iterable[Node]) -> None:
+    """Give the nodes the run's models and fits, so that they are applied as they are."""
+    for node in nodes:
+        pinned = record["steps"][node.name]
+        node.models = {field: Source(**source) for field, source in pinned["models"].items()}
+        if pinned["fit"]:
+            node.fitted = Result(f"{store_of(run, record['job']).address}/{pinned['fit']}")
+            if not node.fitted.is_stored:
+                raise InputError(
+                    f"{node.fitted.address} is gone, and '{node.name}' needs it. Run the job again."
+                )
+
+
+def new_images(images: Place, progress: Progress) -> Corpus:
+    corpus = open_images(images)
+    if others := corpus.splits[NEW].unlisted:
+        progress.say(
+            f"Warning: {len(others):,} files are of no image type that raycap reads: {sample(others)}"
+        )
+    return corpus

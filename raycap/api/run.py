@@ -1,0 +1,106 @@
+"""Runs or resumes a job."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from raycap.errors import InputError
+from raycap.files import Place
+from raycap.job import outputs
+from raycap.job.executor import Executor
+from raycap.job.graph import Graph, build_graph
+from raycap.job.plan import Plan, make_plan, whole_job
+from raycap.job.spec.schema import validate
+from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
+from raycap.progress import Progress
+from raycap.report.write import write_report
+from raycap.steps.core.contract import Node
+from raycap.tracking.track import track
+
+
+def run(
+    job: JobSource,
+    *,
+    data: Place | None = None,
+    out: Place | None = None,
+    store: Place | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    address: str | None = None,
+    dry_run: bool = False,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Run a job file, or a mapping of the same form, and return what `raycap run --json` prints.
+
+    `overrides` maps paths such as `captions.beams` to values. Runs with the same `store` share results.
+    """
+    document, shown = job_document(job, data, overrides, store), Progress(progress)
+    typed = validate(document)
+    build_graph(typed)
+    with open_workspace(
+        out or default_out(job), corpus_of(typed, shown), address, shown, dry_run, typed.store
+    ) as workspace:
+        return describe(document, workspace) if dry_run else complete(document, workspace)
+
+
+def _planned(document: Mapping[str, Any], workspace: Workspace) -> tuple[Graph, Plan]:
+    job = validate(document)
+    graph = build_graph(job)
+    return graph, make_plan(
+        job, graph, whole_job(graph, workspace.corpus, job.score_on), workspace.prints, workspace.store
+    )
+
+
+def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
+    (graph, plan), out = _planned(document, workspace), workspace.out
+    executor, rejects = execute(plan, workspace)
+    submissions = executor.reading(lambda: outputs.write_submissions(out, graph, workspace.corpus, "test"))
+    metrics = outputs.write_metrics(out, graph)
+    outputs.write_run(out, document, plan)
+    report = executor.reading(lambda: write_report(out, workspace.corpus, force=bool(executor.computed)))
+    track(out, document, graph, metrics, workspace.progress)
+    return {
+        "out": out.address,
+        "computed": executor.computed,
+        "rejects": rejects,
+        "submissions": submissions,
+        "metrics": metrics,
+        "report": report,
+    }
+
+
+def execute(plan: Plan, workspace: Workspace) -> tuple[Executor, int]:
+    """Returns the executor that ran, and the number of rejects. rejects.csv is written even on failure."""
+    executor = Executor(plan.sound(), workspace.runtime, workspace.progress)
+    workspace.usage.need({key for node in plan.nodes for key in node.keys} & plan.identities.keys())
+    try:
+        executor.run()
+    except InputError as error:
+        if outputs.rejects_of(plan.nodes):
+            outputs.write_rejects(workspace.out, plan)
+            error.add_note(f"Unreadable images are listed in {workspace.out.address}/{outputs.REJECTS}")
+        raise
+    return executor, outputs.write_rejects(workspace.out, plan)
+
+
+def describe(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
+    """Each step, whether it is stored, and whether it fits the cluster. Nothing is written."""
+    (_, plan), cluster = _planned(document, workspace), workspace.runtime.cluster
+
+    def step(node: Node) -> dict[str, Any]:
+        problem, fits, where = plan.problems.get(node), True, "the driver"
+        stored = problem is None and not plan.missing(node)
+        try:
+            where = str(plan.place(node, cluster)) if node.step.needs() else where
+        except InputError as error:
+            fits, where = False, str(error)
+        return {
+            "name": node.name,
+            "use": node.step.kind,
+            "stored": stored,
+            "fits": fits,
+            "on": where,
+            "problem": problem,
+        }
+
+    steps = [step(node) for node in plan.nodes]
+    runnable = all(each["stored"] or (each["fits"] and not each["problem"]) for each in steps)
+    return {"out": workspace.out.address, "cluster": str(cluster), "runnable": runnable, "steps": steps}

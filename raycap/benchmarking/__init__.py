@@ -1,0 +1,1 @@
+"""`raycap bench`: times the user's own job on the user's own cluster."""

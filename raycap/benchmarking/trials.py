@@ -1,0 +1,149 @@
+"""Times one step of a job under several settings."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raycap.benchmarking.figures import Figures, measured
+from raycap.corpus.corpus import Corpus, Split
+from raycap.engine.resources import Placement
+from raycap.errors import InputError, RaycapError
+from raycap.job.plan import Plan
+from raycap.job.workspace import Workspace
+from raycap.steps.core.contract import Context, Node
+from raycap.steps.core.training import TrainingStep
+from raycap.stopwatch import Lap
+from raycap.storage_retries import StorageError
+from raycap.store.results import Result
+
+_SCRATCH = "trial"
+
+
+def narrowed(corpus: Corpus, kept: dict[str, list[str]]) -> Corpus:
+    """With only these images of these splits."""
+
+    def only(split: Split, ids: list[str]) -> Split:
+        tables = {field: getattr(split, field) for field in ("files", "concepts", "manual", "captions")}
+        cut: dict[str, Any] = {
+            field: rows and {key: rows[key] for key in ids if key in rows} for field, rows in tables.items()
+        }
+        return replace(split, ids=ids, **cut)
+
+    return replace(
+        corpus, splits=corpus.splits | {name: only(corpus.splits[name], ids) for name, ids in kept.items()}
+    )
+
+
+def placements_of(node: Node, plan: Plan, workspace: Workspace, counts: Sequence[int]) -> list[Placement]:
+    """Workers of one size, in each number that fits. By default: one, half of the job's own, and all."""
+    cluster, asked, refusal = workspace.runtime.cluster, node.step.needs(), None
+    if not counts or asked is None:
+        own = plan.place(node, cluster)
+        return [replace(own, workers=count) for count in sorted({1, -(-own.workers // 2), own.workers})]
+    for most in sorted(counts, reverse=True):
+        step = node.step.model_copy(update={"resources": asked[1].model_copy(update={"workers": most})})
+        try:
+            largest = plan.place(replace(node, step=step), cluster)
+        except InputError as error:
+            refusal = f"{node.name} {error}."
+            workspace.progress.say(f"Warning: {refusal}")
+        else:
+            return [replace(largest, workers=count) for count in sorted(counts) if count <= most]
+    raise InputError(f"{refusal} Give fewer --workers.")
+
+
+@dataclass
+class Trials:
+    """The node's inputs are stored for `split`. Each worker of a trial gets `images` of them."""
+
+    node: Node
+    plan: Plan
+    workspace: Workspace
+    split: str
+    images: int
+
+    def search(
+        self, placements: Sequence[Placement], batch_sizes: Sequence[int], precisions: Sequence[str]
+    ) -> list[Figures]:
+        """One setting at a time: the batch size and the precision on the fewest workers, and then more."""
+        fewest, fields = placements[0], type(self.node.step).model_fields
+        trials: list[Figures] = []
+        best: dict[str, Any] = {}
+
+        def vary(field: str, values: Iterable[Any]) -> None:
+            known = [trial[field] for trial in trials]
+            for value in values if field in fields else ():
+                if value not in known:
+                    trials.append(self._attempt(fewest, best | {field: value}))
+            fastest = max(trials, key=lambda trial: trial.get("images_per_second", 0))
+            if field in fields and fastest[field]:
+                best[field] = fastest[field]
+
+        given = {"batch_size": batch_sizes, "precision": precisions}
+        best |= {field: values[0] for field, values in given.items() if values and field in fields}
+        if not (first := self.time(fewest, best)):
+            return []
+        trials.append(first)
+        size = first["batch_size"]
+        around = (
+            [each for each in (size // 2, 2 * size) if 0 < each <= self.plan.job.shard_size] if size else []
+        )
+        vary("batch_size", batch_sizes or around)
+        vary("precision", precisions or (("bf16", "fp32") if fewest.gpus else ()))
+        return trials + [self._attempt(placement, best) for placement in placements[1:]]
+
+    def _attempt(self, placement: Placement, changes: dict[str, Any]) -> Figures:
+        """A setting that fails, as for want of memory, is a finding like any other."""
+        try:
+            return self.time(placement, changes)
+        except StorageError:
+            raise
+        except RaycapError as error:
+            return self._settings(placement, changes) | {"error": str(error)}
+
+    def _settings(self, placement: Placement, changes: dict[str, Any]) -> Figures:
+        precision = changes.get("precision", getattr(self.node.step, "precision", None))
+        return {
+            "workers": placement.workers,
+            "on": str(placement),
+            "batch_size": changes.get("batch_size"),
+            "precision": ("bf16" if placement.gpus else "fp32") if precision == "auto" else precision,
+        }
+
+    def time(self, placement: Placement, changes: dict[str, Any]) -> Figures:
+        """Nothing, for a step whose work is not counted in images."""
+        workspace, split, shard_size = self.workspace, self.split, self.plan.job.shard_size
+        shards = math.ceil(self.images / shard_size) * placement.workers
+        ids = self.plan.corpus.splits[split].ids[: shards * shard_size]
+        step, result = self.node.step.model_copy(update=changes), Result((workspace.out / _SCRATCH).address)
+        trains = isinstance(step, TrainingStep)
+        node = replace(self.node, step=step, fitted=result) if trains else replace(self.node, step=step)
+        node.rows, node.shard_counts = {split: result}, {split: math.ceil(len(ids) / shard_size)}
+        laps: list[Lap] = []
+        context = Context(
+            node,
+            narrowed(self.plan.corpus, {split: ids}),
+            shard_size,
+            placement,
+            workspace.store,
+            workspace.runtime,
+            workspace.progress,
+            on_lap=laps.append,
+        )
+        said = "".join(f", {field} {value}" for field, value in changes.items())
+        workspace.progress.say(f"{node.name}: timing {len(ids):,} images on {placement}{said}")
+        workspace.out.remove(_SCRATCH)
+        try:
+            began = time.perf_counter()
+            step.fit(context) if trains else step.apply(context, [split])
+            seconds = time.perf_counter() - began
+        finally:
+            workspace.out.remove(_SCRATCH)
+        if not any(lap.images for lap in laps):
+            return {}
+        figures = measured(laps, placement.workers, seconds)
+        # A batch never spans two shards.
+        figures["batch_size"] = figures["batch_size"] and min(figures["batch_size"], shard_size)
+        return self._settings(placement, changes) | figures

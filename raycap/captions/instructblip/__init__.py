@@ -1,0 +1,1 @@
+"""InstructBLIP: loading, assembling and running it."""

@@ -1,0 +1,48 @@
+"""InstructBLIP's frozen vision tower, apart from the rest so that it can run once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoImageProcessor, InstructBlipVisionModel
+
+from raycap.captions.instructblip.captioner import instructblip_config
+from raycap.errors import InputError
+from raycap.models.pixels import Normalise
+from raycap.models.pretrained import Source, loading
+
+
+class _VisionOnly(InstructBlipVisionModel):
+    _keys_to_ignore_on_load_unexpected = (r"^(qformer|query_tokens|language_)",)
+
+
+class Tower(nn.Module):
+    """Maps uint8 images to vision tokens, rounded to the type in which they are stored."""
+
+    def __init__(self, vision_model: Any, image_processor: Any, token_type: torch.dtype) -> None:
+        super().__init__()
+        size = vision_model.config.image_size
+        self.normalise = Normalise(image_processor.image_mean, image_processor.image_std, size)
+        self.vision_model, self.token_type = vision_model.requires_grad_(False).eval(), token_type
+
+    @classmethod
+    def load(cls, source: Source, dtype: torch.dtype, token_type: str = "float16") -> "Tower":
+        """Read only the tower's weights out of a whole InstructBLIP checkpoint."""
+        config = instructblip_config(source)
+        with loading(source.name):
+            vision_model, report = _VisionOnly.from_pretrained(
+                source.name,
+                revision=source.revision,
+                config=config.vision_config,
+                dtype=dtype,
+                key_mapping={r"^vision_model\.": ""},
+                output_loading_info=True,
+            )
+            image_processor = AutoImageProcessor.from_pretrained(source.name, revision=source.revision)
+        if report["missing_keys"]:
+            raise InputError(f"{source.name} lacks the vision weight {min(report['missing_keys'])}.")
+        return cls(vision_model, image_processor, getattr(torch, token_type))
+
+    @torch.no_grad()
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.vision_model(pixel_values=self.normalise(pixels)).last_hidden_state.to(self.token_type)

@@ -1,0 +1,1 @@
+"""The options and output that several commands share."""

@@ -1,0 +1,1 @@
+"""The models that score or predict an image's concepts."""

@@ -1,0 +1,95 @@
+"""AUEB's CNN-FFNN tagger: a timm backbone, learnable GeM pooling and a sigmoid head."""
+
+from typing import Any, Self
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from raycap.concepts.settings import Augment
+from raycap.concepts.taggers.augment import augmented
+from raycap.concepts.taggers.multilabel import MultiLabelObjective
+from raycap.errors import InputError
+from raycap.models.pixels import Normalise, feature_map
+from raycap.models.pretrained import Source, loading
+
+
+class GeM(nn.Module):
+    """Generalised-mean pooling with one exponent for each channel."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.exponent = nn.Parameter(torch.full((channels,), 3.0))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Pool (N, positions, channels). Working in logarithms keeps large exponents from overflowing."""
+        exponent = self.exponent.float().clamp(min=0.1)
+        powers = features.float().clamp(min=1e-6).log() * exponent
+        peak = powers.detach().amax(1)
+        return ((peak + (powers - peak[:, None]).exp().mean(1).log()) / exponent).exp().to(features.dtype)
+
+
+class CnnTagger(nn.Module):
+    """Maps uint8 images to one logit for each concept."""
+
+    def __init__(self, backbone: Any, concepts: int, size: int | None = None) -> None:
+        super().__init__()
+        config = backbone.pretrained_cfg
+        if config.get("fixed_input_size"):
+            size = config["input_size"][-1]
+        self.normalise = Normalise(config["mean"], config["std"], size)
+        self.backbone = backbone
+        self.pool = GeM(backbone.num_features)
+        self.head = nn.Linear(backbone.num_features, concepts)
+
+    def feature_map(self, pixels: Tensor) -> Tensor:
+        return feature_map(self.backbone, self.normalise(pixels))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.head(self.pool(self.feature_map(pixels)))
+
+
+def load_backbone(source: Source | str) -> Any:
+    """A pretrained timm model from its source, or one with random weights from an architecture's name."""
+    if isinstance(source, str):
+        if not timm.is_model(source):
+            raise InputError(f"timm has no architecture named '{source}'.")
+        return timm.create_model(source, num_classes=0)
+    with loading(source.name):
+        try:
+            return timm.create_model(source.timm_name, pretrained=True, num_classes=0)
+        except KeyError as error:
+            raise InputError(f"{source.name} is not a timm model: its config.json lacks {error}.") from error
+
+
+class TaggerObjective(MultiLabelObjective):
+    def __init__(
+        self, model: CnnTagger, freeze_norm: bool, head_rate: float = 1.0, augment: Augment | None = None
+    ) -> None:
+        super().__init__(model)
+        self.freeze_norm, self.head_rate, self.augment = freeze_norm, head_rate, augment or Augment()
+        used = {id(each) for each in self._used_parameters()}
+        for parameter in model.backbone.parameters():
+            parameter.requires_grad_(id(parameter) in used)
+
+    def _used_parameters(self) -> list[Tensor]:
+        """Some backbones keep layers after `forward_features`, which would never get a gradient."""
+        parameters = list(self.model.backbone.parameters())
+        output = self.model.eval().feature_map(torch.zeros((1, 64, 64, 3), dtype=torch.uint8))
+        gradients = torch.autograd.grad(output.sum(), parameters, allow_unused=True)
+        return [each for each, gradient in zip(parameters, gradients, strict=True) if gradient is not None]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.freeze_norm:
+            self.model.backbone.eval()
+        return self
+
+    def forward(self, inputs: Tensor, present: Tensor, counted: Tensor | None = None) -> Tensor:
+        return super().forward(augmented(inputs, self.augment) if self.training else inputs, present, counted)
+
+    def rate_scale(self, name: str) -> float:
+        return 1.0 if name.startswith("backbone.") else self.head_rate
+
+    def checkpoint_activations(self) -> None:
+        self.model.backbone.set_grad_checkpointing()

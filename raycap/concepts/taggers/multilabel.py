@@ -1,0 +1,66 @@
+"""What the CNN tagger and the linear probe share: a sigmoid head, its loss, and its use."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raycap.models.devices import Device
+from raycap.training.objective import Objective
+
+Targets = Sequence[Sequence[int]]
+"""Each image's concept indices."""
+
+
+def start_from_frequencies(head: nn.Linear, targets: Targets) -> None:
+    """Begin at each concept's base rate, which the first epochs would otherwise be spent learning."""
+    counts = np.bincount([concept for target in targets for concept in target], minlength=head.out_features)
+    with torch.no_grad():
+        head.weight.zero_()
+        head.bias.copy_(torch.tensor((counts + 0.5) / (len(targets) + 1)).logit())
+
+
+class MultiLabelObjective(Objective):
+    """Binary cross-entropy, summed over concepts, for a model that ends in `head`."""
+
+    fp32_weights = True
+
+    def collate(self, inputs: np.ndarray, targets: Targets) -> dict[str, Tensor]:
+        present = torch.zeros(len(targets), self.model.head.out_features)
+        for row, target in enumerate(targets):
+            present[row, list(target)] = 1
+        return {"inputs": torch.tensor(inputs), "present": present}
+
+    def forward(self, inputs: Tensor, present: Tensor, counted: Tensor | None = None) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(
+            self.model(inputs).float(), present, counted, reduction="sum"
+        )
+
+
+class Scorer:
+    """Concept probabilities from a trained tagger, channels-last and optionally compiled."""
+
+    def __init__(self, model: nn.Module, device: Device, compiled_batch: int | None = None) -> None:
+        self.device, self.compiled_batch = device, compiled_batch
+        served: Any = device.serve(model)
+        served.to(memory_format=torch.channels_last)
+        # Freezing folds batch norm into the convolutions and packs their weights once.
+        self.model = (
+            torch.compile(served, dynamic=False, options={"freezing": True}) if compiled_batch else served
+        )
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        return np.asarray(self.start(inputs))
+
+    @torch.no_grad()
+    def start(self, inputs: np.ndarray) -> ArrayLike:
+        """On a GPU it returns at once, so that the next batch can be sent while this one is computed."""
+        batch = self.device.put(inputs)
+        if self.compiled_batch:
+            # A short batch is padded, since another shape would be compiled anew.
+            batch = functional.pad(batch, (0, 0) * (batch.ndim - 1) + (0, self.compiled_batch - len(batch)))
+        return self.device.take(self.model(batch)[: len(inputs)].float().sigmoid())

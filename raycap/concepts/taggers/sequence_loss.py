@@ -1,0 +1,48 @@
+"""The sequence tagger's losses: cross-entropy, focal, smoothed, and masked for short sequences."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from raycap.concepts.settings import Augment, SequenceLoss
+from raycap.concepts.taggers.augment import augmented
+from raycap.concepts.taggers.sequence import END, PAD, SPECIAL, START, SequenceTagger
+from raycap.training.objective import Objective
+
+
+class SequenceObjective(Objective):
+    """A target is a list of concept indices, in the order of the corpus's table. Padding never counts."""
+
+    fp32_weights = True
+
+    def __init__(self, model: SequenceTagger, loss: SequenceLoss, augment: Augment) -> None:
+        super().__init__(model)
+        self.loss, self.augment, self.longest = loss, augment, model.positions.num_embeddings
+
+    def tokens(self, target: Sequence[int]) -> list[int]:
+        """A short sequence is padded before its end, so it does not teach the model to stop early."""
+        gap = [PAD] * (self.loss.mask_below - len(target))
+        return [*(concept + SPECIAL for concept in target), *gap, END][: self.longest]
+
+    def weight(self, target: Sequence[int]) -> int:
+        return sum(token != PAD for token in self.tokens(target))
+
+    def collate(self, inputs: np.ndarray, targets: Sequence[Sequence[int]]) -> dict[str, Tensor]:
+        labels = pad_sequence([torch.tensor(self.tokens(target)) for target in targets], True, PAD)
+        return {"pixels": torch.tensor(inputs), "labels": labels}
+
+    def forward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        pixels = augmented(pixels, self.augment) if self.training else pixels
+        real = labels != PAD
+        logits = self.model(pixels, functional.pad(labels[:, :-1], (1, 0), value=START))[real].float()
+        losses = functional.cross_entropy(
+            logits, labels[real], reduction="none", label_smoothing=self.loss.smoothing
+        )
+        if self.loss.focal:
+            likelihood = logits.softmax(-1).gather(1, labels[real, None])[:, 0]
+            losses = losses * (1 - likelihood).clamp(min=1e-12) ** self.loss.focal
+        return losses.sum()

@@ -1,0 +1,1 @@
+"""Finds the faults of a corpus or a submission file, for `raycap check`."""

@@ -1,0 +1,1 @@
+"""Turns image files, DICOM included, into arrays."""

@@ -1,0 +1,1 @@
+"""Finds a corpus's splits, tables and images in folders, zips and Parquet files."""

@@ -1,0 +1,168 @@
+"""Lists the files of a folder or a zip, and tells which of them are images."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from raycap.corpus.corpus import DANGLING, ImageFile, content_of, read_listed
+from raycap.corpus.images.basics import DICOM_HEAD, Unreadable
+from raycap.corpus.images.decode import is_dicom
+from raycap.corpus.layouts.archives import Member, member_head, members_of
+from raycap.corpus.tables.labels import IMAGE_ENDINGS
+from raycap.corpus.tables.rows import Held, Source
+from raycap.errors import InputError
+from raycap.files import Place, address, fetch, find, info_of, is_local, locate, name_of
+from raycap.storage_retries import patiently
+
+_STAMPS = ("size", "mtime", "created", "ETag", "LastModified", "etag", "md5Hash", "updated")
+_STRAY = re.compile(r"(?:^|/)(?:\.|~\$|__MACOSX(?:/|$))")
+# DICOM files are named IM0001 or 1.2.840.113619.5, so only an ending that starts with a letter rules one out.
+_NO_DICOM = re.compile(r"(?:\.[a-z][a-z0-9]{0,9}|(?:^|/)dicomdir)$", re.IGNORECASE)
+_OF_A_RUN = re.compile(r"(.+?/)(?:run\.json|ray\.log|(?:steps/)?digests/[0-9a-f]{20}\.json)")
+_REQUESTS = 16
+
+Files = dict[str, ImageFile]
+"""By their paths from the corpus's top, in which a zip stands as a folder."""
+
+
+class Tree:
+    """A folder, a zip or one Parquet file. Only what is asked for is listed."""
+
+    def __init__(self, place: Place) -> None:
+        self.fs, self.root = locate(place)
+        self.address = address(place)
+        self.fs.invalidate_cache()
+        if not (info := info_of(self.fs, self.root)):
+            raise InputError(f"{place} does not exist.")
+        self._held: Files | None = None
+        if info["type"] == "directory" or self.fs.isdir(self.root):
+            return
+        if not self.root.lower().endswith((".zip", ".parquet")):
+            raise InputError(f"{place} is not a folder, a zip or a Parquet file.")
+        file = stamped(self.fs, self.root, info)
+        self._held = self.unzipped("", file) if is_zip(self.root) else {last(self.root): file}
+
+    @cached_property
+    def names(self) -> list[str]:
+        """What lies at the top."""
+        if self._held is not None:
+            return sorted({name.partition("/")[0] for name in self._held})
+        paths = patiently(f"list {self.address}", lambda: self.fs.ls(self.root, detail=False))
+        return sorted(name for name in map(last, paths) if name and not _STRAY.search(name))
+
+    def enter(self, name: str) -> bool:
+        """Takes the one folder that wraps all of a zip for its top."""
+        if not self._held or name in self._held:
+            return False
+        self._held = {path[len(name) + 1 :]: file for path, file in self._held.items()}
+        del self.names
+        return True
+
+    def below(self, name: str = "") -> Files:
+        """One file, or all in a folder."""
+        if self._held is not None:
+            return {path: file for path, file in self._held.items() if name in ("", path.partition("/")[0])}
+        top = len(self.root.rstrip("/")) + 1
+        folder = posixpath.join(self.root, name) if name else self.root
+        return {file.path[top:]: file for file in list_files(self.fs, folder)}
+
+    def at_top(self, name: str) -> ImageFile | None:
+        """One of the `names`, unlisted: whoever reads it finds out what is wrong with it."""
+        if self._held is not None:
+            return self._held.get(name)
+        return ImageFile(posixpath.join(self.root, name), 0, "")
+
+    def unzipped(self, name: str, archive: ImageFile) -> Files:
+        if archive.inside:
+            raise InputError(f"{self.shown(archive)} is a zip within a zip. Unpack the outer one.")
+        return {
+            posixpath.join(name, member.name): ImageFile(archive.path, size, archive.stamp, member)
+            for member, size in sorted(members_of(self.fs, archive.path))
+            if not _STRAY.search(member.name)
+        }
+
+    def sort(self, files: Files) -> tuple[Files, Files]:
+        """The images, and the other files. Zips are opened unless their images lie unpacked beside them."""
+        images, others = self._sorted(files)
+        for name in [] if images else list(filter(is_zip, others)):
+            inner = self._sorted(self.unzipped(name, others.pop(name)))
+            images |= inner[0]
+            others |= inner[1]
+        return images, others
+
+    def shown(self, file: ImageFile) -> str:
+        return file.shown(self.fs)
+
+    def source(self, file: ImageFile) -> Source:
+        """A table, for its reader."""
+        if not file.inside:
+            return self.address + file.path[len(self.root) :]
+        try:
+            return Held(self.shown(file), content_of(self.fs, file))
+        except Unreadable as reason:
+            raise InputError(f"Cannot read {self.shown(file)}: {reason}.") from None
+
+    def _sorted(self, files: Files) -> tuple[Files, Files]:
+        others = {name: file for name, file in files.items() if not name.lower().endswith(IMAGE_ENDINGS)}
+        unknown = [name for name in others if not _NO_DICOM.search(name)]
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            each: Any = map if is_local(self.fs) else pool.map
+            verdicts: Iterable[bool] = each(self._is_dicom, [others[name] for name in unknown])
+            for name, verdict in zip(unknown, verdicts, strict=True):
+                if verdict:
+                    del others[name]
+        return {name: file for name, file in files.items() if name not in others}, others
+
+    def _is_dicom(self, file: ImageFile) -> bool:
+        def head() -> bytes:
+            if isinstance(file.inside, Member):
+                return member_head(self.fs, file.path, file.inside, DICOM_HEAD)
+            return fetch(self.fs, file.path, 0, DICOM_HEAD)
+
+        with suppress(Unreadable):
+            return file.size > DICOM_HEAD and is_dicom(read_listed(self.fs, file, head))
+        return False
+
+
+def without_runs(files: Files) -> Files:
+    """raycap's own results may lie among a user's images, with tables and pictures of their own."""
+    runs = tuple({match[1] for name in files if (match := _OF_A_RUN.fullmatch(name))})
+    return {name: file for name, file in files.items() if not name.startswith(runs)} if runs else files
+
+
+def is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip")
+
+
+def last(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
+
+
+def list_files(fs: Any, folder: str, above: tuple[str, ...] = ()) -> Iterator[ImageFile]:
+    """Every file below a folder, through links too, but for hidden ones and what macOS adds to archives."""
+    for path, info in sorted(patiently(f"list {name_of(fs, folder)}", lambda: find(fs, folder)).items()):
+        if _STRAY.search(path[len(folder) :]):
+            continue
+        if not (info.get("islink") and os.path.isdir(path)):
+            yield stamped(fs, path, info)
+        elif (target := os.path.realpath(path)) not in (visited := (*above, os.path.realpath(folder))):
+            yield from (
+                file._replace(path=path + file.path[len(target) :])
+                for file in list_files(fs, target, visited)
+            )
+
+
+def stamped(fs: Any, path: str, info: dict[str, Any]) -> ImageFile:
+    if info.get("islink") and is_local(fs):
+        if not os.path.exists(path):
+            return ImageFile(path, info["size"], DANGLING)
+        info = fs.info(os.path.realpath(path))
+    # The Hugging Face hub lists no times, but the hash of each file.
+    return ImageFile(
+        path, info["size"], repr([info.get(key) for key in _STAMPS]) + (info.get("blob_id") or "")
+    )

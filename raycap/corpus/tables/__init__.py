@@ -1,0 +1,1 @@
+"""Reads tables of labels and numbers, as people really save them."""

@@ -1,0 +1,1 @@
+"""Starts, joins and watches a Ray cluster, and talks to its Jobs API."""

@@ -1,0 +1,155 @@
+"""Starts an embedded Ray that talks to nothing but loopback, or joins a cluster."""
+
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from threading import Event
+from typing import Any, Self
+from unittest import mock
+
+from raycap.engine.cluster.logs import diverted
+from raycap.engine.resources import Cluster
+from raycap.errors import InputError, RaycapError
+
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+ON_LOOPBACK = _ALWAYS | {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "RAY_worker_niceness": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    # Reconciliation asks the dashboard, and there is none.
+    "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",
+}
+# Rows live in the store, so Ray's object store only ever holds a few shards and score matrices.
+_OBJECT_STORE_SHARE = 0.1
+_CONNECT_SECONDS = 10
+
+
+@contextmanager
+def embedded_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[None]:
+    """A private Ray on this machine. It listens on loopback, asks nothing of the network, and writes
+    nothing to the home folder."""
+    # With a token in the environment, Ray does not save one under ~/.ray. It is kept for the life of
+    # the process, because Ray reads it only once.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    with mock.patch.dict(os.environ, ON_LOOPBACK):
+        import psutil
+        import ray
+        from ray._private import node, ray_constants
+
+        with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+            # Even with the dashboard and usage reports off, Ray's API server asks the metadata addresses
+            # of Azure, GCP and AWS which cloud this is. Nothing here needs that server. Should Ray rename
+            # the method, this fails before anything starts.
+            with mock.patch.object(node.Node, "start_api_server"), _starting():
+                ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    include_dashboard=False,
+                    object_store_memory=min(
+                        int(psutil.virtual_memory().available * _OBJECT_STORE_SHARE), 2**34
+                    ),
+                )
+            try:
+                yield
+            finally:
+                ray.shutdown()
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Ray gives each of its parts 15 seconds to come up, and raises a bare Exception.
+        raise RaycapError(f"Ray did not start: {error} If the machine is very busy, try again.") from error
+
+
+@contextmanager
+def joined_ray(address: str, **options: Any) -> Iterator[None]:
+    """`options` are those of `ray.init`."""
+    if "://" in address:
+        raise InputError(
+            f"--address takes a cluster's HOST:PORT, or `auto` on one of its nodes, not {address}. "
+            "From another machine, use `raycap submit`."
+        )
+    with mock.patch.dict(os.environ, _ALWAYS):
+        import ray
+
+        try:
+            if address != "auto":
+                # Ray itself would retry a dead address for minutes.
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+            ray.init(address=address, **options)
+        except (
+            OSError,
+            ValueError,
+            OverflowError,
+            RuntimeError,
+            ray.exceptions.AuthenticationError,
+        ) as error:
+            raise InputError(f"Cannot join a Ray cluster at {address}: {error}") from error
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+class Runtime:
+    """Starts Ray on first need, so a job whose steps are all stored never pays for it.
+
+    A Ray that the caller has started is used as it is, and left running.
+    """
+
+    def __init__(self, address: str | None = None, log: Path | None = None) -> None:
+        self.address, self.log = address or os.environ.get("RAY_ADDRESS"), log
+        self.cancelled = Event()
+        self._open = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.cancelled.set()
+        self._open.close()
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        if self.log is not None:
+            self._open.enter_context(diverted(self.log))
+        # Ray reads some of its settings on import, so the first import is left to what starts it.
+        if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+            embedded = self.address in (None, "local")
+            self._open.enter_context(embedded_ray() if embedded else joined_ray(str(self.address)))
+        # Steps run side by side on threads, and Ray's libraries import each other in circles.
+        for module in ("map", "train", "tune"):
+            import_module(f"raycap.engine.{module}")
+        return joined_cluster()
+
+
+def joined_cluster() -> Cluster:
+    """The nodes of the Ray that this process has joined, with those that its autoscaler may start."""
+    import ray
+
+    from raycap.engine.cluster.autoscaling import autoscaler_limits, machine_of
+
+    alive = [machine_of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    return Cluster.of(alive, autoscaler_limits())
+
+
+class Cancelled(Exception):
+    """Another step failed, or the user interrupted the job."""

@@ -1,0 +1,55 @@
+"""A finished run, as its folder records it. Reading it needs neither its models nor Ray."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raycap.corpus.corpus import Corpus
+from raycap.job.graph import Graph, build_graph
+from raycap.job.spec.schema import validate
+from raycap.job.workspace import store_of
+from raycap.steps.core.contract import Node
+from raycap.store.folder import Folder
+from raycap.store.results import Result
+
+
+@dataclass(frozen=True)
+class Finished:
+    out: Folder
+    corpus: Corpus
+    graph: Graph
+    """Its nodes have only the results that are still stored."""
+    shard_size: int
+
+    def rows(self, node: Node, split: str, ids: Collection[str]) -> dict[str, list[str]]:
+        """A few images' rows of text, from only the shards that hold them."""
+        if split not in node.rows:
+            return {}
+        wanted, shards = set(ids), node.shards(split)
+        order = self.corpus.splits[split].ids
+        numbers = {place // self.shard_size for place, key in enumerate(order) if key in wanted}
+        return {
+            key: row
+            for number in sorted(numbers)
+            for key, row in zip(*shards[number].read(), strict=True)
+            if key in wanted
+        }
+
+
+def open_finished(out: Folder, record: Mapping[str, Any], corpus: Corpus) -> Finished:
+    """`record` is run.json."""
+    job = validate(record["job"])
+    graph, store = build_graph(job, checked=False), store_of(out, record["job"])
+
+    def stored(name: str | None) -> Result | None:
+        return result if name and (result := Result(f"{store.address}/{name}")).is_stored else None
+
+    for name, node in graph.nodes.items():
+        pinned = record["steps"].get(name, {})
+        node.fitted = stored(pinned.get("fit"))
+        for split, key in pinned.get("rows", {}).items():
+            if result := stored(key):
+                node.rows[split] = result
+                node.shard_counts[split] = math.ceil(len(corpus.split(split).ids) / job.shard_size)
+    return Finished(out, corpus, graph, job.shard_size)

@@ -1,0 +1,1 @@
+"""Reads job files, and checks them against their schema."""

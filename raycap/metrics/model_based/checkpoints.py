@@ -1,0 +1,60 @@
+"""Reads the metrics' checkpoints, and refuses one that would leave any weight random."""
+
+import pickle
+from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raycap.errors import InputError, sample
+from raycap.models.image_text.weights import read_weights
+from raycap.models.pretrained import Source, file_of, loading
+
+
+def whole_model(auto: Any, source: Source, config: Any, unused: str | None = None) -> Any:
+    """A transformers model. Only weights whose names start with `unused` may be missing."""
+    from transformers.utils import logging
+
+    # Its report would list the heads and layers that are left out on purpose.
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with loading(source.name):
+            model, report = auto.from_pretrained(
+                source.name,
+                revision=source.revision,
+                config=config,
+                dtype=torch.float32,
+                output_loading_info=True,
+            )
+    finally:
+        logging.set_verbosity(verbosity)
+    if missing := sorted(key for key in report["missing_keys"] if not (unused and key.startswith(unused))):
+        raise InputError(f"{source.name} lacks weights that the metric needs: {sample(missing, 3)}.")
+    return model
+
+
+def first_file(source: Source, *names: str) -> Path:
+    """The first of these files that a model has."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    if source.is_file:
+        raise InputError(f"{source.name} is a file. Name the model's folder.")
+    for name in names[:-1]:
+        with loading(source.name), suppress(InputError, EntryNotFoundError):
+            return file_of(source, name)
+    with loading(source.name):
+        return file_of(source, names[-1])
+
+
+def read_lightning(path: Path) -> dict[str, Tensor]:
+    """Lightning stores its settings in classes of its own. They are read as plain mappings, and ignored."""
+    foreign = []
+    with suppress(ValueError, RuntimeError, pickle.UnpicklingError):  # `read_weights` says what is wrong.
+        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    with torch.serialization.safe_globals([(OrderedDict, name) for name in foreign]):
+        content: dict[str, Any] = read_weights(path)
+    return dict(content.get("state_dict", content))

@@ -1,0 +1,152 @@
+"""Scores submission files against a gold table, in this process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from raycap.corpus.corpus import Corpus, load_image
+from raycap.corpus.images.basics import Unreadable
+from raycap.corpus.layouts.discover import NEW, open_images
+from raycap.corpus.tables.columns import USUAL, Columns
+from raycap.corpus.tables.labels import (
+    Task,
+    read_captions,
+    read_concepts,
+    read_names,
+    require_columns,
+    tasks_in,
+)
+from raycap.errors import InputError, sample, suggest
+from raycap.files import Place
+from raycap.metrics import catalogue
+from raycap.metrics.panel import Panel, PanelRecipe
+from raycap.metrics.scoring import METRICS, metrics_for, per_image, require_metrics, require_same_ids
+from raycap.models.pretrained import resolve
+from raycap.progress import Progress
+
+Scores = dict[str, np.ndarray]
+
+_PAIRS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Marking:
+    """How submissions are scored."""
+
+    gold: Place
+    manual: Place | None = None
+    metrics: Sequence[str] | None = None
+    """Names and profiles. By default, the official metrics that need no model."""
+    images: Place | None = None
+    names: Place | None = None
+    """The table of the concepts' names."""
+    models: Mapping[str, Any] = field(default_factory=dict)
+    device: str = "auto"
+    columns: Columns = USUAL
+    """Those of the gold table. The other tables may have these or the usual ones."""
+
+    def score(self, submissions: Sequence[Place], progress: Progress) -> list[Scores]:
+        """Each submission's scores for each image, in the gold table's order."""
+        task = self._task(submissions)
+        names = self._names(task)
+        read: Any = read_concepts if task == "concepts" else read_captions
+        if not (truth := read(self.gold, self.columns)):
+            raise InputError(f"{self.gold} has no rows.")
+        tables = [read(place, self.columns) for place in submissions]
+        for table in tables:
+            require_same_ids(table, truth)
+        if task == "concepts":
+            manual = read_concepts(self.manual, self.columns) if self.manual else None
+            return [per_image(names, table, truth, manual) for table in tables]
+        images = self._images(truth) if catalogue.needs_images(names) else None
+        panel = self._panel(names, list(truth.values()))
+        return [_score_captions(panel, table, truth, images, progress) for table in tables]
+
+    def _task(self, submissions: Sequence[Place]) -> Task:
+        require_columns(self.gold, self.columns)
+        in_gold = tasks_in(self.gold, self.columns)
+        shared = set(in_gold)
+        for place in submissions:
+            shared &= set(held := tasks_in(place, self.columns))
+            if len(shared) != 1:
+                raise InputError(
+                    f"{self.gold} holds {' and '.join(in_gold)}, and {place} holds {' and '.join(held)}. "
+                    "They must have exactly one of the two in common."
+                )
+        if self.manual and shared != {"concepts"}:
+            raise InputError("--manual is for concepts, and these are captions.")
+        return shared.pop()
+
+    def _names(self, task: Task) -> list[str]:
+        official = [name for name in metrics_for(task, bool(self.manual)) if METRICS[name].official]
+        profiles = catalogue.PROFILES | ({"official": tuple(official)} if task == "concepts" else {})
+        names = [name for given in self.metrics or official for name in profiles.get(given, [given])]
+        require_metrics(names, task, bool(self.manual))
+        return names if task == "concepts" else catalogue.reported(names)
+
+    def _images(self, truth: Mapping[str, str]) -> Corpus:
+        if self.images is None:
+            raise InputError("Similarity needs the images. Name their folder with --images.")
+        images = open_images(self.images, truth)
+        if missing := [key for key in truth if key not in images.splits[NEW].files]:
+            raise InputError(f"{self.images} lacks {len(missing):,} images of the gold: {sample(missing)}.")
+        return images
+
+    def _panel(self, names: list[str], references: list[str]) -> Panel:
+        try:
+            models = catalogue.MetricModels.model_validate(dict(self.models))
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = first["loc"][0] if first["loc"] else first["ctx"]["field"]
+            raise InputError(f"--model {name}: {first['msg']}") from None
+        catalogue.require_caption_metrics(names, models)
+        if self.device not in (devices := ("auto", "cpu", "cuda")):
+            raise InputError(f"There is no device '{self.device}'. {suggest(self.device, devices)}")
+        concepts = list(read_names(self.names).values()) if self.names else []
+        if catalogue.needs_concept_names(names) and not concepts:
+            raise InputError("name_f1 needs the concepts' names. Give their table with --names.")
+        recipe = PanelRecipe(
+            names,
+            {key: resolve(name) for key, name in catalogue.models_for(names, models).items()},
+            models.bertscore_open_layer,
+            references,
+            concepts,
+        )
+        if not catalogue.needs_models(names):
+            return recipe()
+        import torch
+
+        from raycap.models.devices import Device
+
+        gpu = self.device != "cpu" and torch.cuda.is_available()
+        if self.device == "cuda" and not gpu:
+            raise InputError("PyTorch sees no GPU. Use --device cpu.")
+        return recipe(Device.choose(gpu, "fp32"))
+
+
+def _score_captions(
+    panel: Panel,
+    captions: Mapping[str, str],
+    gold: Mapping[str, str],
+    images: Corpus | None,
+    progress: Progress,
+) -> Scores:
+    ids, parts, size = list(gold), [], panel.image_size
+    with progress.meter("scoring", len(ids)) as meter:
+        for start in range(0, len(ids), _PAIRS_AT_ONCE):
+            keys = ids[start : start + _PAIRS_AT_ONCE]
+            pixels = np.stack([_image(images, key, size) for key in keys]) if images and size else None
+            parts.append(panel([captions[key] for key in keys], [gold[key] for key in keys], pixels))
+            meter.update(start + len(keys))
+    return {name: np.concatenate([part[name] for part in parts]) for name in panel.names}
+
+
+def _image(images: Corpus, key: str, size: int) -> np.ndarray:
+    file = images.splits[NEW].files[key]
+    try:
+        return load_image(images.fs, file, size)
+    except Unreadable as reason:
+        raise InputError(f"Cannot read {file.shown(images.fs)}: {reason}.") from None

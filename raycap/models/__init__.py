@@ -1,0 +1,1 @@
+"""Loads pretrained models, puts them on a device, and decodes text with them."""

@@ -1,0 +1,55 @@
+"""What a chat model is asked, and what comes back."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from raycap.models.decoding.settings import Decoding
+
+if TYPE_CHECKING:
+    from raycap.models.decoding.beam import Guide, Rescorer
+
+
+class Request(NamedTuple):
+    prompt: str
+    images: Sequence[np.ndarray] = ()
+    """Each uint8 (H, W, 3). The model sees them before the prompt, in this order."""
+
+
+class Failure(NamedTuple):
+    reason: str
+
+
+Reply = list[str] | Failure
+"""Candidates, best first. None of them is empty."""
+
+GuideFor = Callable[[Sequence[int]], "Rescorer | Guide | None"]
+"""Takes the places of the requests that one search decodes, and gives that search's rescorer."""
+
+EMPTY = Failure("the reply is empty")
+_THOUGHTS = re.compile(r"\A.*</think>|\A\s*<think>.*", re.DOTALL)
+
+
+class Chat(Protocol):
+    tokenizer: Any
+    """None for an endpoint."""
+
+    def ask(
+        self,
+        requests: Sequence[Request],
+        settings: Decoding,
+        keys: Sequence[int],
+        guide: GuideFor | None = None,
+    ) -> list[Reply]:
+        """A reply for each request. `keys` seed each request's samples."""
+
+
+def answer_in(text: str) -> str:
+    """Without a reasoning model's thoughts, which may be all that it had room for."""
+    return _THOUGHTS.sub("", text).strip()
+
+
+def reply_of(texts: Sequence[str]) -> Reply:
+    return [answer for answer in map(answer_in, texts) if answer] or EMPTY

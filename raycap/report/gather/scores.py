@@ -1,0 +1,50 @@
+"""The leaderboards, from metrics.json and each image's stored scores."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from raycap.corpus.tables.labels import Task
+from raycap.job.finished_run import Finished
+from raycap.job.outputs import uses_gold
+from raycap.report.render.modalities import modalities
+from raycap.report.render.scores import Board, Entry, leaderboard
+from raycap.steps.scoring.score import PER_IMAGE, task_of
+
+
+def board_of(run: Finished, task: Task, metrics: Mapping[str, Any]) -> Board | None:
+    graph, ceilings = run.graph, uses_gold(run.graph)
+    entries = [
+        Entry(
+            name,
+            graph.nodes[name].step.kind,
+            graph.nodes[name] is graph.submitted.get(task),
+            name in ceilings,
+            metrics["steps"].get(name, {}),
+            metrics.get("intervals", {}).get(name, {}),
+        )
+        for name in graph.scorers
+        if graph.nodes[name].step.yields == task
+    ]
+    return leaderboard(
+        task,
+        entries,
+        lambda split: modalities(run.corpus.split(split), run.corpus.labels(split, task)),
+        lambda step, split, metric: image_scores(run, step, split, metric),
+    )
+
+
+def image_scores(run: Finished, step: str, split: str, metric: str) -> np.ndarray | None:
+    """In the order of the gold table."""
+    if (result := run.graph.scorers[step].rows.get(split)) is None:
+        return None
+    file = parquet.ParquetFile(pa.BufferReader(result.read(PER_IMAGE)))
+    if metric not in file.schema_arrow.names:
+        return None
+    scores = dict(zip(*file.read(["ID", metric]).to_pydict().values(), strict=True))
+    return np.array(
+        [scores.get(key) for key in run.corpus.labels(split, task_of(run.graph.nodes[step]))], float
+    )

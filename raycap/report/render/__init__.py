@@ -1,0 +1,1 @@
+"""Turns plain values into one self-contained HTML page."""

@@ -1,0 +1,125 @@
+"""A task's leaderboard, and its scores by modality."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from raycap.report.render.charts import Scale, scale_of
+from raycap.report.render.modalities import SEVERAL, UNSTATED
+
+SHUFFLED = "_shuffled"
+# With fewer images, a normal interval misleads.
+_FEWEST = 10
+
+
+class Score(NamedTuple):
+    mean: float | None = None
+    interval: Sequence[float] | None = None
+    shuffled: float | None = None
+
+    def values(self) -> list[float]:
+        return [each for each in (self.mean, *(self.interval or ()), self.shuffled) if each is not None]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A scored step. Its means and intervals are by split, and then by metric."""
+
+    name: str
+    kind: str
+    submitted: bool
+    ceiling: bool
+    means: Mapping[str, Mapping[str, float | None]]
+    intervals: Mapping[str, Mapping[str, Sequence[float] | None]]
+
+    def score(self, split: str, metric: str) -> Score:
+        means = self.means.get(split, {})
+        return Score(
+            means.get(metric), self.intervals.get(split, {}).get(metric), means.get(metric + SHUFFLED)
+        )
+
+
+class Row(NamedTuple):
+    entry: Entry
+    score: Score
+    lead: Score
+    """Over the submitted step, image by image."""
+    by_modality: list[Score]
+
+
+class Board(NamedTuple):
+    task: str
+    split: str
+    """The split that ranks the steps."""
+    metric: str
+    splits: list[str]
+    metrics: list[str]
+    images: int
+    modalities: list[tuple[str, int]]
+    rows: list[Row]
+
+    @property
+    def own(self) -> Row:
+        """The submitted step's row, or the best if that step has no score."""
+        return next((row for row in self.rows if row.entry.submitted and row.score.values()), self.rows[0])
+
+    @property
+    def scale(self) -> Scale:
+        return _scale((row.score for row in self.rows), ticks=5)
+
+    @property
+    def modality_scale(self) -> Scale:
+        return _scale(self.own.by_modality, ticks=3)
+
+
+def _scale(scores: Iterable[Score], ticks: int) -> Scale:
+    """It spans at least a tenth of the best value, so that a tiny difference looks tiny."""
+    values = [value for score in scores for value in score.values()] or [0.0]
+    return scale_of([*values, max(values) - abs(max(values)) / 10], ticks=ticks)
+
+
+def leaderboard(
+    task: str,
+    entries: Sequence[Entry],
+    modalities_of: Callable[[str], list[str]],
+    per_image: Callable[[str, str, str], np.ndarray | None],
+) -> Board | None:
+    """`modalities_of(split)` and `per_image(step, split, metric)` list the split's images in one order.
+
+    One step's scores are in memory at a time, beside the submitted step's.
+    """
+    splits = [name for name in ("valid", "dev", "test") if any(each.means.get(name) for each in entries)]
+    if not splits:
+        return None
+    first = sorted(entries, key=lambda each: not each.submitted)
+    split = next(name for each in first for name in reversed(splits) if each.means.get(name))
+    names = list(dict.fromkeys(name for each in first for means in each.means.values() for name in means))
+    metrics = [name for name in names if not (name.endswith(SHUFFLED) and name[: -len(SHUFFLED)] in names)]
+    metric = next((name for name in metrics if name + SHUFFLED in names), metrics[0])
+
+    kinds = np.array(modalities_of(split))
+    counts = sorted(Counter(kinds.tolist()).most_common(), key=lambda each: each[0] in (SEVERAL, UNSTATED))
+    groups = [kinds == name for name, _ in counts]
+    submitted = per_image(first[0].name, split, metric) if first[0].submitted else None
+
+    def row(entry: Entry) -> Row:
+        scores = submitted if entry.submitted else per_image(entry.name, split, metric)
+        if scores is None:
+            return Row(entry, entry.score(split, metric), Score(), [Score()] * len(groups))
+        lead = Score() if submitted is None or entry.submitted else estimate(scores - submitted)
+        return Row(entry, entry.score(split, metric), lead, [estimate(scores[group]) for group in groups])
+
+    rows = sorted(map(row, first), key=lambda each: (each.score.mean is None, -(each.score.mean or 0)))
+    return Board(task, split, metric, splits, metrics, len(kinds), counts, rows)
+
+
+def estimate(scores: np.ndarray) -> Score:
+    """The mean, with a normal 95% interval cut to the scores' range. An image with NaN does not count."""
+    counted = scores[np.isfinite(scores)]
+    if len(counted) < _FEWEST:
+        return Score(float(counted.mean()) if len(counted) else None)
+    mean, margin = counted.mean(), 1.96 * counted.std(ddof=1) / np.sqrt(len(counted))
+    return Score(float(mean), np.clip([mean - margin, mean + margin], counted.min(), counted.max()).tolist())

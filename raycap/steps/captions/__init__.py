@@ -1,0 +1,1 @@
+"""Steps that train a captioner, and write captions with it."""

@@ -1,0 +1,76 @@
+"""`caption`: decodes one or more captions for each image."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from raycap.captions.settings import Quoting
+from raycap.engine.resources import Placement
+from raycap.models.decoding.settings import key_of
+from raycap.retrieval.neighbours import neighbours_in
+from raycap.steps.captions.guided_decoding import Guided
+from raycap.steps.captions.train_captioner import require_same_base, served, taught
+from raycap.steps.captions.vision_tokens import captioner_input
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.model_cache import is_resident, kept
+from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+
+# The host memory that a sweep's trial process may fill with encoder outputs.
+READINGS_BYTES = 2**32
+
+
+class Caption(InferenceStep, Guided):
+    kind = "caption"
+    yields = "captions"
+
+    model: Annotated[str, Input("captioner", "instructblip")]
+    features: Annotated[str, Input("tokens")]
+    neighbours: Annotated[str | None, Input("neighbours")] = None
+    prompt: str | None = Field(None, min_length=1)
+    quoting: Quoting | None = None
+    """Both are by default those that the model was trained with."""
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        require_same_base(node)
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        node = context.node
+        inputs = [
+            captioner_input(node.input("features")),
+            *node.inputs.get("neighbours", ()),
+            *self.guidance_inputs(node),
+        ]
+        build = partial(self._load, node, context.placement)
+        return map_rows(context, splits, inputs, build, self.batch(context.placement, 64))
+
+    def _load(self, node: Node, placement: Placement) -> Compute:
+        from raycap.captions.generate import Readings, captions_from
+
+        device, source, tokens = (
+            worker_device(placement, self.precision),
+            node.input("model"),
+            node.input("features"),
+        )
+        prompt, quoting = self.prompt or taught(source)[0], self.quoting or taught(source)[1]
+        key = (source.fit.address, repr(tokens.step), device)
+        model = kept(key, partial(served, source, tokens, device))
+        rows = frozenset(result.name for result in tokens.rows.values())
+        readings = kept((key, rows), partial(Readings, model, READINGS_BYTES if is_resident() else 0))
+        guide = self.guide(node, model.text.tokenizer)
+
+        def compute(ids: list[str], images: np.ndarray, *more: Any) -> list[list[str]]:
+            found, tags = (more[0], more[1:]) if self.neighbours else ([()] * len(ids), more)
+            prompts = [
+                quoting.added_to(prompt, [each.caption for each in neighbours_in(row)]) for row in found
+            ]
+            reading = readings.of(ids, lambda: device.put(images), prompts)
+            keys = [key_of(key) for key in ids]
+            return [
+                [each.text for each in row] for row in captions_from(model, reading, self, keys, guide(*tags))
+            ]
+
+        return compute

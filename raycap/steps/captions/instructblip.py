@@ -1,0 +1,94 @@
+"""The InstructBLIP model that a job starts from: published, assembled from parts, or tiny and random."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from raycap.captions.settings import DEFAULT_MODEL, DEFAULT_PROMPT, QFormer
+from raycap.models.pretrained import Source
+from raycap.steps.core.contract import Context, Facts, Model, Node, Product, Step
+from raycap.store.folder import Folder
+
+
+class InstructBlip(Step):
+    kind = "instructblip"
+    yields = "instructblip"
+
+    model: Annotated[str, Model()] = DEFAULT_MODEL
+
+    def fit(self, context: Context) -> Facts:
+        source = context.node.models["model"]
+        return {"model": source.name, "revision": source.revision}
+
+
+class _Built(Step):
+    """Builds a model on the driver, and stores it as a transformers folder."""
+
+    yields: ClassVar[Product] = "instructblip"
+
+    seed: int = Field(0, ge=0)
+
+    def _store(self, context: Context, save: Callable[[Path], None]) -> Facts:
+        import torch
+        from transformers.utils import logging
+
+        logging.disable_progress_bar()
+        with TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed)
+            save(Path(folder))
+            _model_folder(context.node).upload(Path(folder))
+        return {}
+
+
+class AssembleInstructBlip(_Built):
+    kind = "assemble_instructblip"
+
+    vision: Annotated[str, Model()] = "facebook/dinov2-small"
+    language: Annotated[str, Model()] = "google/flan-t5-small"
+    size: int = Field(224, ge=16, le=2048)
+    qformer: QFormer = QFormer()
+
+    def fit(self, context: Context) -> Facts:
+        from raycap.captions.instructblip.assemble import assemble
+
+        models = context.node.models
+        return self._store(
+            context, partial(assemble, models["vision"], models["language"], self.qformer, self.size)
+        )
+
+
+class TinyInstructBlip(_Built):
+    kind = "tiny_instructblip"
+    learns = "captions"
+
+    language: Literal["t5", "llama"] = "t5"
+    width: int = Field(64, ge=16, multiple_of=8)
+    size: int = Field(64, ge=16, multiple_of=8)
+
+    def fit_splits(self) -> tuple[str, ...]:
+        return ("train",)
+
+    def fit(self, context: Context) -> Facts:
+        from raycap.captions.instructblip.tiny import save_tiny
+
+        texts = [DEFAULT_PROMPT, *context.corpus.labels("train", "captions").values()]
+        return self._store(context, partial(save_tiny, texts, self.language, self.width, self.size))
+
+
+def _model_folder(node: Node) -> Folder:
+    return node.fit / "model"
+
+
+@contextmanager
+def source_of(node: Node) -> Iterator[Source]:
+    """Where transformers can load the model of any of these steps from."""
+    if isinstance(node.step, InstructBlip):
+        yield node.models["model"]
+        return
+    with _model_folder(node).on_disk() as folder:
+        yield Source(str(folder))

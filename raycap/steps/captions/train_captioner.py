@@ -1,0 +1,131 @@
+"""`train_captioner`: fine-tunes InstructBLIP with cross-entropy."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, NamedTuple, cast
+
+from pydantic import Field
+
+from raycap.captions.settings import DEFAULT_PROMPT, Lora, Quoting, Recipe
+from raycap.errors import InputError
+from raycap.retrieval.neighbours import neighbours_in
+from raycap.steps.captions.vision_tokens import base_captioner, captioner_input
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.training import Encode, Labelled, TrainingStep, load_weights, train
+from raycap.store.shards import read_all
+from raycap.training.settings import Training
+
+if TYPE_CHECKING:
+    from raycap.captions.instructblip.captioner import Captioner
+    from raycap.models.devices import Device
+    from raycap.training.objective import Objective
+
+
+class Example(NamedTuple):
+    id: str
+    caption: str
+    prompt: str
+
+
+def taught(model: Node) -> tuple[str, Quoting]:
+    """A model's prompt and quoting. One that goes on from another keeps whichever it does not change."""
+    if not isinstance(step := model.step, TrainCaptioner):
+        return DEFAULT_PROMPT, Quoting()
+    prompt, quoting = taught(model.input("model")) if step.model else (DEFAULT_PROMPT, Quoting())
+    return (
+        prompt if step.prompt == DEFAULT_PROMPT else step.prompt,
+        quoting if step.quoting == Quoting() else step.quoting,
+    )
+
+
+def require_same_base(node: Node, field: str = "model") -> None:
+    model, tokens = node.input(field), node.input("features")
+    base = model.input("features").input("model") if model.step.yields == "captioner" else model
+    if base is not tokens.input("model"):
+        raise InputError(
+            f"its {field} comes from '{base.name}', but its features from '{tokens.input('model').name}'"
+        )
+
+
+class TrainCaptioner(TrainingStep):
+    kind = "train_captioner"
+    yields = "captioner"
+    learns = "captions"
+
+    features: Annotated[str, Input("tokens")]
+    model: Annotated[str | None, Input("captioner")] = None
+    """A trained captioner to go on from. By default, the features' base model."""
+    neighbours: Annotated[str | None, Input("neighbours")] = None
+    quoting: Quoting = Quoting()
+    recipe: Recipe = "lora"
+    lora: Lora = Lora()
+    qformer_rate: float = Field(1.0, gt=0)
+    """A factor on the Q-Former's learning rate. At a high rate, a new one can stop passing the image on."""
+    prompt: str = Field(DEFAULT_PROMPT, min_length=1)
+    max_tokens: int = Field(128, ge=1, le=1024)
+    train: Training = Training(clip=1.0)
+
+    def uses(self, label: str) -> bool:
+        return bool(label.strip())
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if self.model:
+            require_same_base(node)
+
+    def fit(self, context: Context) -> Facts:
+        return train(context, self, partial(self._objective, context.node), self.examples(context))
+
+    def examples(self, context: Context) -> tuple[Labelled, Labelled]:
+        found: dict[str, list[str]] = {}
+        for split in self.fit_splits() if self.neighbours else ():
+            found |= dict(zip(*read_all(context.node.input("neighbours").shards(split)), strict=True))
+
+        prompt, quoting = taught(context.node)
+
+        def example(key: str, caption: str) -> Example:
+            references = [each.caption for each in neighbours_in(found.get(key, ()))]
+            return Example(key, caption, quoting.added_to(prompt, references))
+
+        first, second = (
+            Labelled(part.shards, {key: example(key, caption) for key, caption in part.labels.items()})
+            for part in self.labelled(context, captioner_input(context.node.input("features")))
+        )
+        return first, second
+
+    def _model(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
+        from raycap.captions.instructblip.recipes import apply_recipe
+
+        if self.model:
+            earlier = node.input("model")
+            model = cast(TrainCaptioner, earlier.step).trained(earlier, tokens, device)
+        else:
+            model = base_captioner(tokens, device)
+        apply_recipe(model, self.recipe, self.lora)
+        return model
+
+    def _objective(self, node: Node, device: "Device") -> tuple["Objective", Encode]:
+        from raycap.captions.objective import Prompted, PromptedObjective
+
+        model = self._model(node, node.input("features"), device)
+
+        def encode(examples: list[Example]) -> list[Prompted]:
+            rows = model.text.targets([example.caption for example in examples], self.max_tokens)
+            return [Prompted(tokens, example.prompt) for tokens, example in zip(rows, examples, strict=True)]
+
+        return PromptedObjective(model, self.qformer_rate), encode
+
+    def trained(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
+        from raycap.captions.instructblip.recipes import merge_lora
+
+        model = self._model(node, tokens, device)
+        load_weights(model, node.fit)
+        if self.recipe == "lora":
+            merge_lora(model)
+        return model
+
+
+def served(model: Node, tokens: Node, device: "Device") -> "Captioner":
+    """A trained captioner or a base model, ready for inference."""
+    if isinstance(model.step, TrainCaptioner):
+        return device.serve(model.step.trained(model, tokens, device))
+    return device.serve(base_captioner(tokens, device))

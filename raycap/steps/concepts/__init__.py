@@ -1,0 +1,1 @@
+"""Steps that train taggers, score concepts, and choose among them."""

@@ -1,0 +1,38 @@
+"""`blend`: weighted soft voting, the mean of several steps' scores."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from raycap.concepts.cells import Cells
+from raycap.concepts.matrices import widened
+from raycap.concepts.votes import blend
+from raycap.steps.core.combiner import Ensemble
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.row_mapping import Compute, map_rows
+
+
+class Blend(Ensemble):
+    kind = "blend"
+    yields = "scores"
+
+    of: Annotated[list[str], Input("scores")] = Field(min_length=1)
+
+    def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        return blend(inputs, self.weights_of(node))
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        members = context.node.inputs["of"]
+        vocabularies = [member.vocabulary(splits[0]) for member in members]
+        vocabulary = sorted(set().union(*vocabularies))
+        build = partial(_blender, vocabularies, vocabulary, self.weights_of(context.node))
+        return map_rows(context, splits, members, build, facts={"vocabulary": vocabulary})
+
+
+def _blender(vocabularies: list[list[str]], vocabulary: list[str], weights: list[float]) -> Compute:
+    return lambda ids, *scores: blend(
+        [widened(*member, vocabulary) for member in zip(scores, vocabularies, strict=True)], weights
+    )

@@ -1,0 +1,58 @@
+"""Trains a concept model. The steps that train taggers and probes are built on it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import Field
+
+from raycap.concepts.matrices import indices_of, vocabulary_of
+from raycap.corpus.tables.labels import Task
+from raycap.errors import InputError
+from raycap.steps.core.contract import Context, Facts, Node, Product
+from raycap.steps.core.training import Encode, Labelled, TrainingStep, load_weights, train
+
+if TYPE_CHECKING:
+    from raycap.models.devices import Device
+    from raycap.training.objective import Objective
+
+
+class ConceptTraining(TrainingStep):
+    learns: ClassVar[Task] = "concepts"
+    yields: ClassVar[Product] = "tagger"
+    rows_field: ClassVar[str] = "images"
+    """The input whose rows the model reads."""
+
+    min_count: int = Field(1, ge=1)
+
+    def network(self, node: Node, facts: Facts) -> Any:
+        """The untrained model, for the facts that `describe` gave."""
+        raise NotImplementedError
+
+    def objective(
+        self, node: Node, facts: Facts, data: Labelled, targets: Sequence[Sequence[int]]
+    ) -> "Objective":
+        raise NotImplementedError
+
+    def describe(self, node: Node, data: Labelled) -> Facts:
+        """What the model's shape depends on."""
+        vocabulary = vocabulary_of(data.labels.values(), self.min_count)
+        if not vocabulary:
+            raise InputError(f"No concept occurs in {self.min_count} or more training images.")
+        return {"vocabulary": vocabulary}
+
+    def fit(self, context: Context) -> Facts:
+        data = self.labelled(context, context.node.input(self.rows_field))
+        facts = self.describe(context.node, data[0])
+        return train(context, self, partial(self._build, context.node, facts, data[0]), data) | facts
+
+    def _build(
+        self, node: Node, facts: Facts, data: Labelled, device: "Device"
+    ) -> tuple["Objective", Encode]:
+        encode = partial(indices_of, vocabulary=facts["vocabulary"])
+        return self.objective(node, facts, data, encode(data.labels.values())), encode
+
+    def trained(self, node: Node) -> Any:
+        model = self.network(node, node.fit.facts)
+        load_weights(model, node.fit)
+        return model

@@ -1,0 +1,53 @@
+"""`import_scores`: score matrices from the user's own models."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from raycap.concepts.matrices import widened
+from raycap.corpus.tables.labels import CUI, image_id
+from raycap.corpus.tables.matrices import read_matrix, require_distinct
+from raycap.errors import InputError, sample
+from raycap.steps.core.contract import Context, Facts, File, Step
+from raycap.store.shards import Rows
+
+
+class ImportScores(Step):
+    kind = "import_scores"
+    yields = "scores"
+
+    files: Annotated[list[str], File()] = Field(min_length=1)
+    """Together they hold a row for every image of the splits that the job needs, in any order."""
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        rows, vocabulary = self._read()
+        place = {key: row for row, key in enumerate(rows.ids)}
+        for split in splits:
+            if missing := [key for key in context.corpus.splits[split].ids if key not in place]:
+                raise InputError(
+                    f"{sample(self.files)}: no scores for {len(missing):,} images of '{split}': "
+                    f"{sample(missing)}."
+                )
+            for shard in context.node.shards(split):
+                ids = context.shard_ids(split, shard.number)
+                shard.write(Rows(ids, rows.values[[place[key] for key in ids]]))
+        return {split: {"vocabulary": vocabulary} for split in splits}
+
+    def _read(self) -> tuple[Rows, list[str]]:
+        ids: list[str] = []
+        parts, vocabulary = [], None
+        for file in self.files:
+            matrix = read_matrix(file)
+            cuis = [column.upper() for column in matrix.columns]
+            if wrong := [cui for cui in cuis if not CUI.fullmatch(cui)]:
+                raise InputError(f"{file}: these columns are not CUIs: {sample(wrong)}.")
+            require_distinct(cuis, "CUIs", file)
+            vocabulary = vocabulary or sorted(cuis)
+            if differing := sorted(set(cuis) ^ set(vocabulary)):
+                raise InputError(f"{file} and {self.files[0]} do not both have the CUIs {sample(differing)}.")
+            ids += map(image_id, matrix.rows)
+            parts.append(widened(matrix.values, cuis, vocabulary))
+        require_distinct(ids, "IDs", sample(self.files))
+        return Rows(ids, np.concatenate(parts)), vocabulary or []

@@ -1,0 +1,81 @@
+"""`train_sequence_tagger` and `tag_sequence`: DS4DH's image-to-sequence tagger."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, cast
+
+import numpy as np
+from pydantic import Field
+
+from raycap.concepts.settings import Augment, SequenceLoss, SequenceShape
+from raycap.engine.resources import Placement
+from raycap.errors import InputError
+from raycap.steps.concepts.concept_training import ConceptTraining
+from raycap.steps.concepts.concept_vectors import vectors_of
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.core.training import Labelled
+from raycap.training.settings import Training
+
+if TYPE_CHECKING:
+    from raycap.concepts.taggers.sequence import SequenceTagger
+    from raycap.training.objective import Objective
+
+
+class TrainSequenceTagger(ConceptTraining):
+    kind = "train_sequence_tagger"
+    yields = "sequence_tagger"
+
+    images: Annotated[str, Input("pixels")]
+    vectors: Annotated[str | None, Input("vectors")] = None
+    decoder: SequenceShape = SequenceShape()
+    loss: SequenceLoss = SequenceLoss()
+    augment: Augment = Augment()
+    train: Training = Training(epochs=100, batch_size=64, learning_rate=3e-3, weight_decay=1e-5, patience=10)
+
+    def network(self, node: Node, facts: Facts) -> "SequenceTagger":
+        from raycap.concepts.taggers.sequence import SequenceTagger
+
+        return SequenceTagger(len(facts["vocabulary"]), self.decoder)
+
+    def objective(
+        self, node: Node, facts: Facts, data: Labelled, targets: Sequence[Sequence[int]]
+    ) -> "Objective":
+        from raycap.concepts.taggers.sequence_loss import SequenceObjective
+
+        model = self.network(node, facts)
+        if self.vectors:
+            vectors = vectors_of(node.input("vectors"))
+            known = {index: vectors[cui] for index, cui in enumerate(facts["vocabulary"]) if cui in vectors}
+            if not known:
+                raise InputError(f"'{self.vectors}' has a vector for none of the training concepts.")
+            model.start_from_vectors(known, self.train.seed)
+        return SequenceObjective(model, self.loss, self.augment)
+
+
+class TagSequence(InferenceStep):
+    kind = "tag_sequence"
+    yields = "concepts"
+
+    model: Annotated[str, Input("sequence_tagger")]
+    images: Annotated[str, Input("pixels")]
+    beams: int = Field(3, ge=1, le=64)
+    min_concepts: int = Field(0, ge=0)
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        build = partial(self._load, context.node.input("model"), context.placement)
+        return map_rows(
+            context, splits, [context.node.input("images")], build, self.batch(context.placement, 32)
+        )
+
+    def _load(self, node: Node, placement: Placement) -> Compute:
+        from raycap.concepts.taggers.sequence import write_concepts
+
+        device, vocabulary = worker_device(placement, self.precision), node.fit.facts["vocabulary"]
+        model = device.serve(cast(TrainSequenceTagger, node.step).trained(node))
+
+        def compute(ids: list[str], pixels: np.ndarray) -> list[list[str]]:
+            rows = write_concepts(model, device.put(pixels), self.beams, self.min_concepts)
+            return [[vocabulary[concept] for concept in row] for row in rows]
+
+        return compute

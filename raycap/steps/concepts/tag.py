@@ -1,0 +1,96 @@
+"""`tag`: each concept's probability for each image."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import Lock
+from typing import Annotated, Literal, cast
+
+from raycap.engine.resources import Placement
+from raycap.errors import InputError
+from raycap.settings import SPEED_ONLY
+from raycap.steps.concepts.concept_training import ConceptTraining
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.images.decode import Decode
+
+# Images for each actor from which compiling, which takes about a minute, saves more than it costs.
+COMPILE_FROM_CPU = 15_000
+COMPILE_FROM_GPU = 500_000
+# The exporter keeps its state in the process.
+_ONE_EXPORT = Lock()
+
+
+class Tag(InferenceStep):
+    kind = "tag"
+    yields = "scores"
+
+    model: Annotated[str, Input("tagger")]
+    images: Annotated[str, Input("pixels", "embeddings")]
+    """Pixels for a CNN tagger, and embeddings for a probe."""
+    compile: Annotated[bool | Literal["auto"], SPEED_ONLY] = "auto"
+    """`auto` runs a CNN on ONNX Runtime on CPUs, and compiles it for a long run on GPUs."""
+
+    def check(self, node: Node) -> None:
+        tagger, given = node.input("model"), node.input("images")
+        own = tagger.input(cast(ConceptTraining, tagger.step).rows_field)
+        if given is not own and "embeddings" in (given.step.yields, own.step.yields):
+            raise InputError(f"'{tagger.name}' was trained on '{own.name}', and cannot read '{given.name}'")
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        tagger, placement = context.node.input("model"), context.placement
+        is_cnn = context.node.input("images").step.yields == "pixels"
+        batch = min(self.batch(placement, 8 if is_cnn else 128), context.shard_size)
+        images = sum(len(context.corpus.splits[split].ids) for split in splits) if is_cnn else 0
+        build: Callable[[], Compute] = partial(
+            self._load, tagger, placement, batch, images // placement.workers
+        )
+        if graph := self._graph(context):
+            build, batch = partial(_on_onnx, graph, placement.threads), self.batch_size or context.shard_size
+        facts = {"vocabulary": tagger.fit.facts["vocabulary"]}
+        return map_rows(context, splits, [context.node.input("images")], build, batch, facts)
+
+    def _graph(self, context: Context) -> bytes | None:
+        """The tagger for ONNX Runtime, where that serves. The driver exports it, once for all actors."""
+        tagger, pixels = context.node.input("model"), context.node.input("images").step
+        if self.compile != "auto" or self.precision == "bf16" or context.placement.gpus:
+            return None
+        if not isinstance(pixels, Decode):
+            return None
+        with _ONE_EXPORT:
+            import torch
+
+            from raycap.concepts.taggers.onnx_export import NotExported, exported
+
+            with torch.random.fork_rng(devices=[]):
+                model = cast(ConceptTraining, tagger.step).trained(tagger)
+            try:
+                return exported(model, pixels.size)
+            except NotExported as reason:
+                context.progress.say(
+                    f"{context.node.name}: on torch, since ONNX Runtime fails on it: {reason}"
+                )
+                return None
+
+    def compiles(self, placement: Placement, images: int) -> bool:
+        if self.compile != "auto":
+            return self.compile
+        repays = images >= (COMPILE_FROM_GPU if placement.gpus else COMPILE_FROM_CPU)
+        return repays and shutil.which("g++") is not None
+
+    def _load(self, tagger: Node, placement: Placement, batch: int, images: int) -> Compute:
+        from raycap.concepts.taggers.multilabel import Scorer
+
+        device, model = (
+            worker_device(placement, self.precision),
+            cast(ConceptTraining, tagger.step).trained(tagger),
+        )
+        scorer = Scorer(model, device, batch if self.compiles(placement, images) else None)
+        return lambda ids, pixels: scorer.start(pixels)
+
+
+def _on_onnx(graph: bytes, threads: int) -> Compute:
+    from raycap.concepts.taggers.onnx_scorer import OnnxScorer
+
+    scorer = OnnxScorer(graph, threads)
+    return lambda ids, pixels: scorer(pixels)

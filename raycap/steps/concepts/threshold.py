@@ -1,0 +1,127 @@
+"""`threshold`: from scores to concepts, by a fixed threshold or by thresholds chosen on labelled images."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, cast
+
+import numpy as np
+from pydantic import Field
+
+from raycap.concepts.cells import Cells
+from raycap.concepts.matrices import Gold, concept_lists, gold_of
+from raycap.concepts.per_label import per_label_thresholds
+from raycap.concepts.shrinkage import shrunk_thresholds
+from raycap.concepts.thresholds import best_threshold, mean_f1
+from raycap.errors import InputError
+from raycap.steps.core.combiner import Combiner
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.learner import Learner
+from raycap.steps.core.row_mapping import Compute, map_rows
+from raycap.steps.images.split import Split
+from raycap.store.shards import read_all
+
+
+class Threshold(Combiner, Learner):
+    kind = "threshold"
+    yields = "concepts"
+    learns = "concepts"
+
+    scores: Annotated[str, Input("scores")]
+    value: float | None = None
+    search: Literal["exact", "grid", "per_label", "shrunk"] = "exact"
+    grid_step: float = Field(0.01, ge=1e-4, le=0.5)
+    folds: int = Field(5, ge=2, le=100)
+    tune_on: Literal["valid", "dev"] = "valid"
+
+    @property
+    def fits(self) -> bool:
+        return self.value is None
+
+    def fit_splits(self) -> tuple[str, ...]:
+        return self.corpus_splits(self.tune_on)
+
+    def memorises(self) -> tuple[str, ...]:
+        return (self.tune_on,) if self.fits and self.search in ("per_label", "shrunk") else ()
+
+    def check(self, node: Node) -> None:
+        if not self.fits or self.tune_on != "valid":
+            return
+        own = node.inputs.get("split", [])
+        for learner in node.input("scores").lineage():
+            draw = learner.inputs.get("split", [])
+            if isinstance(learner.step, Learner) and (
+                draw != own or any(cast(Split, each.step).valid == 0 for each in draw)
+            ):
+                raise InputError(
+                    f"'{learner.step_name}' trained on images that this threshold would be tuned on. Give "
+                    "both the same `split`, or this step `tune_on: dev` or a fixed `value`"
+                )
+
+    def fit(self, context: Context) -> Facts:
+        source = context.node.input("scores")
+        shards, labels = self.part(context, source, self.tune_on)
+        rows = read_all(shards, only=labels)
+        if not rows.ids:
+            raise InputError(f"No image of the {self.tune_on} split is both readable and labelled.")
+        gold = gold_of([labels[key] for key in rows.ids], source.vocabulary(self.fit_splits()[0]))
+        if self.search != "grid":
+            return self._choose(rows.values, gold)
+
+        from raycap.engine.tune_blocks import evaluate_in_blocks
+
+        curve = evaluate_in_blocks(_f1_at, (rows.values, gold), self._grid(), context.placement.workers)
+        return self._best_of_grid(curve)
+
+    def _choose(self, scores: np.ndarray, gold: Gold) -> Facts:
+        """`threshold` is one number, or one for each concept."""
+        if self.search == "grid":
+            return self._best_of_grid(_f1_at((scores, gold), self._grid()))
+        if self.search == "per_label":
+            return {"threshold": per_label_thresholds(scores, *gold).tolist()}
+        if self.search == "shrunk":
+            thresholds, strength = shrunk_thresholds(scores, *gold, folds=self.folds)
+            return {"threshold": thresholds.tolist(), "strength": strength if np.isfinite(strength) else None}
+        return {"threshold": best_threshold(scores, *gold)}
+
+    def _grid(self) -> list[float]:
+        return np.arange(self.grid_step, 1 - 1e-9, self.grid_step).round(6).tolist()
+
+    def _best_of_grid(self, curve: list[float]) -> Facts:
+        return {
+            "threshold": max(zip(curve, self._grid(), strict=True))[1],
+            "grid": self._grid(),
+            "grid_f1": curve,
+        }
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        source = context.node.input("scores")
+        threshold = context.node.fit.facts["threshold"] if self.value is None else self.value
+        return map_rows(context, splits, [source], partial(_cutter, threshold, source.vocabulary(splits[0])))
+
+    def tuning_split(self) -> str | None:
+        return self.tune_on if self.fits else None
+
+    def combines(self) -> bool:
+        return self.split is None or not self.fits
+
+    def lowest_score(self) -> float:
+        return -np.inf if self.value is None else self.value
+
+    def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        if self.value is not None:
+            return _reaching(inputs[0], self.value)
+        scores, (rows, gold) = cells.as_matrix(inputs[0]), cells.tuning[self.tune_on]
+        return _reaching(scores, self._choose(scores[rows], gold)["threshold"]).ravel()
+
+
+def _reaching(scores: np.ndarray, threshold: Any) -> np.ndarray:
+    return scores >= np.asarray(threshold, scores.dtype)
+
+
+def _f1_at(shared: tuple[np.ndarray, Gold], thresholds: Sequence[float]) -> list[float]:
+    scores, gold = shared
+    return [mean_f1(_reaching(scores, threshold), *gold) for threshold in thresholds]
+
+
+def _cutter(threshold: Any, vocabulary: list[str]) -> Compute:
+    return lambda ids, scores: concept_lists(_reaching(scores, threshold), scores, vocabulary)

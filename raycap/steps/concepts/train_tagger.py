@@ -1,0 +1,68 @@
+"""`train_tagger`: AUEB's CNN-FFNN."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field, StringConstraints
+
+from raycap.concepts.settings import Augment
+from raycap.steps.concepts.concept_training import ConceptTraining
+from raycap.steps.core.contract import Facts, Input, Model, Node
+from raycap.steps.core.training import Labelled
+from raycap.training.settings import Training
+
+if TYPE_CHECKING:
+    from raycap.concepts.taggers.cnn import CnnTagger
+    from raycap.training.objective import Objective
+
+Cui = Annotated[str, StringConstraints(pattern=r"^[Cc][0-9]+$", to_upper=True)]
+
+
+class CnnTraining(ConceptTraining):
+    images: Annotated[str, Input("pixels")]
+    freeze_norm: bool = False
+    head_rate: float = Field(1.0, gt=0)
+    augment: Augment = Augment()
+    train: Training = Training(epochs=100, learning_rate=1e-3, schedule="plateau")
+
+    def options(self) -> dict[str, Any]:
+        return {"freeze_norm": self.freeze_norm, "head_rate": self.head_rate, "augment": self.augment}
+
+
+class TrainTagger(CnnTraining):
+    kind = "train_tagger"
+
+    backbone: Annotated[str, Model()] = "efficientnet_b0.ra_in1k"
+    pretrained: bool = True
+    size: int | None = Field(None, ge=32, le=2048)
+    without: Cui | None = None
+    """Leave out the images that have this concept."""
+
+    def model_names(self) -> dict[str, str]:
+        return super().model_names() if self.pretrained else {}
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | ({} if self.pretrained else {"backbone": self.backbone})
+
+    def uses(self, label: Any) -> bool:
+        return self.without not in label
+
+    def network(self, node: Node, facts: Facts) -> "CnnTagger":
+        from raycap.concepts.taggers.cnn import CnnTagger, load_backbone
+
+        backbone = load_backbone(node.models.get("backbone", self.backbone))
+        return CnnTagger(backbone, len(facts["vocabulary"]), self.size)
+
+    def started(self, node: Node, facts: Facts, targets: Sequence[Sequence[int]]) -> "CnnTagger":
+        from raycap.concepts.taggers.multilabel import start_from_frequencies
+
+        model = self.network(node, facts)
+        start_from_frequencies(model.head, targets)
+        return model
+
+    def objective(
+        self, node: Node, facts: Facts, data: Labelled, targets: Sequence[Sequence[int]]
+    ) -> "Objective":
+        from raycap.concepts.taggers.cnn import TaggerObjective
+
+        return TaggerObjective(self.started(node, facts, targets), **self.options())

@@ -1,0 +1,51 @@
+"""`vote`: AUEB's ensembles of predicted concept sets. A vote can be a member of another."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from raycap.concepts.cells import Cells
+from raycap.concepts.matrices import concept_lists, gold_of, vocabulary_of
+from raycap.concepts.votes import Rule, tally, vote
+from raycap.errors import InputError
+from raycap.steps.core.combiner import Ensemble
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.row_mapping import Compute, map_rows
+
+
+class Vote(Ensemble):
+    kind = "vote"
+    yields = "concepts"
+
+    of: Annotated[list[str], Input("concepts")] = Field(min_length=1)
+    rule: Rule = "at_least"
+    level: float | None = Field(None, gt=0)
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if self.rule in ("at_least", "partial_intersection"):
+            if self.level is None:
+                raise InputError(f"the rule {self.rule} needs a `level`, the number of votes")
+            if not self.weights and self.level > len(node.inputs["of"]):
+                raise InputError(f"{len(node.inputs['of'])} members can never reach the level {self.level:g}")
+
+    def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        return vote(inputs, self.weights_of(node), self.rule, self.level, cells.images)
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        return map_rows(
+            context, splits, context.node.inputs["of"], partial(self._voter, self.weights_of(context.node))
+        )
+
+    def _voter(self, weights: list[float]) -> Compute:
+        def compute(ids: list[str], *members: list[list[str]]) -> list[list[str]]:
+            vocabulary = vocabulary_of(chain(*members))
+            chosen = [gold_of(member, vocabulary).present for member in members]
+            elected = vote(chosen, weights, self.rule, self.level, np.indices(chosen[0].shape)[0])
+            return concept_lists(elected, tally(chosen, weights), vocabulary)
+
+        return compute

@@ -1,0 +1,243 @@
+"""Defines what a step is, what it is handed when it runs, and its place in a job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from raycap.corpus.corpus import Corpus
+from raycap.corpus.tables.labels import Task
+from raycap.engine.cluster.runtime import Cancelled, Runtime
+from raycap.engine.resources import Placement, Resources, Work
+from raycap.models.pretrained import Source
+from raycap.progress import Progress
+from raycap.settings import SPEED_ONLY, Settings, Unhashed
+from raycap.stopwatch import Lap
+from raycap.store.folder import Folder
+from raycap.store.results import Result
+from raycap.store.shards import Shard
+
+Product = Literal[
+    "pixels",
+    "split",
+    "vectors",
+    "sequence_tagger",
+    "embeddings",
+    "tokens",
+    "tagger",
+    "scores",
+    "concepts",
+    "instructblip",
+    "captioner",
+    "rewriter",
+    "statistics",
+    "neighbours",
+    "captions",
+    "explanations",
+    "metrics",
+]
+_TEXT: tuple[Product, ...] = ("concepts", "neighbours", "captions", "explanations")
+Facts = dict[str, Any]
+OnEpoch = Callable[[int, float], None]
+
+
+class Input(Unhashed):
+    """Marks a field that names earlier steps. Their fingerprints count, and their names do not."""
+
+    def __init__(self, *products: Product) -> None:
+        self.products = products
+
+
+class Model(Unhashed):
+    """Marks a field that names a pretrained model. Its commit or content counts, and its place does not."""
+
+
+class File(Unhashed):
+    """Marks a field that names the user's files. Their content counts, and their place does not."""
+
+
+class Step(Settings):
+    """A step has a `fit`, an `apply`, or both.
+
+    `fit` runs once, and may learn from the labels of the splits that it declares. `apply` gives one row
+    for each image of any split, and sees no labels. Each has its own stored results, so a finished run
+    can be applied to new images, and test labels never reach a model.
+    """
+
+    kind: ClassVar[str]
+    yields: ClassVar[Product]
+    version: ClassVar[int] = 1
+    """Raise it whenever the same settings would give another result."""
+    learns: ClassVar[Task | None] = None
+    """The labels that `fit` reads."""
+    reveals: ClassVar[Task | None] = None
+    """The labels that `apply` reads. Whatever is built on such a step is a ceiling, and is marked so."""
+
+    splits: ClassVar[tuple[str, ...] | None] = None
+    """The splits that it is applied to when no other step uses it. By default, all."""
+
+    use: Annotated[str, SPEED_ONLY]
+
+    def fit(self, context: Context) -> Facts:
+        """Write files to `context.node.fit`, and return what its record should say."""
+        raise NotImplementedError
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        """Write each split's shards, and return what each split's record should say."""
+        raise NotImplementedError
+
+    @property
+    def fits(self) -> bool:
+        return type(self).fit is not Step.fit
+
+    @property
+    def applies(self) -> bool:
+        return type(self).apply is not Step.apply
+
+    def fit_splits(self) -> tuple[str, ...]:
+        """The splits whose labels and input rows `fit` reads."""
+        return ()
+
+    def fit_ignores(self) -> tuple[str, ...]:
+        """The inputs whose rows only `apply` reads."""
+        return ()
+
+    def memorises(self) -> tuple[str, ...]:
+        """Validation splits that it fits so closely that nothing built on it can be scored there."""
+        return ()
+
+    def also_reads(self, corpus: Corpus) -> Any:
+        """Anything else of the corpus that `fit` depends on, in a form that JSON can hold."""
+        return None
+
+    def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
+        """The same for `apply` on one split."""
+        return None
+
+    def needs(self) -> tuple[Work, Resources] | None:
+        """What it runs on Ray, or None if it runs on the driver."""
+        return None
+
+    def helpers(self) -> Resources | None:
+        """Inference actors that run beside its workers."""
+        return None
+
+    def check(self, node: Node) -> None:
+        """Raise `InputError` if the inputs cannot work together."""
+
+    def members(self) -> Sequence[Self]:
+        """The copies that `repeat` asks for."""
+        return [self]
+
+    def model_names(self) -> dict[str, str]:
+        return {name: getattr(self, name) for name, _ in self._marked(Model)}
+
+    def file_names(self) -> list[str]:
+        given = (getattr(self, name) for name, _ in self._marked(File))
+        return [file for each in given for file in ([each] if isinstance(each, str) else each)]
+
+    def links(self) -> Iterator[tuple[str, Input, str | list[str]]]:
+        """Each input field that is set, with its mark and the step or steps that it names."""
+        return ((name, mark, getattr(self, name)) for name, mark in self._marked(Input))
+
+    def _marked(self, kind: type) -> Iterator[tuple[str, Any]]:
+        return (pair for pair in _marks(type(self), kind) if getattr(self, pair[0]) is not None)
+
+
+@cache
+def _marks(step: type[Step], kind: type) -> list[tuple[str, Any]]:
+    return [
+        (name, mark)
+        for name, info in step.model_fields.items()
+        for mark in info.metadata
+        if isinstance(mark, kind)
+    ]
+
+
+class RayStep(Step):
+    work: ClassVar[Work]
+
+    resources: Annotated[Resources, SPEED_ONLY] = Resources()
+
+    def needs(self) -> tuple[Work, Resources] | None:
+        return self.work, self.resources
+
+
+@dataclass(eq=False)
+class Node:
+    """A step in one job: its inputs, and where its results are or will be."""
+
+    name: str
+    step: Step
+    inputs: dict[str, list[Node]]
+    models: dict[str, Source] = field(default_factory=dict)
+    fitted: Result | None = None
+    rows: dict[str, Result] = field(default_factory=dict)
+    shard_counts: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def fit(self) -> Result:
+        if self.fitted is None:
+            raise AttributeError(f"{self.name} fits nothing")
+        return self.fitted
+
+    @property
+    def step_name(self) -> str:
+        """Its name in the job file: `tagger` for the member `tagger[2]`."""
+        return self.name.partition("[")[0]
+
+    @property
+    def keys(self) -> set[str]:
+        return {result.name for result in (self.fitted, *self.rows.values()) if result}
+
+    @property
+    def parents(self) -> list[Node]:
+        return [parent for group in self.inputs.values() for parent in group]
+
+    def input(self, name: str) -> Node:
+        return self.inputs[name][0]
+
+    def vocabulary(self, split: str) -> list[str]:
+        """The concept of each column of its scores."""
+        return list(self.rows[split].facts["vocabulary"])
+
+    def shards(self, split: str) -> list[Shard]:
+        is_text = self.step.yields in _TEXT
+        return [Shard(self.rows[split], number, is_text) for number in range(self.shard_counts[split])]
+
+    def lineage(self) -> list[Node]:
+        """This node and all that it depends on, each after its own inputs."""
+        found: dict[Node, None] = {}
+
+        def visit(node: Node) -> None:
+            if node not in found:
+                for parent in node.parents:
+                    visit(parent)
+                found[node] = None
+
+        visit(self)
+        return list(found)
+
+
+@dataclass(frozen=True)
+class Context:
+    node: Node
+    corpus: Corpus
+    shard_size: int
+    placement: Placement
+    store: Folder
+    runtime: Runtime
+    progress: Progress
+    on_epoch: OnEpoch | None = None
+    """Told each epoch's number and validation loss."""
+    on_lap: Callable[[Lap], None] | None = None
+    """If it is set, the workers time their work."""
+
+    def shard_ids(self, split: str, number: int) -> list[str]:
+        return self.corpus.splits[split].ids[number * self.shard_size : (number + 1) * self.shard_size]
+
+    def stop_if_cancelled(self) -> None:
+        if self.runtime.cancelled.is_set():
+            raise Cancelled

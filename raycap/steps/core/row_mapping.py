@@ -1,0 +1,174 @@
+"""Applies a function to every row of some splits, skipping the shards that are stored already."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from raycap.engine.mapper import Mapper
+from raycap.engine.resources import Placement, Work
+from raycap.errors import InputError
+from raycap.settings import SPEED_ONLY, Precision
+from raycap.steps.core.batching import Batches
+from raycap.steps.core.contract import Context, Facts, Node, RayStep
+from raycap.steps.core.model_cache import is_resident
+from raycap.steps.core.timed_mapper import Timed
+from raycap.store.shards import Rows, Shard
+
+if TYPE_CHECKING:
+    from raycap.models.devices import Device
+
+Compute = Callable[..., Any]
+"""Takes a batch's IDs and then each input's values. Returns a list or an array, with a row for each ID.
+
+An array may still be on its way from the GPU: it is read once the whole shard has been started.
+"""
+
+
+class InferenceStep(RayStep):
+    work: ClassVar[Work] = "inference"
+
+    precision: Precision = "auto"
+    batch_size: Annotated[int | None, SPEED_ONLY] = Field(None, ge=1)
+
+    def may_be_bf16(self, placement: Placement) -> bool:
+        return self.precision == "bf16" or (self.precision == "auto" and bool(placement.gpus))
+
+    def batch(self, placement: Placement, on_cpu: int) -> int:
+        return self.batch_size or (128 if placement.gpus else on_cpu)
+
+
+def worker_device(placement: Placement, precision: Precision) -> "Device":
+    """Call it on the worker."""
+    import torch
+
+    from raycap.models.devices import Device
+
+    torch.set_num_threads(placement.threads)
+    return Device.choose(bool(placement.gpus), precision)
+
+
+class ShardWork(NamedTuple):
+    inputs: list[Shard]
+    output: Shard
+    images: int
+    split: str = ""
+
+
+@dataclass
+class ShardReader(Mapper[ShardWork]):
+    """Gives `write` the rows of each input, lined up."""
+
+    build: Callable[[], Compute]
+    batches: Batches
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.batches.size if self.has_model else None
+
+    def load(self) -> None:
+        self.compute = self.build()
+
+    def read(self, item: ShardWork) -> list[Rows]:
+        return join([shard.read() for shard in item.inputs])
+
+
+@dataclass
+class _RowMapper(ShardReader):
+    has_model: bool
+
+    def write(self, item: ShardWork, inputs: list[Rows]) -> int:
+        compute, ids = self.compute if self.has_model else self.build(), inputs[0].ids
+        outputs = [output for _, output in self.batches.map(compute, inputs)]
+        if item.output.is_text:
+            item.output.write(Rows(ids, list(chain(*outputs))))
+        else:
+            item.output.write(Rows(ids, np.concatenate(outputs) if outputs else np.zeros(0, np.float32)))
+        return item.images
+
+
+def join(inputs: Sequence[Rows]) -> list[Rows]:
+    """Line up by ID, keeping the images that every input has. One that is missing was rejected."""
+    shared = set(inputs[0].ids).intersection(*(rows.ids for rows in inputs[1:]))
+    ids = [key for key in inputs[0].ids if key in shared]
+    return [rows if rows.ids == ids else rows.take(ids) for rows in inputs]
+
+
+def map_rows(
+    context: Context,
+    splits: Sequence[str],
+    inputs: Sequence[Node],
+    build: Callable[[], Compute],
+    batch_size: int | None = None,
+    facts: Facts | None = None,
+) -> dict[str, Facts]:
+    """With a `batch_size`, `build` loads a model, once in each actor. Without, it runs on CPU tasks."""
+    batches = Batches(context.node.name, batch_size or context.shard_size)
+    mapper = _RowMapper(build, batches, batch_size is not None)
+    run_missing(context, splits, mapper, paired_with(context, splits, inputs))
+    return {split: facts or {} for split in splits}
+
+
+def paired_with(
+    context: Context, splits: Sequence[str], inputs: Sequence[Node]
+) -> Callable[[str, Shard], ShardWork]:
+    """From a shard to write, to the work that makes it of the inputs' shards of the same number."""
+    sources = {split: [node.shards(split) for node in inputs] for split in splits}
+
+    def work(split: str, output: Shard) -> ShardWork:
+        shards = [source[output.number] for source in sources[split]]
+        return ShardWork(shards, output, len(context.shard_ids(split, output.number)), split)
+
+    return work
+
+
+def map_items(
+    context: Context, mapper: Mapper[Any], items: Sequence[Any], on_item: Callable[[int], None]
+) -> None:
+    from raycap.engine.map import map_shards
+
+    if on_lap := context.on_lap:
+
+        def on_timed(lap: Any) -> None:
+            on_lap(lap)
+            on_item(lap.images)
+
+        map_shards(Timed(mapper, context.node.step.yields == "pixels"), items, context.placement, on_timed)
+    elif not is_resident():
+        map_shards(mapper, items, context.placement, on_item)
+    elif items:
+        if mapper.has_model:
+            mapper.load()
+        for item in items:
+            on_item(mapper.write(item, mapper.read(item)))
+
+
+def run_missing(
+    context: Context, splits: Sequence[str], mapper: Mapper[Any], work: Callable[[str, Shard], Any]
+) -> None:
+    node, items, done = context.node, [], 0
+    for split in splits:
+        stored = node.rows[split].names()
+        for shard in node.shards(split):
+            if shard.name in stored:
+                done += len(context.shard_ids(split, shard.number))
+            else:
+                items.append(work(split, shard))
+    total = sum(len(context.corpus.splits[split].ids) for split in splits)
+    with context.progress.meter(node.name, total) as meter:
+
+        def on_shard(images: int) -> None:
+            nonlocal done
+            meter.update(done := done + images)
+            context.stop_if_cancelled()
+
+        map_items(context, mapper, items, on_shard)
+    for split in splits:
+        if not node.rows[split].names() >= {shard.name for shard in node.shards(split)}:
+            raise InputError(
+                f"Workers wrote to {context.store.address}, but their files are not there. On several nodes, "
+                "--out (or --store) must be a shared file system or an object store."
+            )

@@ -1,0 +1,188 @@
+"""Trains any objective on Ray Train, from stored rows and the corpus's labels."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from raycap.engine.resources import Placement, Work
+from raycap.errors import InputError
+from raycap.settings import SPEED_ONLY, Precision
+from raycap.steps.core.contract import Context, Facts, Node, RayStep
+from raycap.steps.core.learner import Learner
+from raycap.steps.core.row_mapping import worker_device
+from raycap.stopwatch import Lap, Stopwatch
+from raycap.store.results import Result
+from raycap.store.shards import RowReader, Shard
+from raycap.training.history import History
+from raycap.training.settings import HISTORY, WEIGHTS, Training
+
+if TYPE_CHECKING:
+    from raycap.models.devices import Device
+    from raycap.training.objective import Examples, Objective
+
+_SCRATCH = "scratch"
+_LAPS = "laps"
+
+Encode = Callable[[list[Any]], Sequence[Any]]
+Build = Callable[["Device"], tuple["Objective", Encode]]
+"""Runs on each worker. Gives the objective, and the function that turns labels into its targets."""
+
+
+class TrainingStep(RayStep, Learner):
+    work: ClassVar[Work] = "training"
+
+    precision: Precision = "auto"
+    train: Training = Training()
+    repeat: Annotated[int, SPEED_ONLY] = Field(1, ge=1, le=100)
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _over_this_steps_defaults(cls, given: Any) -> Any:
+        defaults = cls.model_fields["train"].default
+        return defaults.model_dump(exclude_unset=True) | given if isinstance(given, dict) else given
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _no_fp16(cls, given: Any) -> Any:
+        if given == "fp16":
+            raise ValueError("fp16 overflows in T5 and gives NaN losses; use bf16 or fp32")
+        return given
+
+    def fit_splits(self) -> tuple[str, ...]:
+        return ("train", "valid")
+
+    def members(self) -> Sequence[Self]:
+        seeds = range(self.train.seed, self.train.seed + self.repeat)
+        return [
+            self.model_copy(update={"train": self.train.model_copy(update={"seed": seed})}) for seed in seeds
+        ]
+
+    def uses(self, label: Any) -> bool:
+        """Whether an image with this label is trained and validated on."""
+        return True
+
+    def labelled(self, context: Context, rows: Node) -> tuple["Labelled", "Labelled"]:
+        """The images to train on, and those to validate on."""
+
+        def usable(part: str) -> Labelled:
+            shards, labels = self.part(context, rows, part)
+            kept = {
+                key: labels[key]
+                for key in RowReader(shards).places
+                if key in labels and self.uses(labels[key])
+            }
+            if not kept:
+                raise InputError(
+                    f"{context.node.name}: no image of '{part}' is readable and has labels that it uses."
+                )
+            return Labelled(shards, kept)
+
+        return usable("train"), usable("valid")
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The labels of the images that could be read, and the shards that hold those images.
+
+    A model that reads only text has no shards, and its labels carry its inputs too.
+    """
+
+    shards: list[Shard]
+    labels: dict[str, Any]
+
+    def examples(self, encode: Encode) -> "Examples":
+        from raycap.training.objective import Examples
+
+        targets = encode(list(self.labels.values()))
+        if not self.shards:
+            return Examples(targets, np.array)
+        reader, ids = RowReader(self.shards), list(self.labels)
+        return Examples(targets, lambda rows: reader.read([ids[row] for row in rows]))
+
+
+def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labelled, Labelled]) -> Facts:
+    """Leaves the kept epoch's trained weights in the step's result."""
+    from raycap.engine.train import train_on_workers
+
+    result, settings, count = context.node.fit, step.train, len(data[0].labels)
+    work = partial(_work, step, build, data, context.placement, result, bool(context.on_lap))
+    reported = 0
+
+    def report_epochs(valid_losses: list[float]) -> None:
+        nonlocal reported
+        while context.on_epoch and reported < len(valid_losses):
+            reported += 1
+            context.on_epoch(reported, valid_losses[reported - 1])
+
+    with context.progress.meter(context.node.name, settings.epochs * count) as meter:
+
+        def watch(news: tuple[int, float, list[float]] | None) -> None:
+            context.stop_if_cancelled()
+            if news is not None:
+                steps, loss, valid_losses = news
+                epochs, within = divmod(steps, -(-count // settings.batch_size))
+                note = f"epoch {epochs + bool(within)}, loss {loss:.3f}"
+                note += f", valid {valid_losses[-1]:.3f}" if valid_losses else ""
+                meter.update(epochs * count + within * settings.batch_size, note)
+                report_epochs(valid_losses)
+
+        train_on_workers(work, context.placement, (result / _SCRATCH).address, settings.restarts, watch)
+    if context.on_lap:
+        for name in sorted((laps := result / _SCRATCH / _LAPS).names()):
+            for lap in json.loads(laps.read(name)):
+                context.on_lap(Lap(*lap))
+    result.remove(_SCRATCH)
+    history = History(**json.loads(result.read(HISTORY)))
+    valid_loss = history.valid_losses[history.kept_epoch(settings) - 1]
+    return {
+        "images": count,
+        "epochs": len(history.valid_losses),
+        "kept_epoch": history.kept_epoch(settings),
+        "valid_loss": valid_loss,
+        **({"valid_quality": -valid_loss} if history.by_quality else {}),
+    }
+
+
+def _work(
+    step: TrainingStep,
+    build: Build,
+    data: tuple[Labelled, Labelled],
+    placement: Placement,
+    result: Result,
+    timed: bool,
+    post: Callable[[Any], None],
+) -> None:
+    import torch
+
+    from raycap.training.loop import Loop
+
+    device = worker_device(placement, step.precision)
+    torch.manual_seed(step.train.seed)
+    objective, encode = build(device)
+    loop = Loop(objective, data[0].examples(encode), data[1].examples(encode), step.train, device, result)
+    watch = Stopwatch()
+    laps: list[Lap] = []
+
+    def on_step(history: History) -> None:
+        post((len(history.losses), history.losses[-1], history.valid_losses))
+        if timed:
+            laps.append(watch.lap(loop.own_images - sum(lap.images for lap in laps)))
+
+    with watch.running():
+        loop.run(on_step)
+    if timed:
+        (result / _SCRATCH / _LAPS).write(f"{loop.rank}.json", json.dumps(laps).encode())
+
+
+def load_weights(model: Any, result: Result) -> None:
+    """Lay a training step's weights over the model that it started from. DeepSpeed is not needed."""
+    from safetensors.torch import load
+
+    from raycap.training.objective import load_trained
+
+    load_trained(model, load(result.read(WEIGHTS)))

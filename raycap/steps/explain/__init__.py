@@ -1,0 +1,1 @@
+"""Steps that show where in an image each term is."""

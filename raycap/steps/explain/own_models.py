@@ -1,0 +1,102 @@
+"""`explain`: boxes and heat maps from the job's own tagger and captioner."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+from pydantic import Field
+
+from raycap.engine.resources import Placement
+from raycap.errors import InputError
+from raycap.explain.regions import Region, stored
+from raycap.explain.terms import Term
+from raycap.steps.captions.train_captioner import require_same_base, served, taught
+from raycap.steps.captions.vision_tokens import captioner_input
+from raycap.steps.concepts.train_tagger import CnnTraining
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.row_mapping import Compute, map_rows, worker_device
+from raycap.steps.explain.terms_and_frames import Explaining, Frames, frames_of
+
+if TYPE_CHECKING:
+    from raycap.explain.explainer import ConceptExplainer, WordExplainer
+    from raycap.models.devices import Device
+
+# Smaller than for inference: activation maps keep every layer's output for the backward passes.
+_BATCH = 16
+
+
+class Explain(Explaining):
+    kind = "explain"
+
+    tagger: Annotated[str | None, Input("tagger")] = None
+    captioner: Annotated[str | None, Input("captioner", "instructblip")] = None
+    features: Annotated[str | None, Input("tokens")] = None
+    prompt: str | None = Field(None, min_length=1)
+    """By default, the prompt that the captioner was trained with."""
+    words: int = Field(2, ge=0, le=100)
+    """How many of the caption's other words to add: those that rest most on one part of the image."""
+    sure_from: float = Field(0.5, ge=0, le=1)
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if self.tagger is None and self.captioner is None:
+            raise InputError("give `tagger`, `captioner` or both. To ask a VLM instead, use explain_vlm")
+        if self.tagger and not isinstance(node.input("tagger").step, CnnTraining):
+            raise InputError(f"'{self.tagger}' is not a CNN tagger, so it has no activation maps")
+        if (self.captioner is None) != (self.features is None) or (self.captioner and not self.captions):
+            raise InputError("`captioner` goes with `features` and `captions`")
+        if self.captioner:
+            require_same_base(node, "captioner")
+
+    def explain(self, context: Context, split: str) -> Facts:
+        node, frames = context.node, {}
+        inputs = self.text_inputs(node)
+        if self.tagger:
+            inputs["images"] = node.input("images")
+            frames["images"] = frames_of(context, node.input("images"), split)
+        if self.captioner:
+            inputs["features"] = captioner_input(node.input("features"))
+            frames["features"] = frames_of(context, node.input("features").input("images"), split)
+        build = partial(self._load, node, list(inputs), frames, context.placement)
+        return map_rows(context, [split], list(inputs.values()), build, self.batch_size or _BATCH)[split]
+
+    def _concept_explainer(self, node: Node, device: "Device") -> "ConceptExplainer":
+        from raycap.explain.explainer import ConceptExplainer
+
+        tagger = node.input("tagger")
+        model = device.serve(cast(CnnTraining, tagger.step).trained(tagger))
+        return ConceptExplainer(model, tagger.fit.facts["vocabulary"], self.sure_from)
+
+    def _word_explainer(self, node: Node, device: "Device") -> "WordExplainer":
+        from raycap.explain.explainer import WordExplainer
+
+        source, tokens = node.input("captioner"), node.input("features")
+        prompt = self.prompt or taught(source)[0]
+        return WordExplainer(served(source, tokens, device), prompt, self.words, self.sure_from)
+
+    def _load(
+        self, node: Node, fields: list[str], frames: Mapping[str, Frames], placement: Placement
+    ) -> Compute:
+        from raycap.explain.explainer import View
+
+        device, read = worker_device(placement, self.precision), self.term_reader(node)
+        by_tagger = self._concept_explainer(node, device) if self.tagger else None
+        by_captioner = self._word_explainer(node, device) if self.captioner else None
+
+        def compute(ids: list[str], *values: Any) -> list[list[str]]:
+            batch = dict(zip(fields, values, strict=True))
+            views = {name: View(device.put(batch[name]), [*map(each, ids)]) for name, each in frames.items()}
+            captions, terms = read(batch)
+            placed = [{term: term.framed() for term in row if term.is_modality} for row in terms]
+            if by_tagger:
+                found = by_tagger(views["images"], [[t for t in row if not t.is_modality] for row in terms])
+                placed = _merged(placed, found)
+            if by_captioner:
+                placed = _merged(placed, by_captioner(views["features"], captions, terms, placed))
+            return [stored(row.values()) for row in placed]
+
+        return compute
+
+
+def _merged(first: list[dict[Term, Region]], second: list[dict[Term, Region]]) -> list[dict[Term, Region]]:
+    return [one | other for one, other in zip(first, second, strict=True)]

@@ -1,0 +1,72 @@
+"""`explain_vlm`: AUEB's explanation, in which a vision-language model gives the boxes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from raycap.explain.frames import unpadded
+from raycap.explain.regions import stored
+from raycap.explain.replies import PROMPT, BadReply, question, regions_from
+from raycap.explain.terms import Term
+from raycap.models.chat.messages import Chat, Failure, Request
+from raycap.models.decoding.settings import key_of
+from raycap.prompt_templates import template_of
+from raycap.steps.core.contract import Context, Facts, Node
+from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly
+from raycap.steps.explain.terms_and_frames import Explaining, Frames, frames_of
+from raycap.steps.refiners.chat_replies import Replying
+
+
+class ExplainVlm(Explaining, Replying):
+    kind = "explain_vlm"
+
+    prompt: Annotated[str, template_of("caption", "terms", "scale")] = Field(PROMPT, min_length=1)
+    scale: int = Field(1000, ge=1)
+    """The coordinate of the image's right and bottom edges in a reply."""
+    max_tokens: int = Field(512, ge=1, le=4096)
+
+    def explain(self, context: Context, split: str) -> Facts:
+        node = context.node
+        inputs = self.text_inputs(node) | {"images": node.input("images")}
+        frames = frames_of(context, node.input("images"), split)
+        build = partial(self._load, node, list(inputs), frames, self.chat(context))
+        batch = self.batch(context.placement, 4)
+        return map_fallibly(context, [split], list(inputs.values()), build, batch, self.max_failures)[split]
+
+    def _load(self, node: Node, fields: list[str], frames: Frames, connect: Callable[[], Chat]) -> Attempt:
+        chat, read = connect(), self.term_reader(node)
+
+        def attempt(ids: list[str], *values: Any) -> list[Outcome]:
+            batch = dict(zip(fields, values, strict=True))
+            captions, terms = read(batch)
+            outcomes = [
+                Outcome(stored(t.framed() for t in row if t.is_modality), tried=False) for row in terms
+            ]
+            wanted = ([term for term in row if not term.is_modality] for row in terms)
+            asked = {row: own for row, own in enumerate(wanted) if own}
+            requests = [
+                Request(
+                    question(self.prompt, captions[row], own, self.scale),
+                    [unpadded(batch["images"][row], frames(ids[row]))],
+                )
+                for row, own in asked.items()
+            ]
+            replies = chat.ask(requests, self, [key_of(ids[row]) for row in asked])
+            for (row, own), reply in zip(asked.items(), replies, strict=True):
+                boxes, failure = ([], reply.reason) if isinstance(reply, Failure) else self._boxes(reply, own)
+                outcomes[row] = Outcome(outcomes[row].row + boxes, failure)
+            return outcomes
+
+        return attempt
+
+    def _boxes(self, candidates: list[str], terms: list[Term]) -> tuple[list[str], str | None]:
+        """Those of the first sound candidate, or else none and what is wrong."""
+        faults = []
+        for candidate in candidates:
+            try:
+                return stored(regions_from(candidate, terms, self.scale)), None
+            except BadReply as fault:
+                faults.append(str(fault))
+        return [], faults[0]

@@ -1,0 +1,1 @@
+"""Steps that decode images, embed them, or split them anew."""

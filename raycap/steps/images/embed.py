@@ -1,0 +1,32 @@
+"""`embed`: one vector for each image, from a frozen vision encoder."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Literal
+
+from raycap.engine.resources import Placement
+from raycap.models.pretrained import Source
+from raycap.steps.core.contract import Context, Facts, Input, Model
+from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+
+
+class Embed(InferenceStep):
+    kind = "embed"
+    yields = "embeddings"
+
+    images: Annotated[str, Input("pixels")]
+    model: Annotated[str, Model()]
+    pooling: Literal["model", "mean"] = "model"
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        build = partial(self._load, context.node.models["model"], context.placement)
+        facts = {"bf16": self.may_be_bf16(context.placement)}
+        batch = self.batch(context.placement, 8)
+        return map_rows(context, splits, [context.node.input("images")], build, batch, facts)
+
+    def _load(self, source: Source, placement: Placement) -> Compute:
+        from raycap.retrieval.encoders import load_encoder
+
+        device = worker_device(placement, self.precision)
+        encoder = device.serve(load_encoder(source, self.pooling))
+        return lambda ids, pixels: device.take(encoder(device.put(pixels)).float())

@@ -1,0 +1,55 @@
+"""`split`: a Monte-Carlo draw of training and validation images. The dev and test splits stay fixed."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import Field
+
+from raycap.corpus.corpus import Corpus
+from raycap.corpus.splits import pooled, stratified
+from raycap.settings import SPEED_ONLY
+from raycap.steps.core.contract import Context, Facts, Node, Step
+
+POOL = ("train", "valid")
+_PARTS = "parts.json"
+
+
+class Split(Step):
+    kind = "split"
+    yields = "split"
+
+    valid: float | None = Field(None, ge=0, lt=1)
+    """The share that validates: by default the corpus's own. At 0 all images train, validated or not."""
+    seed: int = Field(0, ge=0)
+    repeat: Annotated[int, SPEED_ONLY] = Field(1, ge=1, le=100)
+
+    def members(self) -> Sequence[Self]:
+        return [self.model_copy(update={"seed": seed}) for seed in range(self.seed, self.seed + self.repeat)]
+
+    def fit_splits(self) -> tuple[str, ...]:
+        return POOL
+
+    def memorises(self) -> tuple[str, ...]:
+        return ("valid",)
+
+    def also_reads(self, corpus: Corpus) -> Any:
+        return [
+            (split.ids, split.concepts, split.captions, *filter(None, [split.groups]))
+            for name in POOL
+            if (split := corpus.splits.get(name))
+        ]
+
+    def fit(self, context: Context) -> Facts:
+        pool, own = pooled(context.corpus), context.corpus.split("valid").ids
+        if self.valid == 0:
+            parts = {"train": pool.ids, "valid": own}
+        else:
+            share = self.valid or len(own) / len(pool.ids)
+            parts = stratified(pool, {"train": 1 - share, "valid": share}, self.seed)
+        context.node.fit.write(_PARTS, json.dumps(parts).encode())
+        return {name: len(ids) for name, ids in parts.items()}
+
+
+def part_of(node: Node, part: str) -> list[str]:
+    return list(json.loads(node.fit.read(_PARTS))[part])

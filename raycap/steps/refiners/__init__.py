@@ -1,0 +1,1 @@
+"""Steps that rewrite or choose captions, or have a chat model write them."""

@@ -1,0 +1,77 @@
+"""Connects a step to its chat model: one that raycap loads, or one behind an endpoint."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from raycap.engine.resources import Placement, Resources, Work
+from raycap.models.chat.messages import Chat
+from raycap.models.chat.settings import Endpoint
+from raycap.models.pretrained import Source
+from raycap.steps.core.contract import Context, Model
+from raycap.steps.core.row_mapping import InferenceStep, worker_device
+from raycap.store.folder import Folder
+
+REPLIES = "replies"
+# Several rounds of requests in a batch, so that its slowest reply idles the others only briefly.
+_ROUNDS = 4
+_GPU_BATCH = 16
+
+
+class Chatting(InferenceStep):
+    model: Annotated[str | None, Model()] = None
+    endpoint: Endpoint | None = None
+    quantize: Literal["nf4"] | None = None
+    split_images: bool = False
+    """Lets a model of the Idefics family, SmolVLM among them, read each image as several tiles."""
+    image_size: int | None = Field(None, ge=16)
+    """The longest side at which the model is shown an image."""
+
+    @model_validator(mode="after")
+    def _one_backend(self) -> Self:
+        if (self.model is None) == (self.endpoint is None):
+            raise ValueError("give either `model`, a hub name or a folder, or `endpoint: {url, model}`")
+        if self.endpoint and (self.quantize or self.split_images):
+            raise ValueError("quantize and split_images are for a model that raycap loads, not an endpoint")
+        if self.endpoint and (self.resources.workers or 1) > self.endpoint.concurrency:
+            raise ValueError("resources.workers is above endpoint.concurrency")
+        return self
+
+    def needs(self) -> tuple[Work, Resources] | None:
+        if self.endpoint is None:
+            return super().needs()
+        return self.work, Resources(
+            workers=self.resources.workers or 1, cpus=self.resources.cpus or 1, gpus=0
+        )
+
+    def batch(self, placement: Placement, on_cpu: int) -> int:
+        if self.endpoint:
+            return self.batch_size or _ROUNDS * (self.endpoint.concurrency // placement.workers)
+        return self.batch_size or (_GPU_BATCH if placement.gpus else on_cpu)
+
+    def chat(self, context: Context) -> Callable[[], Chat]:
+        """Call the result on the worker. The key is read there, so it never travels with the work."""
+        if self.endpoint is None:
+            return partial(self._local, context.node.models["model"], context.placement)
+        share = self.endpoint.concurrency // context.placement.workers
+        return partial(self._remote, self.endpoint, context.store / REPLIES, share)
+
+    def _local(self, source: Source, placement: Placement) -> Chat:
+        from raycap.models.chat.loading import load_generator
+        from raycap.models.chat.local import LocalChat
+        from raycap.steps.core.model_cache import kept
+
+        device = worker_device(placement, self.precision)
+
+        def load() -> Chat:
+            model, processor = load_generator(source, device, self.quantize == "nf4")
+            return LocalChat(model, processor, device, self.split_images, self.image_size)
+
+        return kept(("chat", source, device, self.quantize, self.split_images, self.image_size), load)
+
+    def _remote(self, endpoint: Endpoint, replies: Folder, concurrency: int) -> Chat:
+        from raycap.models.chat.endpoint import EndpointChat
+
+        return EndpointChat(endpoint, replies, concurrency, self.image_size)

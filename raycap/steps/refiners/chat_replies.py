@@ -1,0 +1,88 @@
+"""Asks a chat model about each image, and stores its replies as captions."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from raycap.models.chat.messages import EMPTY, Chat, Failure, Request
+from raycap.models.chat.settings import beyond_endpoints
+from raycap.models.decoding.settings import Decoding, key_of
+from raycap.refiners.prompts import caption_in
+from raycap.settings import Unhashed
+from raycap.steps.captions.guided_decoding import Guided
+from raycap.steps.core.contract import Context, Facts, Node, Product
+from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly
+from raycap.steps.refiners.chat_backend import Chatting
+
+Row = dict[str, Any]
+"""One image's value in each input, by the input's field."""
+
+Question = Callable[[Row], Request | None]
+"""None keeps the image's draft, without asking."""
+
+
+class Replying(Chatting, Decoding):
+    """A step that decodes a chat model's replies, some of which may fail."""
+
+    beams: int = Field(1, ge=1, le=64)
+    max_failures: Annotated[float, Unhashed()] = Field(0.05, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _within_the_protocol(self) -> Self:
+        if self.endpoint and getattr(self, "dmmcs", None):
+            raise ValueError("dmmcs needs a model that raycap loads, not an endpoint")
+        if self.endpoint and (names := beyond_endpoints(self)):
+            raise ValueError(
+                f"an endpoint takes no {names[0]}. Put your server's own options in endpoint.extra"
+            )
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        # Replies are stored, so a new result is cheap, and a lower share asks again for the rows that failed.
+        return super().identity() | ({"max_failures": self.max_failures} if self.endpoint else {})
+
+
+class Asking(Replying, Guided):
+    yields: ClassVar[Product] = "captions"
+
+    def question(self, node: Node) -> Question:
+        """Runs once on each worker."""
+        raise NotImplementedError
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        node = context.node
+        fields = [name for name in ("drafts", "neighbours", "tags", "images") if name in node.inputs]
+        inputs = [*map(node.input, fields), *self.guidance_inputs(node)]
+        build = partial(self._load, node, fields, self.chat(context))
+        return map_fallibly(
+            context, splits, inputs, build, self.batch(context.placement, 4), self.max_failures
+        )
+
+    def _load(self, node: Node, fields: Sequence[str], connect: Callable[[], Chat]) -> Attempt:
+        chat, question = connect(), self.question(node)
+        guide = self.guide(node, chat.tokenizer)
+
+        def attempt(ids: list[str], *values: Any) -> list[Outcome]:
+            rows = [dict(zip(fields, row, strict=True)) for row in zip(*values[: len(fields)], strict=True)]
+            requests = {place: request for place, row in enumerate(rows) if (request := question(row))}
+            asked = list(requests)
+
+            def guide_for(places: Sequence[int]) -> Any:
+                return guide(*([tags[asked[place]] for place in places] for tags in values[len(fields) :]))
+
+            keys = [key_of(ids[place]) for place in asked]
+            outcomes = [Outcome(row.get("drafts", []), tried=False) for row in rows]
+            for place, reply in zip(
+                asked, chat.ask([*requests.values()], self, keys, guide_for), strict=True
+            ):
+                if isinstance(reply, Failure):
+                    outcomes[place] = Outcome(outcomes[place].row, reply.reason)
+                elif captions := [caption for caption in map(caption_in, reply) if caption]:
+                    outcomes[place] = Outcome(captions)
+                else:
+                    outcomes[place] = Outcome(outcomes[place].row, EMPTY.reason)
+            return outcomes
+
+        return attempt

@@ -1,0 +1,89 @@
+"""`consensus`: puts first the candidate caption that agrees best with the others."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from raycap.corpus.corpus import Corpus
+from raycap.corpus.submissions import FALLBACK_CAPTION
+from raycap.engine.resources import Placement, Resources, Work
+from raycap.errors import InputError
+from raycap.metrics.catalogue import needs_concept_names, needs_images, needs_models, needs_references
+from raycap.metrics.consensus import by_consensus
+from raycap.metrics.panel import PanelRecipe
+from raycap.retrieval.neighbours import neighbours_in
+from raycap.settings import Precision
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.scoring.metric_settings import Measured
+
+_TEXTS = "texts.json"
+
+
+class Consensus(InferenceStep, Measured):
+    kind = "consensus"
+    yields = "captions"
+
+    of: Annotated[list[str], Input("captions", "neighbours")] = Field(min_length=1)
+    against: Annotated[list[str] | None, Input("captions", "neighbours")] = Field(None, min_length=1)
+    """By default, the candidates themselves, each left out of its own mean."""
+    metric: str = "rouge1"
+    precision: Precision = "fp32"
+    most: int | None = Field(None, ge=1)
+
+    def metric_names(self) -> Sequence[str]:
+        return [self.metric]
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if needs_images([self.metric]):
+            raise InputError(f"{self.metric} needs the image, and consensus compares texts. Use `rerank`.")
+
+    def needs(self) -> tuple[Work, Resources]:
+        return "inference" if needs_models([self.metric]) else "tasks", self.resources
+
+    @property
+    def fits(self) -> bool:
+        return needs_references([self.metric]) or needs_concept_names([self.metric])
+
+    def also_reads(self, corpus: Corpus) -> Any:
+        """The training captions, for BERTScore's IDF, and the concepts' names."""
+        weighs = needs_references([self.metric]) and "train" in corpus.splits
+        captions = (corpus.splits["train"].captions or {}) if weighs else {}
+        return {"references": sorted(captions.values()), "concept_names": self.concept_names(corpus)}
+
+    def fit(self, context: Context) -> Facts:
+        """Keeps what the metric takes from the corpus, so that `predict` needs none."""
+        context.node.fit.write(_TEXTS, json.dumps(self.also_reads(context.corpus)).encode())
+        return {}
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        node = context.node
+        texts = json.loads(node.fit.read(_TEXTS)) if self.fits else {"references": ()}
+        inputs = [*node.inputs["of"], *node.inputs.get("against", ())]
+        retrieved = [each.step.yields == "neighbours" for each in inputs]
+        build = partial(
+            self._load, self.panel(context, **texts), retrieved, len(node.inputs["of"]), context.placement
+        )
+        batch = self.batch(context.placement, 16) if needs_models([self.metric]) else None
+        return map_rows(context, splits, inputs, build, batch)
+
+    def _load(
+        self, recipe: PanelRecipe, retrieved: list[bool], offered: int, placement: Placement
+    ) -> Compute:
+        panel = recipe(worker_device(placement, self.precision) if needs_models([self.metric]) else None)
+
+        def choose(*rows: list[str]) -> list[str]:
+            texts = [
+                [each.caption for each in neighbours_in(row)] if is_retrieved else row
+                for row, is_retrieved in zip(rows, retrieved, strict=True)
+            ]
+            candidates = [text for row in texts[:offered] for text in row]
+            references = [text for row in texts[offered:] for text in row] if self.against else None
+            ranked = by_consensus(candidates, references, lambda *sides: panel.table(*sides)[self.metric])
+            return ranked[: self.most] or [FALLBACK_CAPTION]
+
+        return lambda ids, *inputs: list(map(choose, *inputs))

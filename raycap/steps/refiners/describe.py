@@ -1,0 +1,21 @@
+"""`describe`: an image-text model's caption, with no training and no draft."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from raycap.models.chat.messages import Request
+from raycap.prompt_templates import fill, template_of
+from raycap.refiners.prompts import DESCRIBE
+from raycap.steps.core.contract import Input, Node
+from raycap.steps.refiners.chat_replies import Asking, Question
+
+
+class Describe(Asking):
+    kind = "describe"
+
+    images: Annotated[str, Input("pixels")]
+    prompt: Annotated[str, template_of()] = Field(DESCRIBE, min_length=1)
+
+    def question(self, node: Node) -> Question:
+        return lambda row: Request(fill(self.prompt), [row["images"]])

@@ -1,0 +1,36 @@
+"""`refine`: DS4DH's refinement, in which a language model edits a draft by retrieved references."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from raycap.models.chat.messages import Request
+from raycap.prompt_templates import fill, template_of
+from raycap.refiners.prompts import REFINE, numbered, one_line
+from raycap.retrieval.neighbours import neighbours_in
+from raycap.steps.core.contract import Input, Node
+from raycap.steps.refiners.chat_replies import Asking, Question, Row
+
+
+class WithReferences(Asking):
+    drafts: Annotated[str, Input("captions")]
+    neighbours: Annotated[str, Input("neighbours")]
+    reference_words: int = Field(100, ge=1)
+    """Each neighbour's caption is cut to this."""
+
+    def values(self, row: Row) -> dict[str, str]:
+        captions = [neighbour.caption for neighbour in neighbours_in(row["neighbours"])]
+        return {
+            "draft": one_line("".join(row["drafts"][:1])),
+            "references": numbered(captions, self.reference_words),
+        }
+
+
+class Refine(WithReferences):
+    kind = "refine"
+
+    prompt: Annotated[str, template_of("draft", "references")] = Field(REFINE, min_length=1)
+    max_tokens: int = Field(160, ge=1, le=1024)
+
+    def question(self, node: Node) -> Question:
+        return lambda row: Request(fill(self.prompt, **self.values(row))) if row["neighbours"] else None

@@ -1,0 +1,35 @@
+"""`rerank`: puts first the candidate caption that matches the image best."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated
+
+from raycap.engine.resources import Placement
+from raycap.models.image_text.settings import MatcherKind
+from raycap.models.pretrained import Source
+from raycap.steps.core.contract import Context, Facts, Input, Model
+from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+
+
+class Rerank(InferenceStep):
+    kind = "rerank"
+    yields = "captions"
+
+    captions: Annotated[str, Input("captions")]
+    images: Annotated[str, Input("pixels")]
+    model: Annotated[str, Model()]
+    model_kind: MatcherKind = "auto"
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        node = context.node
+        build = partial(self._load, node.models["model"], context.placement)
+        inputs = [node.input("captions"), node.input("images")]
+        return map_rows(context, splits, inputs, build, self.batch(context.placement, 8))
+
+    def _load(self, source: Source, placement: Placement) -> Compute:
+        from raycap.models.image_text.loading import load_matcher
+        from raycap.models.image_text.rerank import reranked
+
+        device = worker_device(placement, self.precision)
+        matcher = device.serve(load_matcher(source, self.model_kind))
+        return lambda ids, candidates, pixels: reranked(matcher, pixels, candidates)

@@ -1,0 +1,64 @@
+"""`rewrite`: applies a fuser or an aligner to drafts, which need not be those that it was trained on."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, cast
+
+from pydantic import Field
+
+from raycap.engine.resources import Placement
+from raycap.errors import InputError
+from raycap.models.chat.messages import EMPTY
+from raycap.models.decoding.settings import key_of
+from raycap.steps.captions.guided_decoding import Guided
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly
+from raycap.steps.core.model_cache import kept
+from raycap.steps.core.row_mapping import InferenceStep, worker_device
+from raycap.steps.refiners.train_rewriter import TrainRewriter, has_text
+
+
+class Rewrite(InferenceStep, Guided):
+    kind = "rewrite"
+    yields = "captions"
+
+    model: Annotated[str, Input("rewriter")]
+    drafts: Annotated[str | list[str], Input("captions")] = Field(min_length=1)
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        model = node.input("model")
+        learnt, given = len(model.inputs["drafts"]), len(node.inputs["drafts"])
+        if learnt != given:
+            raise InputError(f"'{model.name}' reads the drafts of {learnt} step(s), not {given}")
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        node = context.node
+        inputs = [*node.inputs["drafts"], *self.guidance_inputs(node)]
+        build = partial(self._load, node, context.placement)
+        # Only a poor model writes nothing, and a sweep must be able to score that one too.
+        return map_fallibly(context, splits, inputs, build, self.batch(context.placement, 32), 1)
+
+    def _load(self, node: Node, placement: Placement) -> Attempt:
+        device, model = worker_device(placement, self.precision), node.input("model")
+        step, count = cast(TrainRewriter, model.step), len(node.inputs["drafts"])
+        rewriter = kept(("rewriter", model.fit.address, device), partial(step.trained, model, device))
+        guide = self.guide(node, rewriter.tokenizer)
+
+        def attempt(ids: list[str], *values: list[list[str]]) -> list[Outcome]:
+            drafts = list(zip(*values[:count], strict=True))
+            inputs = rewriter.inputs(rewriter.tokens([step.prompt_for(row) for row in drafts]))
+            inputs = {name: each.to(device.where) for name, each in inputs.items()}
+            keys = [key_of(key) for key in ids]
+            written = rewriter.write(rewriter.model, inputs, self, keys, guide(*values[count:]))
+            return list(map(_outcome, drafts, written))
+
+        return attempt
+
+
+def _outcome(drafts: Sequence[list[str]], written: list[str]) -> Outcome:
+    if not has_text(drafts):
+        return Outcome([], tried=False)
+    if captions := [caption for caption in written if caption]:
+        return Outcome(captions)
+    return Outcome(next(row for row in drafts if has_text([row])), EMPTY.reason)

@@ -1,0 +1,167 @@
+"""`train_fuser` and `train_aligner`: fine-tune an encoder-decoder to turn drafts into the gold caption."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from raycap.corpus.tables.labels import Task
+from raycap.errors import InputError
+from raycap.models.decoding.settings import Decoding
+from raycap.models.pretrained import Source
+from raycap.prompt_templates import fields_of, fill, template_of
+from raycap.refiners.prompts import ALIGN, FUSE, numbered, one_line
+from raycap.steps.core.contract import Context, Facts, Input, Model, Node, Product
+from raycap.steps.core.row_mapping import join
+from raycap.steps.core.training import Encode, Labelled, TrainingStep, load_weights, train
+from raycap.steps.images.split import Split
+from raycap.store.shards import read_all
+from raycap.training.settings import Training
+
+if TYPE_CHECKING:
+    from raycap.models.devices import Device
+    from raycap.refiners.rewriter import Rewriter
+    from raycap.training.objective import Objective
+
+Examples = dict[str, tuple[str, str]]
+"""Each image's prompt and gold caption."""
+
+
+class TrainRewriter(TrainingStep):
+    yields: ClassVar[Product] = "rewriter"
+    learns: ClassVar[Task] = "captions"
+
+    prompt: str
+    prompt_tokens: int = Field(1000, ge=8)
+    max_tokens: int = Field(128, ge=1, le=1024)
+    stop_on: Literal["rouge_l", "loss"]
+    decoding: Decoding = Decoding(beams=1, max_tokens=128)
+    """How validation captions are written, for `stop_on: rouge_l`."""
+    held_out: bool = False
+    """Learn from the validation images, whose drafts are no better than those of new images."""
+    held_out_valid: float = Field(0.1, gt=0, lt=1)
+    """The share of those that validates."""
+
+    @field_validator("prompt")
+    @classmethod
+    def _shows_the_drafts(cls, prompt: str) -> str:
+        if not fields_of(prompt):
+            raise ValueError(f"needs the field {{{min(fields_of(cls.model_fields['prompt'].default))}}}")
+        return prompt
+
+    @field_validator("decoding", mode="before")
+    @classmethod
+    def _over_the_default_decoding(cls, given: Any) -> Any:
+        defaults = cls.model_fields["decoding"].default.model_dump(exclude_unset=True)
+        return defaults | given if isinstance(given, dict) else given
+
+    def prompt_for(self, drafts: Sequence[Sequence[str]]) -> str:
+        """From one image's candidates in each step of `drafts`."""
+        raise NotImplementedError
+
+    def fit_splits(self) -> tuple[str, ...]:
+        return self.corpus_splits("valid") if self.held_out else super().fit_splits()
+
+    def memorises(self) -> tuple[str, ...]:
+        return ("valid",) if self.held_out else ()
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if not self.held_out:
+            return
+        if (own := _draw(node)) and own.valid == 0:
+            raise InputError("its split has `valid: 0`, which holds no image out")
+        for source in dict.fromkeys(each for drafts in node.inputs["drafts"] for each in drafts.lineage()):
+            if not isinstance(source.step, TrainingStep) or source.step.learns != "captions":
+                continue
+            if isinstance(source.step, TrainRewriter) and source.step.held_out:
+                raise InputError(f"no image is held out: '{source.name}' learns from the same ones")
+            theirs = _draw(source)
+            if (theirs and theirs.identity()) != (own and own.identity()):
+                raise InputError(
+                    f"held_out needs the same `split` as '{source.name}', which wrote its drafts and may "
+                    "otherwise have trained on their images"
+                )
+
+    def fit(self, context: Context) -> Facts:
+        valid = self._examples(context, "valid")
+        if self.held_out:
+            if len(valid) < 2:
+                raise InputError(f"{context.node.name}: held_out needs at least two validation images.")
+            count = min(max(1, round(self.held_out_valid * len(valid))), len(valid) - 1)
+            drawn = set(np.random.default_rng(self.train.seed).permutation(sorted(valid))[:count].tolist())
+            learnt = {key: example for key, example in valid.items() if key not in drawn}
+            valid = {key: example for key, example in valid.items() if key in drawn}
+        else:
+            learnt = self._examples(context, "train")
+        build = partial(self._objective, context.node.models["model"])
+        return train(context, self, build, (Labelled([], learnt), Labelled([], valid)))
+
+    def _examples(self, context: Context, part: str) -> Examples:
+        sources = [self.part(context, node, part) for node in context.node.inputs["drafts"]]
+        labels = sources[0][1]
+        rows = join([read_all(shards, labels) for shards, _ in sources])
+        examples = {
+            key: (self.prompt_for(drafts), labels[key])
+            for key, *drafts in zip(rows[0].ids, *(each.values for each in rows), strict=True)
+            if labels[key].strip() and has_text(drafts)
+        }
+        if not examples:
+            raise InputError(f"{context.node.name}: no image of '{part}' has both a draft and a caption.")
+        return examples
+
+    def _objective(self, source: Source, device: "Device") -> tuple["Objective", Encode]:
+        from raycap.refiners.rewriter import Rewriter, RewriterObjective
+
+        rewriter = Rewriter(source, self.prompt_tokens)
+        objective = RewriterObjective(rewriter, self.decoding if self.stop_on == "rouge_l" else None)
+        return objective, partial(rewriter.pairs, limit=self.max_tokens)
+
+    def trained(self, node: Node, device: "Device") -> "Rewriter":
+        from raycap.refiners.rewriter import Rewriter
+
+        rewriter = Rewriter(node.models["model"], self.prompt_tokens)
+        load_weights(rewriter.model, node.fit)
+        device.serve(rewriter.model)
+        return rewriter
+
+
+class TrainFuser(TrainRewriter):
+    kind = "train_fuser"
+
+    drafts: Annotated[list[str], Input("captions")] = Field(min_length=1)
+    per_step: int = Field(1, ge=1, le=64)
+    """How many of each step's candidates it reads."""
+    model: Annotated[str, Model()] = "google/flan-t5-large"
+    prompt: Annotated[str, template_of("drafts")] = FUSE
+    stop_on: Literal["rouge_l", "loss"] = "rouge_l"
+    train: Training = Training(clip=1.0)
+
+    def prompt_for(self, drafts: Sequence[Sequence[str]]) -> str:
+        # A step with too few candidates leaves its lines blank, so a number always means the same source.
+        lines = (text for row in drafts for text in [*row, *[""] * self.per_step][: self.per_step])
+        return fill(self.prompt, drafts=numbered(lines))
+
+
+class TrainAligner(TrainRewriter):
+    kind = "train_aligner"
+
+    drafts: Annotated[str, Input("captions")]
+    model: Annotated[str, Model()] = "GanjinZero/biobart-v2-large"
+    prompt: Annotated[str, template_of("draft")] = ALIGN
+    stop_on: Literal["rouge_l", "loss"] = "loss"
+    train: Training = Training(learning_rate=3e-5, epochs=20, clip=1.0)
+
+    def prompt_for(self, drafts: Sequence[Sequence[str]]) -> str:
+        return fill(self.prompt, draft=one_line("".join(drafts[0][:1])))
+
+
+def has_text(drafts: Sequence[Sequence[str]]) -> bool:
+    return any(text.strip() for row in drafts for text in row)
+
+
+def _draw(node: Node) -> Split | None:
+    step = node.input("split").step if "split" in node.inputs else None
+    return step if isinstance(step, Split) else None

@@ -1,0 +1,63 @@
+"""Embeddings from the job's own models, as both teams retrieve with: a tagger's, or InstructBLIP's."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, cast
+
+import numpy as np
+
+from raycap.engine.resources import Placement
+from raycap.errors import InputError
+from raycap.steps.captions.vision_tokens import VisionTokens
+from raycap.steps.concepts.concept_training import ConceptTraining
+from raycap.steps.core.contract import Context, Facts, Input, Node, RayStep
+from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+
+
+class EmbedTagger(InferenceStep):
+    """A CNN tagger's pooled features."""
+
+    kind = "embed_tagger"
+    yields = "embeddings"
+
+    model: Annotated[str, Input("tagger")]
+    images: Annotated[str, Input("pixels")]
+
+    def check(self, node: Node) -> None:
+        if cast(ConceptTraining, node.input("model").step).rows_field != "images":
+            raise InputError(f"'{self.model}' is a probe, and has no features of its own")
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        node, placement = context.node, context.placement
+        build = partial(self._load, node.input("model"), placement)
+        facts = {"bf16": self.may_be_bf16(placement)}
+        return map_rows(context, splits, [node.input("images")], build, self.batch(placement, 8), facts)
+
+    def _load(self, tagger: Node, placement: Placement) -> Compute:
+        device = worker_device(placement, self.precision)
+        model = device.serve(cast(ConceptTraining, tagger.step).trained(tagger))
+        return lambda ids, pixels: model.pool(model.feature_map(device.put(pixels))).float().cpu().numpy()
+
+
+class EmbedTokens(RayStep):
+    """The class token of stored vision tokens, which costs no second pass through the tower."""
+
+    kind = "embed_tokens"
+    yields = "embeddings"
+    work = "tasks"
+
+    features: Annotated[str, Input("tokens")]
+
+    def check(self, node: Node) -> None:
+        if not cast(VisionTokens, node.input("features").step).store:
+            raise InputError(f"it reads stored tokens, and '{self.features}' has `store: false`")
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        tokens = context.node.input("features")
+        # Tokens from before this fact was recorded get the wider allowance for rounding.
+        facts = {"bf16": any(tokens.rows[split].facts.get("bf16", True) for split in splits)}
+        return map_rows(context, splits, [tokens], lambda: _class_tokens, facts=facts)
+
+
+def _class_tokens(ids: list[str], tokens: np.ndarray) -> np.ndarray:
+    return tokens[:, 0].astype(np.float32)

@@ -1,0 +1,85 @@
+"""`topic_neighbours`: similar images from within the topics of an image's concepts."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from raycap.corpus.corpus import Corpus
+from raycap.engine.resources import Placement
+from raycap.errors import InputError
+from raycap.retrieval.neighbours import Neighbour, stored
+from raycap.steps.concepts.concept_vectors import vectors_of
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.row_mapping import Compute, map_rows
+from raycap.steps.retrieval.pool import Retriever, copy_similarity, pool_captions, pool_rows
+
+_TOPICS = "topics.json"
+
+
+class TopicNeighbours(Retriever):
+    kind = "topic_neighbours"
+
+    concepts: Annotated[str, Input("concepts")]
+    """Those of the image that asks. The pool's images have their gold ones."""
+    vectors: Annotated[str, Input("vectors")]
+    distance: float = Field(5.0, gt=0)
+    floor: float = Field(0.95, ge=-1, le=1)
+    concept_floor: float = Field(0.9, ge=-1, le=1)
+
+    def fit_ignores(self) -> tuple[str, ...]:
+        return ("concepts",)
+
+    def also_reads(self, corpus: Corpus) -> Any:
+        return {
+            key: cuis for split in self.fit_splits() for key, cuis in corpus.labels(split, "concepts").items()
+        }
+
+    def fit(self, context: Context) -> Facts:
+        from raycap.retrieval.topics import cluster
+
+        facts, labels = self.keep_pool(context), self.also_reads(context.corpus)
+        concepts = {key: labels.get(key, []) for key in pool_captions(context.node.fit)}
+        vectors = vectors_of(context.node.input("vectors"))
+        used = sorted(vectors.keys() & set(chain(*concepts.values())))
+        if not used:
+            raise InputError(
+                f"{context.node.name}: '{self.vectors}' has no vector for any concept of its pool."
+            )
+        topics = cluster({cui: vectors[cui] for cui in used}, self.distance)
+        context.node.fit.write(_TOPICS, json.dumps({"topics": topics, "concepts": concepts}).encode())
+        return facts | {"topics": len(set(topics.values()))}
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        node = context.node
+        build = partial(self._load, node, context.placement, copy_similarity(node))
+        return map_rows(
+            context, splits, [node.input("embeddings"), node.input("concepts")], build, context.shard_size
+        )
+
+    def _load(self, node: Node, placement: Placement, copy: float) -> Compute:
+        from raycap.retrieval.index import Index
+        from raycap.retrieval.topics import TopicIndex
+
+        captions, learnt = pool_captions(node.fit), json.loads(node.fit.read(_TOPICS))
+        first = next(chunks := pool_rows(node.fit, node.fit.facts, captions))
+        new_index = partial(Index, first.values.shape[1], placement.threads, copy)
+        index = TopicIndex(learnt["topics"], vectors_of(node.input("vectors")), new_index)
+        for ids, embeddings in chain([first], chunks):
+            index.add(ids, embeddings, [learnt["concepts"][key] for key in ids])
+
+        def compute(ids: list[str], embeddings: np.ndarray, concepts: list[list[str]]) -> list[list[str]]:
+            return [
+                stored(
+                    Neighbour(key, round(similarity, 6), captions[key])
+                    for key, similarity, by_concepts in matches
+                    if similarity >= self.floor and (by_concepts is None or by_concepts >= self.concept_floor)
+                )
+                for matches in index.search(ids, embeddings, concepts, self.count)
+            ]
+
+        return compute

@@ -1,0 +1,94 @@
+"""Scores a step's predictions. A job gets one of these for each step that yields concepts or captions."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, cast
+
+import numpy as np
+from pydantic import Field
+
+from raycap.corpus.corpus import Corpus
+from raycap.corpus.submissions import caption_of, concepts_of
+from raycap.corpus.tables.labels import Task
+from raycap.engine.resources import Resources, Work
+from raycap.metrics.catalogue import MEANS, needs_models
+from raycap.metrics.intervals import bootstrap_interval
+from raycap.metrics.panel import with_means
+from raycap.metrics.scoring import means, metrics_for, per_image
+from raycap.settings import SPEED_ONLY
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.scoring.metric_settings import Measured
+from raycap.steps.scoring.score_on_actors import score_on_pool
+from raycap.store.shards import parquet_bytes, read_all
+
+PER_IMAGE = "per_image.parquet"
+
+Scores = dict[str, np.ndarray]
+
+
+def task_of(node: Node) -> Task:
+    return cast(Task, node.step.yields)
+
+
+def predictions_of(node: Node, split: str) -> dict[str, list[str]]:
+    return dict(zip(*read_all(node.shards(split)), strict=True))
+
+
+class Score(Measured):
+    """The one step whose `apply` sees labels. Nothing can take it as an input."""
+
+    kind = "score"
+    yields = "metrics"
+
+    predictions: Annotated[str, Input("concepts", "captions")]
+    metrics: list[str] = Field(default_factory=list)
+    """Caption metrics beside those that are always scored."""
+    resources: Annotated[Resources, SPEED_ONLY] = Resources()
+
+    def metric_names(self) -> Sequence[str]:
+        """Means are taken afterwards, on the driver."""
+        return [name for name in self.metrics if name not in MEANS]
+
+    def needs(self) -> tuple[Work, Resources] | None:
+        return ("inference", self.resources) if needs_models(self.metrics) else None
+
+    def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
+        return self.concept_names(corpus) or None
+
+    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
+        predicted = {split: _submitted(context, split) for split in splits}
+        further = self._further(context, predicted) if self.metrics else {}
+        return {
+            split: self._score(context, split, predicted[split], further.get(split, {})) for split in splits
+        }
+
+    def _further(self, context: Context, predicted: dict[str, dict[str, str]]) -> dict[str, Scores]:
+        recipe = self.panel(context, ())
+        if self.needs():
+            return score_on_pool(context, recipe, predicted)
+        panel, gold = recipe(), {split: context.corpus.labels(split, "captions") for split in predicted}
+        return {split: panel([*each.values()], [*gold[split].values()]) for split, each in predicted.items()}
+
+    def _score(self, context: Context, split: str, predicted: dict[str, Any], further: Scores) -> Facts:
+        task, manual = task_of(context.node.input("predictions")), context.corpus.splits[split].manual
+        gold, always = context.corpus.labels(split, task), metrics_for(task, manual is not None)
+        names = [*always, *self.metrics]
+        scores = with_means(names, per_image(always, predicted, gold, manual) | further)
+        context.node.rows[split].write(PER_IMAGE, parquet_bytes({"ID": list(gold), **scores}))
+
+        # A control: every image gets another image's prediction, as if the images had been shuffled.
+        order = np.random.default_rng(0).permutation(sorted(gold)).tolist()
+        shuffled = {key: predicted[other] for key, other in zip(order, order[1:] + order[:1], strict=True)}
+        scores[f"{names[0]}_shuffled"] = per_image(names[:1], shuffled, gold)[names[0]]
+        metrics = means(scores)
+        if task == "concepts":
+            metrics["distinct_concepts"] = len({cui for cuis in predicted.values() for cui in cuis})
+            metrics["concepts_per_image"] = sum(map(len, predicted.values())) / len(predicted)
+        return {"metrics": metrics, "intervals": {name: bootstrap_interval(scores[name]) for name in names}}
+
+
+def _submitted(context: Context, split: str) -> dict[str, Any]:
+    """What a submission would say of each labelled image, in the gold table's order."""
+    source = context.node.input("predictions")
+    task, stored = task_of(source), predictions_of(source, split)
+    submitted: Any = concepts_of if task == "concepts" else caption_of
+    return {key: submitted(stored.get(key)) for key in context.corpus.labels(split, task)}

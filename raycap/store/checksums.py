@@ -1,0 +1,100 @@
+"""Puts a checksum inside each safetensors and Parquet file, and checks it when the file is read.
+
+A file and its checksum are then written in one piece.
+"""
+
+import json
+import re
+import zlib
+from typing import Any
+
+from raycap.errors import RaycapError
+
+ENDINGS = (".safetensors", ".parquet")
+_MARK = b"raycap-crc32:"
+BLANK = {"checksum": f"{_MARK.decode()}00000000"}
+"""The metadata whose zeros become the CRC-32 of all the file's other bytes."""
+_OPENING = re.compile(rb'\{"__metadata__":\{"checksum":"' + _MARK)
+# The limit of the safetensors format.
+_LARGEST_HEADER = 100_000_000
+
+
+class Damaged(RaycapError):
+    """A stored file is missing, cut short or changed."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        super().__init__(folder, name)
+        self.folder, self.name = folder, name
+
+    def __str__(self) -> str:
+        return (
+            f"{self.folder}/{self.name} is damaged or missing. To compute it again, run "
+            f"`raycap store {self.folder.rpartition('/')[0]} --verify`, and then the job that made it."
+        )
+
+
+def header_size(content: bytes) -> int:
+    """Where a safetensors file's values start."""
+    if (size := int.from_bytes(content[:8], "little")) > _LARGEST_HEADER:
+        raise ValueError("not a safetensors file")
+    return 8 + size
+
+
+def header_of(content: bytes) -> dict[str, Any]:
+    return dict(json.loads(content[8 : header_size(content)]))
+
+
+def sealed_tensors(content: bytes) -> bytes:
+    if _OPENING.match(content, 8):
+        return content
+    header, values = header_of(content), memoryview(content)[header_size(content) :]
+    about = BLANK | dict(sorted(header.pop("__metadata__", {}).items()))
+    text = json.dumps({"__metadata__": about, **header}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    head = len(text).to_bytes(8, "little") + text
+    at = head.index(_MARK) + len(_MARK)
+    return b"".join([head[:at], _checksum(head[:at], head[at + 8 :], values), head[at + 8 :], values])
+
+
+def sealed_table(content: bytes) -> bytes:
+    """`content` is Parquet with `BLANK` in its footer."""
+    at = content.rindex(_MARK) + len(_MARK)
+    return content[:at] + _checksum(content[:at], content[at + 8 :]) + content[at + 8 :]
+
+
+def is_intact(name: str, content: bytes) -> bool:
+    """A file that was stored without a checksum must at least be whole, and open."""
+    if name.endswith(".safetensors"):
+        at = opening.end() if (opening := _OPENING.match(content, 8)) else None
+    else:
+        at = found + len(_MARK) if (found := content.rfind(_MARK)) >= 0 else None
+    if at is None:
+        return _opens(name, content)
+    view = memoryview(content)
+    return content[at : at + 8] == _checksum(view[:at], view[at + 8 :])
+
+
+def _checksum(*parts: bytes | memoryview) -> bytes:
+    value = 0
+    for part in parts:
+        value = zlib.crc32(part, value)
+    return b"%08x" % value
+
+
+def _opens(name: str, content: bytes) -> bool:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    try:
+        if name.endswith(".parquet"):
+            table = parquet.ParquetFile(pa.BufferReader(content))
+            table.read().validate(full=True)
+            return b"checksum" not in (table.metadata.metadata or {})
+        header = header_of(content)
+        # A file that has the key, and no mark, was sealed once.
+        if "checksum" in header.pop("__metadata__", {}):
+            return False
+        ends = [tensor["data_offsets"][1] for tensor in header.values()]
+        return bool(header_size(content) + max(ends, default=0) == len(content))
+    except (ValueError, LookupError, TypeError, OSError, pa.ArrowException):
+        return False

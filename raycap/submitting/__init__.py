@@ -1,0 +1,1 @@
+"""`raycap submit`: sends a job to a cluster, and follows it there."""

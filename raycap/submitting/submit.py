@@ -1,0 +1,203 @@
+"""Sends a run, a sweep or a benchmark to a cluster through Ray's Jobs API."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path, PurePosixPath
+from typing import Any
+from uuid import uuid4
+
+from pydantic import ValidationError
+
+import raycap
+from raycap.engine.cluster import job_secrets
+from raycap.engine.cluster.jobs_api import JobsApi
+from raycap.engine.resources import Resources
+from raycap.errors import InputError, RaycapError, suggest
+from raycap.files import Place
+from raycap.job.graph import build_graph
+from raycap.job.spec.files import extended, overridden, read_job
+from raycap.job.spec.schema import JOB_FORMAT, Job, holds_secret, validate
+from raycap.job.workspace import JobSource, default_out
+from raycap.progress import Progress
+from raycap.submitting import follow
+from raycap.submitting.package import BENCHMARKS, PACKAGE, Order, packed, requirements, unmet
+from raycap.sweeping.space import require_within_limits
+
+ENTRYPOINT = "python -m raycap.submitting.driver"
+# A stopped job has this long to end its workers before Ray kills it.
+_ENVIRONMENT = {"RAY_JOB_STOP_WAIT_TIME_S": "45"}
+
+
+def submit(
+    job: JobSource,
+    *,
+    address: str | None = None,
+    command: str = "run",
+    data: Place | None = None,
+    out: Place | None = None,
+    store: Place | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    secrets: Iterable[str] = (),
+    dry_run: bool = False,
+    wait: bool = False,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Returns once the cluster has checked the job, or with `wait`, what the command returned there.
+
+    `command` is `run`, `sweep`, `bench` or `benchmark`, for which `job` is a name. `secrets` names
+    variables of this process that the job's processes get.
+    """
+    shown, values = Progress(progress), _secrets(secrets)
+    if command == "benchmark":
+        if data or out or store or dry_run:
+            raise InputError("A benchmark takes no --data, --out, --store or --dry-run.")
+        order, packages = _benchmark_order(str(job), overrides or {}), [PACKAGE, BENCHMARKS]
+    elif command == "bench":
+        if store or dry_run:
+            raise InputError("`raycap bench` takes no --store or --dry-run.")
+        order = job_order(
+            command, job, data=data, out=out or f"{default_out(job)}-bench", overrides=overrides
+        )
+        del order.options["dry_run"]
+        packages = [PACKAGE]
+    elif command in ("run", "sweep"):
+        order = job_order(command, job, data=data, out=out, store=store, overrides=overrides, dry_run=dry_run)
+        packages = [PACKAGE]
+    else:
+        raise InputError(
+            f"Cannot submit a '{command}'. {suggest(command, ('run', 'sweep', 'bench', 'benchmark'))}"
+        )
+    order = replace(order, secrets=list(values), requires=requirements())
+
+    api = JobsApi(address)
+    if faults := unmet(order.requires, {"ray": api.ray_version}):
+        raise InputError(f"The cluster at {api.url} cannot run this raycap: {faults[0]}.")
+    if not api.has_token:
+        shown.say(f"Warning: {api.url} asks for no token, so whoever reaches it can run code there.")
+    elif api.is_exposed:
+        shown.say(f"Warning: the token goes to {api.url} unencrypted. Use a tunnel, or https.")
+
+    watch = follow.Watch(api, _send(api, order, packages), shown.write)
+    try:
+        if values and (key := watch.until("key")):
+            api.upload(job_secrets.parcel_name(key), job_secrets.seal(values, key))
+        accepted = watch.until("accepted")
+    except KeyboardInterrupt:
+        with suppress(RaycapError):
+            api.stop(watch.id)
+        raise RaycapError(f"Interrupted. The job {watch.id} has been told to stop.") from None
+    if not accepted or wait or dry_run:
+        return watch.outcome()
+    return watch.state
+
+
+def _send(api: JobsApi, order: Order, packages: list[Path]) -> str:
+    content = packed(order, packages)
+    package = f"_ray_pkg_{sha256(content).hexdigest()[:32]}.zip"
+    api.hold(package)
+    runtime_env = {"working_dir": api.upload(package, content), "env_vars": _ENVIRONMENT}
+    job = f"raycap-{re.sub(r'[^A-Za-z0-9]+', '-', order.name)[:30]}-{uuid4().hex[:8]}"
+    about = {"raycap": raycap.__version__, "command": order.command, "out": order.options.get("out", "")}
+    api.submit(job, ENTRYPOINT, runtime_env, about)
+    return job
+
+
+def _secrets(names: Iterable[str]) -> dict[str, str]:
+    """No message repeats what was given, which may be the secret itself."""
+    values = {}
+    for number, name in enumerate(names, 1):
+        if not os.environ.get(name):
+            raise InputError(
+                f"--secret number {number} is not the name of a variable that is set here. Export the "
+                "secret, and give only its name, as in --secret HF_TOKEN."
+            )
+        values[name] = os.environ[name]
+    return values
+
+
+def _benchmark_order(name: str, overrides: Mapping[str, Any]) -> Order:
+    if not (BENCHMARKS / "__main__.py").is_file():
+        raise InputError("Benchmarks are submitted from a checkout of raycap.")
+    names = [
+        file.stem.replace("_", "-")
+        for file in BENCHMARKS.glob("*.py")
+        if "\ndef measure(" in file.read_text("utf-8")
+    ]
+    if name not in names:
+        raise InputError(f"There is no benchmark '{name}'. {suggest(name, names)}")
+    resources = {"gpus": 0, **overrides, "workers": 1}
+    try:
+        Resources.model_validate(resources)
+    except ValidationError:
+        raise InputError("A benchmark's --set takes cpus=N, and gpus=1 for a GPU.") from None
+    return Order("benchmark", name, resources)
+
+
+def job_order(
+    command: str,
+    job: JobSource,
+    *,
+    data: Place | None = None,
+    out: Place | None = None,
+    store: Place | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
+) -> Order:
+    """No address is opened here: this machine may have no access to the cluster's storage."""
+    written = extended(job) if isinstance(job, Mapping) else read_job(job)
+    document = overridden({"format": JOB_FORMAT, **written}, overrides or {})
+    for field, given in (("data", data), ("store", store)):
+        if isinstance(place := given or document.get(field), str | Path) and place:
+            document[field] = _anywhere(str(place))
+    typed, results = validate(document), _anywhere(str(out or default_out(job)))
+    if not typed.data:
+        raise InputError("The job names no corpus. Give --data, or set `data` in the job file.")
+    if command == "sweep":
+        if typed.sweep is None:
+            raise InputError("The job has no `sweep` block.")
+        require_within_limits(typed.sweep)
+    written_to = {results: "--out"} | ({typed.store: "--store"} if typed.store else {})
+    named = {**dict(_named_files(typed)), typed.data: "--data", **written_to}
+    for place, setting in named.items():
+        if holds_secret(place):
+            raise InputError(
+                f"{setting}: Ray stores the job, so an address takes no password or query. Use --secret."
+            )
+    for place, setting in written_to.items():
+        if "://" not in place:
+            # The folder itself may be still to make.
+            nearest = next(each for each in (Path(place), *Path(place).parents) if os.path.exists(each))
+            named.setdefault(str(nearest), setting)
+    paths = {place: setting for place, setting in named.items() if os.path.exists(os.path.expanduser(place))}
+    return Order(
+        command,
+        "job" if isinstance(job, Mapping) else PurePosixPath(str(job)).stem,
+        document,
+        {"out": results, "dry_run": dry_run},
+        None if all(place.startswith(("/", "~")) for place in paths) else os.getcwd(),
+        paths,
+    )
+
+
+def _anywhere(place: str) -> str:
+    place = place.removeprefix("file://")
+    return place.rstrip("/") if "://" in place else os.path.abspath(os.path.expanduser(place))
+
+
+def _named_files(job: Job) -> Iterator[tuple[str, str]]:
+    """The models and files of the steps, and those that a sweep would put in their place."""
+    named = {
+        name: f"steps.{node.step_name}"
+        for node in build_graph(job).nodes.values()
+        for name in (*node.step.model_names().values(), *node.step.file_names())
+    }
+    yield from named.items()
+    for path, dimension in job.sweep.space.items() if job.sweep else ():
+        for choice in dimension.choice or ():
+            for value in choice if isinstance(choice, list) else [choice]:
+                if isinstance(value, str) and "/" in value:
+                    yield value, f"sweep.space.{path}"

@@ -1,0 +1,1 @@
+"""`raycap sweep`: searches a job's settings."""

@@ -1,0 +1,80 @@
+"""A sweep's trials: what proposes them, and the kind that runs the job itself."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from raycap.engine.cluster.runtime import Runtime
+from raycap.errors import InputError, RaycapError
+from raycap.job.executor import Executor
+from raycap.progress import Meter, Progress
+from raycap.steps.core.model_cache import resident
+from raycap.storage_retries import StorageError
+from raycap.store.usage import Notes
+from raycap.sweeping.experiment import Experiment
+from raycap.sweeping.ledger import Ledger, Outcome
+from raycap.sweeping.space import Optimiser, Values
+
+Block = list[tuple[int, Values]]
+"""The numbered configurations of one trial."""
+
+
+def run_job(
+    experiment: Experiment,
+    block: Block,
+    report: Callable[[int, float], None],
+    notes: Notes | None = None,
+    in_place: bool = False,
+) -> list[float]:
+    """A Tune trial of one configuration. Whatever other trials have stored is found, not redone.
+
+    `in_place`, it does the work itself, on the models that its process has loaded for earlier trials.
+    """
+    # Tune starts a trial in a folder of its own. On another node, only absolute paths can work.
+    with suppress(OSError):
+        os.chdir(experiment.folder)
+    plan = experiment.plan(block[0][1])
+    if notes is not None:
+        notes.need(plan.identities)
+    watched = {node.name: report for node in experiment.trainers(plan)[:1]}
+    with Runtime() as runtime, resident() if in_place else nullcontext():
+        Executor(plan, runtime, Progress(shown=False), on_epoch=watched, side_by_side=False).run()
+    score = plan.nodes[-1].rows[experiment.split].facts["metrics"][experiment.metric]
+    if score is None:
+        raise InputError(f"No image of the {experiment.split} split counts toward {experiment.metric}.")
+    return [score]
+
+
+@dataclass
+class TrialSearch:
+    """Proposes the configurations that the ledger lacks, from a fixed list or from Optuna."""
+
+    source: Sequence[Values] | Optimiser
+    numbers: Iterator[int]
+    block_size: int
+    ledger: Ledger
+    meter: Meter
+
+    def ask(self) -> Block | None:
+        propose = self.source.ask if isinstance(self.source, Optimiser) else self.source.__getitem__
+        return [(number, propose(number)) for number in islice(self.numbers, self.block_size)] or None
+
+    def tell(self, proposal: Block, outcome: Any) -> None:
+        if isinstance(outcome, StorageError):
+            # It says nothing of the configuration, and a winner among the rest would be a wrong one.
+            raise outcome
+        scores = outcome if isinstance(outcome, list) else [outcome] * len(proposal)
+        entries = [
+            Outcome(*configuration, None, "failed", str(score))
+            if isinstance(score, RaycapError)
+            else Outcome(*configuration, score, "stopped" if score is None else "done")
+            for configuration, score in zip(proposal, scores, strict=True)
+        ]
+        if isinstance(self.source, Optimiser):
+            for entry in entries:
+                self.source.tell(entry.trial, entry.score)
+        self.ledger.add(entries)
+        self.meter.update(len(self.ledger.outcomes))

@@ -1,0 +1,153 @@
+import json
+import time
+
+import pytest
+import yaml
+from PIL import Image
+
+import raycap
+from raycap import stopwatch
+from raycap.benchmarking.figures import concluded, measured
+from raycap.errors import InputError, RaycapError
+from raycap.steps.core.batching import Batches
+from raycap.stopwatch import Lap, Stopwatch, phase
+from tests.cli.test_commands import invoke
+from tests.main_job import main_job
+
+DECODE = {"steps": {"pixels": {"use": "decode", "size": 32}}}
+
+
+def laps(worker, period, count=4, start=0, **seconds):
+    """The first lap is slow, as one that warms up is."""
+    first = Lap(worker, 10, {"compute": 50}, start, 1, 0)
+    return [first, *(Lap(worker, 10, seconds, start + period * n, 2**20 * n, 0, 8) for n in range(1, count))]
+
+
+def test_a_stopwatch_counts_each_moment_toward_the_innermost_phase(monkeypatch):
+    clock, watch = [0], Stopwatch()
+    monkeypatch.setattr(stopwatch, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
+    with watch.running():
+        clock[0] += 1
+        with phase("read"):
+            clock[0] += 2
+            with phase("write"):
+                clock[0] += 4
+            clock[0] += 8
+        assert watch.lap(3).seconds == {"compute": 1, "read": 10, "write": 4}
+        clock[0] += 16
+    with phase("read"):
+        clock[0] += 32
+    assert watch.lap(3).seconds == {"compute": 16}
+
+
+def test_rates_leave_out_warming_up_and_need_no_common_clock():
+    spent = {"read": 0.2, "compute": 1.4, "write": 0.1}
+    found = measured(laps("a", 2, **spent) + laps("b", 2, start=time.time(), **spent), 2, 20)
+    assert (found["images_per_second"], found["with_start_up"], found["start_up_seconds"]) == (10, 4, 12)
+    assert found["shares"] == pytest.approx(
+        {"read": 0.1, "decode": 0, "compute": 0.7, "write": 0.05, "wait": 0.15}
+    )
+    assert (found["peak_memory"], found["batch_size"]) == (3 * 2**20, 8)
+
+
+def test_reading_that_runs_ahead_counts_only_where_it_holds_the_worker_up():
+    assert measured(laps("a", 2, read=3, compute=1.5), 1, 20)["shares"]["read"] == pytest.approx(0.25)
+
+
+def test_tasks_that_move_between_processes_are_not_taken_to_wait():
+    found = measured([lap for name in "abcd" for lap in laps(name, 4, decode=2)], 2, 20)
+    assert (found["images_per_second"], found["shares"]["decode"]) == (10, 1)
+
+
+@pytest.mark.parametrize(
+    ("images", "workers", "bottleneck", "seconds"), [(10, 1, "start-up", 21), (9000, 4, "compute", 640)]
+)
+def test_the_best_setting_is_the_one_that_finishes_the_corpus_first(images, workers, bottleneck, seconds):
+    common = {"batch_size": 8, "precision": "fp32", "shares": {"read": 0.1, "compute": 0.9}}
+    trials = [
+        common | {"workers": 1, "images_per_second": 10, "start_up_seconds": 9.5},
+        common | {"workers": 4, "images_per_second": 30, "start_up_seconds": 20},
+        common | {"workers": 8, "error": "out of memory"},
+    ]
+    found = concluded(trials, images, copies=2)
+    assert (found["best"]["workers"], found["bottleneck"], found["projected_seconds"]) == (
+        workers,
+        bottleneck,
+        seconds,
+    )
+    assert [trial.get("scaling_efficiency") for trial in trials] == [None, 0.75, None]
+
+
+def test_every_heavy_step_of_the_main_job_is_timed_and_projected(direct, damaged, tmp_path, monkeypatch):
+    sizes, mapped = set(), Batches.map
+
+    def small_gpu(batches, *given):
+        sizes.add((batches.step, batches.size))
+        if (batches.step, batches.size) == ("captions", 4):
+            raise RaycapError("too large")
+        return mapped(batches, *given)
+
+    monkeypatch.setattr(Batches, "map", small_gpu)
+    job = main_job()
+    job["steps"]["tagger"]["repeat"] = 2
+    del job["steps"]["concepts"], job["sweep"]
+    changes = {"tagger.train.batch_size": 8, "captioner.train.batch_size": 8}
+    found = raycap.bench(job, data=damaged, out=tmp_path, overrides=changes, images=24, batch_sizes=[2, 4])
+    steps = found["steps"]
+    assert {name: (step["images"], step["copies"]) for name, step in steps.items()} == {
+        "pixels": (149, 1),
+        "tagger": (6 * 101, 2),
+        "scores": (149, 2),
+        "vision": (149, 1),
+        "captioner": (16 * 101, 1),
+        "captions": (48, 1),
+    }
+    assert {("vision", 2), ("vision", 4)} <= sizes
+    assert [(each["batch_size"], each.get("error")) for each in steps["captions"]["trials"]] == [
+        (2, None),
+        (4, "too large"),
+    ]
+    assert {name: step["trials"][0]["images"] for name, step in steps.items()} == dict.fromkeys(steps, 24)
+    assert (
+        steps["pixels"]["trials"][0]["shares"]["decode"]
+        > 0
+        == steps["vision"]["trials"][0]["shares"]["decode"]
+    )
+    assert found["projected_seconds"] == sum(step["projected_seconds"] for step in steps.values())
+    assert json.loads((tmp_path / "bench.json").read_text()).items() >= {"format": 1, "steps": steps}.items()
+    assert Image.open(found["plot"]).format == "PNG"
+    assert not (tmp_path / "trial").exists()
+
+
+def test_the_command_times_several_workers_on_ray(cluster, phantoms, tmp_path):
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(DECODE | {"device": "cpu"}))
+    options = ("--data", phantoms, "--out", tmp_path, "--images", 30, "--workers", "1, 2,64")
+    shown = invoke("bench", tmp_path / "job.yaml", *options)
+    trials = json.loads((tmp_path / "bench.json").read_text())["steps"]["pixels"]["trials"]
+    assert [(each["workers"], each["images"]) for each in trials] == [(1, 30), (2, 60)]
+    assert "needs 64 x 1 CPU" in shown.stderr
+    assert "--set pixels.resources.workers=" in shown.stdout
+
+
+def test_an_endpoint_is_not_called_unless_its_step_is_named(direct, phantoms, tmp_path):
+    asking = {
+        "use": "describe",
+        "images": "pixels",
+        "endpoint": {"model": "any", "url": "http://127.0.0.1:9/v1"},
+    }
+    job = {"steps": DECODE["steps"] | {"asked": asking}}
+    assert list(raycap.bench(job, data=phantoms, out=tmp_path, images=6)["steps"]) == ["pixels"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps": ["pixel"]}, "Did you mean 'pixels'"),
+        ({"images": 0}, "--images takes numbers from 1"),
+        ({"precisions": ["fp16"]}, "there is no 'fp16'"),
+        ({"workers": [9]}, "Give fewer --workers"),
+    ],
+)
+def test_bad_options_are_named(direct, phantoms, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        raycap.bench(DECODE, data=phantoms, out=tmp_path, **options)

@@ -1,0 +1,75 @@
+"""The tagger on ONNX Runtime, against the same tagger in plain PyTorch."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import raycap
+from benchmarks.taggers import draw_taggers, store_taggers, tagger, tagging_job
+from raycap.concepts.taggers.onnx_export import NotExported, exported
+from raycap.concepts.taggers.onnx_scorer import OnnxScorer
+from raycap.store.folder import Folder
+from raycap.store.shards import Shard
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (9, 64, 64, 3), dtype=np.uint8)
+
+
+@pytest.mark.parametrize("backbone", ["efficientnet_b0", "test_resnet", "test_convnext", "test_vit"])
+def test_scores_are_those_of_torch(tmp_path, backbone):
+    model = tagger(*draw_taggers(tmp_path, 1, PIXELS, backbone), backbone)
+    expected, graph = model(torch.tensor(PIXELS)).sigmoid().numpy(), exported(model, 64)
+    assert np.ptp(expected, axis=0).max() > 0.005
+    np.testing.assert_allclose(OnnxScorer(graph, threads=3)(PIXELS), expected, atol=2e-5)
+    if backbone == "efficientnet_b0":
+        assert [node.op_type for node in onnx.load_from_string(graph).graph.node].count("Resize") >= 16
+
+
+def test_a_model_that_tracing_would_change_is_refused():
+    class Branching(torch.nn.Module):
+        def forward(self, pixels):
+            return pixels.float().mean((1, 2)) + int(pixels.sum())
+
+    with pytest.raises(NotExported, match="differ"):
+        exported(Branching(), 16)
+
+
+def test_an_actor_needs_no_torch_and_turns_the_runtimes_telemetry_off(tmp_path):
+    (tmp_path / "graph").write_bytes(exported(tagger(backbone="test_resnet"), 32))
+    script = (
+        "import os, sys; from raycap.steps.concepts.tag import _on_onnx;"
+        "assert 'onnxruntime' not in sys.modules;"
+        "_on_onnx(open(sys.argv[1], 'rb').read(), 1); print('torch' in sys.modules, os.environ[sys.argv[2]])"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "graph", "ORT_DISABLE_TELEMETRY"]
+    variables = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    assert subprocess.check_output(command, env=variables, text=True).split() == ["False", "1"]
+
+
+def test_the_step_gives_the_same_scores_on_either_and_falls_back_to_torch(
+    direct, phantoms, tmp_path, monkeypatch, capsys
+):
+    job, weights = tagging_job(1, "test_resnet", 64), draw_taggers(tmp_path, 1, PIXELS, "test_resnet")
+    calls, logits = [], OnnxScorer.logits
+    monkeypatch.setattr(OnnxScorer, "logits", lambda *given: calls.append(1) or logits(*given))
+
+    def scores(out, **overrides):
+        calls.clear()
+        store_taggers(job, phantoms, out, weights)
+        raycap.run(job, data=phantoms, out=out, overrides=overrides)
+        rows = json.loads((out / "run.json").read_text())["steps"]["scores"]["rows"]["test"]
+        return Shard(Folder(out / "steps" / rows), 0, False).read().values, len(calls)
+
+    plain, used = scores(tmp_path / "plain", **{"scores.compile": False})
+    assert not used
+    fast, used = scores(tmp_path / "fast")
+    assert used == 1 + 101 + 24 + 24
+    np.testing.assert_allclose(fast, plain, atol=2e-5)
+    monkeypatch.setattr(torch.onnx, "export", lambda *given, **options: 1 / 0)
+    assert np.array_equal(scores(tmp_path / "fallen")[0], plain)
+    assert "on torch, since ONNX Runtime fails on it: division by zero" in capsys.readouterr().err

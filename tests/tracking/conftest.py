@@ -1,0 +1,3 @@
+from tests.submitting.conftest import laptop, light_job
+
+__all__ = ["laptop", "light_job"]
