@@ -5,15 +5,14 @@ from concurrent.futures import Future
 from threading import Thread
 from typing import TypeVar
 
-from ray._private import auto_init_hook
+from raycap.engine import ray_internals
 
 T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> "Future[T]":
     """The thread does not keep the process from exiting."""
-    # It may outlive Ray, and its next call would then start a Ray with the defaults, open to the network.
-    auto_init_hook.enable_auto_connect = False
+    ray_internals.never_start_unasked()  # The thread may outlive Ray.
     outcome: Future[T] = Future()
 
     def run() -> None:

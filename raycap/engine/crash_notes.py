@@ -4,22 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import ray
-from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
 
+from raycap.engine.ray_internals import HeadNotes
 from raycap.errors import RaycapError
 
 IN_TRIAL = "RAYCAP_IN_TRIAL"
 """In a trial's process, the variable that holds the trial's ID."""
 TRIES = 4
-_SPACE = "raycap"
+_notes = HeadNotes("raycap")
 
 
 @contextmanager
 def few_tries(work: str) -> Iterator[None]:
     """Ray Data repeats work whose process dies without end, and so would never report a lack of memory."""
-    deaths = int(internal_kv._internal_kv_get(work, namespace=_SPACE) or 0)
-    internal_kv._internal_kv_put(work, str(deaths + 1), namespace=_SPACE)
+    deaths = int(_notes.get(work) or 0)
+    _notes.put(work, str(deaths + 1))
     try:
         if deaths >= TRIES:
             raise RaycapError(
@@ -28,16 +28,16 @@ def few_tries(work: str) -> Iterator[None]:
             )
         yield
     finally:
-        internal_kv._internal_kv_del(work, namespace=_SPACE)
+        _notes.delete(work)
 
 
 def note_reservation(owner: str) -> None:
     """Call it on a training worker. If its controller or trial dies, Ray keeps its resources reserved."""
     if group := ray.util.get_current_placement_group():
-        internal_kv._internal_kv_put(f"group/{owner}", group.id.binary(), namespace=_SPACE)
+        _notes.put(f"group/{owner}", group.id.binary())
 
 
 def free_reservation(owner: str) -> None:
-    if group := internal_kv._internal_kv_get(f"group/{owner}", namespace=_SPACE):
+    if group := _notes.get(f"group/{owner}"):
         ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group)))
-        internal_kv._internal_kv_del(f"group/{owner}", namespace=_SPACE)
+        _notes.delete(f"group/{owner}")

@@ -1,8 +1,9 @@
 """Brings a worker's failure back to the driver in its own words."""
 
+from raycap.engine.ray_internals import ERROR_CAUSES
 from raycap.errors import RaycapError
 
-_LINKS = ("cause", "_base_exc", "controller_failure", "__cause__")
+_LINKS = (*ERROR_CAUSES, "__cause__")
 
 
 def explain(error: BaseException, what: str) -> RaycapError:

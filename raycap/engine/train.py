@@ -11,9 +11,8 @@ from uuid import uuid4
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError, WorkerGroupStartupTimeoutError
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from raycap.engine import ray_internals
 from raycap.engine.background import in_background
 from raycap.engine.cluster.lost_nodes import Shortage, await_room, beside_caller
 from raycap.engine.crash_notes import IN_TRIAL, free_reservation, note_reservation
@@ -49,14 +48,6 @@ class _Mailbox:
         self.stopped = wish
 
 
-class _Trainer(DataParallelTrainer):
-    def _create_default_callbacks(self) -> list[Any]:
-        # The cleaner is a detached actor that works through the state API. Where that is not served, it
-        # delays the end by 12 seconds and outlives a killed driver. `free_reservation` does its work.
-        callbacks = super()._create_default_callbacks()
-        return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]
-
-
 def train_on_workers(
     work: Callable[[Post], None],
     placement: Placement,
@@ -83,15 +74,16 @@ def train_on_workers(
                 free_reservation(owner)
         if (error := fitting.exception()) is None:
             return
-        if stranded or isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError):
+        if stranded or ray_internals.workers_did_not_start_in_time(error):
             continue
         traceback.print_exception(error)
         failure, crashes = explain(error, "Training"), crashes + 1
         # A worker that raises before its first step would only raise again.
-        worth_repeating = _died(error) or ray.get(mailbox.latest.remote()) is not None
+        died = ray_internals.a_worker_died(error)
+        worth_repeating = died or ray.get(mailbox.latest.remote()) is not None
         if type(failure) is not RaycapError or not worth_repeating or crashes > restarts:
             raise failure from error
-        cause = "A training worker died." if _died(error) else failure
+        cause = "A training worker died." if died else failure
         _log.warning(f"{cause}\nRestart {crashes} of {restarts}, from the last checkpoint.")
 
 
@@ -115,17 +107,11 @@ def _attend(fitting: "Future[Any]", mailbox: Any, shortage: Shortage, watch: Cal
     return stranded
 
 
-def _died(error: BaseException) -> bool:
-    at_start = isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupFailedError)
-    failures = getattr(error, "worker_failures", {}).values()
-    return at_start or any(hasattr(each, "health_check_failure") for each in failures)
-
-
 def _trainer(config: dict[str, Any], placement: Placement, scratch: str) -> Any:
     from pyarrow.fs import FSSpecHandler, PyFileSystem
 
     fs, path = locate(scratch)
-    return _Trainer(
+    return ray_internals.trainer_without_cleaner()(
         _worker,
         train_loop_config=config,
         backend_config=OwnGroup(),

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from threading import Lock
 from typing import Any, NamedTuple, Protocol
-from unittest import mock
 
 import ray
 from ray import tune
@@ -20,6 +19,7 @@ from raycap.engine.cluster.runtime import Cancelled
 from raycap.engine.crash_notes import IN_TRIAL, TRIES, free_reservation
 from raycap.engine.failures import explain
 from raycap.engine.resources import Placement
+from raycap.environment import variables
 from raycap.errors import RaycapError
 
 ReportEpoch = Callable[[int, float], None]
@@ -77,7 +77,7 @@ def run_trials(
         "TUNE_DISABLE_SIGINT_HANDLER": "1",
         "TUNE_MAX_PENDING_TRIALS_PG": str(at_once),
     }
-    with _ONE_TUNER, TemporaryDirectory() as scratch, mock.patch.dict(os.environ, options):
+    with _ONE_TUNER, TemporaryDirectory() as scratch, variables(options):
         tune.Tuner(
             tune.with_resources(
                 tune.with_parameters(_trial, trial=trial, shared=shared, stops=stops),

@@ -11,8 +11,8 @@ from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest import mock
 
+from raycap.environment import variables
 from raycap.job.spec.schema import Mlflow, Wandb
 
 Curve = list[tuple[int, float]]
@@ -37,7 +37,7 @@ class Summary:
 
 
 def to_mlflow(settings: Mlflow, summary: Summary) -> str:
-    with mock.patch.dict(os.environ, _IMPATIENT | dict(os.environ) | _SILENT):
+    with variables(_IMPATIENT | dict(os.environ) | _SILENT):
         mlflow, entities = import_module("mlflow"), import_module("mlflow.entities")
         client, now = mlflow.MlflowClient(settings.uri), int(time.time() * 1000)
         found = client.get_experiment_by_name(settings.experiment)
@@ -83,7 +83,7 @@ def to_wandb(settings: Wandb, summary: Summary) -> str:
         folder = Path(settings.offline or scratch).expanduser().absolute()
         folder.mkdir(parents=True, exist_ok=True)
         own = {f"WANDB_{kind}_DIR": str(folder) for kind in ("CACHE", "DATA")}
-        with mock.patch.dict(os.environ, _SILENT | own):
+        with variables(_SILENT | own):
             wandb = import_module("wandb")
             try:
                 return _log_wandb(wandb, settings, summary, folder)

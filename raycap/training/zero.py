@@ -11,6 +11,7 @@ from deepspeed import utils as fragments
 from torch import Tensor, distributed, nn
 
 from raycap.models.devices import Device
+from raycap.training.deepspeed_internals import link_all_moments, skip_shared_memory_build
 from raycap.training.objective import Objective
 from raycap.training.settings import Training
 
@@ -39,8 +40,7 @@ class Sharded:
         )
         decodes = objective.decodes or objective.explores
         self.twin = _hollow_copy(model) if decodes and settings.zero_stage == 3 else None
-        # On CPUs DeepSpeed would first spend minutes compiling a shared-memory transport.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        skip_shared_memory_build()
         self.engine, *_ = deepspeed.initialize(
             model=objective, optimizer=self.adam, config=self._config(settings)
         )
@@ -105,16 +105,8 @@ class Sharded:
         buffers = {name: model.get_buffer(name).to("cpu", copy=True) for name in self.buffer_names}
         return buffers | self._gather(fragments.safe_get_full_fp32_param)
 
-    def _link_moments(self) -> None:
-        # ZeRO 1 and 2 map parameters to their moments once the first group has stepped, and so miss the
-        # other groups. Mapping again finds them.
-        zero = self.engine.optimizer
-        if hasattr(zero, "_hp_optimizer_states_linked"):
-            zero._hp_optimizer_states_linked = False
-            zero._lazy_init_hp_params_optimizer_state()
-
     def moments(self) -> dict[str, Tensor]:
-        self._link_moments()
+        link_all_moments(self.engine)
         return {
             f"{moment}/{name}": tensor
             for moment in MOMENTS
@@ -131,7 +123,7 @@ class Sharded:
 
     def restore(self, saved: Mapping[str, Tensor], steps: int) -> None:
         """Overwrite the state. The optimizer has state to overwrite only after its first step."""
-        self._link_moments()
+        link_all_moments(self.engine)
         for name, parameter in self.trainable.items():
             fragments.safe_set_full_fp32_param(parameter, saved[name].to(self.device.where))
             for moment in MOMENTS:

@@ -11,14 +11,15 @@ from typing import Any
 import psutil
 import ray
 import yaml
-from ray.experimental import internal_kv
 
+from raycap.engine import ray_internals
 from raycap.engine.resources import Limits, Machine, NodeType
 from raycap.errors import InputError
 from raycap.files import reading
 
 CONFIG_VARIABLE = "RAYCAP_AUTOSCALING_CONFIG"
 _NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_notes = ray_internals.HeadNotes()
 
 
 def machine_of(resources: Mapping[str, float]) -> Machine:
@@ -27,15 +28,15 @@ def machine_of(resources: Mapping[str, float]) -> Machine:
 
 def autoscaler_limits() -> Limits | None:
     """None where the cluster has a fixed size, or where the driver's node cannot know."""
-    context, worker = ray.get_runtime_context(), ray._private.worker.global_worker
+    context = ray.get_runtime_context()
     key = f"raycap-limits-{context.get_job_id()}"
-    if worker.mode == ray.WORKER_MODE:
+    if ray_internals.is_worker():
         # A sweep's trials place steps too, and go by what their driver has found.
-        if not (stored := internal_kv._internal_kv_get(key)):
+        if not (stored := _notes.get(key)):
             return None
         head, types, most = json.loads(stored)
         return Limits(Machine(*head), tuple(NodeType(Machine(*kind), count) for kind, count in types), most)
-    if worker.node.head:
+    if ray_internals.started_own_head():
         # This process has started its Ray, whatever cluster the machine belongs to.
         return None
     named = os.environ.get(CONFIG_VARIABLE)
@@ -44,17 +45,13 @@ def autoscaler_limits() -> Limits | None:
         if named
         else _of_launcher(context.gcs_address) or _reported() or _of_kuberay()
     ):
-        internal_kv._internal_kv_put(key, json.dumps([limits.head, limits.types, limits.most]))
+        _notes.put(key, json.dumps([limits.head, limits.types, limits.most]))
     return limits
 
 
 def limits_of(config: Mapping[str, Any]) -> Limits | None:
     """`config` is a file of Ray's cluster launcher, or a KubeRay RayCluster."""
     if config.get("kind") == "RayCluster":
-        from ray.autoscaler._private.kuberay.autoscaling_config import (
-            _generate_available_node_types_from_ray_cr_spec as node_types_of,
-        )
-
         if not config["spec"].get("enableInTreeAutoscaling"):
             return None
         # A suspended group starts no pods. The other two values are Kubernetes' defaults.
@@ -63,7 +60,7 @@ def limits_of(config: Mapping[str, Any]) -> Limits | None:
             for group in config["spec"].get("workerGroupSpecs", [])
             if not group.get("suspend")
         ]
-        types = node_types_of({**config["spec"], "workerGroupSpecs": groups})
+        types = ray_internals.kuberay_node_types({**config["spec"], "workerGroupSpecs": groups})
         config = {"available_node_types": types, "head_node_type": "headgroup", "max_workers": sys.maxsize}
     # Ray's launcher allows two workers in all unless it is told otherwise.
     most, head, kinds = (
@@ -104,13 +101,11 @@ def _of_launcher(gcs_address: str) -> Limits | None:
 
 def _reported() -> Limits | None:
     """Managed platforms report their node groups to the head. Ray's own autoscalers do not."""
-    from ray._private.state import state
-
-    if not (config := state.get_cluster_config()) or not config.node_group_configs:
+    if not (groups := ray_internals.reported_node_groups()):
         return None
     types = [
         NodeType(machine_of(group.resources), sys.maxsize if group.max_count < 0 else group.max_count)
-        for group in config.node_group_configs
+        for group in groups
         if group.max_count
     ]
     return Limits(Machine(0, 0), tuple(types))
@@ -120,9 +115,9 @@ def _of_kuberay() -> Limits | None:
     """The head pod of an autoscaling RayCluster may read that resource. Other pods may not."""
     if not (name := os.environ.get("RAY_CLUSTER_NAME")) or not _NAMESPACE.is_file():
         return None
-    from ray.autoscaler._private.kuberay.node_provider import KubernetesHttpApiClient
-
     try:
-        return limits_of(KubernetesHttpApiClient(_NAMESPACE.read_text().strip()).get(f"rayclusters/{name}"))
+        return limits_of(
+            ray_internals.kubernetes_resource(_NAMESPACE.read_text().strip(), f"rayclusters/{name}")
+        )
     except (OSError, KeyError, ValueError):
         return None

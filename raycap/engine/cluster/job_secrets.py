@@ -1,8 +1,9 @@
 """Takes secrets from `raycap submit` to a job's processes without Ray's records seeing them.
 
 Ray stores and shows a job's environment, metadata, command and packages. So the driver makes a key pair
-that it keeps in memory, and the submitter uploads the secrets sealed to it. Each worker gets them from the
-driver in the same way. The head's key-value store carries public keys and sealed parcels, and nothing else.
+that it keeps in memory, and the submitter uploads the secrets encrypted to it by HPKE (RFC 9180). Each
+worker gets them from the driver in the same way. The head's key-value store carries public keys and encrypted
+parcels, and nothing else.
 """
 
 import json
@@ -14,15 +15,15 @@ from hashlib import sha256
 from threading import Event, Thread
 from typing import Any
 
+from raycap.engine.ray_internals import HeadNotes
 from raycap.errors import RaycapError
 
 WORKER_SETUP = {"worker_process_setup_hook": f"{__name__}.fetch"}
 """For the `runtime_env` of a driver that will call `shared`."""
 
-_KEY_BYTES = 32
-# Each key seals one message, so the nonce may be fixed.
-_NONCE = bytes(12)
+_PURPOSE = b"raycap job secrets"
 _POLL_SECONDS, _WAIT_SECONDS = 0.1, 120
+_notes = HeadNotes()
 
 
 def parcel_name(public_key: str) -> str:
@@ -37,27 +38,21 @@ def new_key() -> tuple[Any, str]:
     return key, key.public_key().public_bytes_raw().hex()
 
 
-def _cipher(own: Any, theirs: bytes, both: bytes) -> Any:
-    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
-    from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
-    from cryptography.hazmat.primitives.hashes import SHA256
-    from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+def _suite() -> Any:
+    from cryptography.hazmat.primitives import hpke
 
-    agreed = own.exchange(X25519PublicKey.from_public_bytes(theirs))
-    return ChaCha20Poly1305(HKDF(SHA256(), _KEY_BYTES, salt=None, info=both).derive(agreed))
+    return hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.CHACHA20_POLY1305)
 
 
 def seal(secrets: Mapping[str, str], public_key: str) -> bytes:
-    key, public = new_key()
-    sender, receiver = bytes.fromhex(public), bytes.fromhex(public_key)
-    cipher = _cipher(key, receiver, sender + receiver)
-    return sender + bytes(cipher.encrypt(_NONCE, json.dumps(dict(secrets)).encode(), None))
+    from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PublicKey
+
+    receiver = X25519PublicKey.from_public_bytes(bytes.fromhex(public_key))
+    return bytes(_suite().encrypt(json.dumps(dict(secrets)).encode(), receiver, _PURPOSE))
 
 
 def unseal(parcel: bytes, key: Any) -> dict[str, str]:
-    sender = parcel[:_KEY_BYTES]
-    cipher = _cipher(key, sender, sender + key.public_key().public_bytes_raw())
-    return dict(json.loads(cipher.decrypt(_NONCE, parcel[_KEY_BYTES:], None)))
+    return dict(json.loads(_suite().decrypt(parcel, key, _PURPOSE)))
 
 
 def _place(public_key: str) -> str:
@@ -66,16 +61,14 @@ def _place(public_key: str) -> str:
 
 def receive(announce: Callable[[str], object]) -> dict[str, str]:
     """Announces a new public key, and waits for what is sealed to it."""
-    from ray.experimental import internal_kv
-
     key, public = new_key()
     announce(public)
     deadline = time.monotonic() + _WAIT_SECONDS
-    while (parcel := internal_kv._internal_kv_get(_place(public))) is None:
+    while (parcel := _notes.get(_place(public))) is None:
         if time.monotonic() > deadline:
             raise RaycapError("The job's secrets did not arrive. Submit it again.")
         time.sleep(_POLL_SECONDS)
-    internal_kv._internal_kv_del(_place(public))
+    _notes.delete(_place(public))
     return unseal(parcel, key)
 
 
@@ -83,39 +76,34 @@ def receive(announce: Callable[[str], object]) -> dict[str, str]:
 def shared(secrets: Mapping[str, str]) -> Iterator[None]:
     """Sets the variables here, and in each worker that the job starts from now on."""
     from ray.exceptions import RpcError
-    from ray.experimental import internal_kv
 
     desk, over = _desk(), Event()
 
     def serve() -> None:
         while not over.wait(_POLL_SECONDS):
             with suppress(RpcError):
-                for request in internal_kv._internal_kv_list(f"{desk}/"):
-                    public = request.decode().rpartition("/")[2]
-                    internal_kv._internal_kv_put(_place(public), seal(secrets, public))
-                    internal_kv._internal_kv_del(request)
+                for request in _notes.keys(f"{desk}/"):
+                    public = request.rpartition("/")[2]
+                    _notes.put(_place(public), seal(secrets, public))
+                    _notes.delete(request)
 
     os.environ.update(secrets)
-    internal_kv._internal_kv_put(desk, "open")
+    _notes.put(desk, "open")
     (server := Thread(target=serve, daemon=True)).start()
     try:
         yield
     finally:
         over.set()
         server.join()
-        internal_kv._internal_kv_del(desk, del_by_prefix=True)
+        _notes.delete(desk, as_prefix=True)
 
 
 def fetch() -> None:
     """Ray calls this in each new worker of the job. A worker cannot call an actor this early."""
-    from ray.experimental import internal_kv
-
     # Ray's own long-lived actors may restart after the job that first made them has ended.
-    if internal_kv._internal_kv_exists(desk := _desk()):
+    if _notes.has(desk := _desk()):
         with suppress(RaycapError):
-            os.environ.update(
-                receive(lambda public: internal_kv._internal_kv_put(f"{desk}/{public}", "asks"))
-            )
+            os.environ.update(receive(lambda public: _notes.put(f"{desk}/{public}", "asks")))
 
 
 def _desk() -> str:

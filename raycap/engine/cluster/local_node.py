@@ -1,7 +1,6 @@
 """The process of one node of a local cluster. It lives until its standard input closes."""
 
 import ctypes
-import inspect
 import ipaddress
 import json
 import os
@@ -13,16 +12,15 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 
+from raycap.engine import ray_internals
 from raycap.errors import RaycapError
 
-_BOOTSTRAP = "ray_bootstrap_config.yaml"
-_CALLS_OUT = ("get_cluster_config_to_report", "get_cloud_from_metadata_requests", "report_usage_data")
 _PR_SET_CHILD_SUBREAPER = 36
 _OBJECT_STORE_SHARE = 0.05
 
@@ -30,26 +28,8 @@ _OBJECT_STORE_SHARE = 0.05
 def require_known_ray() -> None:
     """Refuses a Ray in which `_only_jobs` might no longer keep the API server off the network."""
     import ray
-    from ray._private import node, services
 
-    root = Path(ray.__file__).parent / "dashboard"
-    sources = {path.name: path.read_text("utf-8") for path in root.glob("*.py")}
-    callers = {
-        path.name: text
-        for path in root.rglob("*.py")
-        if any(name in (text := path.read_text("utf-8")) for name in _CALLS_OUT)
-    }
-    starter = inspect.getsource(services.start_api_server) if hasattr(services, "start_api_server") else ""
-    relied_on = {
-        "nodes can be kept on loopback": services.get_node_ip_address() == "127.0.0.1",
-        "the API server starts through start_ray_process": "start_ray_process(" in starter
-        and "PROCESS_TYPE_DASHBOARD" in starter
-        and "services.start_api_server(" in inspect.getsource(node.Node),
-        "the API server's modules can be chosen": '"--modules-to-load"' in sources.get("dashboard.py", ""),
-        "only the usage module calls out": list(callers) == ["usage_stats_head.py"],
-        "a file in HOME stops cloud detection": all(f"~/{_BOOTSTRAP}" in text for text in callers.values()),
-    }
-    if changed := [fact for fact, holds in relied_on.items() if not holds]:
+    if changed := ray_internals.broken_quiet_assumptions():
         raise RaycapError(
             f"A local cluster might reach the network under Ray {ray.__version__}, so it does not start. "
             f"It no longer holds that {'; '.join(changed)}. Install the Ray version in constraints.txt."
@@ -61,31 +41,17 @@ def _only_jobs(home: Path) -> Iterator[None]:
     """With usage reports off, Ray's usage module still asks cloud metadata addresses where it is, and
     reports that reports are off. So the API server loads only what jobs need. As a second guard, its
     HOME holds the file that stops the questions."""
-    from ray._private import ray_constants, services
-
     home.mkdir()
-    (home / _BOOTSTRAP).write_text("{}\n")
-    start = services.start_ray_process
-
-    def start_quietly(command: list[str], process_type: str, **options: Any) -> Any:
-        if process_type == ray_constants.PROCESS_TYPE_DASHBOARD:
-            command = [*command, "--modules-to-load=JobHead,NodeHead"]
-            options["env_updates"] = {
-                "HOME": str(home),
-                "PYTHONUSERBASE": site.getuserbase(),
-                "DASHBOARD_METRIC_PORT": "0",
-            }
-        return start(command, process_type, **options)
-
-    with mock.patch.object(services, "start_ray_process", start_quietly):
+    (home / ray_internals.BOOTSTRAP_FILE).write_text("{}\n")
+    env = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase(), "DASHBOARD_METRIC_PORT": "0"}
+    with ray_internals.with_api_server_changed("--modules-to-load=JobHead,NodeHead", env):
         yield
 
 
 def _start(folder: str, cpus: int, gpus: int, head: str, port: int | None) -> tuple[Any, dict[str, str]]:
-    from ray._private import node, parameter, utils
-
     require_known_ray()
-    settings = parameter.RayParams(
+    start = partial(
+        ray_internals.start_node,
         num_cpus=cpus,
         num_gpus=gpus,
         node_ip_address="127.0.0.1",
@@ -107,13 +73,10 @@ def _start(folder: str, cpus: int, gpus: int, head: str, port: int | None) -> tu
         dashboard_port=port or _free_port(),
     )
     if head:
-        started = node.Node(settings, shutdown_at_exit=False)
+        started = start(head=False)
         return started, {"node_id": started.node_id}
     with _only_jobs(Path(folder, "home")):
-        # Ray sends no report at all about a cluster that it takes for one of `ray.init`.
-        started = node.Node(settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
-    # By this file a job finds its own cluster, and not another on the machine.
-    utils.write_ray_address(started.gcs_address, folder)
+        started = start(head=True)
     url = f"http://{started.webui_url.rpartition('://')[2]}"
     return started, {"node_id": started.node_id, "address": started.gcs_address, "url": url}
 

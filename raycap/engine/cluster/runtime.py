@@ -11,10 +11,11 @@ from importlib import import_module
 from pathlib import Path
 from threading import Event
 from typing import Any, Self
-from unittest import mock
 
+from raycap.engine import ray_internals
 from raycap.engine.cluster.logs import diverted
 from raycap.engine.resources import Cluster
+from raycap.environment import variables
 from raycap.errors import InputError, RaycapError
 
 _ALWAYS = {
@@ -44,16 +45,12 @@ def embedded_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[N
     # With a token in the environment, Ray does not save one under ~/.ray. It is kept for the life of
     # the process, because Ray reads it only once.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    with mock.patch.dict(os.environ, ON_LOOPBACK):
+    with variables(ON_LOOPBACK):
         import psutil
         import ray
-        from ray._private import node, ray_constants
 
-        with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-            # Even with the dashboard and usage reports off, Ray's API server asks the metadata addresses
-            # of Azure, GCP and AWS which cloud this is. Nothing here needs that server. Should Ray rename
-            # the method, this fails before anything starts.
-            with mock.patch.object(node.Node, "start_api_server"), _starting():
+        with ray_internals.on_this_machine_only():
+            with ray_internals.without_api_server(), _starting():
                 ray.init(
                     address="local",
                     num_cpus=cpus,
@@ -86,7 +83,7 @@ def joined_ray(address: str, **options: Any) -> Iterator[None]:
             f"--address takes a cluster's HOST:PORT, or `auto` on one of its nodes, not {address}. "
             "From another machine, use `raycap submit`."
         )
-    with mock.patch.dict(os.environ, _ALWAYS):
+    with variables(_ALWAYS):
         import ray
 
         try:
