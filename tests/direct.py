@@ -21,7 +21,7 @@ def _shipped(value):
 def _map_shards(mapper, items, placement, on_shard):
     with _ONE_STEP:
         mapper = _shipped(mapper)
-        if items and mapper.has_model:
+        if items:
             mapper.load()
         for item in _shipped(items):
             on_shard(mapper.write(item, mapper.read(item)))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-from raycap.benchmarking.figures import Figures, concluded
+from raycap.benchmarking.figures import IMAGES, Figures, concluded
 from raycap.benchmarking.trials import Trials, narrowed, placements_of
 from raycap.corpus.corpus import Corpus
 from raycap.errors import InputError, suggest
@@ -19,14 +19,11 @@ from raycap.job.spec.schema import Job, validate
 from raycap.job.workspace import JobSource, corpus_of, default_out, job_document, open_workspace
 from raycap.progress import Progress
 from raycap.settings import Precision
-from raycap.steps.concepts.threshold import Threshold
 from raycap.steps.core.contract import Node
 from raycap.steps.core.training import TrainingStep
-from raycap.steps.scoring.score import Score
 
 RECORD = "bench.json"
 PLOT = "bench.png"
-IMAGES = 384
 # One to warm up, and two to time.
 _SHARDS_EACH = 3
 _HELD_OUT = 64
@@ -112,7 +109,7 @@ def _heavy(graph: Graph, wanted: Mapping[Node, Any], named: Sequence[str]) -> di
     """Each step's copies. An endpoint, which may charge, is called only if a named step needs it."""
     groups: dict[str, list[Node]] = {}
     for node in graph.nodes.values():
-        if node in wanted and node.step.needs() and not isinstance(node.step, Score | Threshold):
+        if node in wanted and node.step.needs() and node.step.yields != "metrics" and not node.step.searches:
             groups.setdefault(node.step_name, []).append(node)
     for name in named:
         if name not in groups:
@@ -120,7 +117,7 @@ def _heavy(graph: Graph, wanted: Mapping[Node, Any], named: Sequence[str]) -> di
     chosen = named or [
         name
         for name, nodes in groups.items()
-        if not any(getattr(each.step, "endpoint", None) for each in nodes[0].lineage())
+        if not any(each.step.calls_endpoint() for each in nodes[0].lineage())
     ]
     if not chosen:
         raise InputError(

@@ -7,7 +7,10 @@ from typing import Any
 
 from raycap.stopwatch import PHASES, Lap
 
+IMAGES = 384
+"""What each worker of a trial gets by default."""
 WAIT = "wait"
+SHARES = (*PHASES, WAIT)
 """A worker's time between shards."""
 START_UP = "start-up"
 

@@ -7,13 +7,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-_COLOURS = {
-    "read": "#e69f00",
-    "decode": "#cc79a7",
-    "compute": "#0072b2",
-    "write": "#009e73",
-    "wait": "#bbbbbb",
-}
+from raycap.benchmarking.figures import SHARES
+
+_COLOURS = ("#e69f00", "#cc79a7", "#0072b2", "#009e73", "#bbbbbb")
 
 
 def plot(steps: Mapping[str, Mapping[str, Any]]) -> bytes:
@@ -30,7 +26,7 @@ def plot(steps: Mapping[str, Mapping[str, Any]]) -> bytes:
         rates.set_yticks(places, [_label(each) for each in trials])
         rates.set(title=f"{name}: images/s", xmargin=0.15, ylim=(len(trials) - 0.5, -0.5))
         legend = {"steady state": steady, "with start-up": whole}
-        for phase, colour in _COLOURS.items():
+        for phase, colour in zip(SHARES, _COLOURS, strict=True):
             widths = [each["shares"][phase] for each in trials]
             legend[phase] = shares.barh(places, widths, 0.7, before, color=colour)
             before = [start + width for start, width in zip(before, widths, strict=True)]

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import raycap
-from raycap.benchmarking.figures import WAIT
+from raycap.benchmarking.figures import IMAGES, SHARES
 from raycap.cli.shared.options_and_output import (
     Address,
     Data,
@@ -18,10 +18,8 @@ from raycap.cli.shared.options_and_output import (
 )
 from raycap.errors import InputError
 from raycap.progress import duration
-from raycap.stopwatch import PHASES
 
-_SHARES = (*PHASES, WAIT)
-_HEADER = ("step", "on", "batch", "precision", "images/s", "with start-up", *_SHARES, "memory", "scaling")
+_HEADER = ("step", "on", "batch", "precision", "images/s", "with start-up", *SHARES, "memory", "scaling")
 
 
 def bench(
@@ -35,7 +33,7 @@ def bench(
     steps: Annotated[
         list[str] | None, typer.Option("--step", metavar="NAME", help="Time only this step. May be repeated.")
     ] = None,
-    images: Annotated[int, typer.Option(help="Images for each worker of a trial.")] = 384,
+    images: Annotated[int, typer.Option(help="Images for each worker of a trial.")] = IMAGES,
     workers: Annotated[str, typer.Option(metavar="N,N", help="Numbers of actors or workers to try.")] = "",
     batch_sizes: Annotated[str, typer.Option(metavar="N,N", help="Batch sizes of inference to try.")] = "",
     precisions: Annotated[str, typer.Option(metavar="P,P", help="Of fp32 and bf16, those to try.")] = "",
@@ -99,7 +97,7 @@ def _cells(trial: dict[str, Any]) -> list[object]:
     return [
         *(trial[key] for key in ("on", "batch_size", "precision")),
         *(f"{trial[key]:,.1f}" for key in ("images_per_second", "with_start_up")),
-        *(f"{trial['shares'][name]:.0%}" for name in _SHARES),
+        *(f"{trial['shares'][name]:.0%}" for name in SHARES),
         memory + (f", GPU {trial['peak_gpu_memory'] / 2**30:.1f}" if trial["peak_gpu_memory"] else ""),
         scaling and f"{scaling:.0%}",
     ]

@@ -123,7 +123,7 @@ def _read(batch: Any, mapper: Mapper[Any]) -> Any:
 
 class _Writer:
     def __init__(self, mapper: Mapper[Any]) -> None:
-        self.mapper, self.loaded = mapper, not mapper.has_model
+        self.mapper, self.loaded = mapper, False
 
     def __call__(self, batch: Any) -> Any:
         return pa.table({"outcome": _attempt(batch, "write", lambda: self._write(batch))})

@@ -9,6 +9,7 @@ class Mapper(Generic[Item]):
     """Work on one shard at a time. Ray may repeat a shard after a crash, so `write` must bear that."""
 
     has_model = True
+    """Whether `load` is slow enough that the work needs actors."""
 
     @property
     def batch_size(self) -> int | None:
@@ -16,7 +17,7 @@ class Mapper(Generic[Item]):
         return None
 
     def load(self) -> None:
-        """Runs once in each actor."""
+        """Runs once in each actor, or in each task."""
 
     def read(self, item: Item) -> Any:
         """Fetch the shard's input. It runs on a CPU and must not need the model."""

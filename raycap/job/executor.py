@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
-from threading import Thread
+from threading import Event, Thread
 from typing import TypeVar
 
 from raycap.engine.cluster.runtime import Cancelled, Runtime
@@ -16,7 +16,7 @@ from raycap.job.rejects import require_few
 from raycap.job.repair import Mender
 from raycap.progress import Progress, duration
 from raycap.steps.core.contract import Context, Facts, Node, OnEpoch
-from raycap.steps.scoring.score import Score
+from raycap.steps.core.runners import Runner
 from raycap.store.checksums import Damaged
 from raycap.store.leases import Lost, Seen
 from raycap.store.results import RECORD, Result, holding
@@ -37,11 +37,13 @@ class Executor:
     progress: Progress
     on_epoch: dict[str, OnEpoch] = field(default_factory=dict)
     side_by_side: bool = True
+    runner: Runner = field(default_factory=Runner)
 
     def __post_init__(self) -> None:
         self._mender = Mender(self.plan, self.progress, self._waiting)
         self._made: set[str] = set()
         self._worked: set[Node] = set()
+        self._under_way = {node: Event() for node in self.plan.nodes}
 
     @property
     def computed(self) -> list[str]:
@@ -133,13 +135,10 @@ class Executor:
         on_driver = [other for other in running if running[other] is ON_DRIVER]
         busy = {other: placement for other, placement in running.items() if placement is not ON_DRIVER}
         # Steps share this process, and two threads cannot safely import torch and transformers at once.
-        # A step on Ray has done its importing when it starts to count its progress.
         if waiting[node] is ON_DRIVER:
-            under_way = {task.description for task in self.progress.bars.tasks}
-            return not on_driver and (
-                not _imports_torch(node) or all(each.name in under_way for each in busy)
-            )
-        if any(map(_imports_torch, on_driver)):
+            done_importing = all(self._under_way[each].is_set() for each in busy)
+            return not on_driver and (done_importing or not node.step.may_import_torch())
+        if any(each.step.may_import_torch() for each in on_driver):
             return False
         return not busy or self.runtime.cluster.holds([*busy.values(), waiting[node]])
 
@@ -154,6 +153,8 @@ class Executor:
             self.runtime,
             self.progress,
             self.on_epoch.get(node.name),
+            runner=self.runner,
+            under_way=self._under_way[node],
         )
         if placement is not ON_DRIVER:
             self.progress.say(f"{node.name}: {node.step.kind} on {placement}")
@@ -220,13 +221,6 @@ def waiting_for(name: str, runtime: Runtime, progress: Progress) -> Callable[[Se
             progress.say(f"{name}: waiting for {other}, which holds its lease")
 
     return waiting
-
-
-def _imports_torch(node: Node) -> bool:
-    """Whether a step that runs on the driver may."""
-    if isinstance(node.step, Score):
-        return bool(node.step.metrics)
-    return node.step.yields not in ("split", "scores", "concepts", "tokens")
 
 
 def _work_left(context: Context, splits: list[str]) -> Facts:

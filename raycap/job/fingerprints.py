@@ -11,7 +11,6 @@ from raycap.errors import InputError
 from raycap.files import info_of, locate
 from raycap.models.pretrained import Source, resolve
 from raycap.steps.core.contract import Node
-from raycap.steps.scoring.score import Score, task_of
 from raycap.store.digests import Digests
 from raycap.store.results import fingerprint
 
@@ -53,11 +52,10 @@ class Fingerprints:
         identity["rows"] = self._input_rows(node, split)
         if not identity["rows"]:
             identity |= {"images": self._images(split), "shard_size": shard_size}
-        if isinstance(node.step, Score):
-            identity["labels"] = self._labels(split, task_of(node.input("predictions")))
+        if task := node.step.labels_read(node):
+            identity["labels"] = self._labels(split, task)
+        if node.step.yields == "metrics":
             identity["manual"] = fingerprint(self.corpus.splits[split].manual)
-        if node.step.reveals:
-            identity["labels"] = self._labels(split, node.step.reveals)
         if (more := node.step.rows_also_read(node, self.corpus, split)) is not None:
             identity["corpus"] = fingerprint(more)
         return identity

@@ -8,7 +8,7 @@ from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError, suggest
 from raycap.job.spec.schema import Job
 from raycap.steps.core.contract import Input, Node, Step
-from raycap.steps.scoring.score import Score
+from raycap.steps.kinds import scoring_step
 
 TASKS: tuple[Task, ...] = ("concepts", "captions")
 MAX_NODES = 5_000
@@ -66,12 +66,11 @@ def build_graph(job: Job, scored: bool = True, checked: bool = True) -> Graph:
     return Graph(nodes | {node.name: node for node in scorers.values()}, scorers, submitted)
 
 
-def _scorer(job: Job, node: Node) -> Score:
+def _scorer(job: Job, node: Node) -> Step:
     if node.step.yields != "captions" or not job.metrics:
-        return Score(use=Score.kind, predictions=node.name)
-    return Score(
-        use=Score.kind,
-        predictions=node.name,
+        return scoring_step(node.name)
+    return scoring_step(
+        node.name,
         metrics=job.further_metrics,
         metric_models=job.metric_models,
         resources=job.metric_resources,

@@ -10,7 +10,6 @@ from raycap.corpus.corpus import Corpus
 from raycap.job.graph import TASKS, Graph
 from raycap.job.plan import Plan
 from raycap.job.rejects import rejects_of
-from raycap.steps.scoring.score import predictions_of
 from raycap.store.folder import Folder
 
 RUN = "run.json"
@@ -34,7 +33,7 @@ def write_submissions(out: Folder, graph: Graph, corpus: Corpus, split: str) -> 
     for task in TASKS:
         if task in graph.submitted and split in corpus.splits:
             order = corpus.splits[split].submission_order(task)
-            content = submissions.submission(task, order, predictions_of(graph.submitted[task], split))
+            content = submissions.submission(task, order, graph.submitted[task].predictions(split))
             out.write(f"{task}/submission.csv", content)
             out.write(f"{task}/submission.zip", submissions.zipped(content))
             written[str(task)] = f"{out.address}/{task}/submission.csv"

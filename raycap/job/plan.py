@@ -14,7 +14,6 @@ from raycap.job.fingerprints import Fingerprints, Identity
 from raycap.job.graph import Graph
 from raycap.job.spec.schema import Job
 from raycap.steps.core.contract import Node
-from raycap.steps.scoring.score import task_of
 from raycap.store.folder import Folder
 from raycap.store.results import Result, result_for
 
@@ -56,8 +55,7 @@ class Plan:
 def place(node: Node, cluster: Cluster, device: DeviceName) -> Placement:
     if (needs := node.step.needs()) is None:
         return ON_DRIVER
-    training = getattr(node.step, "train", None)
-    most = training and max(1, training.batch_size // training.accumulation)
+    most = node.step.most_workers()
     if needs[0] == "tasks" and device != "cpu" and not cluster.spares_gpu_nodes:
         # Tasks that took every CPU would keep the GPUs' actors waiting, each of which needs one.
         gpus = int(sum(machine.gpus for machine in cluster.machines))
@@ -93,9 +91,7 @@ def scored_splits(node: Node, corpus: Corpus) -> list[str]:
     """The splits that have labels for this node's predictions, and that it has not been fitted to."""
     seen = {split for each in node.lineage() for split in each.step.memorises()}
     held_out = [split for split in ("valid", "dev", "test") if split not in seen]
-    return [
-        split for split in held_out if split in corpus.splits and corpus.splits[split].labels(task_of(node))
-    ]
+    return [split for split in held_out if split in corpus.splits and corpus.splits[split].labels(node.task)]
 
 
 def whole_job(graph: Graph, corpus: Corpus, score_on: Container[str] = ("valid", "dev", "test")) -> Targets:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 from raycap.errors import InputError, suggest
 from raycap.job.fingerprints import Fingerprints
@@ -13,14 +13,12 @@ from raycap.job.spec.files import locate_setting, overridden
 from raycap.job.spec.schema import Job, Sweep, validate
 from raycap.metrics.scoring import METRICS as ALWAYS_SCORED
 from raycap.metrics.scoring import require_metrics
-from raycap.steps.captions.guided_decoding import Guided
-from raycap.steps.concepts.threshold import Threshold
 from raycap.steps.core.contract import Node
 from raycap.steps.core.training import TrainingStep
-from raycap.steps.scoring.score import Score, task_of
 from raycap.store.folder import Folder
 from raycap.store.results import fingerprint
 from raycap.sweeping import in_memory, space
+from raycap.sweeping.in_memory import reached_by
 
 _FIXED_FIELDS = (
     "format",
@@ -95,8 +93,8 @@ class Experiment:
     def decodes_only(self, plan: Plan) -> bool:
         """Whether trials decode with one model and train nothing, so that each can keep it for the next."""
         steps = [node.step for node in plan.nodes if node.name in self.varied]
-        return sum(isinstance(step, Guided) for step in steps) == 1 and not any(
-            isinstance(step, TrainingStep | Threshold) for step in steps
+        return sum(step.decodes_text for step in steps) == 1 and not any(
+            isinstance(step, TrainingStep) or step.searches for step in steps
         )
 
     def trainers(self, plan: Plan) -> list[Node]:
@@ -128,11 +126,11 @@ def experiment_of(
     ]
     if not open_splits:
         raise InputError(
-            f"A sweep chooses on valid or dev images with {task_of(node)} that '{step}' was not fitted to, "
+            f"A sweep chooses on valid or dev images with {node.task} that '{step}' was not fitted to, "
             "and there are none. With a `split` step or per-label thresholds, add `resplit` to the job."
         )
     split = open_splits[0]
-    require_metrics([metric], task_of(node), corpus.splits[split].manual is not None)
+    require_metrics([metric], node.task, corpus.splits[split].manual is not None)
 
     paths = [locate_setting(document, path) for path in settings.space]
     swept = {
@@ -144,11 +142,7 @@ def experiment_of(
     used = {each.step_name for each in ancestors.values()}
     if idle := [keys[1] for keys in paths if keys[0] == "steps" and keys[1:] and keys[1] not in used]:
         raise InputError(f"sweep.space: the step '{idle[0]}' has no effect on {settings.maximize}.")
-    varied = {
-        name
-        for name, each in graph.nodes.items()
-        if any(earlier.step_name in swept for earlier in each.lineage())
-    }
+    varied = reached_by(swept, [graph])
     reach = in_memory.reach_of(variants, swept, step) if metric in in_memory.METRICS else None
     extra = (ancestors.keys() | set(reach.stored if reach else ())) & graph.nodes.keys()
     swapped_in = extra - {each.name for each in node.lineage()}
@@ -159,9 +153,10 @@ def experiment_of(
     models = sorted({name for each in steps for name in each.model_names().values()})
     outside += [prints.of_model(prints.source(name)) for name in models]
     if metric not in ALWAYS_SCORED:
-        scorer = cast(Score, build_graph(_scored_by(metric, document, {})).scorers[step].step)
-        outside += [prints.of_model(prints.source(name)) for name in scorer.model_names().values()]
-        outside.append(fingerprint([scorer.identity(), scorer.concept_names(corpus)]))
+        scorer = build_graph(_scored_by(metric, document, {})).scorers[step]
+        outside += [prints.of_model(prints.source(name)) for name in scorer.step.model_names().values()]
+        read = scorer.step.rows_also_read(scorer, corpus, split) or []
+        outside.append(fingerprint([scorer.step.identity(), read]))
     return Experiment(
         document, step, metric, split, frozenset(varied), frozenset(swapped_in), reach, outside, prints, store
     )

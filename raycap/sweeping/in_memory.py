@@ -40,6 +40,16 @@ def _sources(node: Node) -> list[Node]:
     return [parent for parent in node.parents if parent.step.applies]
 
 
+def reached_by(swept: set[str], graphs: Sequence[Graph]) -> set[str]:
+    """The nodes that are one of the swept steps, or are built on one, in any of these graphs."""
+    return {
+        name
+        for graph in graphs
+        for name, node in graph.nodes.items()
+        if any(each.step_name in swept for each in node.lineage())
+    }
+
+
 def reach_of(variants: Sequence[Graph], swept: set[str], target: str) -> Reach | None:
     """None if some configuration needs more than combining. `variants` try each swept value alone."""
     forms: dict[str, list[Node]] = defaultdict(list)
@@ -49,11 +59,7 @@ def reach_of(variants: Sequence[Graph], swept: set[str], target: str) -> Reach |
     parents = {
         name: {parent.name for node in nodes for parent in _sources(node)} for name, nodes in forms.items()
     }
-    varied = {
-        name
-        for name, nodes in forms.items()
-        if any(each.step_name in swept for node in nodes for each in node.lineage())
-    }
+    varied = reached_by(swept, variants)
     while more := {name for name in forms.keys() - varied if parents[name] & varied}:
         varied |= more
 

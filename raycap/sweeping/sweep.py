@@ -122,7 +122,7 @@ def _search(
 
     most = min(settings.at_once or len(missing), len(missing), int(cluster.cpus))
     placed = plan.placements(experiment.trial_nodes(plan), cluster)
-    if not settings.at_once and any(getattr(node.step, "endpoint", None) for node in placed):
+    if not settings.at_once and any(node.step.calls_endpoint() for node in placed):
         most = 1  # Each trial would use the endpoint's whole `concurrency`.
     at_once = _room(placed.values(), cluster, most)
     executor, _ = execute(

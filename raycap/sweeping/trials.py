@@ -1,8 +1,8 @@
 """A sweep's trials: what proposes them, and the kind that runs the job itself."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,7 +11,7 @@ from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError, RaycapError
 from raycap.job.executor import Executor
 from raycap.progress import Meter, Progress
-from raycap.steps.core.model_cache import resident
+from raycap.steps.core.runners import InProcess, Runner
 from raycap.storage_retries import StorageError
 from raycap.store.usage import Notes
 from raycap.sweeping.experiment import Experiment
@@ -20,6 +20,9 @@ from raycap.sweeping.space import Optimiser, Values
 
 Block = list[tuple[int, Values]]
 """The numbered configurations of one trial."""
+
+_loaded: dict[Hashable, Any] = {}
+"""What this process's trials have loaded."""
 
 
 def run_job(
@@ -40,8 +43,9 @@ def run_job(
     if notes is not None:
         notes.need(plan.identities)
     watched = {node.name: report for node in experiment.trainers(plan)[:1]}
-    with Runtime() as runtime, resident() if in_place else nullcontext():
-        Executor(plan, runtime, Progress(shown=False), on_epoch=watched, side_by_side=False).run()
+    runner = InProcess(_loaded) if in_place else Runner()
+    with Runtime() as runtime:
+        Executor(plan, runtime, Progress(shown=False), watched, side_by_side=False, runner=runner).run()
     score = plan.nodes[-1].rows[experiment.split].facts["metrics"][experiment.metric]
     if score is None:
         raise InputError(f"No image of the {experiment.split} split counts toward {experiment.metric}.")

@@ -12,7 +12,7 @@ from raycap.job.finished_run import Finished
 from raycap.job.outputs import uses_gold
 from raycap.report.render.modalities import modalities
 from raycap.report.render.scores import Board, Entry, leaderboard
-from raycap.steps.scoring.score import PER_IMAGE, task_of
+from raycap.steps.scoring.score import PER_IMAGE
 
 
 def board_of(run: Finished, task: Task, metrics: Mapping[str, Any]) -> Board | None:
@@ -45,6 +45,4 @@ def image_scores(run: Finished, step: str, split: str, metric: str) -> np.ndarra
     if metric not in file.schema_arrow.names:
         return None
     scores = dict(zip(*file.read(["ID", metric]).to_pydict().values(), strict=True))
-    return np.array(
-        [scores.get(key) for key in run.corpus.labels(split, task_of(run.graph.nodes[step]))], float
-    )
+    return np.array([scores.get(key) for key in run.corpus.labels(split, run.graph.nodes[step].task)], float)

@@ -15,8 +15,8 @@ from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.captions.train_captioner import require_same_base, served, taught
 from raycap.steps.captions.vision_tokens import captioner_input
 from raycap.steps.core.contract import Context, Facts, Input, Node
-from raycap.steps.core.model_cache import is_resident, kept
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.core.runners import Runner
 
 # The host memory that a sweep's trial process may fill with encoder outputs.
 READINGS_BYTES = 2**32
@@ -44,10 +44,10 @@ class Caption(InferenceStep, Guided):
             *node.inputs.get("neighbours", ()),
             *self.guidance_inputs(node),
         ]
-        build = partial(self._load, node, context.placement)
+        build = partial(self._load, node, context.placement, context.runner)
         return map_rows(context, splits, inputs, build, self.batch(context.placement, 64))
 
-    def _load(self, node: Node, placement: Placement) -> Compute:
+    def _load(self, node: Node, placement: Placement, runner: Runner) -> Compute:
         from raycap.captions.generate import Readings, captions_from
 
         device, source, tokens = (
@@ -57,10 +57,12 @@ class Caption(InferenceStep, Guided):
         )
         prompt, quoting = self.prompt or taught(source)[0], self.quoting or taught(source)[1]
         key = (source.fit.address, repr(tokens.step), device)
-        model = kept(key, partial(served, source, tokens, device))
+        model = runner.kept(key, partial(served, source, tokens, device))
         rows = frozenset(result.name for result in tokens.rows.values())
-        readings = kept((key, rows), partial(Readings, model, READINGS_BYTES if is_resident() else 0))
-        guide = self.guide(node, model.text.tokenizer)
+        readings = runner.kept(
+            (key, rows), partial(Readings, model, READINGS_BYTES if runner.keeps_models else 0)
+        )
+        guide = self.guide(node, model.text.tokenizer, runner)
 
         def compute(ids: list[str], images: np.ndarray, *more: Any) -> list[list[str]]:
             found, tags = (more[0], more[1:]) if self.neighbours else ([()] * len(ids), more)

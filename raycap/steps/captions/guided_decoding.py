@@ -1,7 +1,7 @@
 """Adds DMMCS guidance to a step that decodes text."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -11,7 +11,7 @@ from raycap.models.decoding.settings import Decoding
 from raycap.settings import Settings, Unhashed
 from raycap.steps.captions.dmmcs_statistics import STATISTICS
 from raycap.steps.core.contract import Input, Node, Step
-from raycap.steps.core.model_cache import kept
+from raycap.steps.core.runners import Runner
 
 if TYPE_CHECKING:
     from raycap.models.decoding.beam import Guide
@@ -24,6 +24,8 @@ class Guidance(Settings):
 
 
 class Guided(Step, Decoding):
+    decodes_text: ClassVar[bool] = True
+
     dmmcs: Guidance | None = None
 
     def links(self) -> Iterator[tuple[str, Input, str | list[str]]]:
@@ -40,14 +42,14 @@ class Guided(Step, Decoding):
     def guidance_inputs(self, node: Node) -> list[Node]:
         return node.inputs.get("dmmcs.tags", [])
 
-    def guide(self, node: Node, tokenizer: Any) -> Callable[..., "Guide | None"]:
+    def guide(self, node: Node, tokenizer: Any, runner: Runner) -> Callable[..., "Guide | None"]:
         """Call it on the worker. What it returns takes a batch's values of `guidance_inputs`."""
         if self.dmmcs is None or self.dmmcs.alpha == 0:
             return lambda *tags: None
         from raycap.captions.dmmcs.guide import Dmmcs
 
         stored, alpha = node.input("dmmcs.statistics").fit, self.dmmcs.alpha
-        shared = kept(
+        shared = runner.kept(
             (stored.address, id(tokenizer)),
             lambda: Dmmcs(Statistics.from_bytes(stored.read(STATISTICS)), tokenizer),
         )

@@ -27,6 +27,9 @@ class VisionTokens(InferenceStep):
     def needs(self) -> tuple[Work, Resources] | None:
         return super().needs() if self.store else None
 
+    def may_import_torch(self) -> bool:
+        return False
+
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         if not self.store:
             return {split: {} for split in splits}

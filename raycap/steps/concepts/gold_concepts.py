@@ -11,6 +11,9 @@ class GoldConcepts(Step):
     yields = "concepts"
     reveals = "concepts"
 
+    def may_import_torch(self) -> bool:
+        return False
+
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         for split in splits:
             labels = context.corpus.labels(split, "concepts")

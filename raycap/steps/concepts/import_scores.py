@@ -21,6 +21,9 @@ class ImportScores(Step):
     files: Annotated[list[str], File()] = Field(min_length=1)
     """Together they hold a row for every image of the splits that the job needs, in any order."""
 
+    def may_import_torch(self) -> bool:
+        return False
+
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         rows, vocabulary = self._read()
         place = {key: row for row, key in enumerate(rows.ids)}

@@ -12,7 +12,7 @@ from raycap.settings import SPEED_ONLY
 from raycap.steps.concepts.concept_training import ConceptTraining
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
-from raycap.steps.images.decode import Decode
+from raycap.steps.images.decode import decoder_of
 
 # Images for each actor from which compiling, which takes about a minute, saves more than it costs.
 COMPILE_FROM_CPU = 15_000
@@ -45,17 +45,15 @@ class Tag(InferenceStep):
         build: Callable[[], Compute] = partial(
             self._load, tagger, placement, batch, images // placement.workers
         )
-        if graph := self._graph(context):
+        if is_cnn and (graph := self._graph(context)):
             build, batch = partial(_on_onnx, graph, placement.threads), self.batch_size or context.shard_size
         facts = {"vocabulary": tagger.fit.facts["vocabulary"]}
         return map_rows(context, splits, [context.node.input("images")], build, batch, facts)
 
     def _graph(self, context: Context) -> bytes | None:
         """The tagger for ONNX Runtime, where that serves. The driver exports it, once for all actors."""
-        tagger, pixels = context.node.input("model"), context.node.input("images").step
+        tagger, pixels = context.node.input("model"), decoder_of(context.node.input("images"))
         if self.compile != "auto" or self.precision == "bf16" or context.placement.gpus:
-            return None
-        if not isinstance(pixels, Decode):
             return None
         with _ONE_EXPORT:
             import torch

@@ -25,6 +25,7 @@ class Threshold(Combiner, Learner):
     kind = "threshold"
     yields = "concepts"
     learns = "concepts"
+    searches = True
 
     scores: Annotated[str, Input("scores")]
     value: float | None = None

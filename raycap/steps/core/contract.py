@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Annotated, Any, ClassVar, Literal, Self
+from threading import Event
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.tables.labels import Task
 from raycap.engine.cluster.runtime import Cancelled, Runtime
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.models.pretrained import Source
-from raycap.progress import Progress
+from raycap.progress import Meter, Progress
 from raycap.settings import SPEED_ONLY, Settings, Unhashed
+from raycap.steps.core.runners import Runner
 from raycap.stopwatch import Lap
 from raycap.store.folder import Folder
 from raycap.store.results import Result
-from raycap.store.shards import Shard
+from raycap.store.shards import Shard, read_all
 
 Product = Literal[
     "pixels",
@@ -78,6 +81,11 @@ class Step(Settings):
     splits: ClassVar[tuple[str, ...] | None] = None
     """The splits that it is applied to when no other step uses it. By default, all."""
 
+    decodes_text: ClassVar[bool] = False
+    """Whether it writes text with a model that a sweep's process can keep from one trial to the next."""
+    searches: ClassVar[bool] = False
+    """Whether its `fit` may run a search of its own on Ray."""
+
     use: Annotated[str, SPEED_ONLY]
 
     def fit(self, context: Context) -> Facts:
@@ -115,6 +123,21 @@ class Step(Settings):
     def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
         """The same for `apply` on one split."""
         return None
+
+    def labels_read(self, node: Node) -> Task | None:
+        """The labels that `apply` reads, whether to reveal them or to score against them."""
+        return self.reveals
+
+    def may_import_torch(self) -> bool:
+        """Asked of a step that runs on the driver, where two threads cannot safely do that at once."""
+        return True
+
+    def most_workers(self) -> int | None:
+        """How many it can give work to, if that is limited."""
+        return None
+
+    def calls_endpoint(self) -> bool:
+        return False
 
     def needs(self) -> tuple[Work, Resources] | None:
         """What it runs on Ray, or None if it runs on the driver."""
@@ -196,6 +219,15 @@ class Node:
     def parents(self) -> list[Node]:
         return [parent for group in self.inputs.values() for parent in group]
 
+    @property
+    def task(self) -> Task:
+        """Of a node that yields concepts or captions."""
+        return cast(Task, self.step.yields)
+
+    def predictions(self, split: str) -> dict[str, list[str]]:
+        """Each image's concepts or captions, best first."""
+        return dict(zip(*read_all(self.shards(split)), strict=True))
+
     def input(self, name: str) -> Node:
         return self.inputs[name][0]
 
@@ -234,6 +266,19 @@ class Context:
     """Told each epoch's number and validation loss."""
     on_lap: Callable[[Lap], None] | None = None
     """If it is set, the workers time their work."""
+    runner: Runner = field(default_factory=Runner)
+    under_way: Event = field(default_factory=Event)
+    """Set while the step only waits for its workers, and so imports nothing on the driver."""
+
+    @contextmanager
+    def counting(self, total: int) -> Iterator[Meter]:
+        """Goes around the wait for the workers, whose progress it shows."""
+        with self.progress.meter(self.node.name, total) as meter:
+            self.under_way.set()
+            try:
+                yield meter
+            finally:
+                self.under_way.clear()
 
     def shard_ids(self, split: str, number: int) -> list[str]:
         return self.corpus.splits[split].ids[number * self.shard_size : (number + 1) * self.shard_size]

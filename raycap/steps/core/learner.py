@@ -1,11 +1,15 @@
 """Steps that learn from labelled images: the corpus's own splits, or those that a `split` step drew."""
 
+import json
 from typing import Annotated, Any, ClassVar
 
 from raycap.corpus.tables.labels import Task
 from raycap.steps.core.contract import Context, Input, Node, Step
-from raycap.steps.images.split import POOL, part_of
 from raycap.store.shards import Shard
+
+POOL = ("train", "valid")
+PARTS = "parts.json"
+"""The file in which a step that yields a split lists each part's IDs."""
 
 
 class Learner(Step):
@@ -24,5 +28,6 @@ class Learner(Step):
             key: label for split in splits for key, label in context.corpus.labels(split, self.learns).items()
         }
         if splits == POOL:
-            labels = {key: labels[key] for key in part_of(context.node.input("split"), part) if key in labels}
+            drawn = json.loads(context.node.input("split").fit.read(PARTS))[part]
+            labels = {key: labels[key] for key in drawn if key in labels}
         return [shard for split in splits for shard in rows.shards(split)], labels

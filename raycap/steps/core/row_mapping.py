@@ -14,7 +14,6 @@ from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision
 from raycap.steps.core.batching import Batches
 from raycap.steps.core.contract import Context, Facts, Node, RayStep
-from raycap.steps.core.model_cache import is_resident
 from raycap.steps.core.timed_mapper import Timed
 from raycap.store.shards import Rows, Shard
 
@@ -81,7 +80,7 @@ class _RowMapper(ShardReader):
     has_model: bool
 
     def write(self, item: ShardWork, inputs: list[Rows]) -> int:
-        compute, ids = self.compute if self.has_model else self.build(), inputs[0].ids
+        compute, ids = self.compute, inputs[0].ids
         outputs = [output for _, output in self.batches.map(compute, inputs)]
         if item.output.is_text:
             item.output.write(Rows(ids, list(chain(*outputs))))
@@ -128,22 +127,16 @@ def paired_with(
 def map_items(
     context: Context, mapper: Mapper[Any], items: Sequence[Any], on_item: Callable[[int], None]
 ) -> None:
-    from raycap.engine.map import map_shards
-
     if on_lap := context.on_lap:
 
         def on_timed(lap: Any) -> None:
             on_lap(lap)
             on_item(lap.images)
 
-        map_shards(Timed(mapper, context.node.step.yields == "pixels"), items, context.placement, on_timed)
-    elif not is_resident():
-        map_shards(mapper, items, context.placement, on_item)
-    elif items:
-        if mapper.has_model:
-            mapper.load()
-        for item in items:
-            on_item(mapper.write(item, mapper.read(item)))
+        timed = Timed(mapper, context.node.step.yields == "pixels")
+        context.runner.map(timed, items, context.placement, on_timed)
+    else:
+        context.runner.map(mapper, items, context.placement, on_item)
 
 
 def run_missing(
@@ -158,7 +151,7 @@ def run_missing(
             else:
                 items.append(work(split, shard))
     total = sum(len(context.corpus.splits[split].ids) for split in splits)
-    with context.progress.meter(node.name, total) as meter:
+    with context.counting(total) as meter:
 
         def on_shard(images: int) -> None:
             nonlocal done

@@ -17,8 +17,7 @@ class Timed(Mapper[Any]):
     """Its `read` fetches and decodes files on several threads, so decoding is told by its CPU time."""
 
     def load(self) -> None:
-        if self.inner.has_model:
-            self.inner.load()
+        self.inner.load()
 
     def read(self, item: Any) -> tuple[Any, Stopwatch]:
         watch, began = Stopwatch(), time.process_time()

@@ -56,6 +56,9 @@ class TrainingStep(RayStep, Learner):
     def fit_splits(self) -> tuple[str, ...]:
         return ("train", "valid")
 
+    def most_workers(self) -> int:
+        return max(1, self.train.batch_size // self.train.accumulation)
+
     def members(self) -> Sequence[Self]:
         seeds = range(self.train.seed, self.train.seed + self.repeat)
         return [
@@ -119,7 +122,7 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
             reported += 1
             context.on_epoch(reported, valid_losses[reported - 1])
 
-    with context.progress.meter(context.node.name, settings.epochs * count) as meter:
+    with context.counting(settings.epochs * count) as meter:
 
         def watch(news: tuple[int, float, list[float]] | None) -> None:
             context.stop_if_cancelled()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -16,7 +16,7 @@ from raycap.explain.terms import SCISPACY, Term, TermFinder, scispacy_version
 from raycap.files import locate
 from raycap.steps.core.contract import Context, Facts, Input, Node, Product
 from raycap.steps.core.row_mapping import InferenceStep
-from raycap.steps.images.decode import Decode
+from raycap.steps.images.decode import Decode, decoder_of
 
 NAMES = "names.json"
 
@@ -88,7 +88,7 @@ class Explaining(InferenceStep):
 
 def frames_of(context: Context, pixels: Node, split: str) -> Frames:
     """A padded image's proportions are not stored, so the worker reads them from its file."""
-    step = cast(Decode, pixels.step)
+    step = decoder_of(pixels)
     files = {} if step.shape == "stretch" else context.corpus.splits[split].files
     return partial(_frame, step, context.corpus.address, files)
 

@@ -14,7 +14,7 @@ from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit
 from raycap.engine.mapper import Mapper
 from raycap.files import is_local, locate
-from raycap.steps.core.contract import Context, Facts, RayStep
+from raycap.steps.core.contract import Context, Facts, Node, RayStep
 from raycap.steps.core.row_mapping import run_missing
 from raycap.store.shards import Rows, Shard
 
@@ -49,6 +49,11 @@ class Decode(RayStep):
             ]
             facts[split] = {"rejects": {key: reason for each in lists for key, reason in each.items()}}
         return facts
+
+
+def decoder_of(pixels: Node) -> Decode:
+    """The step that gave these pixels their size and shape, which a step that changes them must keep."""
+    return next(each.step for each in reversed(pixels.lineage()) if isinstance(each.step, Decode))
 
 
 class _Files(NamedTuple):

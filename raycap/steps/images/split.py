@@ -9,10 +9,8 @@ from pydantic import Field
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.splits import pooled, stratified
 from raycap.settings import SPEED_ONLY
-from raycap.steps.core.contract import Context, Facts, Node, Step
-
-POOL = ("train", "valid")
-_PARTS = "parts.json"
+from raycap.steps.core.contract import Context, Facts, Step
+from raycap.steps.core.learner import PARTS, POOL
 
 
 class Split(Step):
@@ -26,6 +24,9 @@ class Split(Step):
 
     def members(self) -> Sequence[Self]:
         return [self.model_copy(update={"seed": seed}) for seed in range(self.seed, self.seed + self.repeat)]
+
+    def may_import_torch(self) -> bool:
+        return False
 
     def fit_splits(self) -> tuple[str, ...]:
         return POOL
@@ -47,9 +48,5 @@ class Split(Step):
         else:
             share = self.valid or len(own) / len(pool.ids)
             parts = stratified(pool, {"train": 1 - share, "valid": share}, self.seed)
-        context.node.fit.write(_PARTS, json.dumps(parts).encode())
+        context.node.fit.write(PARTS, json.dumps(parts).encode())
         return {name: len(ids) for name, ids in parts.items()}
-
-
-def part_of(node: Node, part: str) -> list[str]:
-    return list(json.loads(node.fit.read(_PARTS))[part])

@@ -12,6 +12,7 @@ from raycap.models.chat.settings import Endpoint
 from raycap.models.pretrained import Source
 from raycap.steps.core.contract import Context, Model
 from raycap.steps.core.row_mapping import InferenceStep, worker_device
+from raycap.steps.core.runners import Runner
 from raycap.store.folder import Folder
 
 REPLIES = "replies"
@@ -39,6 +40,9 @@ class Chatting(InferenceStep):
             raise ValueError("resources.workers is above endpoint.concurrency")
         return self
 
+    def calls_endpoint(self) -> bool:
+        return self.endpoint is not None
+
     def needs(self) -> tuple[Work, Resources] | None:
         if self.endpoint is None:
             return super().needs()
@@ -54,14 +58,13 @@ class Chatting(InferenceStep):
     def chat(self, context: Context) -> Callable[[], Chat]:
         """Call the result on the worker. The key is read there, so it never travels with the work."""
         if self.endpoint is None:
-            return partial(self._local, context.node.models["model"], context.placement)
+            return partial(self._local, context.node.models["model"], context.placement, context.runner)
         share = self.endpoint.concurrency // context.placement.workers
         return partial(self._remote, self.endpoint, context.store / REPLIES, share)
 
-    def _local(self, source: Source, placement: Placement) -> Chat:
+    def _local(self, source: Source, placement: Placement, runner: Runner) -> Chat:
         from raycap.models.chat.loading import load_generator
         from raycap.models.chat.local import LocalChat
-        from raycap.steps.core.model_cache import kept
 
         device = worker_device(placement, self.precision)
 
@@ -69,7 +72,7 @@ class Chatting(InferenceStep):
             model, processor = load_generator(source, device, self.quantize == "nf4")
             return LocalChat(model, processor, device, self.split_images, self.image_size)
 
-        return kept(("chat", source, device, self.quantize, self.split_images, self.image_size), load)
+        return runner.kept(("chat", source, device, self.quantize, self.split_images, self.image_size), load)
 
     def _remote(self, endpoint: Endpoint, replies: Folder, concurrency: int) -> Chat:
         from raycap.models.chat.endpoint import EndpointChat

@@ -14,6 +14,7 @@ from raycap.settings import Unhashed
 from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.core.contract import Context, Facts, Node, Product
 from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly
+from raycap.steps.core.runners import Runner
 from raycap.steps.refiners.chat_backend import Chatting
 
 Row = dict[str, Any]
@@ -55,14 +56,16 @@ class Asking(Replying, Guided):
         node = context.node
         fields = [name for name in ("drafts", "neighbours", "tags", "images") if name in node.inputs]
         inputs = [*map(node.input, fields), *self.guidance_inputs(node)]
-        build = partial(self._load, node, fields, self.chat(context))
+        build = partial(self._load, node, fields, self.chat(context), context.runner)
         return map_fallibly(
             context, splits, inputs, build, self.batch(context.placement, 4), self.max_failures
         )
 
-    def _load(self, node: Node, fields: Sequence[str], connect: Callable[[], Chat]) -> Attempt:
+    def _load(
+        self, node: Node, fields: Sequence[str], connect: Callable[[], Chat], runner: Runner
+    ) -> Attempt:
         chat, question = connect(), self.question(node)
-        guide = self.guide(node, chat.tokenizer)
+        guide = self.guide(node, chat.tokenizer, runner)
 
         def attempt(ids: list[str], *values: Any) -> list[Outcome]:
             rows = [dict(zip(fields, row, strict=True)) for row in zip(*values[: len(fields)], strict=True)]

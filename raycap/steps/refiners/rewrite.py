@@ -13,8 +13,8 @@ from raycap.models.decoding.settings import key_of
 from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly
-from raycap.steps.core.model_cache import kept
 from raycap.steps.core.row_mapping import InferenceStep, worker_device
+from raycap.steps.core.runners import Runner
 from raycap.steps.refiners.train_rewriter import TrainRewriter, has_text
 
 
@@ -35,15 +35,15 @@ class Rewrite(InferenceStep, Guided):
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node = context.node
         inputs = [*node.inputs["drafts"], *self.guidance_inputs(node)]
-        build = partial(self._load, node, context.placement)
+        build = partial(self._load, node, context.placement, context.runner)
         # Only a poor model writes nothing, and a sweep must be able to score that one too.
         return map_fallibly(context, splits, inputs, build, self.batch(context.placement, 32), 1)
 
-    def _load(self, node: Node, placement: Placement) -> Attempt:
+    def _load(self, node: Node, placement: Placement, runner: Runner) -> Attempt:
         device, model = worker_device(placement, self.precision), node.input("model")
         step, count = cast(TrainRewriter, model.step), len(node.inputs["drafts"])
-        rewriter = kept(("rewriter", model.fit.address, device), partial(step.trained, model, device))
-        guide = self.guide(node, rewriter.tokenizer)
+        rewriter = runner.kept(("rewriter", model.fit.address, device), partial(step.trained, model, device))
+        guide = self.guide(node, rewriter.tokenizer, runner)
 
         def attempt(ids: list[str], *values: list[list[str]]) -> list[Outcome]:
             drafts = list(zip(*values[:count], strict=True))

@@ -1,7 +1,7 @@
 """Scores a step's predictions. A job gets one of these for each step that yields concepts or captions."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -18,19 +18,11 @@ from raycap.settings import SPEED_ONLY
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.scoring.metric_settings import Measured
 from raycap.steps.scoring.score_on_actors import score_on_pool
-from raycap.store.shards import parquet_bytes, read_all
+from raycap.store.shards import parquet_bytes
 
 PER_IMAGE = "per_image.parquet"
 
 Scores = dict[str, np.ndarray]
-
-
-def task_of(node: Node) -> Task:
-    return cast(Task, node.step.yields)
-
-
-def predictions_of(node: Node, split: str) -> dict[str, list[str]]:
-    return dict(zip(*read_all(node.shards(split)), strict=True))
 
 
 class Score(Measured):
@@ -51,6 +43,12 @@ class Score(Measured):
     def needs(self) -> tuple[Work, Resources] | None:
         return ("inference", self.resources) if needs_models(self.metrics) else None
 
+    def labels_read(self, node: Node) -> Task:
+        return node.input("predictions").task
+
+    def may_import_torch(self) -> bool:
+        return bool(self.metrics)
+
     def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
         return self.concept_names(corpus) or None
 
@@ -69,7 +67,7 @@ class Score(Measured):
         return {split: panel([*each.values()], [*gold[split].values()]) for split, each in predicted.items()}
 
     def _score(self, context: Context, split: str, predicted: dict[str, Any], further: Scores) -> Facts:
-        task, manual = task_of(context.node.input("predictions")), context.corpus.splits[split].manual
+        task, manual = context.node.input("predictions").task, context.corpus.splits[split].manual
         gold, always = context.corpus.labels(split, task), metrics_for(task, manual is not None)
         names = [*always, *self.metrics]
         scores = with_means(names, per_image(always, predicted, gold, manual) | further)
@@ -89,6 +87,6 @@ class Score(Measured):
 def _submitted(context: Context, split: str) -> dict[str, Any]:
     """What a submission would say of each labelled image, in the gold table's order."""
     source = context.node.input("predictions")
-    task, stored = task_of(source), predictions_of(source, split)
+    task, stored = source.task, source.predictions(split)
     submitted: Any = concepts_of if task == "concepts" else caption_of
     return {key: submitted(stored.get(key)) for key in context.corpus.labels(split, task)}
