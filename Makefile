@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test faults schema
+.PHONY: install demo lint test gpu faults schema
 
 install: .venv/installed
 
@@ -24,6 +24,9 @@ lint: install
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+gpu: install
+	DS_ACCELERATOR=cuda $(BIN)/pytest tests/test_gpu.py
 
 # A peer of the `tag` benchmark. It needs an older pyarrow, and so a folder of its own.
 build/daft: | install

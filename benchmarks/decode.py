@@ -24,24 +24,27 @@ from raycap.corpus.tables.labels import read_captions
 from raycap.models.decoding.generators import decode
 from raycap.models.decoding.settings import Decoding
 from raycap.models.devices import Device
+from raycap.models.padding import pad
 
 MODEL = "google/flan-t5-small"
 DS4DH = Decoding(beams=3, min_tokens=5, max_tokens=80, repetition_penalty=1.5, no_repeat_ngram=3)
 INPUTS = 128
 INPUT_TOKENS = 48
 BATCH_SIZES = (16, 32, 64, 128)
+GPU_INPUTS = 256
+GPU_BATCH_SIZES = (128, 256)
 REPEATS = 3
 EVERY = 4
-"""One at a time, `generate` is timed on every fourth input."""
+"""One at a time, `generate` is timed on every fourth input, and on a GPU on two in all."""
 
 
-def captions() -> tuple[str, list[str]]:
+def captions(count: int) -> tuple[str, list[str]]:
     if shared := os.environ.get("RAYCAP_SHARED"):
         return "ROCO captions", list(read_captions(f"{shared}/data/roco-sample/valid_captions.csv").values())[
-            :INPUTS
+            :count
         ]
     rng = np.random.default_rng(0)
-    drawn = [" ".join(draw_phantom(rng).caption for _ in range(rng.integers(1, 4))) for _ in range(INPUTS)]
+    drawn = [" ".join(draw_phantom(rng).caption for _ in range(rng.integers(1, 4))) for _ in range(count)]
     return "synthetic captions, because RAYCAP_SHARED is not set", drawn
 
 
@@ -53,6 +56,11 @@ def ours(model: Any, batch: Any) -> list[list[int]]:
 def theirs(model: Any, batch: Any) -> list[list[int]]:
     end, rows = model.config.eos_token_id, model.generate(**batch, **generate_options(DS4DH))[:, 1:].tolist()
     return [row[: row.index(end) + 1] if end in row else row for row in rows]
+
+
+def _loss(model: Any, batch: Any, written: list[list[int]]) -> float:
+    """By transformers' own forward pass."""
+    return round(float(model(**batch, labels=pad(written, -100)[0].to(model.device)).loss), 4)
 
 
 def _on_cpus() -> tuple[Any, Any, str]:
@@ -69,9 +77,12 @@ def _random(device: Device, scale: Scale, texts: list[str]) -> tuple[Any, Any, s
 
 @torch.inference_mode()
 def measure(
-    device: Device | None = None, scale: Scale = FULL, inputs: int = INPUTS, repeats: int = REPEATS
+    device: Device | None = None, scale: Scale = FULL, inputs: int | None = None, repeats: int = REPEATS
 ) -> dict[str, Any]:
-    source, texts = captions()
+    on_gpu = device is not None and device.where.type == "cuda"
+    inputs = inputs or (GPU_INPUTS if on_gpu else INPUTS)
+    source, texts = captions(inputs)
+    sizes = GPU_BATCH_SIZES if on_gpu else [size for size in BATCH_SIZES if size < 2 * max(inputs, 16)]
     prompts = [f"Repeat this text: {text}" for text in texts[:inputs]]
     model, tokenizer, name = _random(device, scale, prompts) if device else _on_cpus()
     options = {"padding": True, "truncation": True, "max_length": INPUT_TOKENS, "return_tensors": "pt"}
@@ -89,21 +100,28 @@ def measure(
     by_size, sides = {}, {}
     for side in ("raycap", "peer"):
         rate(side, 2, inputs // 2)
-        by_size[side] = {
-            size: round(rate(side, size), 2) for size in BATCH_SIZES if size < 2 * max(inputs, 16)
-        }
+        for size in sizes if on_gpu and side == "raycap" else ():
+            rate(side, size), rate(side, size)  # It records its graphs, once for all later batches.
+        by_size[side] = {size: round(rate(side, size), 2) for size in sizes}
         sides[side] = partial(rate, side, max(by_size[side], key=by_size[side].__getitem__))
     result = in_turns(
-        sides | {"one_at_a_time": partial(rate, "one", 1, EVERY)}, repeats, "captions_per_second"
+        sides | {"one_at_a_time": partial(rate, "one", 1, inputs // 2 if on_gpu else EVERY)},
+        repeats,
+        "captions_per_second",
     )
     rates, same = result["captions_per_second"], sum(map(eq, outputs["raycap"], outputs["peer"]))
-    # In bf16, rounding sends some searches another way.
-    if same < inputs * (0.95 if model.dtype == torch.float32 else 0.1):
+    if model.dtype == torch.float32 and same < 0.95 * inputs:
         raise AssertionError(f"Only {same} of {inputs} outputs are the same.")
+    # In bf16, rounding sends a search among near-equal tokens another way. It must end as well.
+    given = tokenizer(prompts, **options).to(model.device)
+    losses = {side: _loss(model, given, outputs[side]) for side in ("raycap", "peer")}
+    if abs(losses["raycap"] / losses["peer"] - 1) > 0.02:
+        raise AssertionError(f"The outputs are not as likely as each other: their losses are {losses}.")
     return result | {
         "ratio_to_one_at_a_time": round(rates["raycap"] / rates["one_at_a_time"], 2),
         "by_batch_size": by_size,
         "identical_outputs": f"{same} of {inputs}",
+        "loss_of_outputs": losses,
         "mean_output_tokens": {
             side: round(statistics.fmean(map(len, each)), 1) for side, each in outputs.items()
         },

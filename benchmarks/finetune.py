@@ -46,7 +46,7 @@ def theirs(data: Course, settings: Training) -> tuple[float, list[float]]:
 def measure(
     device: Device | None = None, scale: Scale | None = None, images: int | None = None, repeats: int = 3
 ) -> dict[str, Any]:
-    scale, images = scale or (FULL if device else ON_CPUS), images or (512 if device else 32)
+    scale, images = scale or (FULL if device else ON_CPUS), images or (256 if device else 32)
     losses = {}
     with course(scale, device or Device.choose(gpu=False), images, max(1, images // 8)) as data:
 
@@ -56,7 +56,7 @@ def measure(
 
         sides = {"raycap": partial(rate, ours), "peer": partial(rate, theirs)}
         best = {
-            name: best_passes(side, RECIPE, (1, 2) if device else (1, 2, 4)) for name, side in sides.items()
+            name: best_passes(side, RECIPE, (1,) if device else (1, 2, 4)) for name, side in sides.items()
         }
         result = in_turns(
             {name: partial(sides[name], best[name]) for name in sides}, repeats, "images_per_second"

@@ -83,8 +83,9 @@ def same_greedy_captions(data: Course) -> str:
     own = write_captions(parts.captioner.eval(), parts.tower(pixels), prompts, MIXING.greedy(), keys)
     other = _written(parts, parts.inputs(pixels), False).tolist()
     same = sum(row[0].tokens == tokens for row, tokens in zip(own, other, strict=True))
-    # In bf16, rounding sends some captions another way.
-    if same < (len(own) if data.device.dtype == torch.float32 else 1):
+    # In bf16, rounding sends captions another way sooner or later, but seldom at their first token.
+    begun = sum(row[0].tokens[0] == tokens[0] for row, tokens in zip(own, other, strict=True))
+    if same < len(own) if data.device.dtype == torch.float32 else begun < len(own) / 2:
         raise AssertionError(f"Only {same} of {len(own)} greedy captions are the same.")
     return f"{same} of {len(own)}"
 
@@ -92,7 +93,7 @@ def same_greedy_captions(data: Course) -> str:
 def measure(
     device: Device | None = None, scale: Scale | None = None, images: int | None = None, repeats: int = 3
 ) -> dict[str, Any]:
-    scale, images = scale or (FULL if device else ON_CPUS), images or (128 if device else 32)
+    scale, images = scale or (FULL if device else ON_CPUS), images or (64 if device else 32)
     recipe = RECIPE.model_copy(update={"batch_size": 32}) if device else RECIPE
     with course(scale, device or Device.choose(gpu=False), images, max(1, images // 8)) as data:
 
@@ -100,7 +101,7 @@ def measure(
             return float(settings.epochs * images / side(data, settings))
 
         sides = {"raycap": partial(rate, ours), "peer": partial(rate, theirs)}
-        best = {name: best_passes(side, recipe, (1, 2)) for name, side in sides.items()}
+        best = {name: best_passes(side, recipe, (1,) if device else (1, 2)) for name, side in sides.items()}
         result = in_turns(
             {name: partial(sides[name], best[name]) for name in sides}, repeats, "images_per_second"
         )

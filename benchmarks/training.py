@@ -126,4 +126,6 @@ def best_passes(rate: Callable[[Training], float], settings: Training, choices: 
     """The settings with the fastest number of passes in a step, after a warm-up."""
     short = [settings.model_copy(update={"epochs": 1, "accumulation": passes}) for passes in choices]
     rate(short[0])
+    if len(short) == 1:
+        return settings
     return settings.model_copy(update={"accumulation": max(short, key=rate).accumulation})

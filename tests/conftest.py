@@ -13,7 +13,7 @@ pytest_plugins = ["tests.main_job"]
 
 # Every model in the tests is made on the spot.
 os.environ["HF_HUB_OFFLINE"] = "1"
-os.environ["DS_ACCELERATOR"] = "cpu"
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
 # Ray's workers must find the functions that tests hand them.
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
 

@@ -1,5 +1,7 @@
 """The paths that only a GPU takes, against the CPU's. They need no Ray."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -11,9 +13,34 @@ from raycap.models.decoding.search import search
 from raycap.models.decoding.settings import Decoding
 from raycap.models.decoding.t5_graphed import GraphedT5Stepper
 from raycap.models.devices import Device
+from tests.models.decoding.attention import kernel_error
 from tests.models.decoding.test_search import END, ours, prompts, random_t5, tokens_of
+from tests.training.scenarios import SCENARIOS, run
+from tests.training.test_loop import losses_of, plain
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture
+def trained(tiny, tmp_path, monkeypatch):
+    """Runs one of the training tests' scenarios on the GPU, under DeepSpeed and NCCL."""
+    if os.environ["DS_ACCELERATOR"] != "cuda":
+        pytest.skip("DeepSpeed uses one kind of device in a process. `make gpu` sets it.")
+    for name, value in {
+        "RANK": "0",
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": "1",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }.items():
+        monkeypatch.setenv(name, value)
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group(
+            "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
+    models = {language: source.name for language, source in tiny.items()}
+    return lambda name, precision: run(
+        SCENARIOS[name] | {"gpu": True, "precision": precision}, models, tmp_path / name
+    )
 
 
 def test_batches_that_are_all_sent_before_any_is_awaited_come_back_whole():
@@ -22,7 +49,7 @@ def test_batches_that_are_all_sent_before_any_is_awaited_come_back_whole():
     assert np.array_equal(np.concatenate(arriving), 255 - batches.ravel())
 
 
-@pytest.mark.parametrize(("precision", "compiled", "tolerance"), [("fp32", None, 5e-3), ("bf16", 16, 5e-2)])
+@pytest.mark.parametrize(("precision", "compiled", "tolerance"), [("fp32", None, 1e-4), ("bf16", 16, 5e-2)])
 def test_the_tagger_gives_the_cpus_scores(tmp_path, precision, compiled, tolerance):
     pixels = np.random.default_rng(0).integers(0, 256, (9, 64, 64, 3), np.uint8)
     (weights,) = draw_taggers(tmp_path, 1, pixels, "test_resnet")
@@ -34,12 +61,40 @@ def test_the_tagger_gives_the_cpus_scores(tmp_path, precision, compiled, toleran
 @pytest.mark.parametrize(
     "decoding", [Decoding(max_tokens=20), Decoding(sample=True, candidates=2, max_tokens=20)]
 )
-def test_a_cuda_graph_writes_the_cpus_tokens(decoding):
-    model, (embeds, mask) = random_t5(0, 64, True), prompts(6)
-    expected = tokens_of(ours(model, embeds, mask, decoding))
-    stepper = stepper_for(
-        model.cuda(), {"inputs_embeds": embeds.cuda(), "attention_mask": mask.cuda()}, [END]
-    )
-    assert tokens_of(search(stepper, decoding, range(6))) == expected
+def test_cuda_graphs_write_the_cpus_tokens_batch_after_batch(decoding, caplog):
+    model, (embeds, mask) = random_t5(3, 41, True), prompts(48)
+    batches = [(embeds[:rows], mask[:rows]) for rows in (48, 48, 7)]
+    expected = [tokens_of(ours(model, *batch, decoding)) for batch in batches]
+    Device.choose(True, "fp32").serve(model)
+    for (embeds, mask), tokens in zip(batches, expected, strict=True):
+        stepper = stepper_for(model, {"inputs_embeds": embeds.cuda(), "attention_mask": mask.cuda()}, [END])
+        assert tokens_of(search(stepper, decoding, range(len(mask)))) == tokens
     assert isinstance(stepper, GraphedT5Stepper)
-    assert stepper.replay is not None
+    assert len(stepper.buffers.replays) > 1
+    assert all(stepper.buffers.replays.values())
+    assert stepper.has_kernel, caplog.text
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("beams", [1, 5])
+def test_the_attention_kernel_gives_the_plain_result(dtype, tolerance, beams):
+    assert kernel_error("cuda", dtype, beams, 64) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "tolerance"),
+    [
+        *((name, "fp32", 1e-3) for name in ("stage1", "accumulated2", "llama", "tagger")),
+        *((name, "bf16", 0.05) for name in ("stage2", "recomputed_activations", "tagger")),
+    ],
+)
+def test_training_gives_the_losses_of_a_plain_loop_on_the_cpu(trained, tiny, name, precision, tolerance):
+    expected = plain(name, {language: source.name for language, source in tiny.items()})
+    assert losses_of(trained(name, precision)) == pytest.approx(expected, rel=tolerance)
+
+
+@pytest.mark.parametrize("name", ["lora2", "mixer3"])
+def test_a_resumed_training_equals_an_unbroken_one(trained, name):
+    resumed = trained(f"{name}_resumed", "bf16")
+    assert resumed["resumed_at"] == 4
+    assert losses_of(resumed) == pytest.approx(losses_of(trained(name, "bf16")), rel=0.02, abs=1e-3)

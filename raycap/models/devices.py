@@ -27,6 +27,11 @@ class Device:
         """`auto` is bf16 on a GPU that has it in hardware, and fp32 elsewhere."""
         if gpu and not torch.cuda.is_available():
             raise InputError("This worker was given a GPU, but its PyTorch sees none. Set `device: cpu`.")
+        if gpu:
+            # cuDNN's attention builds a plan for each new shape, and nearly every batch of text has one.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            # Else convolutions in fp32 keep only ten bits, which moves a metric's fourth digit.
+            torch.backends.cudnn.allow_tf32 = False
         native = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         bf16 = precision == "bf16" or (precision == "auto" and native)
         where = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")

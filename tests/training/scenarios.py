@@ -116,7 +116,7 @@ def run(scenario, models, folder):
     from raycap.training.loop import Diverged, Loop
 
     objective, train, valid, settings = build(scenario, models)
-    device = Device.choose(False, scenario.get("precision", "fp32"))
+    device = Device.choose("gpu" in scenario, scenario.get("precision", "fp32"))
     loop = Loop(objective, train, valid, settings, device, Folder(folder))
     resumed_at = len(loop.history.losses)
 

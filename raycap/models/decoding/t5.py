@@ -70,11 +70,12 @@ class T5Stepper:
 
     def _attend(self, attention: Any, inputs: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         queries = by_head(self.product(attention.q, inputs), self.heads)
+        return self.product(attention.o, self._mixed(queries, keys, values, mask).transpose(1, 2).flatten(2))
+
+    def _mixed(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         if self.fused:
-            mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=1.0)
-        else:
-            mixed = (queries @ keys.mT).add_(mask).softmax(-1) @ values
-        return self.product(attention.o, mixed.transpose(1, 2).flatten(2))
+            return functional.scaled_dot_product_attention(queries, keys, values, mask, scale=1.0)
+        return (queries @ keys.mT).add_(mask).softmax(-1) @ values
 
     def follow(self, parents: Tensor) -> None:
         past = self.ancestry[:, :, : self.position]

@@ -68,6 +68,9 @@ class GraphedT5Stepper(T5Stepper):
     A model runs one search at a time, because its searches share their buffers.
     """
 
+    has_kernel = True
+    """False once the attention kernel has failed in this process."""
+
     def __init__(
         self, model: Any, encoded: Tensor, mask: Tensor, record: Callable[[Step], Step | None] = cuda_graph
     ) -> None:
@@ -146,6 +149,19 @@ class GraphedT5Stepper(T5Stepper):
         bias = held.bias.index_select(1, held.now)[None, :, :, :span, None]
         visible = (self.ancestry[:, None, :, :span] + bias).flatten(-2)
         held.logits[:rows] = self._logits(held.tokens[:rows], visible, held.now * beams + held.beams)
+
+    def _mixed(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        if queries.is_cuda and GraphedT5Stepper.has_kernel:
+            try:
+                from raycap.models.decoding.beam_attention import attend
+
+                return attend(queries, keys, values, mask)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # Triton may be missing, or lack a C compiler, or not know this GPU.
+                GraphedT5Stepper.has_kernel = False
+                _log.warning(f"Decoding with PyTorch's slower attention, because Triton failed: {error}")
+        return super()._mixed(queries, keys, values, mask)
 
     def follow(self, parents: Tensor) -> None:
         self.ancestry[self.live] = self.ancestry[self.live].take_along_dim(parents[..., None, None], 1)

@@ -1,5 +1,10 @@
 """Each quick way through T5, against the plain one."""
 
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -152,3 +157,10 @@ def test_a_step_that_cannot_be_recorded_is_run_as_it_is(caplog):
     found = graphed(model, embeds, mask, Decoding(max_tokens=9), refusing)
     assert tokens_of(found) == theirs(model, embeds, mask, Decoding(max_tokens=9))[0]
     assert "without a CUDA graph" in caplog.text
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="this PyTorch came without Triton")
+def test_the_attention_kernel_gives_the_plain_result_on_tritons_interpreter():
+    command = [sys.executable, "-m", "tests.models.decoding.attention"]
+    errors = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}).split()
+    assert [float(error) < 1e-5 for error in errors] == [True] * 3

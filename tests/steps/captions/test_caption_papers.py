@@ -8,7 +8,7 @@ from raycap.corpus.submissions import FALLBACK_CAPTION
 from raycap.corpus.tables.labels import read_captions
 from raycap.job.spec.files import BUNDLED, overridden, read_job
 from raycap.retrieval.neighbours import neighbours_in
-from tests import models as language_models
+from tests import tiny_models as language_models
 from tests.metrics.conftest import as_official, medcat, models, texts  # noqa: F401
 from tests.models.chat.server import serving
 from tests.models.image_text.checkpoints import medclip
