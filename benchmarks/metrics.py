@@ -16,9 +16,9 @@ from bert_score import BERTScorer
 from benchmarks.timing import timed
 from raycap.corpus.phantoms import draw_phantom
 from raycap.corpus.tables.labels import read_captions
-from raycap.metrics.catalogue import MetricModels
 from raycap.metrics.model_based.bertscore import BertScore
 from raycap.metrics.rouge import preprocess
+from raycap.metrics.settings import MetricModels
 from raycap.models.devices import Device
 from raycap.models.pretrained import resolve
 

@@ -4,10 +4,12 @@ import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 from typer.main import get_command
 
+import raycap
 from raycap.cli.main import app
 from raycap.errors import InputError
 from raycap.extras import EXTRAS
@@ -16,6 +18,7 @@ from raycap.job.spec.bundled import bundled_jobs
 from raycap.job.spec.files import extended, overridden, parse_assignments, read_job
 from raycap.job.spec.parsing import Tally, parse
 from raycap.job.spec.schema import Job, validate
+from raycap.steps import core
 from raycap.steps.kinds import KINDS
 
 ROOT = Path(__file__).parent.parent
@@ -114,3 +117,15 @@ def test_nothing_is_left_out_of_the_manual():
     papers = {name for name in bundled_jobs() if name.startswith(("aueb", "ds4dh"))}
     assert papers <= set(spans(ROOT / "docs/methods.md"))
     assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_python_page_lists_every_public_name_and_each_exists():
+    listed = set(spans(ROOT / "docs/python.md"))
+    released = {
+        name.replace(":", ".")
+        for file in ROOT.glob("tests/release/*/api.txt")
+        for name in file.read_text().split()
+    }
+    assert released | {f"raycap.{name}" for name in raycap.__all__} | set(core.__all__) <= listed
+    for name in (name for name in listed if name.startswith("raycap.")):
+        assert resolve_name(name) is not None

@@ -9,8 +9,8 @@ from raycap.errors import InputError, suggest
 from raycap.files import Place
 from raycap.job.outputs import METRICS, RUN
 from raycap.job.workspace import store_of
-from raycap.metrics.catalogue import PROFILES, model_fields_of, reported
 from raycap.metrics.paired import paired_test
+from raycap.metrics.registry import PROFILES, model_fields_of, needs_concept_names, reported
 from raycap.metrics.submission_files import Marking
 from raycap.progress import Progress
 from raycap.steps.scoring.metric_settings import MODEL_PREFIX
@@ -68,7 +68,8 @@ class _Scored(NamedTuple):
         return (
             [self.identity["models"].get(MODEL_PREFIX + field) for field in fields],
             "bertscore_open" in fields and self.identity["settings"].get("metric_models", {}),
-            name == "name_f1" and self.identity.get("corpus"),
+            self.identity.get("code", {}).get(name),
+            needs_concept_names([name]) and self.identity.get("corpus"),
             name == "f1_secondary" and self.identity["manual"],
         )
 

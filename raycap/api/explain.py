@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from raycap.api.explanation_files import write_explanations
-from raycap.api.predict import job_of, new_images, pin, record_of
+from raycap.api.predict import job_of, new_images, outline_of, pin, record_of
 from raycap.api.run import execute
 from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.layouts.discover import NEW
@@ -50,9 +50,11 @@ def explain_run(
     """
     finished, target, shown = Folder(run), Folder(out), Progress(progress)
     record = record_of(finished)
-    job = job_of(record, device)
-    name, added = _step(build_graph(job), step)
-    job = job_of(record, device, added)
+    outline = outline_of(record)
+    name, added = _step(outline, step)
+    job = job_of(
+        finished, record, device, outline.submitted.values() if added else [outline.nodes[name]], added
+    )
     if images is None:
         corpus, split = _run_corpus(job), "test"
     else:
@@ -62,7 +64,7 @@ def explain_run(
     chosen = _chosen(corpus.split(split), ids, limit)
 
     def planned(split: str, prints: Fingerprints, store: Folder) -> Plan:
-        graph = build_graph(job)
+        graph = build_graph(job, checked=False)
         pin(finished, record, [node for node in graph.nodes[name].lineage() if node.name not in added])
         return make_plan(job, graph, {graph.nodes[name]: [split]}, prints, store).sound()
 

@@ -10,12 +10,14 @@ from raycap.corpus.layouts.discover import NEW, open_images
 from raycap.errors import InputError, sample
 from raycap.files import Place
 from raycap.job import outputs
-from raycap.job.graph import build_graph
+from raycap.job.graph import Graph, build_graph
+from raycap.job.own_code import recorded_job, require_same_code
 from raycap.job.plan import make_plan
 from raycap.job.spec.files import overridden
-from raycap.job.spec.schema import Job, validate
+from raycap.job.spec.schema import Job
 from raycap.job.workspace import open_workspace, store_of
 from raycap.models.pretrained import Source
+from raycap.plugins.loading import read_anew
 from raycap.progress import Progress
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
@@ -36,10 +38,10 @@ def predict(
     record = record_of(finished)
     if Folder(out).exists(outputs.RUN):
         raise InputError(f"{out} holds a run, whose submissions would be overwritten. Choose another --out.")
-    job = job_of(record, device)
-    graph = build_graph(job)
-    if not graph.submitted:
+    if not (submitted := outline_of(record).submitted.values()):
         raise InputError(f"The job of {run} has no step that yields concepts or captions.")
+    job = job_of(finished, record, device, submitted)
+    graph = build_graph(job, checked=False)
     pin(finished, record, {each for target in graph.submitted.values() for each in target.lineage()})
 
     shown = Progress(progress)
@@ -62,14 +64,31 @@ def record_of(run: Folder) -> dict[str, Any]:
     return run.read_record(outputs.RUN)
 
 
-def job_of(record: Mapping[str, Any], device: str, added: Mapping[str, Any] | None = None) -> Job:
-    """The run's job, with some `added` steps, as it applies to other images on another cluster."""
+def outline_of(record: Mapping[str, Any]) -> Graph:
+    """The run's graph, for which none of the user's code is imported."""
+    return build_graph(recorded_job(record), checked=False)
+
+
+def job_of(
+    run: Folder,
+    record: Mapping[str, Any],
+    device: str,
+    wanted: Iterable[Node],
+    added: Mapping[str, Any] | None = None,
+) -> Job:
+    """The run's job, with some `added` steps, as it applies to other images on another cluster.
+
+    The user's code is imported only as far as the `wanted` nodes of the outline need it.
+    """
+    read_anew()
+    require_same_code(run, record, needed := [each for node in wanted for each in node.lineage()])
     # The run's own resources suited the cluster that trained it, which need not be this one.
     steps = {
         name: {field: value for field, value in step.items() if field != "resources"}
         for name, step in {**record["job"]["steps"], **(added or {})}.items()
     }
-    return validate(overridden(record["job"], {"steps": steps, "device": device, "max_rejects": 1}))
+    document = overridden(record["job"], {"steps": steps, "device": device, "max_rejects": 1})
+    return recorded_job(record, document, {node.step_name for node in needed})
 
 
 def pin(run: Folder, record: Mapping[str, Any], nodes: Iterable[Node]) -> None:

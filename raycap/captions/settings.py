@@ -17,18 +17,26 @@ Recipe = Literal["aueb", "ds4dh", "lora", "bridge", "full"]
 
 class Lora(Settings):
     rank: int = Field(16, ge=1)
+    """The rank of each adapter."""
     alpha: float = Field(32.0, gt=0)
+    """An adapter's output is scaled by alpha / rank."""
     dropout: float = Field(0.05, ge=0, lt=1)
+    """The dropout rate on each adapter's input."""
 
 
 class QFormer(Settings):
     """The shape of a new Q-Former."""
 
     queries: int = Field(8, ge=1)
+    """How many query tokens carry an image to the language model."""
     layers: int = Field(2, ge=1)
+    """The number of transformer layers."""
     heads: int = Field(4, ge=1)
+    """The number of attention heads."""
     head_width: int = Field(64, ge=1)
+    """The size of each attention head."""
     dropout: float = Field(0.1, ge=0, lt=1)
+    """The dropout rate."""
 
 
 class Quoting(Settings):
@@ -38,7 +46,9 @@ class Quoting(Settings):
     template: Annotated[str, template_of("prompt", "references")] = (
         "{prompt} Similar images have these captions:\n{references}"
     )
+    """The whole prompt. {prompt} is the instruction, and {references} the captions as numbered lines."""
     words: int = Field(60, ge=1)
+    """Each quoted caption is cut to this many words."""
 
     def added_to(self, prompt: str, references: Sequence[str]) -> str:
         if not references:
@@ -53,23 +63,35 @@ class Exploring(Settings):
     """How Mixer draws its samples."""
 
     method: Literal["top_p", "diverse_beams"] = "top_p"
+    """`top_p` draws the samples at random, and `diverse_beams` takes them from a diverse beam search."""
     top_p: float = Field(0.95, gt=0, le=1)
+    """In sampling, draw only from the likeliest tokens that add up to this probability."""
     temperature: float = Field(1.0, gt=0)
+    """In sampling, above 1 makes unlikely tokens likelier, and below 1 rarer."""
     diversity: float = Field(1.0, ge=0)
+    """In diverse beam search, what a group pays for each earlier beam that took the same token."""
     min_tokens: int = Field(5, ge=0)
+    """The fewest tokens in a sample."""
     max_tokens: int = Field(60, ge=1, le=1024)
+    """The most tokens in a sample."""
     no_repeat_ngram: int = Field(0, ge=0)
+    """No run of this many tokens is written twice. 0 is no limit."""
 
 
 class Mixing(Settings):
     alpha: float = Field(1.0, ge=0, le=1)
+    """The weight of the reward's term in the loss. Cross-entropy has the rest."""
     rising: bool = True
-    """Epoch e of E, counted from 1, then uses alpha * e / E."""
+    """Raise alpha epoch by epoch: epoch e of E uses alpha * e / E."""
     samples: int = Field(1, ge=1, le=32)
+    """How many captions to draw for each image."""
     baseline: Literal["greedy", "others"] = "greedy"
-    """`others` is the mean reward of the image's other samples."""
+    """What a sample's reward is compared with: that of the `greedy` caption, or the mean of the image's
+    `others`."""
     cut_penalty: float = Field(0.1, ge=0)
+    """Taken from the reward of a caption that reaches `explore.max_tokens` without ending."""
     explore: Exploring = Exploring()
+    """How the samples are drawn."""
 
     @model_validator(mode="after")
     def _can_explore(self) -> Self:

@@ -11,23 +11,36 @@ class Augment(Settings):
     """The chance of each change to a training image."""
 
     rotate: float = Field(0.0, ge=0, le=1)
+    """The chance that an image is rotated."""
     degrees: float = Field(15.0, ge=0, le=180)
+    """The largest rotation, either way."""
     crop: float = Field(0.0, ge=0, le=1)
+    """The chance that an image is cropped, to no less than 70% of its side."""
     flip: float = Field(0.0, ge=0, le=1)
+    """The chance that an image is mirrored, which swaps left and right."""
     light: float = Field(0.0, ge=0, le=1)
+    """The chance that an image is made up to 30% brighter or darker."""
     contrast: float = Field(0.0, ge=0, le=1)
+    """The chance that an image's contrast changes by up to 30%."""
     sharpen: float = Field(0.0, ge=0, le=1)
+    """The chance that an image is sharpened or blurred."""
 
 
 class SequenceShape(Settings):
     """The sequence tagger's decoder. The defaults are DS4DH's."""
 
     width: int = Field(16, ge=1)
+    """The decoder's hidden size."""
     feed_forward: int = Field(16, ge=1)
+    """The size of each feed-forward layer."""
     layers: int = Field(2, ge=1)
+    """The number of transformer layers."""
     heads: int = Field(1, ge=1)
+    """The number of attention heads."""
     dropout: float = Field(0.1, ge=0, lt=1)
+    """The dropout rate."""
     positions: int = Field(32, ge=10, le=1024)
+    """How many positions the decoder has, which limits the concepts of an image."""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -40,7 +53,9 @@ class SequenceLoss(Settings):
     """Plain cross-entropy by default."""
 
     focal: float = Field(0.0, ge=0)
-    """The focal loss's gamma."""
+    """The focal loss's gamma. 0 turns it off."""
     smoothing: float = Field(0.0, ge=0, lt=1)
+    """The amount of label smoothing."""
     mask_below: int = Field(0, ge=0, le=9)
-    """A sequence with fewer concepts is taken to have some missing."""
+    """A list with fewer concepts than this is taken to have some missing, and does not teach the model to
+    stop."""

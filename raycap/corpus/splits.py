@@ -21,8 +21,11 @@ class Resplit(Settings):
     """Shares of the pooled train and valid images. The defaults are AUEB's 75/10/15."""
 
     valid: float = Field(0.10, gt=0, lt=1)
+    """The share of the pooled images that validates."""
     dev: float = Field(0.15, gt=0, lt=1)
+    """The share that is held out as the dev split."""
     seed: int = Field(0, ge=0)
+    """Another seed gives another draw."""
 
     @model_validator(mode="after")
     def _leaves_training_images(self) -> Self:
@@ -35,8 +38,11 @@ class Holdout(Settings):
     """The shares that a corpus with no splits of its own gives to valid and test."""
 
     valid: float = Field(0.10, ge=0, lt=1)
+    """The share of the labelled images that validates."""
     test: float = Field(0.10, ge=0, le=1)
+    """The share that is held out as the test split."""
     seed: int = Field(0, ge=0)
+    """Another seed gives another draw."""
 
     @model_validator(mode="after")
     def _at_most_all(self) -> Self:

@@ -13,6 +13,7 @@ import ray
 from raycap.engine.failures import explain
 from raycap.engine.resources import Placement
 from raycap.errors import RaycapError
+from raycap.plugins.loading import with_code
 
 _RESTARTS = 3
 
@@ -57,7 +58,7 @@ def actor_pool(build: Callable[[], Callable[..., np.ndarray]], placement: Placem
     server = ray.remote(
         num_cpus=placement.cpus, num_gpus=placement.gpus, max_restarts=_RESTARTS, max_task_retries=_RESTARTS
     )(_Server)
-    shared = ray.put(build)
+    shared = ray.put(with_code(build))
     pool = Pool([server.remote(shared) for _ in range(placement.workers)])
     try:
         yield pool

@@ -20,6 +20,7 @@ from raycap.engine.failures import explain
 from raycap.engine.mapper import Item, Mapper
 from raycap.engine.resources import Placement
 from raycap.errors import RaycapError
+from raycap.plugins.loading import with_code
 
 _POLL_SECONDS = 1
 # Ray Data takes up to 0.2 seconds to give a free worker its next shard. Only an actor can have shards
@@ -64,11 +65,13 @@ def _dataset(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) 
         # Reading runs ahead so that a GPU never waits for storage. It reserves no CPU, because the
         # actors may hold them all.
         pool = ray.data.TaskPoolStrategy(size=queued * workers)
-        dataset = dataset.map_batches(_read, fn_args=(mapper,), compute=pool, num_cpus=0, **each_shard)
+        dataset = dataset.map_batches(
+            _read, fn_args=(with_code(mapper),), compute=pool, num_cpus=0, **each_shard
+        )
     if mapper.has_model or share >= _MANY_SHARDS:
         dataset = dataset.map_batches(
             _Writer,
-            fn_constructor_args=(mapper,),
+            fn_constructor_args=(with_code(mapper),),
             compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=queued),
             num_cpus=placement.cpus,
             num_gpus=placement.gpus,
@@ -77,7 +80,7 @@ def _dataset(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) 
     else:
         pool = ray.data.TaskPoolStrategy(size=workers)
         dataset = dataset.map_batches(
-            _write, fn_args=(mapper,), compute=pool, num_cpus=placement.cpus, **each_shard
+            _write, fn_args=(with_code(mapper),), compute=pool, num_cpus=placement.cpus, **each_shard
         )
     return dataset
 

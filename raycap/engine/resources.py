@@ -24,8 +24,11 @@ class Resources(Settings):
     """Whatever is left out is chosen to fill the cluster."""
 
     workers: int | None = Field(None, ge=1)
+    """How many workers the step runs on. By default, as many as fit."""
     cpus: float | None = Field(None, gt=0)
+    """The CPUs of each worker."""
     gpus: float | None = Field(None, ge=0, le=1)
+    """Each worker's share of a GPU. 0 keeps the step on CPUs."""
 
     @field_validator("cpus")
     @classmethod

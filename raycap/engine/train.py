@@ -21,6 +21,7 @@ from raycap.engine.process_group import OwnGroup, process_group
 from raycap.engine.resources import Placement
 from raycap.errors import RaycapError
 from raycap.files import locate
+from raycap.plugins.loading import with_code
 
 Post = Callable[[Any], None]
 
@@ -63,7 +64,12 @@ def train_on_workers(
     replaced in time. `scratch` is shared storage for Ray.
     """
     mailbox, owner, crashes = beside_caller(_Mailbox).remote(), os.environ.get(IN_TRIAL) or uuid4().hex, 0
-    config = {"work": ray.put(work), "mailbox": mailbox, "gpu": bool(placement.gpus), "owner": owner}
+    config = {
+        "work": ray.put(with_code(work)),
+        "mailbox": mailbox,
+        "gpu": bool(placement.gpus),
+        "owner": owner,
+    }
     while True:
         placed = await_room(placement, lambda: watch(None))
         fitting = in_background(_trainer(config, placed, scratch).fit)

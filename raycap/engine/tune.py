@@ -21,6 +21,7 @@ from raycap.engine.failures import explain
 from raycap.engine.resources import Placement
 from raycap.environment import variables
 from raycap.errors import RaycapError
+from raycap.plugins.loading import with_code
 
 ReportEpoch = Callable[[int, float], None]
 Trial = Callable[[Any, Any, ReportEpoch], Any]
@@ -80,7 +81,7 @@ def run_trials(
     with _ONE_TUNER, TemporaryDirectory() as scratch, variables(options):
         tune.Tuner(
             tune.with_resources(
-                tune.with_parameters(_trial, trial=trial, shared=shared, stops=stops),
+                tune.with_parameters(_trial, trial=trial, shared=with_code(shared), stops=stops),
                 {"cpu": cpus, "gpu": gpus} if cpus else {"cpu": 0, "memory": 2**20},
             ),
             tune_config=tune.TuneConfig(

@@ -10,7 +10,8 @@ from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError
 from raycap.files import info_of, locate
 from raycap.models.pretrained import Source, resolve
-from raycap.steps.core.contract import Node
+from raycap.plugins.loading import code_of, load
+from raycap.steps.core.contract import Node, Step
 from raycap.store.digests import Digests
 from raycap.store.results import fingerprint
 
@@ -62,7 +63,8 @@ class Fingerprints:
 
     def _common(self, node: Node) -> Identity:
         files = [self.of_file(name) for name in node.step.file_names()]
-        return ({"files": files} if files else {}) | {
+        outside = {"files": files, "code": self.of_code(node.step)}
+        return {name: each for name, each in outside.items() if each} | {
             "kind": node.step.kind,
             "version": node.step.version,
             "settings": node.step.identity(),
@@ -81,6 +83,14 @@ class Fingerprints:
             for name, group in node.inputs.items()
             if group[0].step.applies and name not in ignored
         }
+
+    @staticmethod
+    def of_code(step: Step) -> dict[str, str]:
+        """Each piece of the user's code is imported too, so that a wrong name is told before any work."""
+        named = step.own_code() | step.training_code()
+        for reference in named.values():
+            load(reference)
+        return {name: fingerprint([each, code_of(each).digest]) for name, each in named.items()}
 
     def of_model(self, source: Source) -> str:
         if source.revision is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from raycap.corpus.corpus import Corpus
 from raycap.job.graph import Graph, build_graph
-from raycap.job.spec.schema import validate
+from raycap.job.own_code import recorded_job
 from raycap.job.workspace import store_of
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
@@ -39,7 +39,7 @@ class Finished:
 
 def open_finished(out: Folder, record: Mapping[str, Any], corpus: Corpus) -> Finished:
     """`record` is run.json."""
-    job = validate(record["job"])
+    job = recorded_job(record)
     graph, store = build_graph(job, checked=False), store_of(out, record["job"])
 
     def stored(name: str | None) -> Result | None:

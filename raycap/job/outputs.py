@@ -8,6 +8,7 @@ import raycap
 from raycap.corpus import submissions
 from raycap.corpus.corpus import Corpus
 from raycap.job.graph import TASKS, Graph
+from raycap.job.own_code import digests_of, keep_source, outlines_of
 from raycap.job.plan import Plan
 from raycap.job.rejects import rejects_of
 from raycap.store.folder import Folder
@@ -75,8 +76,9 @@ def write_run(out: Folder, document: Mapping[str, Any], plan: Plan) -> None:
             "rows": {split: result.name for split, result in node.rows.items()},
             "models": {field: asdict(source) for field, source in node.models.items()},
         }
+        | ({"code": code} if (code := digests_of(node)) else {})
         for node in plan.nodes
     }
-    out.write_record(
-        RUN, {"raycap": raycap.__version__, "job": dict(document), "steps": steps, "names": plan.corpus.names}
-    )
+    record = {"raycap": raycap.__version__, "job": dict(document), "steps": steps, "names": plan.corpus.names}
+    keep_source(out)
+    out.write_record(RUN, record | ({"own_steps": own} if (own := outlines_of(plan.job)) else {}))

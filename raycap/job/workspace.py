@@ -17,6 +17,7 @@ from raycap.files import Place, address, is_local
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.spec.files import extended, overridden, read_job, with_marked_paths
 from raycap.job.spec.schema import JOB_FORMAT, Job
+from raycap.plugins.loading import read_anew
 from raycap.progress import Progress
 from raycap.storage_retries import StorageError, hurried
 from raycap.store.digests import Digests
@@ -55,6 +56,7 @@ def job_document(
     job: JobSource, data: Place | None, overrides: Mapping[str, Any] | None, store: Place | None = None
 ) -> dict[str, Any]:
     """The job as it will run: with the overrides, its format version, and its places' full addresses."""
+    read_anew()
     document = overridden(
         {"format": JOB_FORMAT, **(extended(job) if isinstance(job, Mapping) else read_job(job))},
         overrides or {},

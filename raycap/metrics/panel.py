@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from raycap.errors import InputError, RaycapError
-from raycap.metrics.catalogue import LIGHT, MEANS, MEASURES, measures_of, scorers_of
-from raycap.metrics.concept_names import NameFinder
-from raycap.metrics.overlap import Overlap
-from raycap.metrics.rouge import Rouge1, RougeL
+from raycap.metrics.metric import Figure, Mean, Supplies
+from raycap.metrics.registry import (
+    METRICS,
+    computed_for,
+    measures_of,
+    needs_images,
+)
 from raycap.metrics.scorer import Scorer
 from raycap.models.pretrained import Source
 
@@ -20,57 +23,67 @@ if TYPE_CHECKING:
 
 def with_means(names: Sequence[str], measured: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     def scores(name: str) -> np.ndarray:
-        return np.mean([scores(part) for part in MEANS[name]], axis=0) if name in MEANS else measured[name]
+        if isinstance(metric := METRICS.get(name), Mean):
+            return np.mean([scores(part) for part in metric.parts], axis=0)
+        return measured[name]
 
     return {name: scores(name) for name in names}
 
 
 class Panel:
-    def __init__(self, names: Sequence[str], scorers: Mapping[str, Any]) -> None:
+    def __init__(self, names: Sequence[str], scorers: Mapping[str, Scorer]) -> None:
         self.names, self.scorers = list(names), scorers
+        self.with_images = [key for key in scorers if needs_images([key])]
+        self.places = {
+            name: (each.of.name, each.row) if isinstance(each := METRICS.get(name), Figure) else (name, 0)
+            for name in measures_of(names)
+        }
+        """Each metric's scorer, and its row of that scorer's output."""
 
     def __call__(
         self, captions: Sequence[str], references: Sequence[str], pixels: np.ndarray | None = None
     ) -> dict[str, np.ndarray]:
         """A score for each pair, by metric. `pixels` is uint8 (N, H, W, 3). A blank caption scores 0."""
         empty = np.array([not (own or true) for own, true in zip(captions, references, strict=True)], bool)
-        rows = [row for row, caption in enumerate(captions) if caption.strip()]
-        own, true = [captions[row] for row in rows], [references[row] for row in rows]
+        written = [row for row, caption in enumerate(captions) if caption.strip()]
+        rows = {
+            key: list(range(len(captions))) if each.scores_blanks else written
+            for key, each in self.scorers.items()
+        }
         figures = {}
-        for key, scorer in self.scorers.items() if rows else ():
-            if not key.startswith("similarity"):
-                figures[key] = scorer.score(own, true)
+        for key, scorer in self.scorers.items():
+            if not (own := [captions[row] for row in rows[key]]):
+                continue
+            if key not in self.with_images:
+                figures[key] = scorer.score(own, [references[row] for row in rows[key]])
             elif pixels is None:
                 raise InputError(f"{key} needs the images.")
             else:
-                figures[key] = scorer.match(own, pixels[rows])
+                figures[key] = scorer.match(own, pixels[rows[key]])
         measured = {}
-        for name in measures_of(self.names):
-            key, figure = MEASURES[name]
+        for name, (key, figure) in self.places.items():
             measured[name] = empty * self.scorers[key].both_empty
-            if rows:
-                measured[name][rows] = _finite(name, figures[key][figure])
+            if key in figures:
+                measured[name][rows[key]] = _finite(name, figures[key][figure])
         return with_means(self.names, measured)
 
     def table(self, captions: Sequence[str], references: Sequence[str]) -> dict[str, np.ndarray]:
         """Every caption's score against every reference, by metric. Neither side is empty, or has a blank."""
         figures = {key: scorer.table(captions, references) for key, scorer in self.scorers.items()}
-        places = {name: MEASURES[name] for name in measures_of(self.names)}
         return with_means(
-            self.names, {name: _finite(name, figures[key][figure]) for name, (key, figure) in places.items()}
+            self.names,
+            {name: _finite(name, figures[key][figure]) for name, (key, figure) in self.places.items()},
         )
 
     @property
     def image_size(self) -> int | None:
         """The side to decode images to, or None if no metric reads them."""
-        keys = [key for key in ("similarity", "similarity_custom") if key in self.scorers]
-        return self.scorers[keys[0]].size if keys else None
+        return self.scorers[min(self.with_images)].size if self.with_images else None
 
     def weigh_by(self, references: Sequence[str]) -> None:
         """Take BERTScore's IDF from these captions."""
-        for key, scorer in self.scorers.items():
-            if key.startswith("bertscore"):
-                scorer.weigh_by(references)
+        for scorer in self.scorers.values():
+            scorer.weigh_by(references)
 
 
 def _finite(name: str, scores: np.ndarray) -> np.ndarray:
@@ -91,16 +104,7 @@ class PanelRecipe:
     concept_names: Sequence[str] = ()
 
     def __call__(self, device: "Device | None" = None) -> Panel:
-        panel = Panel(self.names, {key: self._scorer(key, device) for key in scorers_of(self.names)})
+        supplies = Supplies(self.sources, self.open_layer, self.concept_names, device)
+        panel = Panel(self.names, {each.name: each.load(each, supplies) for each in computed_for(self.names)})
         panel.weigh_by(self.references)
         return panel
-
-    def _scorer(self, key: str, device: "Device | None") -> Scorer:
-        if key == "name_f1":
-            return Overlap(NameFinder(self.concept_names))
-        if key in LIGHT:
-            return Rouge1() if key == "rouge1" else RougeL()
-        from raycap.metrics.model_based.loaders import load_scorer
-        from raycap.models.devices import Device
-
-        return load_scorer(key, self.sources, self.open_layer, device or Device.choose(gpu=False))

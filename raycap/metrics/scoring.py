@@ -1,51 +1,29 @@
 """Scores a table of predictions against the gold one, joined by image ID."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from raycap.errors import InputError, sample, suggest
-from raycap.metrics import concept_f1, rouge
-from raycap.metrics.catalogue import NAMES, PROFILES
-
-
-class Metric(NamedTuple):
-    task: str
-    per_image: Callable[[Sequence[Any], Sequence[Any]], np.ndarray]
-    """From predictions and gold to a score for each image, with NaN for one that does not count."""
-    manual: bool = False
-    """Whether its gold is the table of manual concepts."""
-    official: bool = True
-
-
-METRICS = {
-    "f1": Metric("concepts", concept_f1.f1),
-    "f1_secondary": Metric("concepts", concept_f1.f1_secondary, manual=True),
-    "f1_masked": Metric("concepts", concept_f1.f1_masked, official=False),
-    "rouge1": Metric("captions", rouge.rouge1),
-}
-"""What a job always scores. Further caption metrics are in `catalogue`, and run when they are asked for."""
+from raycap.errors import InputError, sample
+from raycap.metrics.registry import METRICS, metric_named
 
 
 def metrics_for(task: str, has_manual: bool) -> list[str]:
+    """Those that every job reports."""
     return [
-        name for name, metric in METRICS.items() if metric.task == task and (has_manual or not metric.manual)
+        name
+        for name, each in METRICS.items()
+        if each.per_image and each.task == task and (has_manual or not each.manual)
     ]
 
 
 def require_metrics(names: Collection[str], task: str, has_manual: bool) -> None:
-    for name in names:
-        if (scored := task_scored_by(name)) != task:
-            raise InputError(f"{name} scores {scored}, and these are {task}.")
-        if name in METRICS and METRICS[name].manual and not has_manual:
-            raise InputError(f"{name} needs the table of manual concepts.")
-
-
-def task_scored_by(name: str) -> str:
-    if name not in METRICS and name not in NAMES:
-        raise InputError(f"There is no metric '{name}'. {suggest(name, {*METRICS, *NAMES, *PROFILES})}")
-    return METRICS[name].task if name in METRICS else "captions"
+    for metric in map(metric_named, names):
+        if metric.task != task:
+            raise InputError(f"{metric.name} scores {metric.task}, and these are {task}.")
+        if metric.manual and not has_manual:
+            raise InputError(f"{metric.name} needs the table of manual concepts.")
 
 
 def require_same_ids(predicted: Collection[str], gold: Collection[str]) -> None:
@@ -64,12 +42,11 @@ def per_image(
     """Each metric's scores, in the order of `gold`."""
     require_same_ids(predicted, gold)
     ordered = [predicted[key] for key in gold]
+    truth = {False: list(gold.values()), True: [(manual or {}).get(key, ()) for key in gold]}
     return {
-        name: METRICS[name].per_image(
-            ordered,
-            [(manual or {}).get(key, ()) for key in gold] if METRICS[name].manual else list(gold.values()),
-        )
-        for name in names
+        each.name: each.per_image(ordered, truth[each.manual])
+        for each in map(metric_named, names)
+        if each.per_image
     }
 
 

@@ -21,10 +21,12 @@ from raycap.corpus.tables.labels import (
 )
 from raycap.errors import InputError, sample, suggest
 from raycap.files import Place
-from raycap.metrics import catalogue
+from raycap.metrics import registry
 from raycap.metrics.panel import Panel, PanelRecipe
-from raycap.metrics.scoring import METRICS, metrics_for, per_image, require_metrics, require_same_ids
+from raycap.metrics.scoring import metrics_for, per_image, require_metrics, require_same_ids
+from raycap.metrics.settings import MetricModels
 from raycap.models.pretrained import resolve
+from raycap.plugins.loading import read_anew
 from raycap.progress import Progress
 
 Scores = dict[str, np.ndarray]
@@ -50,6 +52,7 @@ class Marking:
 
     def score(self, submissions: Sequence[Place], progress: Progress) -> list[Scores]:
         """Each submission's scores for each image, in the gold table's order."""
+        read_anew()
         task = self._task(submissions)
         names = self._names(task)
         read: Any = read_concepts if task == "concepts" else read_captions
@@ -61,7 +64,7 @@ class Marking:
         if task == "concepts":
             manual = read_concepts(self.manual, self.columns) if self.manual else None
             return [per_image(names, table, truth, manual) for table in tables]
-        images = self._images(truth) if catalogue.needs_images(names) else None
+        images = self._images(truth) if registry.needs_images(names) else None
         panel = self._panel(names, list(truth.values()))
         return [_score_captions(panel, table, truth, images, progress) for table in tables]
 
@@ -81,11 +84,11 @@ class Marking:
         return shared.pop()
 
     def _names(self, task: Task) -> list[str]:
-        official = [name for name in metrics_for(task, bool(self.manual)) if METRICS[name].official]
-        profiles = catalogue.PROFILES | ({"official": tuple(official)} if task == "concepts" else {})
+        official = [name for name in metrics_for(task, bool(self.manual)) if registry.METRICS[name].official]
+        profiles = registry.PROFILES | ({"official": tuple(official)} if task == "concepts" else {})
         names = [name for given in self.metrics or official for name in profiles.get(given, [given])]
         require_metrics(names, task, bool(self.manual))
-        return names if task == "concepts" else catalogue.reported(names)
+        return names if task == "concepts" else registry.reported(names)
 
     def _images(self, truth: Mapping[str, str]) -> Corpus:
         if self.images is None:
@@ -97,25 +100,25 @@ class Marking:
 
     def _panel(self, names: list[str], references: list[str]) -> Panel:
         try:
-            models = catalogue.MetricModels.model_validate(dict(self.models))
+            models = MetricModels.model_validate(dict(self.models))
         except ValidationError as error:
             first = error.errors()[0]
             name = first["loc"][0] if first["loc"] else first["ctx"]["field"]
             raise InputError(f"--model {name}: {first['msg']}") from None
-        catalogue.require_caption_metrics(names, models)
+        registry.require_caption_metrics(names, models)
         if self.device not in (devices := ("auto", "cpu", "cuda")):
             raise InputError(f"There is no device '{self.device}'. {suggest(self.device, devices)}")
         concepts = list(read_names(self.names).values()) if self.names else []
-        if catalogue.needs_concept_names(names) and not concepts:
+        if registry.needs_concept_names(names) and not concepts:
             raise InputError("name_f1 needs the concepts' names. Give their table with --names.")
         recipe = PanelRecipe(
             names,
-            {key: resolve(name) for key, name in catalogue.models_for(names, models).items()},
+            {key: resolve(name) for key, name in registry.models_for(names, models).items()},
             models.bertscore_open_layer,
             references,
             concepts,
         )
-        if not catalogue.needs_models(names):
+        if not registry.needs_models(names):
             return recipe()
         import torch
 

@@ -9,8 +9,8 @@ from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import outputs
 from raycap.job.finished_run import Finished, open_finished
+from raycap.job.own_code import recorded_job
 from raycap.job.spec.files import read_job
-from raycap.job.spec.schema import validate
 from raycap.job.workspace import corpus_of, job_document
 from raycap.progress import Progress
 from raycap.store.folder import Folder
@@ -42,7 +42,7 @@ def rebuild_report(run: Place, *, data: Place | None = None, progress: bool = Tr
     if not (out.exists(outputs.RUN) and out.exists(outputs.METRICS)):
         raise InputError(f"{run} is not a finished run: it needs {outputs.RUN} and {outputs.METRICS}.")
     record = out.read_record(outputs.RUN)
-    job = validate(job_document(record["job"], data, None))
+    job = recorded_job(record, job_document(record["job"], data, None))
     try:
         corpus = corpus_of(job, Progress(progress))
         _require_same_labels(open_finished(out, record, corpus))

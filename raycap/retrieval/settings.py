@@ -9,6 +9,7 @@ from raycap.settings import Settings
 
 class Indexing(Settings):
     kind: Literal["exact", "ivf", "hnsw"] = "exact"
+    """`exact` compares with every image. `ivf` and `hnsw` are approximate, and are built once and stored."""
     cells: int | None = Field(None, ge=1)
     """IVF's lists. By default, four times the square root of the images."""
     links: int = Field(32, ge=4, le=256)

@@ -1,11 +1,15 @@
-"""Every kind of step that a job file can use: the classes in this package that declare a `kind`."""
+"""Finds the class of a step: one in this package that declares a `kind`, or one of the user's."""
 
+import re
 from importlib import import_module
 from pkgutil import walk_packages
-from typing import Any
+from typing import Any, get_args
 
 import raycap.steps
-from raycap.steps.core.contract import Step
+from raycap.errors import InputError, suggest
+from raycap.plugins.loading import load
+from raycap.plugins.names import reference_of, registered
+from raycap.steps.core.contract import Product, Step
 from raycap.steps.scoring.score import Score
 
 KINDS: dict[str, type[Step]] = {
@@ -15,6 +19,22 @@ KINDS: dict[str, type[Step]] = {
     for step in vars(import_module(module.name)).values()
     if isinstance(step, type) and issubclass(step, Step) and "kind" in vars(step) and step is not Score
 }
+
+
+def find_kind(use: str) -> tuple[type[Step], str]:
+    """The class that a job's `use` names, and its full name. A class of the user's is imported here."""
+    if use in KINDS:
+        return KINDS[use], use
+    if (reference := reference_of("steps", use)) is None:
+        raise InputError(f"there is no step kind '{use}'. {suggest(use, [*KINDS, *registered('steps')])}")
+    step = load(reference)
+    if not (isinstance(step, type) and issubclass(step, Step)):
+        raise InputError(f"{reference} is not a step. Make it a subclass of raycap.steps.core.RowStep.")
+    if getattr(step, "yields", None) not in set(get_args(Product)) - {"metrics"}:
+        raise InputError(f'{reference} must say what it gives, as with `yields = "captions"`.')
+    if not re.fullmatch(r"[a-z0-9_]+", step.kind):
+        raise InputError(f"The kind of {reference} names folders, so it takes only a-z, 0-9 and _.")
+    return step, reference
 
 
 def scoring_step(predictions: str, **settings: Any) -> Step:

@@ -17,6 +17,8 @@ from typing import Any
 import raycap
 from raycap.engine.cluster.logs import hidden, hiding
 from raycap.errors import InputError, RaycapError
+from raycap.plugins.loading import receive
+from raycap.plugins.source import Code
 from raycap.submitting.package import Order, emit, read_order, unmet
 
 OLDEST_PYTHON = (3, 11)
@@ -26,6 +28,7 @@ Outcome = dict[str, Any]
 def _job(order: Order) -> Callable[[], Outcome]:
     from raycap.submitting.preflight import require_runnable
 
+    receive(Code(**each) for each in order.code)
     require_runnable(order)
     return partial(getattr(raycap, order.command), order.job, **order.options)
 

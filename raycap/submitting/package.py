@@ -40,6 +40,8 @@ class Order:
     secrets: list[str] = field(default_factory=list)
     """Names only."""
     requires: list[str] = field(default_factory=list)
+    code: list[dict[str, Any]] = field(default_factory=list)
+    """The user's own modules, each with the fields of a `Code`."""
 
 
 def read_order() -> Order:

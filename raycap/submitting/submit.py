@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -22,6 +22,8 @@ from raycap.job.graph import build_graph
 from raycap.job.spec.files import extended, overridden, read_job
 from raycap.job.spec.schema import JOB_FORMAT, Job, holds_secret, validate
 from raycap.job.workspace import JobSource, default_out
+from raycap.plugins.loading import code_in_use, code_of, read_anew
+from raycap.plugins.names import is_reference
 from raycap.progress import Progress
 from raycap.submitting import follow
 from raycap.submitting.package import BENCHMARKS, PACKAGE, Order, packed, requirements, unmet
@@ -148,6 +150,7 @@ def job_order(
     dry_run: bool = False,
 ) -> Order:
     """No address is opened here: this machine may have no access to the cluster's storage."""
+    read_anew()
     written = extended(job) if isinstance(job, Mapping) else read_job(job)
     document = overridden({"format": JOB_FORMAT, **written}, overrides or {})
     for field, given in (("data", data), ("store", store)):
@@ -180,6 +183,7 @@ def job_order(
         {"out": results, "dry_run": dry_run},
         None if all(place.startswith(("/", "~")) for place in paths) else os.getcwd(),
         paths,
+        code=_own_code(typed),
     )
 
 
@@ -196,8 +200,31 @@ def _named_files(job: Job) -> Iterator[tuple[str, str]]:
         for name in (*node.step.model_names().values(), *node.step.file_names())
     }
     yield from named.items()
+    yield from ((value, setting) for value, setting in _swept_names(job) if "/" in value)
+
+
+def _swept_names(job: Job) -> Iterator[tuple[str, str]]:
+    """Each string among a sweep's choices, with its setting."""
+
+    def strings(value: Any) -> Iterator[str]:
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, list | dict):
+            for each in [*value, *value.values()] if isinstance(value, dict) else value:
+                yield from strings(each)
+
     for path, dimension in job.sweep.space.items() if job.sweep else ():
-        for choice in dimension.choice or ():
-            for value in choice if isinstance(choice, list) else [choice]:
-                if isinstance(value, str) and "/" in value:
-                    yield value, f"sweep.space.{path}"
+        yield from ((name, f"sweep.space.{path}") for name in strings(dimension.choice))
+
+
+def _own_code(job: Job) -> list[dict[str, Any]]:
+    for node in build_graph(job).nodes.values():
+        for reference in (node.step.own_code() | node.step.training_code()).values():
+            code_of(reference)
+    # A swept string of this form may be something else, such as an endpoint's `llama3:latest`.
+    swept = [name for name, _ in _swept_names(job)]
+    swept += [path.partition(".reward.")[2] for path in (job.sweep.space if job.sweep else ())]
+    for reference in filter(is_reference, swept):
+        with suppress(InputError):
+            code_of(reference)
+    return [asdict(code) for code in code_in_use()]

@@ -11,7 +11,7 @@ from raycap.job.graph import Graph, build_graph
 from raycap.job.plan import Plan, make_plan, scored_splits
 from raycap.job.spec.files import locate_setting, overridden
 from raycap.job.spec.schema import Job, Sweep, validate
-from raycap.metrics.scoring import METRICS as ALWAYS_SCORED
+from raycap.metrics.registry import is_always_scored
 from raycap.metrics.scoring import require_metrics
 from raycap.steps.core.contract import Node
 from raycap.steps.core.training import TrainingStep
@@ -105,7 +105,7 @@ class Experiment:
 
 def _scored_by(metric: str, document: Mapping[str, Any], values: space.Values) -> Job:
     """A trial's job, which pays for no other metric's model."""
-    return validate(overridden(document, {**values, "metrics": [] if metric in ALWAYS_SCORED else [metric]}))
+    return validate(overridden(document, {**values, "metrics": [] if is_always_scored(metric) else [metric]}))
 
 
 def experiment_of(
@@ -114,11 +114,11 @@ def experiment_of(
     graph, corpus = build_graph(validate(document)), prints.corpus
     variants = [graph, *_variants(document, settings)]
     _check_weights(document, settings, variants)
-    step, _, metric = settings.maximize.rpartition(".")
-    if step not in graph.scorers:
+    step, _, metric = settings.maximize.partition(".")
+    if step not in graph.scorers or not metric:
         raise InputError(
             "sweep.maximize is STEP.METRIC, for a step that yields concepts or captions. "
-            + suggest(step or metric, graph.scorers)
+            + suggest(step, graph.scorers)
         )
     node, targets = graph.nodes[step], [each.nodes[step] for each in variants if step in each.scorers]
     open_splits = [
@@ -152,9 +152,11 @@ def experiment_of(
     ]
     models = sorted({name for each in steps for name in each.model_names().values()})
     outside += [prints.of_model(prints.source(name)) for name in models]
-    if metric not in ALWAYS_SCORED:
+    outside += sorted({digest for each in steps for digest in prints.of_code(each).values()})
+    if not is_always_scored(metric):
         scorer = build_graph(_scored_by(metric, document, {})).scorers[step]
         outside += [prints.of_model(prints.source(name)) for name in scorer.step.model_names().values()]
+        outside += prints.of_code(scorer.step).values()
         read = scorer.step.rows_also_read(scorer, corpus, split) or []
         outside.append(fingerprint([scorer.step.identity(), read]))
     return Experiment(

@@ -13,20 +13,38 @@ HISTORY = "history.json"
 
 class Training(Settings):
     epochs: int = Field(10, ge=1)
+    """The most passes over the training images."""
     batch_size: int = Field(16, ge=1)
     """Images in one optimizer step, over all workers and accumulated passes."""
     learning_rate: float = Field(1e-4, gt=0)
+    """AdamW's learning rate, at its highest."""
     weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay."""
     clip: float = Field(0.0, ge=0)
+    """The largest norm of the gradient. 0 turns clipping off."""
     schedule: Literal["constant", "plateau", "cosine"] = "constant"
+    """How the learning rate changes: not at all, down when validation stalls (`plateau`), or along a
+    cosine."""
     warmup_steps: int = Field(0, ge=0)
+    """The optimizer steps over which the learning rate rises at the start."""
     plateau_factor: float = Field(0.1, gt=0, lt=1)
+    """What the `plateau` schedule multiplies the learning rate by."""
     plateau_patience: int = Field(1, ge=1)
+    """The epochs with no better validation after which the `plateau` schedule lowers the rate."""
     patience: int | None = Field(3, ge=1)
+    """Stop after this many epochs with no better validation. Null never stops early."""
     keep: Literal["best", "last"] = "best"
+    """Which epoch's weights are kept: the `best` on validation, or the `last`."""
     seed: int = Field(0, ge=0)
+    """Seeds new weights, the order of the images, dropout and augmentation."""
     accumulation: Annotated[int, SPEED_ONLY] = Field(1, ge=1)
+    """The passes in which a worker takes its share of a batch. More passes need less memory."""
     zero_stage: Annotated[Literal[1, 2, 3], SPEED_ONLY] = 2
+    """What DeepSpeed spreads over the workers: 1 the optimizer's state, 2 also the gradients, 3 also the
+    weights."""
     activation_checkpointing: Annotated[bool, SPEED_ONLY] = False
+    """Save memory by computing activations again in the backward pass."""
     checkpoint_steps: Annotated[int, SPEED_ONLY] = Field(1000, ge=1)
+    """Save a checkpoint after this many optimizer steps, as well as after each epoch."""
     restarts: Annotated[int, SPEED_ONLY] = Field(2, ge=0)
+    """How often training may start again from its checkpoint after a worker crashes."""

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from raycap.corpus.tables.labels import read_captions
-from raycap.metrics.catalogue import MetricModels, models_for
 from raycap.metrics.panel import PanelRecipe
+from raycap.metrics.registry import models_for
+from raycap.metrics.settings import MetricModels
 from raycap.models.pretrained import resolve
 
 PACK = "umls_self_train_model_pt2ch_3760d588371755d0"

@@ -17,7 +17,7 @@ from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError
 from raycap.job.graph import build_graph
 from raycap.job.spec.schema import validate
-from raycap.metrics.catalogue import reported
+from raycap.metrics.registry import reported
 from raycap.metrics.rouge import rouge1, rouge_l
 from raycap.retrieval.neighbours import Neighbour, stored
 from raycap.steps.core.contract import Input, Step

@@ -8,11 +8,13 @@ import torch
 import transformers as hf
 
 from raycap.errors import InputError, RaycapError
-from raycap.metrics.catalogue import NAMES, STAND_INS, needs_images
 from raycap.metrics.model_based.entailment import plain_splitter
 from raycap.metrics.model_based.umls import SEMANTIC_TYPES
+from raycap.metrics.registry import METRICS, needs_images
 from tests.metrics.conftest import PACK, panel_of
 
+NAMES = [name for name, metric in METRICS.items() if metric.task == "captions"]
+STAND_INS = {name: other for name, metric in METRICS.items() if (other := getattr(metric, "stand_in", None))}
 LONG = "a small mass in the chest " * 334
 
 

@@ -3,7 +3,7 @@
 import pytest
 from huggingface_hub import try_to_load_from_cache
 
-from raycap.metrics.catalogue import MetricModels
+from raycap.metrics.settings import MetricModels
 from tests.metrics.conftest import panel_of
 
 DEFAULTS = MetricModels()

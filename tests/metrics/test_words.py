@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from raycap.metrics.catalogue import reported
 from raycap.metrics.concept_names import NameFinder
 from raycap.metrics.panel import PanelRecipe
+from raycap.metrics.registry import reported
 from raycap.metrics.rouge import preprocess, rouge1, rouge_l
 
 WORDS = st.sampled_from(["a", "CT", "ct", "of", "T2-w", "3.5", "number", "é", "…", "naïve", "(", "٣", "İ"])

@@ -19,7 +19,7 @@ from raycap.concepts.taggers.cnn import load_backbone
 from raycap.errors import InputError
 from raycap.job.spec.schema import validate
 from raycap.job.workspace import job_document
-from raycap.metrics.model_based.loaders import load_scorer
+from raycap.metrics.panel import PanelRecipe
 from raycap.models.chat.loading import load_generator
 from raycap.models.devices import Device
 from raycap.models.image_text.clip import open_clip_model
@@ -37,7 +37,7 @@ TEXTS = ["A chest radiograph shows a mass.", "Axial CT of the head."]
 
 
 def scorer(key):
-    return lambda source: load_scorer(key, {key: source}, None, CPU)
+    return lambda source: PanelRecipe([key], {key: source})(CPU)
 
 
 def open_clip(source):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from raycap.concepts.settings import Augment
 from raycap.concepts.taggers.augment import augmented
-from raycap.concepts.taggers.multilabel import MultiLabelObjective
+from raycap.concepts.taggers.multilabel import Loss, MultiLabelObjective
 from raycap.errors import InputError
 from raycap.models.pixels import Normalise, feature_map
 from raycap.models.pretrained import Source, loading
@@ -64,9 +64,14 @@ def load_backbone(source: Source | str) -> Any:
 
 class TaggerObjective(MultiLabelObjective):
     def __init__(
-        self, model: CnnTagger, freeze_norm: bool, head_rate: float = 1.0, augment: Augment | None = None
+        self,
+        model: CnnTagger,
+        freeze_norm: bool,
+        head_rate: float = 1.0,
+        augment: Augment | None = None,
+        loss: Loss | None = None,
     ) -> None:
-        super().__init__(model)
+        super().__init__(model, loss)
         self.freeze_norm, self.head_rate, self.augment = freeze_norm, head_rate, augment or Augment()
         used = {id(each) for each in self._used_parameters()}
         for parameter in model.backbone.parameters():

@@ -1,6 +1,7 @@
 """What the CNN tagger and the linear probe share: a sigmoid head, its loss, and its use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from raycap.training.objective import Objective
 
 Targets = Sequence[Sequence[int]]
 """Each image's concept indices."""
+Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""From logits, the gold as 0 and 1, and the cells that count if not all do, to the batch's summed loss."""
 
 
 def start_from_frequencies(head: nn.Linear, targets: Targets) -> None:
@@ -25,9 +28,13 @@ def start_from_frequencies(head: nn.Linear, targets: Targets) -> None:
 
 
 class MultiLabelObjective(Objective):
-    """Binary cross-entropy, summed over concepts, for a model that ends in `head`."""
+    """For a model that ends in `head`. The loss is binary cross-entropy, summed over concepts, or `loss`."""
 
     fp32_weights = True
+
+    def __init__(self, model: Any, loss: Loss | None = None) -> None:
+        super().__init__(model)
+        self.loss = loss or partial(functional.binary_cross_entropy_with_logits, reduction="sum")
 
     def collate(self, inputs: np.ndarray, targets: Targets) -> dict[str, Tensor]:
         present = torch.zeros(len(targets), self.model.head.out_features)
@@ -36,9 +43,7 @@ class MultiLabelObjective(Objective):
         return {"inputs": torch.tensor(inputs), "present": present}
 
     def forward(self, inputs: Tensor, present: Tensor, counted: Tensor | None = None) -> Tensor:
-        return functional.binary_cross_entropy_with_logits(
-            self.model(inputs).float(), present, counted, reduction="sum"
-        )
+        return self.loss(self.model(inputs).float(), present, counted)
 
 
 class Scorer:

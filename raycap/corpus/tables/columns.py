@@ -29,14 +29,18 @@ class Columns(Settings):
     """The names of a corpus's columns, where they are not the usual ones. Letter case does not matter."""
 
     id: _Name = None
+    """The column that names each image."""
     captions: _Name = None
+    """The column of captions."""
     concepts: _Name = None
+    """The column of concepts."""
     group: _Name = None
-    """The patient or article. Its images stay together in every split that raycap makes."""
+    """The column of patients or articles. The images of each stay together in every split that raycap
+    makes."""
     split: _Name = None
-    """Holds train, valid or test."""
+    """The column that says train, valid or test."""
     image: _Name = None
-    """The images' bytes, in Parquet."""
+    """The column of the images' bytes, in a Parquet file."""
 
     def name_of(self, role: Role) -> str:
         return getattr(self, role, None) or next(name for tier in _USUAL[role] for name in tier)

@@ -154,7 +154,12 @@ def locate_setting(document: Mapping[str, Any], path: str) -> list[str]:
         # The keys of a sweep's space are paths themselves.
         return [*keys[:2], ".".join(keys[2:])] if keys[:2] == ["sweep", "space"] and keys[2:] else keys
     if keys[0] in names:
-        return ["steps", *keys]
+        # The name of a reward of the user's may hold dots.
+        return (
+            ["steps", *keys[:2], ".".join(keys[2:])]
+            if keys[1:2] == ["reward"] and keys[2:]
+            else ["steps", *keys]
+        )
     raise InputError(
         f"{path}: the job has no step or field '{keys[0]}'. {suggest(keys[0], [*names, *Job.model_fields])}"
     )

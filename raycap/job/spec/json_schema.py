@@ -7,6 +7,8 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from raycap.job.spec.files import MAX_EXTENDS
 from raycap.job.spec.schema import JOB_FORMAT, Job
+from raycap.plugins.names import REFERENCE
+from raycap.steps.core.contract import Step
 from raycap.steps.kinds import KINDS
 
 SCHEMA_FILE = "job.schema.json"
@@ -36,9 +38,13 @@ def job_schema() -> dict[str, Any]:
         fields |= block["properties"].keys()
         settings.append({"if": is_kind, "then": link})
         required.append({"if": is_kind, "then": {"required": block.pop("required")}})
+    use = {
+        "description": Step.model_fields["use"].description,
+        "anyOf": [{"enum": list(kinds)}, {"type": "string", "pattern": f"^{REFERENCE}$"}],
+    }
     blocks["step"] = {
         "type": ["object", "null"],
-        "properties": {"use": {"enum": list(kinds)}},
+        "properties": {"use": use},
         "if": {"type": "object", "required": ["use"]},
         "then": {"allOf": settings},
         "else": {"propertyNames": {"enum": sorted(fields)}},
@@ -48,7 +54,12 @@ def job_schema() -> dict[str, Any]:
     own = job["properties"]
     own["format"]["maximum"] = JOB_FORMAT
     own["steps"]["additionalProperties"] = {"$ref": "#/$defs/step"}
-    own["extends"] = {"type": ["string", "array"], "items": {"type": "string"}, "maxItems": MAX_EXTENDS}
+    own["extends"] = {
+        "description": "A job file or a bundled job to build on, or a list of them.",
+        "type": ["string", "array"],
+        "items": {"type": "string"},
+        "maxItems": MAX_EXTENDS,
+    }
     alone = {
         "required": job.pop("required"),
         "properties": {"steps": {"additionalProperties": {"$ref": "#/$defs/whole_step"}}},

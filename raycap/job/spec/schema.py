@@ -1,22 +1,37 @@
 """The typed form of a job file."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from raycap.corpus.splits import Holdout, Resplit
 from raycap.corpus.tables.columns import Columns
 from raycap.engine.resources import DeviceName, Resources
-from raycap.errors import InputError, suggest
+from raycap.errors import InputError
 from raycap.job.rejects import MAX_REJECTS
-from raycap.metrics.catalogue import NAMES, PROFILES, MetricModels, reported, require_caption_metrics
-from raycap.metrics.scoring import METRICS, task_scored_by
+from raycap.metrics.registry import (
+    PROFILES,
+    find_metric,
+    is_always_scored,
+    metric_named,
+    reported,
+    require_caption_metrics,
+)
+from raycap.metrics.settings import MetricModels
 from raycap.settings import Settings
 from raycap.steps.core.contract import Step
-from raycap.steps.kinds import KINDS
+from raycap.steps.kinds import KINDS, find_kind
 
 JOB_FORMAT = 1
 MAX_CONFIGURATIONS = 1_000_000
@@ -28,9 +43,13 @@ class Dimension(Settings):
     """The values that a sweep tries for one setting. A plain list means `choice`."""
 
     choice: list[Any] | None = Field(None, min_length=1)
+    """The values to try."""
     uniform: tuple[float, float] | None = None
+    """[low, high], between which a number is drawn evenly."""
     log_uniform: tuple[float, float] | None = None
+    """[low, high], between which a number is drawn evenly on a log scale."""
     integer: tuple[_Bound, _Bound] | None = None
+    """[low, high] for a whole number, both ends included."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -53,24 +72,36 @@ _Values = Annotated[
 
 class Asha(Settings):
     grace_epochs: int = Field(1, ge=1)
+    """The epochs that every trial trains for before it can be stopped."""
     reduction: int = Field(3, ge=2)
+    """At each round of stopping, one trial in this many goes on."""
 
 
 class Sweep(Settings):
     space: dict[str, _Values] = Field(min_length=1)
+    """The values to try for each setting, by its path, such as `captions.beams`."""
     maximize: str
+    """STEP.METRIC, which is measured on dev if the job has `resplit`, and otherwise on valid."""
     search: Literal["auto", "grid", "random", "optuna"] = "auto"
+    """How configurations are chosen. `auto` tries the whole grid if every setting is discrete. Otherwise it
+    uses Optuna, or random draws for a sweep in memory."""
     trials: int = Field(20, ge=1, le=MAX_CONFIGURATIONS)
+    """How many configurations `random` and `optuna` try."""
     seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds the search."""
     asha: Asha | None = None
+    """Stop trials early whose validation loss lags behind the others'."""
     at_once: int | None = Field(None, ge=1)
+    """How many trials run at a time. By default, as many as fit."""
 
 
 class Submit(Settings):
     """The steps whose predictions are submitted. By default, the last of each kind that reads no gold."""
 
     concepts: str | None = None
+    """The step whose concepts are submitted."""
     captions: str | None = None
+    """The step whose captions are submitted."""
 
 
 def _no_secret(place: str) -> str:
@@ -89,12 +120,16 @@ _Address = Annotated[str, Field(min_length=1), AfterValidator(_no_secret)]
 
 class Mlflow(Settings):
     uri: _Address
+    """The MLflow tracking server, or a folder."""
     experiment: str = Field("raycap", min_length=1)
+    """The experiment that the run is logged under."""
 
 
 class Wandb(Settings):
     project: str = Field(min_length=1)
+    """The W&B project that the run is logged under."""
     entity: str | None = None
+    """The W&B team or user. By default, that of your key."""
     url: _Address | None = None
     """A server of your own. By default, W&B's cloud."""
     offline: str | None = Field(None, min_length=1)
@@ -105,22 +140,33 @@ class Tracking(Settings):
     """Where a finished run's settings and numbers are logged. No fingerprint depends on it."""
 
     name: str | None = Field(None, min_length=1)
-    """By default, the run folder's."""
+    """The run's name in the tracker. By default, that of the run folder."""
     mlflow: Mlflow | None = None
+    """Log to MLflow."""
     wandb: Wandb | None = None
+    """Log to Weights & Biases."""
 
 
-def _typed_step(given: Any) -> Any:
+def _typed_step(given: Any, info: ValidationInfo) -> Any:
+    if isinstance(given, Step):
+        return given
     if not isinstance(given, dict) or "use" not in given:
         raise ValueError("a step is a mapping with `use`, such as {use: decode}")
-    if not isinstance(given["use"], str) or given["use"] not in KINDS:
-        raise ValueError(f"there is no step kind '{given['use']}'. {suggest(given['use'], KINDS)}")
-    return KINDS[given["use"]].model_validate(given)
+    use = str(given["use"])
+    if info.context is not None and use not in KINDS and use not in info.context:
+        raise ValueError(f"there is no step kind '{use}', and the run does not describe it")
+    try:
+        step, name = find_kind(use)
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    return step.model_validate(given | {"use": name})
 
 
 class Job(Settings):
     format: int = Field(JOB_FORMAT, ge=1)
+    """The version of the job format."""
     data: str | None = None
+    """The corpus: a folder, a zip, or an address such as s3://. --data takes its place."""
     store: str | None = Field(None, min_length=1)
     """Where the steps' results go, to share them between runs. By default, the run folder's `steps`."""
     columns: Columns = Columns()
@@ -128,23 +174,36 @@ class Job(Settings):
     holdout: Holdout = Holdout()
     """The shares of valid and test, for a corpus with no splits of its own."""
     resplit: Resplit | None = None
+    """Pool train and valid, and split them anew into train, valid and dev."""
     device: DeviceName = "auto"
+    """Where models run. `auto` takes GPUs if the cluster has any."""
     shard_size: int = Field(128, ge=1, le=65536)
+    """The images in a shard, which is the unit of work and of resuming."""
     max_rejects: float = Field(MAX_REJECTS, ge=0, le=1)
+    """The share of a split's images that may be unreadable before the job stops."""
     steps: dict[str, Annotated[Step, BeforeValidator(_typed_step)]] = Field(min_length=1, max_length=500)
+    """Each step, by a name of your choice."""
     submit: Submit = Submit()
+    """The steps whose predictions are submitted. By default, the last of each kind that reads no gold
+    labels."""
     metrics: list[str] = Field(default_factory=list)
-    """Further metrics or profiles, for every step that yields captions."""
+    """Further metrics or profiles, for every step that yields captions. A metric may be your own
+    `module:Name`."""
     metric_models: MetricModels = MetricModels()
+    """The model behind each metric that needs one."""
     metric_resources: Resources = Resources()
+    """The actors for metrics that need a model."""
     score_on: tuple[Literal["valid", "dev", "test"], ...] = ("valid", "dev", "test")
+    """The splits that are predicted for scoring, where the corpus has them with labels."""
     sweep: Sweep | None = None
+    """What `raycap sweep` searches. `raycap run` ignores it."""
     tracking: Tracking | None = None
+    """Where a finished run's settings and numbers are logged."""
 
     @property
     def further_metrics(self) -> list[str]:
         """Every caption metric that is reported beside those that always are."""
-        return [name for name in reported(["rouge1", *self.metrics]) if name not in METRICS]
+        return [name for name in reported(["rouge1", *self.metrics]) if not is_always_scored(name)]
 
     @field_validator("metrics", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -152,16 +211,18 @@ class Job(Settings):
         return [given] if isinstance(given, str) else given
 
     @model_validator(mode="after")
-    def _metrics_can_run(self) -> Self:
+    def _metrics_can_run(self, info: ValidationInfo) -> Self:
+        if info.context is not None:  # They have run, perhaps from a package that is not installed here.
+            return self
         try:
             for name in self.metrics:
                 if name not in PROFILES:
-                    task_scored_by(name)
+                    metric_named(name)
             require_caption_metrics(self.further_metrics, self.metric_models)
         except InputError as error:
             raise PydanticCustomError("field", "{why}", {"field": "metrics", "why": str(error)}) from None
-        aim = self.sweep.maximize.rpartition(".")[2] if self.sweep else None
-        if aim in NAMES and aim not in (*METRICS, *self.further_metrics):
+        aim = self.sweep.maximize.partition(".")[2] if self.sweep else ""
+        if find_metric(aim) and not is_always_scored(aim) and aim not in self.further_metrics:
             context = {"field": "sweep.maximize", "aim": aim}
             raise PydanticCustomError("field", "{aim} is not scored. Add it to the job's `metrics`.", context)
         return self
@@ -182,12 +243,13 @@ class Job(Settings):
         return steps
 
 
-def validate(document: Mapping[str, Any]) -> Job:
+def validate(document: Mapping[str, Any], recorded: Collection[str] | None = None) -> Job:
+    """For the job of a finished run, `recorded` lists the only steps of the user's that may be imported."""
     version = document.get("format")
     if isinstance(version, int) and version > JOB_FORMAT:
         raise InputError(f"The job has format {version}. Upgrade raycap to run it.")
     try:
-        return Job.model_validate(dict(document))
+        return Job.model_validate(dict(document), context=recorded)
     except ValidationError as error:
         raise InputError("\n".join(_describe(each) for each in error.errors()[:10])) from None
 

@@ -1,11 +1,11 @@
 """Loads each metric's model. Under an official name, it refuses any model of another shape."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from raycap.errors import InputError
-from raycap.metrics.catalogue import STAND_INS
+from raycap.metrics.metric import Computed, Supplies
 from raycap.metrics.scorer import Scorer
 from raycap.models.devices import Device
 from raycap.models.pretrained import Source, loading
@@ -22,79 +22,72 @@ OFFICIAL: dict[str, tuple[str, dict[str, Any]]] = {
 }
 BERTSCORE_LAYER = 40
 
-Sources = Mapping[str, Source]
 
-
-def load_scorer(key: str, sources: Sources, open_layer: int | None, device: Device) -> Scorer:
-    if key.startswith("bertscore"):
-        return _bertscore(key, sources[key], BERTSCORE_LAYER if key in OFFICIAL else open_layer, device)
-    return _LOADERS[key.removesuffix("_custom")](key, sources, device)
-
-
-def _require_official(key: str, source: Source, found: Mapping[str, Any]) -> None:
-    title, shape = OFFICIAL.get(key, ("", {}))
+def _require_official(metric: Computed, supplies: Supplies, found: Mapping[str, Any]) -> None:
+    title, shape = OFFICIAL[metric.name] if metric.stand_in else ("", {})
     for name, wanted in shape.items():
         if found.get(name) != wanted:
             raise InputError(
-                f"{source.name} is not {title}, whose {name} is {wanted}, so its score cannot be called "
-                f"{key}. Give it as the model of {STAND_INS[key]}, and ask for that metric."
+                f"{_source(metric, supplies).name} is not {title}, whose {name} is {wanted}, so its score "
+                f"cannot be called {metric.name}. Give it as the model of {metric.stand_in}, and ask for "
+                "that metric."
             )
 
 
-def _bertscore(key: str, source: Source, layer: int | None, device: Device) -> Scorer:
+def _source(metric: Computed, supplies: Supplies) -> Source:
+    return supplies.sources[metric.models[0]]
+
+
+def _device(supplies: Supplies) -> Device:
+    return supplies.device or Device.choose(gpu=False)
+
+
+def bertscore(metric: Computed, supplies: Supplies) -> Scorer:
     from transformers import AutoConfig
 
     from raycap.metrics.model_based.bertscore import BertScore
 
+    source = _source(metric, supplies)
     with loading(source.name):
         config = AutoConfig.from_pretrained(source.name, revision=source.revision)
-    _require_official(key, source, config.to_dict() | {"num_labels": config.num_labels})
-    return BertScore(source, layer, device)
+    _require_official(metric, supplies, config.to_dict() | {"num_labels": config.num_labels})
+    return BertScore(source, BERTSCORE_LAYER if metric.stand_in else supplies.open_layer, _device(supplies))
 
 
-def _bleurt(key: str, sources: Sources, device: Device) -> Scorer:
+def bleurt(metric: Computed, supplies: Supplies) -> Scorer:
     from raycap.metrics.model_based.bleurt import Bleurt, config_of
 
-    _require_official(key, sources[key], config_of(sources[key]))
-    return Bleurt(sources[key], device)
+    _require_official(metric, supplies, config_of(source := _source(metric, supplies)))
+    return Bleurt(source, _device(supplies))
 
 
-def _alignscore(key: str, sources: Sources, device: Device) -> Scorer:
+def alignscore(metric: Computed, supplies: Supplies) -> Scorer:
     from raycap.metrics.model_based.alignscore import alignscore, load_aligner
 
-    model = load_aligner(sources[key])
-    _require_official(key, sources[key], model.base_model.config.to_dict())
-    return alignscore(model, sources["alignscore_tokenizer"], device)
+    model = load_aligner(_source(metric, supplies))
+    _require_official(metric, supplies, model.base_model.config.to_dict())
+    return alignscore(model, supplies.sources[metric.models[1]], _device(supplies))
 
 
-def _nli(key: str, sources: Sources, device: Device) -> Scorer:
+def nli_consistency(metric: Computed, supplies: Supplies) -> Scorer:
     from raycap.metrics.model_based.entailment import load_nli
 
-    return load_nli(sources[key], device)
+    return load_nli(_source(metric, supplies), _device(supplies))
 
 
-def _similarity(key: str, sources: Sources, device: Device) -> Scorer:
+def similarity(metric: Computed, supplies: Supplies) -> Scorer:
     from raycap.metrics.model_based.similarity import Similarity
     from raycap.models.image_text.loading import load_matcher
 
-    matcher = load_matcher(sources[key])
-    _require_official(key, sources[key], {"kind": type(matcher).__name__, "size": matcher.size})
-    return Similarity(matcher, device)
+    matcher = load_matcher(_source(metric, supplies))
+    _require_official(metric, supplies, {"kind": type(matcher).__name__, "size": matcher.size})
+    return Similarity(matcher, _device(supplies))
 
 
-def _umls(key: str, sources: Sources, device: Device) -> Scorer:
+def umls_f1(metric: Computed, supplies: Supplies) -> Scorer:
     from raycap.metrics.model_based.umls import ConceptLinker
     from raycap.metrics.overlap import Overlap
 
-    pack = Path(sources[key].name)
-    _require_official(key, sources[key], {"name": pack.name.removesuffix(".zip")})
+    pack = Path(_source(metric, supplies).name)
+    _require_official(metric, supplies, {"name": pack.name.removesuffix(".zip")})
     return Overlap(ConceptLinker(pack))
-
-
-_LOADERS: dict[str, Callable[[str, Sources, Device], Scorer]] = {
-    "bleurt": _bleurt,
-    "alignscore": _alignscore,
-    "nli_consistency": _nli,
-    "similarity": _similarity,
-    "umls_f1": _umls,
-}

@@ -17,7 +17,9 @@ class Endpoint(Settings):
     """An OpenAI-compatible server. No message here repeats a value, which may be a misplaced key."""
 
     url: str
+    """The server's base address, such as http://127.0.0.1:8000/v1."""
     model: str = Field(min_length=1)
+    """The model's name on that server."""
     extra: dict[str, JsonValue] = Field(default_factory=dict)
     """More fields for each request's body. A null removes one of raycap's own."""
     key_variable: Annotated[str | None, SPEED_ONLY] = None
@@ -25,7 +27,9 @@ class Endpoint(Settings):
     concurrency: Annotated[int, SPEED_ONLY] = Field(8, ge=1, le=1000)
     """Requests in flight, over all of the step's workers."""
     timeout: Annotated[float, SPEED_ONLY] = Field(120.0, gt=0)
+    """The seconds of silence after which an attempt fails."""
     retries: Annotated[int, SPEED_ONLY] = Field(3, ge=0, le=20)
+    """How often a request is repeated after a 429, a 5xx, a timeout or a lost connection."""
 
     @field_validator("url")
     @classmethod

@@ -27,11 +27,15 @@ class Caption(InferenceStep, Guided):
     yields = "captions"
 
     model: Annotated[str, Input("captioner", "instructblip")]
+    """The step that gives a trained captioner, or a base model."""
     features: Annotated[str, Input("tokens")]
+    """The step that gives the vision tokens."""
     neighbours: Annotated[str | None, Input("neighbours")] = None
+    """A retrieval step, whose captions are quoted in the prompt."""
     prompt: str | None = Field(None, min_length=1)
+    """The instruction for the model. By default, the one that it was trained with."""
     quoting: Quoting | None = None
-    """Both are by default those that the model was trained with."""
+    """How the neighbours' captions go into the prompt. By default, as in training."""
 
     def check(self, node: Node) -> None:
         super().check(node)

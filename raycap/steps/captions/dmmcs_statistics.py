@@ -24,9 +24,11 @@ class DmmcsStatistics(Step):
     learns = "captions"
 
     model: Annotated[str, Model()] = "sentence-transformers/all-MiniLM-L6-v2"
+    """The text encoder that gives each word a vector: a hub name or a folder."""
     file: Annotated[str | None, File()] = None
     """fastText or word2vec vectors, which are then used in place of the model."""
     format: Format = "text"
+    """The format of `file`: `text` for .vec, binary `word2vec`, or a `fasttext` model."""
 
     def model_names(self) -> dict[str, str]:
         return {} if self.file else super().model_names()

@@ -19,14 +19,18 @@ if TYPE_CHECKING:
 
 class Guidance(Settings):
     statistics: Annotated[str, Unhashed()]
+    """The `dmmcs_statistics` step."""
     tags: Annotated[str, Unhashed()]
+    """The step that gives each image's concepts."""
     alpha: float = Field(0.1, ge=0, lt=1)
+    """The weight of the concepts against the language model's score. 0 is plain beam search."""
 
 
 class Guided(Step, Decoding):
     decodes_text: ClassVar[bool] = True
 
     dmmcs: Guidance | None = None
+    """Steers beam search toward the words that each image's concepts call for."""
 
     def links(self) -> Iterator[tuple[str, Input, str | list[str]]]:
         yield from super().links()

@@ -20,6 +20,7 @@ class InstructBlip(Step):
     yields = "instructblip"
 
     model: Annotated[str, Model()] = DEFAULT_MODEL
+    """An InstructBLIP checkpoint: a hub name or a folder."""
 
     def fit(self, context: Context) -> Facts:
         source = context.node.models["model"]
@@ -32,6 +33,7 @@ class _Built(Step):
     yields: ClassVar[Product] = "instructblip"
 
     seed: int = Field(0, ge=0)
+    """Seeds the weights that start at random."""
 
     def _store(self, context: Context, save: Callable[[Path], None]) -> Facts:
         import torch
@@ -49,9 +51,13 @@ class AssembleInstructBlip(_Built):
     kind = "assemble_instructblip"
 
     vision: Annotated[str, Model()] = "facebook/dinov2-small"
+    """A pretrained ViT or DINOv2 for the vision tower: a hub name or a folder."""
     language: Annotated[str, Model()] = "google/flan-t5-small"
+    """A pretrained language model: a hub name or a folder."""
     size: int = Field(224, ge=16, le=2048)
+    """The side of the images that the tower takes. It must be a multiple of the tower's patch."""
     qformer: QFormer = QFormer()
+    """The size of the new Q-Former."""
 
     def fit(self, context: Context) -> Facts:
         from raycap.captions.instructblip.assemble import assemble
@@ -67,8 +73,11 @@ class TinyInstructBlip(_Built):
     learns = "captions"
 
     language: Literal["t5", "llama"] = "t5"
+    """The architecture of the language model."""
     width: int = Field(64, ge=16, multiple_of=8)
+    """The hidden size of every part."""
     size: int = Field(64, ge=16, multiple_of=8)
+    """The side of the images that the tower takes."""
 
     def fit_splits(self) -> tuple[str, ...]:
         return ("train",)

@@ -52,17 +52,26 @@ class TrainCaptioner(TrainingStep):
     learns = "captions"
 
     features: Annotated[str, Input("tokens")]
+    """The step that gives the vision tokens."""
     model: Annotated[str | None, Input("captioner")] = None
     """A trained captioner to go on from. By default, the features' base model."""
     neighbours: Annotated[str | None, Input("neighbours")] = None
+    """A retrieval step, whose captions are quoted in each training prompt."""
     quoting: Quoting = Quoting()
+    """How the neighbours' captions go into the prompt."""
     recipe: Recipe = "lora"
+    """Which weights are trained. `bridge` is the Q-Former and its projection, `lora` adds adapters on the
+    language model, and `full` adds its layers. `aueb` and `ds4dh` are the papers' choices."""
     lora: Lora = Lora()
+    """The adapters of the recipe `lora`."""
     qformer_rate: float = Field(1.0, gt=0)
     """A factor on the Q-Former's learning rate. At a high rate, a new one can stop passing the image on."""
     prompt: str = Field(DEFAULT_PROMPT, min_length=1)
+    """The instruction that the model is given with each image."""
     max_tokens: int = Field(128, ge=1, le=1024)
+    """A gold caption is cut to this many tokens."""
     train: Training = Training(clip=1.0)
+    """The settings of training: epochs, batch size, learning rate and so on."""
 
     def uses(self, label: str) -> bool:
         return bool(label.strip())

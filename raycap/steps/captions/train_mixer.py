@@ -9,7 +9,7 @@ from pydantic import Field
 
 from raycap.captions.settings import Mixing
 from raycap.engine.resources import Placement, Resources
-from raycap.metrics.catalogue import needs_images
+from raycap.metrics.registry import needs_images
 from raycap.models.decoding.settings import key_of
 from raycap.settings import SPEED_ONLY
 from raycap.steps.captions.train_captioner import Example, TrainCaptioner
@@ -30,10 +30,11 @@ class TrainMixer(TrainCaptioner, Measured, Mixing):
     kind = "train_mixer"
 
     reward: dict[str, float] = Field({"rouge1": 1.0}, min_length=1)
-    """The weight of each metric in the sum."""
+    """The weight of each metric in the reward. A metric may be your own `module:Name`."""
     reward_resources: Annotated[Resources | None, SPEED_ONLY] = None
-    """Actors of their own for the metrics. Without, each training worker loads them."""
+    """Actors of their own for the reward's metrics. Without them, each training worker loads the metrics."""
     train: Training = Training(epochs=3, learning_rate=5e-6, clip=1.0)
+    """The settings of training: epochs, batch size, learning rate and so on."""
 
     def metric_names(self) -> Sequence[str]:
         return list(self.reward)

@@ -19,10 +19,13 @@ class VisionTokens(InferenceStep):
     yields = "tokens"
 
     model: Annotated[str, Input("instructblip")]
+    """The step that gives the InstructBLIP model whose vision tower runs."""
     images: Annotated[str, Input("pixels")]
+    """The step that gives the pixels."""
     dtype: Literal["float16", "float32"] = "float16"
+    """The number format in which the tokens are stored."""
     store: bool = True
-    """Without it nothing is stored, and the steps that follow run the tower themselves."""
+    """If false, no tokens are stored, and the steps that follow run the tower themselves."""
 
     def needs(self) -> tuple[Work, Resources] | None:
         return super().needs() if self.store else None

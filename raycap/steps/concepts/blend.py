@@ -20,6 +20,7 @@ class Blend(Ensemble):
     yields = "scores"
 
     of: Annotated[list[str], Input("scores")] = Field(min_length=1)
+    """The steps whose scores are averaged."""
 
     def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
         return blend(inputs, self.weights_of(node))

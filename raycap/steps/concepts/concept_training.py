@@ -8,11 +8,13 @@ from pydantic import Field
 
 from raycap.concepts.matrices import indices_of, vocabulary_of
 from raycap.corpus.tables.labels import Task
-from raycap.errors import InputError
+from raycap.errors import InputError, suggest
+from raycap.plugins.names import reference_of, registered
 from raycap.steps.core.contract import Context, Facts, Node, Product
 from raycap.steps.core.training import Encode, Labelled, TrainingStep, load_weights, train
 
 if TYPE_CHECKING:
+    from raycap.concepts.taggers.multilabel import Loss
     from raycap.models.devices import Device
     from raycap.training.objective import Objective
 
@@ -24,6 +26,7 @@ class ConceptTraining(TrainingStep):
     """The input whose rows the model reads."""
 
     min_count: int = Field(1, ge=1)
+    """A concept is learnt only if at least this many training images have it."""
 
     def network(self, node: Node, facts: Facts) -> Any:
         """The untrained model, for the facts that `describe` gave."""
@@ -56,3 +59,29 @@ class ConceptTraining(TrainingStep):
         model = self.network(node, node.fit.facts)
         load_weights(model, node.fit)
         return model
+
+
+class MultiLabelTraining(ConceptTraining):
+    """Trains a model that gives a logit for each concept."""
+
+    loss: str = "bce"
+    """`bce` is binary cross-entropy. `module:Name` is a function of your own, of the logits and the gold."""
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if self.loss != "bce" and not self._own_loss():
+            known = ["bce", *registered("losses")]
+            raise InputError(
+                f"there is no loss '{self.loss}'. {suggest(self.loss, known)} Yours is module:Name"
+            )
+
+    def _own_loss(self) -> str | None:
+        return None if self.loss == "bce" else reference_of("losses", self.loss)
+
+    def training_code(self) -> dict[str, str]:
+        return super().training_code() | ({self.loss: own} if (own := self._own_loss()) else {})
+
+    def loss_function(self) -> "Loss | None":
+        from raycap.concepts.taggers.own_parts import OwnLoss
+
+        return OwnLoss(own) if (own := self._own_loss()) else None

@@ -16,6 +16,7 @@ class ConceptVectors(Step):
     yields = "vectors"
 
     model: Annotated[str, Model()] = "ncbi/MedCPT-Query-Encoder"
+    """The text encoder that reads each concept's name: a hub name or a folder."""
     file: Annotated[str | None, File()] = None
     """A table such as cui2vec's, which is then used in place of the model."""
 

@@ -21,9 +21,11 @@ class ExpectedF1(Combiner):
     yields = "concepts"
 
     scores: Annotated[str, Input("scores")]
+    """The step that gives each concept's probability."""
     power: float = Field(1.0, gt=0)
-    """Scores are raised to it first, which calibrates a model that is too sure or not sure enough."""
+    """Scores are first raised to this power, which calibrates a model that is too sure or not sure enough."""
     most: int = Field(20, ge=1, le=100)
+    """The most concepts to predict for an image."""
 
     def lowest_score(self) -> float:
         return -np.inf

@@ -11,6 +11,7 @@ from raycap.corpus.tables.labels import CUI, image_id
 from raycap.corpus.tables.matrices import read_matrix, require_distinct
 from raycap.errors import InputError, sample
 from raycap.steps.core.contract import Context, Facts, File, Step
+from raycap.steps.core.given_rows import store_given_rows
 from raycap.store.shards import Rows
 
 
@@ -19,23 +20,15 @@ class ImportScores(Step):
     yields = "scores"
 
     files: Annotated[list[str], File()] = Field(min_length=1)
-    """Together they hold a row for every image of the splits that the job needs, in any order."""
+    """Tables of scores. Together they hold a row for every image of the splits that the job needs, in any
+    order."""
 
     def may_import_torch(self) -> bool:
         return False
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         rows, vocabulary = self._read()
-        place = {key: row for row, key in enumerate(rows.ids)}
-        for split in splits:
-            if missing := [key for key in context.corpus.splits[split].ids if key not in place]:
-                raise InputError(
-                    f"{sample(self.files)}: no scores for {len(missing):,} images of '{split}': "
-                    f"{sample(missing)}."
-                )
-            for shard in context.node.shards(split):
-                ids = context.shard_ids(split, shard.number)
-                shard.write(Rows(ids, rows.values[[place[key] for key in ids]]))
+        store_given_rows(context, splits, rows, sample(self.files))
         return {split: {"vocabulary": vocabulary} for split in splits}
 
     def _read(self) -> tuple[Rows, list[str]]:

@@ -27,8 +27,11 @@ class Knn(RayStep, Learner):
     work = "tasks"
 
     embeddings: Annotated[str, Input("embeddings")]
+    """The step that gives the embeddings."""
     neighbours: int = Field(20, ge=1, le=2048)
+    """How many of the nearest training images vote."""
     temperature: float | None = Field(None, gt=0)
+    """If set, neighbours are weighted by a softmax of their similarity at this temperature."""
 
     def fit_splits(self) -> tuple[str, ...]:
         return self.corpus_splits("train")

@@ -27,11 +27,17 @@ class TrainSequenceTagger(ConceptTraining):
     yields = "sequence_tagger"
 
     images: Annotated[str, Input("pixels")]
+    """The step that gives the pixels."""
     vectors: Annotated[str | None, Input("vectors")] = None
+    """A `concept_vectors` step, whose vectors the decoder's table of concepts starts from."""
     decoder: SequenceShape = SequenceShape()
+    """The size of the transformer decoder."""
     loss: SequenceLoss = SequenceLoss()
+    """Changes to plain cross-entropy."""
     augment: Augment = Augment()
+    """Random changes to the training images."""
     train: Training = Training(epochs=100, batch_size=64, learning_rate=3e-3, weight_decay=1e-5, patience=10)
+    """The settings of training: epochs, batch size, learning rate and so on."""
 
     def network(self, node: Node, facts: Facts) -> "SequenceTagger":
         from raycap.concepts.taggers.sequence import SequenceTagger
@@ -58,9 +64,13 @@ class TagSequence(InferenceStep):
     yields = "concepts"
 
     model: Annotated[str, Input("sequence_tagger")]
+    """The step that trained the sequence tagger."""
     images: Annotated[str, Input("pixels")]
+    """The step that gives the pixels."""
     beams: int = Field(3, ge=1, le=64)
+    """How many beams the search keeps. 1 is greedy decoding."""
     min_concepts: int = Field(0, ge=0)
+    """The fewest concepts to write for an image."""
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         build = partial(self._load, context.node.input("model"), context.placement)

@@ -20,9 +20,12 @@ class GrowTagger(CnnTraining):
     kind = "grow_tagger"
 
     model: Annotated[str, Input("tagger")]
+    """The step that trained the CNN tagger to go on from."""
     modality: Cui = ULTRASOUND
+    """The CUI of the modality to specialise for. By default, ultrasound."""
 
     def check(self, node: Node) -> None:
+        super().check(node)
         if not isinstance(node.input("model").step, CnnTraining):
             raise InputError(f"'{self.model}' is not a CNN tagger")
 
@@ -53,6 +56,7 @@ class AlternateTagger(TrainTagger):
     kind = "alternate_tagger"
 
     modality: Cui = ULTRASOUND
+    """The CUI of the modality to specialise for. By default, ultrasound."""
 
     def describe(self, node: Node, data: Labelled) -> Facts:
         facts = super().describe(node, data)

@@ -26,10 +26,12 @@ class Tag(InferenceStep):
     yields = "scores"
 
     model: Annotated[str, Input("tagger")]
+    """The step that trained the tagger or the probe."""
     images: Annotated[str, Input("pixels", "embeddings")]
-    """Pixels for a CNN tagger, and embeddings for a probe."""
+    """The step that gives its input: pixels for a CNN tagger, and embeddings for a probe."""
     compile: Annotated[bool | Literal["auto"], SPEED_ONLY] = "auto"
-    """`auto` runs a CNN on ONNX Runtime on CPUs, and compiles it for a long run on GPUs."""
+    """Whether to use torch.compile. `auto` runs a CNN on ONNX Runtime on CPUs, and otherwise compiles it for
+    a long run."""
 
     def check(self, node: Node) -> None:
         tagger, given = node.input("model"), node.input("images")

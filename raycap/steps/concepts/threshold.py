@@ -28,11 +28,18 @@ class Threshold(Combiner, Learner):
     searches = True
 
     scores: Annotated[str, Input("scores")]
+    """The step that gives each concept's score."""
     value: float | None = None
+    """A fixed threshold. Without it, the threshold is searched for."""
     search: Literal["exact", "grid", "per_label", "shrunk"] = "exact"
+    """`exact` finds the best single threshold, and `grid` the best of a grid. `per_label` finds one for each
+    concept, and `shrunk` pulls those toward the single one."""
     grid_step: float = Field(0.01, ge=1e-4, le=0.5)
+    """The spacing of the thresholds that `grid` tries."""
     folds: int = Field(5, ge=2, le=100)
+    """The folds of the cross-validation by which `shrunk` chooses how far to pull."""
     tune_on: Literal["valid", "dev"] = "valid"
+    """The split on which the threshold is chosen."""
 
     @property
     def fits(self) -> bool:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from raycap.steps.concepts.concept_training import ConceptTraining
+from raycap.steps.concepts.concept_training import MultiLabelTraining
 from raycap.steps.core.contract import Facts, Input, Node
 from raycap.steps.core.training import Labelled
 from raycap.store.shards import RowReader
@@ -18,15 +18,18 @@ if TYPE_CHECKING:
 _STANDARDISING_IMAGES = 4096
 
 
-class TrainProbe(ConceptTraining):
+class TrainProbe(MultiLabelTraining):
     kind = "train_probe"
     rows_field = "embeddings"
 
     embeddings: Annotated[str, Input("embeddings")]
+    """The step that gives the embeddings."""
     dropout: float = Field(0.2, ge=0, lt=1)
+    """The dropout rate on the embeddings."""
     train: Training = Training(
         epochs=30, batch_size=64, learning_rate=2e-3, weight_decay=0.01, schedule="cosine"
     )
+    """The settings of training: epochs, batch size, learning rate and so on."""
 
     def describe(self, node: Node, data: Labelled) -> Facts:
         width = RowReader(data.shards).read(list(data.labels)[:1]).shape[1]
@@ -45,4 +48,4 @@ class TrainProbe(ConceptTraining):
         model, ids = self.network(node, facts), list(data.labels)
         model.standardise(RowReader(data.shards).read(ids[:: len(ids) // _STANDARDISING_IMAGES + 1]))
         start_from_frequencies(model.head, targets)
-        return MultiLabelObjective(model)
+        return MultiLabelObjective(model, self.loss_function())

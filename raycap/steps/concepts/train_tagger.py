@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field, StringConstraints
 
 from raycap.concepts.settings import Augment
-from raycap.steps.concepts.concept_training import ConceptTraining
+from raycap.plugins.names import reference_of
+from raycap.steps.concepts.concept_training import MultiLabelTraining
 from raycap.steps.core.contract import Facts, Input, Model, Node
 from raycap.steps.core.training import Labelled
 from raycap.training.settings import Training
@@ -18,28 +19,47 @@ if TYPE_CHECKING:
 Cui = Annotated[str, StringConstraints(pattern=r"^[Cc][0-9]+$", to_upper=True)]
 
 
-class CnnTraining(ConceptTraining):
+class CnnTraining(MultiLabelTraining):
     images: Annotated[str, Input("pixels")]
+    """The step that gives the pixels."""
     freeze_norm: bool = False
+    """Keep the backbone in evaluation mode, so that its batch-norm statistics do not change."""
     head_rate: float = Field(1.0, gt=0)
+    """A factor on the learning rate of the pooling and the head."""
     augment: Augment = Augment()
+    """Random changes to the training images."""
     train: Training = Training(epochs=100, learning_rate=1e-3, schedule="plateau")
+    """The settings of training: epochs, batch size, learning rate and so on."""
 
     def options(self) -> dict[str, Any]:
-        return {"freeze_norm": self.freeze_norm, "head_rate": self.head_rate, "augment": self.augment}
+        return {
+            "freeze_norm": self.freeze_norm,
+            "head_rate": self.head_rate,
+            "augment": self.augment,
+            "loss": self.loss_function(),
+        }
 
 
 class TrainTagger(CnnTraining):
     kind = "train_tagger"
 
     backbone: Annotated[str, Model()] = "efficientnet_b0.ra_in1k"
+    """A timm model, as a name or a folder, or your own `module:Name`, which returns a torch module."""
     pretrained: bool = True
+    """If false, the timm model starts from random weights, and nothing is downloaded."""
     size: int | None = Field(None, ge=32, le=2048)
+    """The side that images are resized to for the backbone. By default, that of the decoded pixels."""
     without: Cui | None = None
     """Leave out the images that have this concept."""
 
     def model_names(self) -> dict[str, str]:
-        return super().model_names() if self.pretrained else {}
+        return super().model_names() if self.pretrained and not self._own_backbone() else {}
+
+    def _own_backbone(self) -> str | None:
+        return reference_of("backbones", self.backbone)
+
+    def own_code(self) -> dict[str, str]:
+        return super().own_code() | ({self.backbone: own} if (own := self._own_backbone()) else {})
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | ({} if self.pretrained else {"backbone": self.backbone})
@@ -49,8 +69,10 @@ class TrainTagger(CnnTraining):
 
     def network(self, node: Node, facts: Facts) -> "CnnTagger":
         from raycap.concepts.taggers.cnn import CnnTagger, load_backbone
+        from raycap.concepts.taggers.own_parts import own_backbone
 
-        backbone = load_backbone(node.models.get("backbone", self.backbone))
+        own = self._own_backbone()
+        backbone = own_backbone(own) if own else load_backbone(node.models.get("backbone", self.backbone))
         return CnnTagger(backbone, len(facts["vocabulary"]), self.size)
 
     def started(self, node: Node, facts: Facts, targets: Sequence[Sequence[int]]) -> "CnnTagger":

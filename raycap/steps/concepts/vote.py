@@ -22,8 +22,12 @@ class Vote(Ensemble):
     yields = "concepts"
 
     of: Annotated[list[str], Input("concepts")] = Field(min_length=1)
+    """The steps whose concepts are the votes."""
     rule: Rule = "at_least"
+    """Keep a concept with any vote (`union`), all votes (`intersection`) or `level` votes (`at_least`).
+    `partial_intersection` asks for all, or for `level` in an image where no concept has all."""
     level: float | None = Field(None, gt=0)
+    """The votes that a concept needs, under `at_least` and `partial_intersection`."""
 
     def check(self, node: Node) -> None:
         super().check(node)

@@ -34,8 +34,9 @@ class Combiner(RayStep):
 
 class Ensemble(Combiner):
     of: Annotated[list[str], Input("scores", "concepts")]
+    """The steps that are the members."""
     weights: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
-    """By the name of a member or of a repeated step. Whatever is not named weighs 1."""
+    """Each member's weight, by its name or by that of a repeated step. Whatever is not named weighs 1."""
 
     def identity(self) -> dict[str, Any]:
         # Weights go by name, so with them the names count too.

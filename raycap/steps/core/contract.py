@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from raycap.corpus.tables.labels import Task
 from raycap.engine.cluster.runtime import Cancelled, Runtime
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.models.pretrained import Source
+from raycap.plugins.names import is_reference
 from raycap.progress import Meter, Progress
 from raycap.settings import SPEED_ONLY, Settings, Unhashed
 from raycap.steps.core.runners import Runner
@@ -87,6 +89,15 @@ class Step(Settings):
     """Whether its `fit` may run a search of its own on Ray."""
 
     use: Annotated[str, SPEED_ONLY]
+    """The kind of step, or `module:Name` for one of your own."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        # A kind names results' folders. A class of the user's gets its own name, unless it sets one.
+        if not cls.__module__.startswith("raycap.") and "kind" not in vars(cls):
+            cls.kind = re.sub(
+                r"[^a-z0-9_]", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+            )
 
     def fit(self, context: Context) -> Facts:
         """Write files to `context.node.fit`, and return what its record should say."""
@@ -154,6 +165,14 @@ class Step(Settings):
         """The copies that `repeat` asks for."""
         return [self]
 
+    def own_code(self) -> dict[str, str]:
+        """The `module:Name` of the user's code that applying it runs, by each piece's name in the job."""
+        return {self.use: self.use} if is_reference(self.use) else {}
+
+    def training_code(self) -> dict[str, str]:
+        """The same for the code that only `fit` runs."""
+        return {}
+
     def model_names(self) -> dict[str, str]:
         return {name: getattr(self, name) for name, _ in self._marked(Model)}
 
@@ -183,6 +202,7 @@ class RayStep(Step):
     work: ClassVar[Work]
 
     resources: Annotated[Resources, SPEED_ONLY] = Resources()
+    """The workers that the step runs on. Whatever is left out is chosen to fill the cluster."""
 
     def needs(self) -> tuple[Work, Resources] | None:
         return self.work, self.resources

@@ -16,6 +16,7 @@ class Learner(Step):
     learns: ClassVar[Task]
 
     split: Annotated[str | None, Input("split")] = None
+    """A `split` step, whose train and valid images are used in place of the corpus's own."""
 
     def corpus_splits(self, part: str) -> tuple[str, ...]:
         """Where the images of `train`, `valid` or `dev` lie."""

@@ -31,7 +31,9 @@ class InferenceStep(RayStep):
     work: ClassVar[Work] = "inference"
 
     precision: Precision = "auto"
+    """The model's number format. `auto` is bf16 on a GPU that has it, and fp32 elsewhere."""
     batch_size: Annotated[int | None, SPEED_ONLY] = Field(None, ge=1)
+    """How many images the model takes at once. The default depends on the step and the device."""
 
     def may_be_bf16(self, placement: Placement) -> bool:
         return self.precision == "bf16" or (self.precision == "auto" and bool(placement.gpus))

@@ -37,8 +37,11 @@ class TrainingStep(RayStep, Learner):
     work: ClassVar[Work] = "training"
 
     precision: Precision = "auto"
+    """The number format of training. `auto` is bf16 on a GPU that has it, and fp32 elsewhere."""
     train: Training = Training()
+    """The settings of training: epochs, batch size, learning rate and so on."""
     repeat: Annotated[int, SPEED_ONLY] = Field(1, ge=1, le=100)
+    """How many copies to train, with successive seeds, as for an ensemble."""
 
     @field_validator("train", mode="before")
     @classmethod

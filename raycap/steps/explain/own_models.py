@@ -29,13 +29,17 @@ class Explain(Explaining):
     kind = "explain"
 
     tagger: Annotated[str | None, Input("tagger")] = None
+    """The step that trained a CNN tagger, whose activation maps place the concepts."""
     captioner: Annotated[str | None, Input("captioner", "instructblip")] = None
+    """The step that gives the captioner, whose Q-Former places the caption's words."""
     features: Annotated[str | None, Input("tokens")] = None
+    """The step that gives that captioner's vision tokens."""
     prompt: str | None = Field(None, min_length=1)
-    """By default, the prompt that the captioner was trained with."""
+    """The captioner's instruction. By default, the one that it was trained with."""
     words: int = Field(2, ge=0, le=100)
     """How many of the caption's other words to add: those that rest most on one part of the image."""
     sure_from: float = Field(0.5, ge=0, le=1)
+    """A box with a lower confidence than this is marked as uncertain."""
 
     def check(self, node: Node) -> None:
         super().check(node)

@@ -32,11 +32,16 @@ class Explaining(InferenceStep):
     splits: ClassVar[tuple[str, ...] | None] = ("test",)
 
     images: Annotated[str, Input("pixels")]
+    """The step that gives the pixels."""
     captions: Annotated[str | None, Input("captions")] = None
+    """The step whose captions hold the terms to explain."""
     concepts: Annotated[str | None, Input("concepts")] = None
-    """Predicted concepts to explain too, whether or not the caption names them."""
+    """A step whose predicted concepts are explained too, whether or not the caption names them."""
     terms: Literal["auto", "scispacy", "names"] = "auto"
+    """How terms are found in a caption: by scispaCy, or by the concepts' `names`. `auto` takes scispaCy if it
+    is installed."""
     max_terms: int = Field(8, ge=1, le=100)
+    """The most terms to explain in one image."""
 
     def check(self, node: Node) -> None:
         super().check(node)

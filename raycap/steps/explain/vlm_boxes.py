@@ -23,9 +23,11 @@ class ExplainVlm(Explaining, Replying):
     kind = "explain_vlm"
 
     prompt: Annotated[str, template_of("caption", "terms", "scale")] = Field(PROMPT, min_length=1)
+    """The request for boxes. It may hold {caption}, {terms} and {scale}."""
     scale: int = Field(1000, ge=1)
     """The coordinate of the image's right and bottom edges in a reply."""
     max_tokens: int = Field(512, ge=1, le=4096)
+    """The most tokens in a reply."""
 
     def explain(self, context: Context, split: str) -> Facts:
         node = context.node

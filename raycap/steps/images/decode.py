@@ -29,7 +29,10 @@ class Decode(RayStep):
     work = "tasks"
 
     size: int = Field(224, ge=16, le=2048)
+    """The side of the square that each image becomes, in pixels."""
     shape: Fit = "stretch"
+    """`stretch` fills the square. `pad` keeps the aspect ratio. `shrink` reduces only a side that is too
+    long, and pads."""
     draft: bool = False
     """Decode a large JPEG at a reduced size, which is faster and gives slightly different pixels."""
 

@@ -15,8 +15,11 @@ class Embed(InferenceStep):
     yields = "embeddings"
 
     images: Annotated[str, Input("pixels")]
+    """The step that gives the pixels."""
     model: Annotated[str, Model()]
+    """A timm, transformers or open_clip vision encoder: a hub name or a folder."""
     pooling: Literal["model", "mean"] = "model"
+    """`model` takes the encoder's own pooled vector, and `mean` the mean of its tokens."""
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         build = partial(self._load, context.node.models["model"], context.placement)

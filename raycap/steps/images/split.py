@@ -20,7 +20,9 @@ class Split(Step):
     valid: float | None = Field(None, ge=0, lt=1)
     """The share that validates: by default the corpus's own. At 0 all images train, validated or not."""
     seed: int = Field(0, ge=0)
+    """Another seed gives another draw."""
     repeat: Annotated[int, SPEED_ONLY] = Field(1, ge=1, le=100)
+    """How many draws to make, with successive seeds."""
 
     def members(self) -> Sequence[Self]:
         return [self.model_copy(update={"seed": seed}) for seed in range(self.seed, self.seed + self.repeat)]

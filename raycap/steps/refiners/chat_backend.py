@@ -23,8 +23,11 @@ _GPU_BATCH = 16
 
 class Chatting(InferenceStep):
     model: Annotated[str | None, Model()] = None
+    """A chat model to load: a hub name or a folder. Give this or `endpoint`."""
     endpoint: Endpoint | None = None
+    """An OpenAI-compatible server to ask. Give this or `model`."""
     quantize: Literal["nf4"] | None = None
+    """`nf4` loads the model's weights in 4 bits."""
     split_images: bool = False
     """Lets a model of the Idefics family, SmolVLM among them, read each image as several tiles."""
     image_size: int | None = Field(None, ge=16)

@@ -28,7 +28,9 @@ class Replying(Chatting, Decoding):
     """A step that decodes a chat model's replies, some of which may fail."""
 
     beams: int = Field(1, ge=1, le=64)
+    """How many beams the search keeps. 1 is greedy decoding."""
     max_failures: Annotated[float, Unhashed()] = Field(0.05, ge=0, le=1)
+    """The share of a split's requests that may fail before the step stops."""
 
     @model_validator(mode="after")
     def _within_the_protocol(self) -> Self:

@@ -11,9 +11,9 @@ from raycap.corpus.corpus import Corpus
 from raycap.corpus.submissions import FALLBACK_CAPTION
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.errors import InputError
-from raycap.metrics.catalogue import needs_concept_names, needs_images, needs_models, needs_references
 from raycap.metrics.consensus import by_consensus
 from raycap.metrics.panel import PanelRecipe
+from raycap.metrics.registry import needs_concept_names, needs_images, needs_models, needs_references
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.settings import Precision
 from raycap.steps.core.contract import Context, Facts, Input, Node
@@ -28,11 +28,15 @@ class Consensus(InferenceStep, Measured):
     yields = "captions"
 
     of: Annotated[list[str], Input("captions", "neighbours")] = Field(min_length=1)
+    """The steps whose captions, or whose neighbours' captions, are the candidates."""
     against: Annotated[list[str] | None, Input("captions", "neighbours")] = Field(None, min_length=1)
-    """By default, the candidates themselves, each left out of its own mean."""
+    """The steps whose captions each candidate is scored against. By default, the other candidates."""
     metric: str = "rouge1"
+    """The caption metric that measures agreement. It must need no image."""
     precision: Precision = "fp32"
+    """The number format of the metric's model, if it has one."""
     most: int | None = Field(None, ge=1)
+    """How many candidates to keep, best first. By default, all."""
 
     def metric_names(self) -> Sequence[str]:
         return [self.metric]

@@ -15,7 +15,9 @@ class Describe(Asking):
     kind = "describe"
 
     images: Annotated[str, Input("pixels")]
+    """The step that gives the pixels."""
     prompt: Annotated[str, template_of()] = Field(DESCRIBE, min_length=1)
+    """The request for a caption."""
 
     def question(self, node: Node) -> Question:
         return lambda row: Request(fill(self.prompt), [row["images"]])

@@ -14,9 +14,11 @@ from raycap.steps.refiners.chat_replies import Asking, Question, Row
 
 class WithReferences(Asking):
     drafts: Annotated[str, Input("captions")]
+    """The step whose captions are to be improved."""
     neighbours: Annotated[str, Input("neighbours")]
+    """A retrieval step, whose captions the model is shown as references."""
     reference_words: int = Field(100, ge=1)
-    """Each neighbour's caption is cut to this."""
+    """Each neighbour's caption is cut to this many words."""
 
     def values(self, row: Row) -> dict[str, str]:
         captions = [neighbour.caption for neighbour in neighbours_in(row["neighbours"])]
@@ -30,7 +32,9 @@ class Refine(WithReferences):
     kind = "refine"
 
     prompt: Annotated[str, template_of("draft", "references")] = Field(REFINE, min_length=1)
+    """The request for an edited caption. It may hold {draft} and {references}."""
     max_tokens: int = Field(160, ge=1, le=1024)
+    """The most tokens in a reply."""
 
     def question(self, node: Node) -> Question:
         return lambda row: Request(fill(self.prompt, **self.values(row))) if row["neighbours"] else None

@@ -16,9 +16,13 @@ class Rerank(InferenceStep):
     yields = "captions"
 
     captions: Annotated[str, Input("captions")]
+    """The step whose candidate captions are put in order."""
     images: Annotated[str, Input("pixels")]
+    """The step that gives the pixels."""
     model: Annotated[str, Model()]
+    """An image-text model such as CLIP, SigLIP or MedCLIP: a hub name or a folder."""
     model_kind: MatcherKind = "auto"
+    """Which loader reads the model. `auto` tells it from the model's name and files."""
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node = context.node

@@ -23,7 +23,9 @@ class Rewrite(InferenceStep, Guided):
     yields = "captions"
 
     model: Annotated[str, Input("rewriter")]
+    """The step that trained the fuser or the aligner."""
     drafts: Annotated[str | list[str], Input("captions")] = Field(min_length=1)
+    """The step or steps whose captions are rewritten: as many as the model learnt from."""
 
     def check(self, node: Node) -> None:
         super().check(node)

@@ -23,12 +23,15 @@ class Synthesize(WithReferences):
     kind = "synthesize"
 
     images: Annotated[str | None, Input("pixels")] = None
+    """The step that gives the pixels to show. Leave it out for a text-only model."""
     tags: Annotated[str | None, Input("concepts")] = None
+    """A step whose concepts are named in the prompt."""
     neighbour_images: int = Field(0, ge=0, le=16)
     """How many of the nearest neighbours are shown, after the image itself."""
     neighbour_splits: tuple[Literal["train", "valid", "dev"], ...] = Field(("train",), min_length=1)
-    """Where their pixels lie."""
+    """The splits that hold the images of the neighbours that are shown."""
     prompt: Annotated[str | None, template_of("draft", "references", "tags")] = Field(None, min_length=1)
+    """The request for a caption. It may hold {draft}, {references} and {tags}."""
 
     @model_validator(mode="after")
     def _inputs_agree(self) -> Self:

@@ -34,15 +34,19 @@ class TrainRewriter(TrainingStep):
     learns: ClassVar[Task] = "captions"
 
     prompt: str
+    """The model's input, with a field for the drafts."""
     prompt_tokens: int = Field(1000, ge=8)
+    """The model's input is cut to this many tokens."""
     max_tokens: int = Field(128, ge=1, le=1024)
+    """A gold caption is cut to this many tokens."""
     stop_on: Literal["rouge_l", "loss"]
+    """What chooses the best epoch: the validation loss, or the ROUGE-L of captions written for validation."""
     decoding: Decoding = Decoding(beams=1, max_tokens=128)
     """How validation captions are written, for `stop_on: rouge_l`."""
     held_out: bool = False
     """Learn from the validation images, whose drafts are no better than those of new images."""
     held_out_valid: float = Field(0.1, gt=0, lt=1)
-    """The share of those that validates."""
+    """With `held_out`, the share of the validation images that still validates."""
 
     @field_validator("prompt")
     @classmethod
@@ -132,12 +136,17 @@ class TrainFuser(TrainRewriter):
     kind = "train_fuser"
 
     drafts: Annotated[list[str], Input("captions")] = Field(min_length=1)
+    """The steps whose captions it learns to fuse."""
     per_step: int = Field(1, ge=1, le=64)
     """How many of each step's candidates it reads."""
     model: Annotated[str, Model()] = "google/flan-t5-large"
+    """A pretrained encoder-decoder: a hub name or a folder."""
     prompt: Annotated[str, template_of("drafts")] = FUSE
+    """The model's input. {drafts} becomes numbered lines."""
     stop_on: Literal["rouge_l", "loss"] = "rouge_l"
+    """What chooses the best epoch: the validation loss, or the ROUGE-L of captions written for validation."""
     train: Training = Training(clip=1.0)
+    """The settings of training: epochs, batch size, learning rate and so on."""
 
     def prompt_for(self, drafts: Sequence[Sequence[str]]) -> str:
         # A step with too few candidates leaves its lines blank, so a number always means the same source.
@@ -149,10 +158,15 @@ class TrainAligner(TrainRewriter):
     kind = "train_aligner"
 
     drafts: Annotated[str, Input("captions")]
+    """The step whose captions it learns to correct."""
     model: Annotated[str, Model()] = "GanjinZero/biobart-v2-large"
+    """A pretrained encoder-decoder: a hub name or a folder."""
     prompt: Annotated[str, template_of("draft")] = ALIGN
+    """The model's input. It must hold {draft}."""
     stop_on: Literal["rouge_l", "loss"] = "loss"
+    """What chooses the best epoch: the validation loss, or the ROUGE-L of captions written for validation."""
     train: Training = Training(learning_rate=3e-5, epochs=20, clip=1.0)
+    """The settings of training: epochs, batch size, learning rate and so on."""
 
     def prompt_for(self, drafts: Sequence[Sequence[str]]) -> str:
         return fill(self.prompt, draft=one_line("".join(drafts[0][:1])))

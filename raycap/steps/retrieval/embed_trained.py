@@ -21,7 +21,9 @@ class EmbedTagger(InferenceStep):
     yields = "embeddings"
 
     model: Annotated[str, Input("tagger")]
+    """The step that trained the CNN tagger."""
     images: Annotated[str, Input("pixels")]
+    """The step that gives the pixels."""
 
     def check(self, node: Node) -> None:
         if cast(ConceptTraining, node.input("model").step).rows_field != "images":
@@ -47,6 +49,7 @@ class EmbedTokens(RayStep):
     work = "tasks"
 
     features: Annotated[str, Input("tokens")]
+    """The step that stores the vision tokens."""
 
     def check(self, node: Node) -> None:
         if not cast(VisionTokens, node.input("features").step).store:

@@ -29,6 +29,7 @@ class Neighbours(Retriever):
     kind = "neighbours"
 
     index: Indexing = Indexing()
+    """How the search is indexed: exactly, or approximately for millions of images."""
 
     def needs(self) -> tuple[Work, Resources] | None:
         on_gpu = self.index.kind != "hnsw" and (self.resources.gpus or _has_gpu_build())

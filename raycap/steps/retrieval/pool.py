@@ -26,10 +26,13 @@ class Retriever(RayStep, Learner):
     work: ClassVar[Work] = "inference"
 
     embeddings: Annotated[str, Input("embeddings")]
+    """The step that gives the embeddings."""
     count: int = Field(3, ge=1, le=1024)
+    """How many neighbours to find for each image."""
     floor: float = Field(-1.0, ge=-1, le=1)
+    """The least cosine similarity of a neighbour."""
     pool: tuple[Literal["train", "valid", "dev"], ...] = Field(("train",), min_length=1)
-    """Where neighbours come from. What is built on them is not scored on these splits."""
+    """The splits that neighbours come from. What is built on them is not scored on these splits."""
 
     def needs(self) -> tuple[Work, Resources] | None:
         # Each actor holds the whole index, so a node gets a few with many threads, and not one for each core.

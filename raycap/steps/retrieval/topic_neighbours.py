@@ -25,11 +25,15 @@ class TopicNeighbours(Retriever):
     kind = "topic_neighbours"
 
     concepts: Annotated[str, Input("concepts")]
-    """Those of the image that asks. The pool's images have their gold ones."""
+    """The step that gives the asking image's concepts. The pool's images have their gold ones."""
     vectors: Annotated[str, Input("vectors")]
+    """The `concept_vectors` step whose vectors are clustered into topics."""
     distance: float = Field(5.0, gt=0)
+    """The distance at which Ward's clustering is cut. A larger one gives fewer topics."""
     floor: float = Field(0.95, ge=-1, le=1)
+    """The least cosine similarity of a neighbour."""
     concept_floor: float = Field(0.9, ge=-1, le=1)
+    """The least cosine between the mean concept vectors of an image and its neighbour."""
 
     def fit_ignores(self) -> tuple[str, ...]:
         return ("concepts",)

@@ -5,14 +5,15 @@ from typing import Any
 
 from raycap.corpus.corpus import Corpus
 from raycap.errors import InputError
-from raycap.metrics.catalogue import (
-    MetricModels,
+from raycap.metrics.panel import PanelRecipe
+from raycap.metrics.registry import (
+    code_for,
     models_for,
     needs_concept_names,
     needs_references,
     require_caption_metrics,
 )
-from raycap.metrics.panel import PanelRecipe
+from raycap.metrics.settings import MetricModels
 from raycap.steps.core.contract import Context, Node, Step
 
 MODEL_PREFIX = "metric_models."
@@ -20,6 +21,7 @@ MODEL_PREFIX = "metric_models."
 
 class Measured(Step):
     metric_models: MetricModels = MetricModels()
+    """The model behind each metric that needs one."""
 
     def metric_names(self) -> Sequence[str]:
         raise NotImplementedError
@@ -27,6 +29,12 @@ class Measured(Step):
     def check(self, node: Node) -> None:
         super().check(node)
         require_caption_metrics(self.metric_names(), self.metric_models)
+
+    def own_code(self) -> dict[str, str]:
+        return super().own_code() | (code_for(self.metric_names()) if self.applies else {})
+
+    def training_code(self) -> dict[str, str]:
+        return super().training_code() | code_for(self.metric_names())
 
     def model_names(self) -> dict[str, str]:
         needed = models_for(self.metric_names(), self.metric_models)

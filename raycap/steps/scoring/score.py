@@ -10,9 +10,10 @@ from raycap.corpus.corpus import Corpus
 from raycap.corpus.submissions import caption_of, concepts_of
 from raycap.corpus.tables.labels import Task
 from raycap.engine.resources import Resources, Work
-from raycap.metrics.catalogue import MEANS, needs_models
 from raycap.metrics.intervals import bootstrap_interval
+from raycap.metrics.metric import Mean
 from raycap.metrics.panel import with_means
+from raycap.metrics.registry import METRICS, needs_models
 from raycap.metrics.scoring import means, metrics_for, per_image
 from raycap.settings import SPEED_ONLY
 from raycap.steps.core.contract import Context, Facts, Input, Node
@@ -32,13 +33,15 @@ class Score(Measured):
     yields = "metrics"
 
     predictions: Annotated[str, Input("concepts", "captions")]
+    """The step whose concepts or captions are scored."""
     metrics: list[str] = Field(default_factory=list)
     """Caption metrics beside those that are always scored."""
     resources: Annotated[Resources, SPEED_ONLY] = Resources()
+    """The actors for metrics that need a model."""
 
     def metric_names(self) -> Sequence[str]:
         """Means are taken afterwards, on the driver."""
-        return [name for name in self.metrics if name not in MEANS]
+        return [name for name in self.metrics if not isinstance(METRICS.get(name), Mean)]
 
     def needs(self) -> tuple[Work, Resources] | None:
         return ("inference", self.resources) if needs_models(self.metrics) else None

@@ -13,8 +13,8 @@ from raycap.corpus.images.decode import decode
 from raycap.engine.mapper import Mapper
 from raycap.engine.resources import Placement
 from raycap.files import locate
-from raycap.metrics.catalogue import needs_images
 from raycap.metrics.panel import PanelRecipe
+from raycap.metrics.registry import needs_images
 from raycap.steps.core.contract import Context
 from raycap.steps.core.row_mapping import run_missing, worker_device
 from raycap.store.shards import Rows, Shard, read_all

@@ -111,3 +111,14 @@ def test_the_schema_finds_a_typo_in_a_step_that_is_only_changed():
     assert EDITOR.is_valid({"extends": "quick", "steps": {"captions": {"beams": 3}, "tagger": None}})
     assert not EDITOR.is_valid({"extends": "quick", "steps": {"captions": {"beems": 3}}})
     assert not EDITOR.is_valid({"extends": "quick", "step": {}})
+
+
+def test_every_setting_has_a_description():
+    schema = json.loads((BUNDLED / "job.schema.json").read_text())
+    settings = {
+        f"{block}.{name}": setting
+        for block, described in {"job": schema, **schema["$defs"]}.items()
+        for name, setting in described.get("properties", {}).items()
+    }
+    assert len(settings) > 542
+    assert [name for name, each in settings.items() if len(each.get("description", "").split()) < 3] == []

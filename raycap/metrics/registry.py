@@ -1,0 +1,196 @@
+"""Every metric, by its name. Nothing here imports torch, or any of the user's code."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+from raycap.errors import InputError, suggest
+from raycap.metrics import concept_f1
+from raycap.metrics.concept_names import NameFinder
+from raycap.metrics.metric import Computed, Figure, Mean, Metric, Supplies
+from raycap.metrics.overlap import Overlap
+from raycap.metrics.own_function import OwnFunction
+from raycap.metrics.rouge import Rouge1, RougeL, rouge1
+from raycap.metrics.scorer import Scorer
+from raycap.metrics.settings import MetricModels
+from raycap.plugins.names import reference_of
+
+
+def _loader(function: str) -> Callable[[Computed, Supplies], Scorer]:
+    def load(metric: Computed, supplies: Supplies) -> Scorer:
+        scorer: Scorer = getattr(import_module("raycap.metrics.model_based.loaders"), function)(
+            metric, supplies
+        )
+        return scorer
+
+    return load
+
+
+def _stand_in(official: Computed) -> Computed:
+    """The same method, with whichever model the user names."""
+    name = str(official.stand_in)
+    return replace(official, name=name, models=(name, *official.models[1:]), stand_in=None)
+
+
+def _with_precision_and_recall(metric: Computed) -> Iterator[Metric]:
+    yield metric
+    yield Figure(name=f"{metric.name}_precision", of=metric, row=1)
+    yield Figure(name=f"{metric.name}_recall", of=metric, row=2)
+
+
+_BERTSCORE = Computed(
+    name="bertscore",
+    load=_loader("bertscore"),
+    models=("bertscore",),
+    stand_in="bertscore_open",
+    needs_references=True,
+)
+_OTHER_OFFICIAL = (
+    Computed(name="bleurt", load=_loader("bleurt"), models=("bleurt",), stand_in="bleurt_custom"),
+    Computed(
+        name="similarity",
+        load=_loader("similarity"),
+        models=("similarity",),
+        stand_in="similarity_custom",
+        needs_images=True,
+    ),
+    Computed(
+        name="alignscore",
+        load=_loader("alignscore"),
+        models=("alignscore", "alignscore_tokenizer"),
+        stand_in="alignscore_custom",
+    ),
+    Computed(
+        name="umls_f1",
+        load=_loader("umls_f1"),
+        models=("umls_f1",),
+        stand_in="umls_f1_custom",
+        model_hint="your MedCAT pack, which needs a UMLS licence",
+    ),
+)
+
+METRICS: dict[str, Metric] = {
+    metric.name: metric
+    for metric in (
+        Metric(name="f1", task="concepts", per_image=concept_f1.f1),
+        Metric(name="f1_secondary", task="concepts", per_image=concept_f1.f1_secondary, manual=True),
+        Metric(name="f1_masked", task="concepts", per_image=concept_f1.f1_masked, official=False),
+        Computed(name="rouge1", load=lambda *_: Rouge1(), per_image=rouge1),
+        Computed(name="rouge_l", load=lambda *_: RougeL()),
+        Computed(
+            name="name_f1",
+            load=lambda _, supplies: Overlap(NameFinder(supplies.concept_names)),
+            needs_concept_names=True,
+        ),
+        *_with_precision_and_recall(_BERTSCORE),
+        *_OTHER_OFFICIAL,
+        *_with_precision_and_recall(_stand_in(_BERTSCORE)),
+        *map(_stand_in, _OTHER_OFFICIAL),
+        Computed(name="nli_consistency", load=_loader("nli_consistency"), models=("nli_consistency",)),
+        Mean(name="relevance", parts=("bertscore", "rouge1", "bleurt", "similarity")),
+        Mean(name="factuality", parts=("umls_f1", "alignscore")),
+        Mean(name="overall", parts=("relevance", "factuality")),
+    )
+}
+"""In the order in which they are reported, which a score's fingerprint covers."""
+
+PROFILES = {"official": ("overall",), "open": ("rouge1", "bertscore_open", "nli_consistency", "name_f1")}
+
+
+def find_metric(name: str) -> Metric | None:
+    """One of raycap's, a `module:Name`, or one that an installed package has registered."""
+    if name not in METRICS and (code := reference_of("metrics", name)):
+        return Computed(name=name, load=lambda *_: OwnFunction(name, code), code=code)
+    return METRICS.get(name)
+
+
+def metric_named(name: str) -> Metric:
+    if (metric := find_metric(name)) is None:
+        raise InputError(f"There is no metric '{name}'. {suggest(name, {*METRICS, *PROFILES})}")
+    return metric
+
+
+def is_always_scored(name: str) -> bool:
+    return name in METRICS and METRICS[name].per_image is not None
+
+
+def measures_of(names: Iterable[str]) -> list[str]:
+    """The metrics that are computed directly: a mean stands for its parts."""
+    nested = (
+        measures_of(each.parts) if isinstance(each := METRICS.get(name), Mean) else [name] for name in names
+    )
+    return list(dict.fromkeys(name for group in nested for name in group))
+
+
+def computed_for(names: Iterable[str]) -> list[Computed]:
+    """The caption metrics whose scorers must run, to give these."""
+    found = (each.of if isinstance(each, Figure) else each for each in map(find_metric, measures_of(names)))
+    return list({each.name: each for each in found if isinstance(each, Computed)}.values())
+
+
+def reported(names: Iterable[str]) -> list[str]:
+    """All that these names and profiles give: BERTScore's three figures, and each mean whose parts ran."""
+    running = [each.name for each in computed_for(name for one in names for name in PROFILES.get(one, [one]))]
+    measures = [
+        name
+        for name, each in METRICS.items()
+        if name in running or (isinstance(each, Figure) and each.of.name in running)
+    ]
+    means = [name for name, each in METRICS.items() if isinstance(each, Mean)]
+    own = [name for name in running if name not in METRICS]
+    return measures + own + [name for name in means if set(measures_of([name])) <= set(measures)]
+
+
+def needs_images(names: Iterable[str]) -> bool:
+    return any(each.needs_images for each in computed_for(names))
+
+
+def needs_models(names: Iterable[str]) -> bool:
+    return any(each.models for each in computed_for(names))
+
+
+def needs_references(names: Iterable[str]) -> bool:
+    return any(each.needs_references for each in computed_for(names))
+
+
+def needs_concept_names(names: Iterable[str]) -> bool:
+    return any(each.needs_concept_names for each in computed_for(names))
+
+
+def model_fields_of(names: Iterable[str]) -> list[str]:
+    """The fields of `MetricModels` that name these metrics' models."""
+    return list(dict.fromkeys(field for each in computed_for(names) for field in each.models))
+
+
+def models_for(names: Iterable[str], models: MetricModels) -> dict[str, str]:
+    return {field: name for field in model_fields_of(names) if (name := getattr(models, field))}
+
+
+def code_for(names: Iterable[str]) -> dict[str, str]:
+    """The `module:Name` of each of these that is the user's own."""
+    return {each.name: each.code for each in computed_for(names) if each.code}
+
+
+def require_caption_metrics(names: Sequence[str], models: MetricModels) -> None:
+    for name in names:
+        if (metric := find_metric(name)) is None or metric.task != "captions":
+            known = [each.name for each in METRICS.values() if each.task == "captions"]
+            raise InputError(f"There is no caption metric '{name}'. {suggest(name, known)}")
+    for each in computed_for(names):
+        if each.models and (given := getattr(models, each.models[0])) is None:
+            raise InputError(
+                f"{each.name} needs {each.model_hint}. Name it in `metric_models: {{{each.name}: ...}}`, or "
+                f"for `raycap score` with --model {each.name}=..."
+            )
+        if each.stand_in and not _may_be_official(each.name, given):
+            raise InputError(
+                f"{given} is neither the model of {each.name} nor the path of a copy. For another model, "
+                f"give it as that of {each.stand_in}, and ask for that metric."
+            )
+
+
+def _may_be_official(metric: str, name: str) -> bool:
+    """A local copy has its shape checked as it loads."""
+    is_local = name.startswith((".", "/", "~")) or Path(name).exists()
+    return is_local or name.partition("@")[0] == MetricModels.model_fields[metric].default
