@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from raycap.api.dry_run import describe
 from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import outputs
 from raycap.job.executor import Executor
-from raycap.job.graph import Graph, build_graph
-from raycap.job.plan import Plan, make_plan, whole_job
+from raycap.job.graph import build_graph
+from raycap.job.plan import Plan
 from raycap.job.spec.schema import validate
 from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
 from raycap.progress import Progress
 from raycap.report.write import write_report
-from raycap.steps.core.contract import Node
 from raycap.tracking.track import track
 
 
@@ -41,16 +41,8 @@ def run(
         return describe(document, workspace) if dry_run else complete(document, workspace)
 
 
-def _planned(document: Mapping[str, Any], workspace: Workspace) -> tuple[Graph, Plan]:
-    job = validate(document)
-    graph = build_graph(job)
-    return graph, make_plan(
-        job, graph, whole_job(graph, workspace.corpus, job.score_on), workspace.prints, workspace.store
-    )
-
-
 def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
-    (graph, plan), out = _planned(document, workspace), workspace.out
+    (graph, plan), out = workspace.planned(document), workspace.out
     executor, rejects = execute(plan, workspace)
     submissions = executor.reading(lambda: outputs.write_submissions(out, graph, workspace.corpus, "test"))
     metrics = outputs.write_metrics(out, graph)
@@ -79,28 +71,3 @@ def execute(plan: Plan, workspace: Workspace) -> tuple[Executor, int]:
             error.add_note(f"Unreadable images are listed in {workspace.out.address}/{outputs.REJECTS}")
         raise
     return executor, outputs.write_rejects(workspace.out, plan)
-
-
-def describe(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
-    """Each step, whether it is stored, and whether it fits the cluster. Nothing is written."""
-    (_, plan), cluster = _planned(document, workspace), workspace.runtime.cluster
-
-    def step(node: Node) -> dict[str, Any]:
-        problem, fits, where = plan.problems.get(node), True, "the driver"
-        stored = problem is None and not plan.missing(node)
-        try:
-            where = str(plan.place(node, cluster)) if node.step.needs() else where
-        except InputError as error:
-            fits, where = False, str(error)
-        return {
-            "name": node.name,
-            "use": node.step.kind,
-            "stored": stored,
-            "fits": fits,
-            "on": where,
-            "problem": problem,
-        }
-
-    steps = [step(node) for node in plan.nodes]
-    runnable = all(each["stored"] or (each["fits"] and not each["problem"]) for each in steps)
-    return {"out": workspace.out.address, "cluster": str(cluster), "runnable": runnable, "steps": steps}

@@ -16,6 +16,7 @@ from raycap.job.rejects import require_few
 from raycap.job.repair import Mender
 from raycap.progress import Progress, duration
 from raycap.steps.core.contract import Context, Facts, Node, OnEpoch
+from raycap.steps.core.corrections import MADE_WITH
 from raycap.steps.core.runners import Runner
 from raycap.store.checksums import Damaged
 from raycap.store.leases import Lost, Seen
@@ -61,6 +62,11 @@ class Executor:
                 self._check_rejects(node)
         if stored := [node.name for node in self.plan.nodes if node not in todo]:
             self.progress.say(f"Stored already: {', '.join(stored)}")
+        for node in todo:
+            for why in sorted(self.plan.corrected.get(node, ())):
+                self.progress.say(
+                    f"{node.name} is computed again, with all that is built on it, because {why}."
+                )
         if self.side_by_side:
             self._schedule(placed)
         else:
@@ -186,7 +192,7 @@ class Executor:
         if result.name not in self.plan.identities:
             raise Damaged(result.address, RECORD)
         timed = {"on": on, "resumed": result.exists(CHECKPOINT)}
-        facts = context.node.step.fit(context) | {TIMED: timed}
+        facts = context.node.step.fit(context) | _made_with(context.node) | {TIMED: timed}
         result.commit(self.plan.identities[result.name], facts, time.monotonic() - began)
         result.unlink(CHECKPOINT)
 
@@ -201,7 +207,9 @@ class Executor:
         seconds = time.monotonic() - began
         for split, facts in applied.items():
             result = node.rows[split]
-            result.commit(self.plan.identities[result.name], facts | {TIMED: timed}, seconds)
+            result.commit(
+                self.plan.identities[result.name], facts | _made_with(node) | {TIMED: timed}, seconds
+            )
 
     def _check_rejects(self, node: Node) -> None:
         for split, result in node.rows.items() if node.step.yields == "pixels" else ():
@@ -221,6 +229,10 @@ def waiting_for(name: str, runtime: Runtime, progress: Progress) -> Callable[[Se
             progress.say(f"{name}: waiting for {other}, which holds its lease")
 
     return waiting
+
+
+def _made_with(node: Node) -> Facts:
+    return {MADE_WITH: [each.name for each in node.step.corrections]} if node.step.corrections else {}
 
 
 def _work_left(context: Context, splits: list[str]) -> Facts:

@@ -5,15 +5,17 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
-from raycap.corpus.corpus import Corpus
+from raycap.corpus.corpus import Corpus, Split
 from raycap.engine.resources import Cluster, DeviceName, Placement
 from raycap.errors import InputError
 from raycap.job.fingerprints import Fingerprints, Identity
 from raycap.job.graph import Graph
 from raycap.job.spec.schema import Job
 from raycap.steps.core.contract import Node
+from raycap.steps.core.corrections import corrected
 from raycap.store.folder import Folder
 from raycap.store.results import Result, result_for
 
@@ -34,6 +36,8 @@ class Plan:
     """By the key of each result that is not pinned."""
     problems: dict[Node, str] = field(default_factory=dict)
     """Why a node has no fingerprint."""
+    corrected: dict[Node, set[str]] = field(default_factory=dict)
+    """Why what a node has stored is not used."""
 
     def missing(self, node: Node) -> list[Result]:
         return [result for result in (node.fitted, *node.rows.values()) if result and not result.is_stored]
@@ -145,8 +149,12 @@ def demand(graph: Graph, targets: Targets) -> dict[Node, set[str]]:
 
 
 def _bind(plan: Plan, node: Node, splits: set[str], prints: Fingerprints) -> None:
-    def result(part: str, identity: Identity) -> Result:
-        made = result_for(plan.store, f"{node.step.kind}-{part}", identity)
+    def result(part: str, identity: Identity, split: Split | None = None) -> Result:
+        result_of = partial(result_for, plan.store, f"{node.step.kind}-{part}")
+        corrections = (each for each in node.step.corrections if each.part == part)
+        identity, reasons = corrected(identity, result_of, corrections, node, split)
+        plan.corrected.setdefault(node, set()).update(reasons)
+        made = result_of(identity)
         plan.identities[made.name] = identity
         return made
 
@@ -160,5 +168,5 @@ def _bind(plan: Plan, node: Node, splits: set[str], prints: Fingerprints) -> Non
         node.fitted = result("fit", prints.of_fit(node))
     for split in corpus.splits:
         if split in splits:
-            node.rows[split] = result("rows", prints.of_rows(node, split, shard_size))
+            node.rows[split] = result("rows", prints.of_rows(node, split, shard_size), corpus.splits[split])
             node.shard_counts[split] = math.ceil(len(corpus.splits[split].ids) / shard_size)

@@ -15,8 +15,10 @@ from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place, address, is_local
 from raycap.job.fingerprints import Fingerprints
+from raycap.job.graph import Graph, build_graph
+from raycap.job.plan import Plan, make_plan, whole_job
 from raycap.job.spec.files import extended, overridden, read_job, with_marked_paths
-from raycap.job.spec.schema import JOB_FORMAT, Job
+from raycap.job.spec.schema import JOB_FORMAT, Job, validate
 from raycap.plugins.loading import read_anew
 from raycap.progress import Progress
 from raycap.storage_retries import StorageError, hurried
@@ -45,6 +47,13 @@ class Workspace:
     @property
     def corpus(self) -> Corpus:
         return self.prints.corpus
+
+    def planned(self, document: Mapping[str, Any]) -> tuple[Graph, Plan]:
+        """The whole job."""
+        graph = build_graph(job := validate(document))
+        return graph, make_plan(
+            job, graph, whole_job(graph, self.corpus, job.score_on), self.prints, self.store
+        )
 
 
 def store_of(run: Folder, job: Mapping[str, Any]) -> Folder:

@@ -7,7 +7,8 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from raycap.api.run import complete, describe, execute
+from raycap.api.dry_run import describe
+from raycap.api.run import complete, execute
 from raycap.engine.resources import Cluster, Placement
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place

@@ -18,6 +18,7 @@ from raycap.models.pretrained import Source
 from raycap.plugins.names import is_reference
 from raycap.progress import Meter, Progress
 from raycap.settings import SPEED_ONLY, Settings, Unhashed
+from raycap.steps.core.corrections import Correction
 from raycap.steps.core.runners import Runner
 from raycap.stopwatch import Lap
 from raycap.store.folder import Folder
@@ -75,6 +76,8 @@ class Step(Settings):
     yields: ClassVar[Product]
     version: ClassVar[int] = 1
     """Raise it whenever the same settings would give another result."""
+    corrections: ClassVar[tuple[Correction, ...]] = ()
+    """In place of a new version, for a mended fault that made only some results wrong. Oldest first."""
     learns: ClassVar[Task | None] = None
     """The labels that `fit` reads."""
     reveals: ClassVar[Task | None] = None

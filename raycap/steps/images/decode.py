@@ -15,6 +15,7 @@ from raycap.corpus.images.decode import Fit
 from raycap.engine.mapper import Mapper
 from raycap.files import is_local, locate
 from raycap.steps.core.contract import Context, Facts, Node, RayStep
+from raycap.steps.core.corrections import Correction, Stored
 from raycap.steps.core.row_mapping import run_missing
 from raycap.store.shards import Rows, Shard
 
@@ -23,10 +24,24 @@ _REJECTS = ".rejects.json"
 _REQUESTS = 8
 
 
+def _has_tiffs(stored: Stored) -> bool:
+    files = stored.split.files.values() if stored.split else ()
+    names = (getattr(file.inside, "name", file.path) for file in files)
+    return any(name.lower().endswith((".tif", ".tiff")) for name in names)
+
+
 class Decode(RayStep):
     kind = "decode"
     yields = "pixels"
     work = "tasks"
+    corrections = (
+        Correction(
+            "white-is-zero",
+            "rows",
+            "an earlier raycap may have stored the negative of a 16-bit TIFF in which 0 is white",
+            _has_tiffs,
+        ),
+    )
 
     size: int = Field(224, ge=16, le=2048)
     """The side of the square that each image becomes, in pixels."""
