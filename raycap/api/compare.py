@@ -8,6 +8,7 @@ import numpy as np
 from raycap.errors import InputError, suggest
 from raycap.files import Place
 from raycap.job.outputs import METRICS, RUN
+from raycap.job.run_record import read_run
 from raycap.job.workspace import store_of
 from raycap.metrics.paired import paired_test
 from raycap.metrics.registry import PROFILES, model_fields_of, needs_concept_names, reported
@@ -87,7 +88,7 @@ class _Run(NamedTuple):
             raise InputError(f"{place} is a file. To compare submission files, give --gold.")
         if not (folder.exists(RUN) and folder.exists(METRICS)):
             raise InputError(f"{place} is not a finished run: it has no {RUN} or no {METRICS}.")
-        record = folder.read_record(RUN)
+        record = read_run(folder)
         return cls(folder, store_of(folder, record["job"]), record["steps"], folder.read_record(METRICS))
 
     def splits(self, step: str) -> dict[str, Any]:
@@ -100,7 +101,7 @@ class _Run(NamedTuple):
 
     def scored(self, step: str, split: str) -> _Scored:
         result = Result(f"{self.store.address}/{self.steps[f'{step}:score']['rows'][split]}")
-        if not (result.exists(RECORD) and result.exists(PER_IMAGE)):
+        if not (result.record() and result.exists(PER_IMAGE)):
             raise InputError(f"{result.address} is gone, and held the scores of '{step}'. Run the job again.")
         columns = parquet_columns(result.read(PER_IMAGE))
         order = np.argsort(columns.pop("ID"))

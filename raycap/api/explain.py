@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from raycap.api.explanation_files import write_explanations
-from raycap.api.predict import job_of, new_images, outline_of, pin, record_of
+from raycap.api.pinning import pin, require_same_models
+from raycap.api.predict import job_of, new_images, outline_of, record_of
 from raycap.api.run import execute
 from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.layouts.discover import NEW
@@ -75,6 +76,7 @@ def explain_run(
             return write_explanations(target, plan, split, chosen.ids)
     with open_workspace(out, replace(corpus, splits={NEW: chosen}), address, shown) as workspace:
         plan = planned(NEW, workspace.prints, workspace.store)
+        require_same_models(finished, record, [node for node in plan.nodes if node.name not in added])
         executor, _ = execute(plan, workspace)
         return executor.reading(lambda: write_explanations(target, plan, NEW, chosen.ids))
 

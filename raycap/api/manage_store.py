@@ -11,6 +11,7 @@ from raycap.api.store_claims import User, forget, users_of
 from raycap.errors import InputError
 from raycap.files import Place, is_local
 from raycap.job.outputs import RUN
+from raycap.job.run_record import read_run
 from raycap.job.workspace import STORE, store_of
 from raycap.steps.refiners.chat_backend import REPLIES
 from raycap.storage_retries import StorageError, hurried
@@ -90,7 +91,7 @@ def _store_at(place: Place) -> Folder:
     folder = Folder(place)
     names = folder.names()
     if RUN in names:
-        folder = store_of(folder, folder.read_record(RUN)["job"])
+        folder = store_of(folder, read_run(folder)["job"])
     elif STORE in names and not any(map(_RESULT.fullmatch, names)):
         folder = folder / STORE
     if not any(name == DIGESTS or _RESULT.fullmatch(name) for name in folder.names()):

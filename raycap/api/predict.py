@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from raycap.api.pinning import pin, require_same_models
 from raycap.api.run import execute
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.layouts.discover import NEW, open_images
@@ -13,15 +14,15 @@ from raycap.job import outputs
 from raycap.job.graph import Graph, build_graph
 from raycap.job.own_code import recorded_job, require_same_code
 from raycap.job.plan import make_plan
+from raycap.job.run_folder import writing_to
+from raycap.job.run_record import read_run
 from raycap.job.spec.files import overridden
 from raycap.job.spec.schema import Job
-from raycap.job.workspace import open_workspace, store_of
-from raycap.models.pretrained import Source
+from raycap.job.workspace import open_workspace
 from raycap.plugins.loading import read_anew
 from raycap.progress import Progress
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
-from raycap.store.results import Result
 
 
 def predict(
@@ -38,13 +39,26 @@ def predict(
     record = record_of(finished)
     if Folder(out).exists(outputs.RUN):
         raise InputError(f"{out} holds a run, whose submissions would be overwritten. Choose another --out.")
+    with writing_to(out, [finished.address, str(images)]):
+        return _predict(finished, record, images, out, address, device, Progress(progress))
+
+
+def _predict(
+    finished: Folder,
+    record: Mapping[str, Any],
+    images: Place,
+    out: Place,
+    address: str | None,
+    device: str,
+    shown: Progress,
+) -> dict[str, Any]:
     if not (submitted := outline_of(record).submitted.values()):
-        raise InputError(f"The job of {run} has no step that yields concepts or captions.")
+        raise InputError(f"The job of {finished.address} has no step that yields concepts or captions.")
     job = job_of(finished, record, device, submitted)
     graph = build_graph(job, checked=False)
-    pin(finished, record, {each for target in graph.submitted.values() for each in target.lineage()})
-
-    shown = Progress(progress)
+    needed = dict.fromkeys(each for target in graph.submitted.values() for each in target.lineage())
+    pin(finished, record, needed)
+    require_same_models(finished, record, needed)
     with open_workspace(out, new_images(images, shown), address, shown) as workspace:
         targets = {node: [NEW] for node in graph.submitted.values()}
         plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
@@ -61,7 +75,7 @@ def predict(
 def record_of(run: Folder) -> dict[str, Any]:
     if not run.exists(outputs.RUN):
         raise InputError(f"{run.address} is not a finished run: it has no {outputs.RUN}.")
-    return run.read_record(outputs.RUN)
+    return read_run(run)
 
 
 def outline_of(record: Mapping[str, Any]) -> Graph:
@@ -89,19 +103,6 @@ def job_of(
     }
     document = overridden(record["job"], {"steps": steps, "device": device, "max_rejects": 1})
     return recorded_job(record, document, {node.step_name for node in needed})
-
-
-def pin(run: Folder, record: Mapping[str, Any], nodes: Iterable[Node]) -> None:
-    """Give the nodes the run's models and fits, so that they are applied as they are."""
-    for node in nodes:
-        pinned = record["steps"][node.name]
-        node.models = {field: Source(**source) for field, source in pinned["models"].items()}
-        if pinned["fit"]:
-            node.fitted = Result(f"{store_of(run, record['job']).address}/{pinned['fit']}")
-            if not node.fitted.is_stored:
-                raise InputError(
-                    f"{node.fitted.address} is gone, and '{node.name}' needs it. Run the job again."
-                )
 
 
 def new_images(images: Place, progress: Progress) -> Corpus:

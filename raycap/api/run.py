@@ -10,6 +10,7 @@ from raycap.job import outputs
 from raycap.job.executor import Executor
 from raycap.job.graph import build_graph
 from raycap.job.plan import Plan
+from raycap.job.run_folder import set_submissions_aside, writing_to
 from raycap.job.spec.schema import validate
 from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
 from raycap.progress import Progress
@@ -35,9 +36,11 @@ def run(
     document, shown = job_document(job, data, overrides, store), Progress(progress)
     typed = validate(document)
     build_graph(typed)
-    with open_workspace(
-        out or default_out(job), corpus_of(typed, shown), address, shown, dry_run, typed.store
-    ) as workspace:
+    out = out or default_out(job)
+    with (
+        writing_to(out, document, dry_run),
+        open_workspace(out, corpus_of(typed, shown), address, shown, dry_run, typed.store) as workspace,
+    ):
         return describe(document, workspace) if dry_run else complete(document, workspace)
 
 
@@ -63,6 +66,8 @@ def execute(plan: Plan, workspace: Workspace) -> tuple[Executor, int]:
     """Returns the executor that ran, and the number of rejects. rejects.csv is written even on failure."""
     executor = Executor(plan.sound(), workspace.runtime, workspace.progress)
     workspace.usage.need({key for node in plan.nodes for key in node.keys} & plan.identities.keys())
+    if any(map(plan.missing, plan.nodes)):
+        set_submissions_aside(workspace.out)  # Now, because a job that is killed cannot do it later.
     try:
         executor.run()
     except InputError as error:

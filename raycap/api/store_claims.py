@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from raycap.errors import InputError, RaycapError
 from raycap.job.outputs import RUN
+from raycap.job.run_record import read_run
 from raycap.job.workspace import STORE, store_of
 from raycap.store.folder import Folder, Garbled
 from raycap.store.leases import Seen
@@ -72,7 +73,7 @@ def _read_run(user: User) -> None:
     notes = user.notes
     try:
         run = Folder(user.run)
-        record = run.read_record(RUN) if run.exists(RUN) else None
+        record = read_run(run) if run.exists(RUN) else None
     except RaycapError:
         if notes.run == OWNER:
             raise

@@ -47,8 +47,11 @@ def in_stored_order(files: Mapping[str, ImageFile | None], keys: Iterable[str]) 
 
 
 def natural(key: str) -> tuple[list[str | int], str]:
-    """Sorts image_2 before image_10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", key))], key
+    """Sorts image_2 before image_10. Numbers go by their length first, since `int` refuses very long ones."""
+    parts: list[str | int] = []
+    for index, part in enumerate(re.split(r"([0-9]+)", key)):
+        parts += (len(digits := part.lstrip("0")), digits) if index % 2 else (part,)
+    return parts, key
 
 
 @dataclass

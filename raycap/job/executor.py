@@ -17,6 +17,7 @@ from raycap.job.repair import Mender
 from raycap.progress import Progress, duration
 from raycap.steps.core.contract import Context, Facts, Node, OnEpoch
 from raycap.steps.core.corrections import MADE_WITH
+from raycap.steps.core.precisions import PRECISION, precisions_of
 from raycap.steps.core.runners import Runner
 from raycap.store.checksums import Damaged
 from raycap.store.leases import Lost, Seen
@@ -192,7 +193,7 @@ class Executor:
         if result.name not in self.plan.identities:
             raise Damaged(result.address, RECORD)
         timed = {"on": on, "resumed": result.exists(CHECKPOINT)}
-        facts = context.node.step.fit(context) | _made_with(context.node) | {TIMED: timed}
+        facts = context.node.step.fit(context) | self._made_with(context.node, result) | {TIMED: timed}
         result.commit(self.plan.identities[result.name], facts, time.monotonic() - began)
         result.unlink(CHECKPOINT)
 
@@ -208,8 +209,19 @@ class Executor:
         for split, facts in applied.items():
             result = node.rows[split]
             result.commit(
-                self.plan.identities[result.name], facts | _made_with(node) | {TIMED: timed}, seconds
+                self.plan.identities[result.name],
+                facts | self._made_with(node, result) | {TIMED: timed},
+                seconds,
             )
+
+    def _made_with(self, node: Node, result: Result) -> Facts:
+        facts = {MADE_WITH: [each.name for each in node.step.corrections], PRECISION: precisions_of(result)}
+        if len(facts[PRECISION]) > 1:
+            self.progress.say(
+                f"Warning: {node.name}: {result.name} was computed partly in bf16 and partly in fp32, since "
+                "its workers' devices differed. Set the step's `precision` to have it computed in one."
+            )
+        return {name: value for name, value in facts.items() if value}
 
     def _check_rejects(self, node: Node) -> None:
         for split, result in node.rows.items() if node.step.yields == "pixels" else ():
@@ -229,10 +241,6 @@ def waiting_for(name: str, runtime: Runtime, progress: Progress) -> Callable[[Se
             progress.say(f"{name}: waiting for {other}, which holds its lease")
 
     return waiting
-
-
-def _made_with(node: Node) -> Facts:
-    return {MADE_WITH: [each.name for each in node.step.corrections]} if node.step.corrections else {}
 
 
 def _work_left(context: Context, splits: list[str]) -> Facts:

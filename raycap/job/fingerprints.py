@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raycap.corpus.corpus import Corpus
-from raycap.corpus.layouts.discover import list_files, stamped
+from raycap.corpus.layouts.discover import list_files
+from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError
 from raycap.files import info_of, locate

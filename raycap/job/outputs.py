@@ -11,9 +11,11 @@ from raycap.job.graph import TASKS, Graph
 from raycap.job.own_code import digests_of, keep_source, outlines_of
 from raycap.job.plan import Plan
 from raycap.job.rejects import rejects_of
+from raycap.job.run_folder import set_submissions_aside
+from raycap.job.run_record import RUN as RUN
+from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
 
-RUN = "run.json"
 METRICS = "metrics.json"
 REJECTS = "rejects.csv"
 REPORT = "report.html"
@@ -29,18 +31,19 @@ def write_rejects(out: Folder, plan: Plan) -> int:
 
 
 def write_submissions(out: Folder, graph: Graph, corpus: Corpus, split: str) -> dict[str, str]:
-    """Also removes those of an earlier job, which would pass for this one's."""
+    """Those of an earlier job, which would pass for this one's, are set aside."""
     written = {}
     for task in TASKS:
         if task in graph.submitted and split in corpus.splits:
             order = corpus.splits[split].submission_order(task)
             content = submissions.submission(task, order, graph.submitted[task].predictions(split))
-            out.write(f"{task}/submission.csv", content)
+            if out.exists(name := f"{task}/submission.csv") and out.read(name, 0) != content:
+                set_submissions_aside(out, (task,))
+            out.write(name, content)
             out.write(f"{task}/submission.zip", submissions.zipped(content))
             written[str(task)] = f"{out.address}/{task}/submission.csv"
         else:
-            out.remove(f"{task}/submission.csv")
-            out.remove(f"{task}/submission.zip")
+            set_submissions_aside(out, (task,))
     return written
 
 
@@ -70,15 +73,19 @@ def uses_gold(graph: Graph) -> list[str]:
 
 def write_run(out: Folder, document: Mapping[str, Any], plan: Plan) -> None:
     """Names each step's results and models, which is all that `predict` needs."""
-    steps = {
-        node.name: {
-            "fit": node.fitted and node.fitted.name,
-            "rows": {split: result.name for split, result in node.rows.items()},
-            "models": {field: asdict(source) for field, source in node.models.items()},
-        }
-        | ({"code": code} if (code := digests_of(node)) else {})
-        for node in plan.nodes
-    }
+    steps = {node.name: _step_record(node, plan) for node in plan.nodes}
     record = {"raycap": raycap.__version__, "job": dict(document), "steps": steps, "names": plan.corpus.names}
     keep_source(out)
     out.write_record(RUN, record | ({"own_steps": own} if (own := outlines_of(plan.job)) else {}))
+
+
+def _step_record(node: Node, plan: Plan) -> dict[str, Any]:
+    first = node.fitted or next(iter(node.rows.values()), None)
+    identity = plan.identities[first.name] if first else {}
+    contents = {part: identity[part] for part in ("models", "files") if identity.get(part)}
+    optional = {"contents": contents, "code": digests_of(node)}
+    return {
+        "fit": node.fitted and node.fitted.name,
+        "rows": {split: result.name for split, result in node.rows.items()},
+        "models": {field: asdict(source) for field, source in node.models.items()},
+    } | {name: value for name, value in optional.items() if value}

@@ -10,6 +10,7 @@ from raycap.files import Place
 from raycap.job import outputs
 from raycap.job.finished_run import Finished, open_finished
 from raycap.job.own_code import recorded_job
+from raycap.job.run_record import read_run
 from raycap.job.spec.files import read_job
 from raycap.job.workspace import corpus_of, job_document
 from raycap.progress import Progress
@@ -22,7 +23,7 @@ _HEAD = 512
 
 def write_report(out: Folder, corpus: Corpus, force: bool = False) -> str:
     """Returns the page's address. A page that was made from the same inputs is kept."""
-    record = out.read_record(outputs.RUN)
+    record = read_run(out)
     search = _sweep_won(out, record["job"])
     labels = [(split.ids, split.concepts, split.manual, split.captions) for split in corpus.splits.values()]
     stamp = fingerprint([raycap.__version__, out.name, record, search, labels, corpus.names])
@@ -41,7 +42,7 @@ def rebuild_report(run: Place, *, data: Place | None = None, progress: bool = Tr
     out = Folder(run)
     if not (out.exists(outputs.RUN) and out.exists(outputs.METRICS)):
         raise InputError(f"{run} is not a finished run: it needs {outputs.RUN} and {outputs.METRICS}.")
-    record = out.read_record(outputs.RUN)
+    record = read_run(out)
     job = recorded_job(record, job_document(record["job"], data, None))
     try:
         corpus = corpus_of(job, Progress(progress))

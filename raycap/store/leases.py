@@ -95,11 +95,11 @@ class Watch:
                 self.seen[name] = Seen(generation, holder, 0, last is not None)
         return self.seen
 
-    def settle(self) -> dict[str, Seen]:
+    def settle(self, names: Collection[str] | None = None) -> dict[str, Seen]:
         """Look until each holder is known to be dead or alive."""
         while not all(
             seen.is_over or seen.renewed or lease_holders.is_here(seen.holder)
-            for seen in self.look().values()
+            for seen in self.look(names).values()
         ):
             time.sleep(self.pause)
         return self.seen

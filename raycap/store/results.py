@@ -19,9 +19,11 @@ from raycap.store.leases import Seen, Ticket, leased
 
 RECORD = "result.json"
 # No other step reads these, so a result is whole without them.
-_UNCHECKED = re.compile(r"(.*/)?\..*|(curves|scratch)/.*|(result|history)\.json|checkpoint\.safetensors")
+_UNCHECKED = re.compile(
+    r"(.*/)?\..*|(curves|scratch)/.*|(result|history)\.json|checkpoint\.safetensors|precision\.\w+"
+)
 _OWN = re.compile(
-    r"[0-9]{6,}\.(safetensors|parquet|json|rejects\.json|notes\.json)|per_image\.parquet"
+    r"[0-9]{6,}\.(safetensors|parquet|json|rejects\.json|notes\.json)|per_image\.parquet|precision\.\w+"
     r"|(checkpoint|index|statistics|weights)\.safetensors"
     r"|(captions|history|labels|names|parts|result|texts|topics)\.json"
     r"|curves/events\.out\.tfevents\.[0-9]+|scratch/.*|(.*/)?\..*\.[0-9a-f]{32}\.partial"
@@ -29,10 +31,22 @@ _OWN = re.compile(
     r"|model/qformer_tokenizer/[a-z_]*\.json"
 )
 _READERS = 4
+_PARTS: dict[str, Any] = {"identity": dict, "facts": dict, "seconds": int | float}
 
 
 def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+class _Facts(dict[str, Any]):
+    def __init__(self, facts: dict[str, Any], result: str) -> None:
+        super().__init__(facts)
+        self.result = result
+
+    def __missing__(self, name: str) -> Any:
+        raise Garbled(
+            f"{self.result}/{RECORD} lacks the fact '{name}'. Delete that file, and run the job again."
+        )
 
 
 class Result(Folder):
@@ -46,11 +60,12 @@ class Result(Folder):
         return _Part(f"{self.address}/{name}")
 
     def record(self) -> dict[str, Any] | None:
-        """As it is now. One that a crash has cut short counts as not written."""
+        """As it is now. One that a crash has cut short, or that lacks a part, counts as not written."""
         try:
-            return self.read_record(RECORD)
+            record = self.read_record(RECORD)
         except (FileNotFoundError, Garbled):
             return None
+        return record if all(isinstance(record.get(key), kind) for key, kind in _PARTS.items()) else None
 
     @property
     def is_stored(self) -> bool:
@@ -62,7 +77,7 @@ class Result(Folder):
         """What the step said of its result."""
         if (record := self.record()) is None:
             raise Damaged(self.address, RECORD)
-        return dict(record["facts"])
+        return _Facts(record["facts"], self.address)
 
     def names(self) -> set[str]:
         # Asked for the names in an empty folder, s3fs lists the whole store.

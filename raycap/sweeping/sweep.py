@@ -15,6 +15,7 @@ from raycap.files import Place
 from raycap.job.executor import waiting_for
 from raycap.job.outputs import SWEEP_BEST, SWEEP_RESULTS, SWEEP_SUMMARY
 from raycap.job.plan import Plan
+from raycap.job.run_folder import writing_to
 from raycap.job.spec.files import job_text, overridden
 from raycap.job.spec.schema import Sweep, validate
 from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
@@ -48,9 +49,11 @@ def sweep(
         raise InputError("The job has no `sweep` block.")
     space.require_within_limits(settings)
     document = {field: value for field, value in document.items() if field != "sweep"}
-    with open_workspace(
-        out or default_out(job), corpus_of(typed, shown), address, shown, dry_run, typed.store
-    ) as workspace:
+    out = out or default_out(job)
+    with (
+        writing_to(out, [document, settings.model_dump()], dry_run),
+        open_workspace(out, corpus_of(typed, shown), address, shown, dry_run, typed.store) as workspace,
+    ):
         experiment = experiment_of(document, settings, workspace.prints, workspace.store)
         search = space.search_of(settings, cheap=experiment.reach is not None)
         listed = None if search == "optuna" else space.configurations(settings, search)

@@ -140,3 +140,25 @@ def test_the_demo_starts_its_own_quiet_ray_and_beats_a_constant_guess(tmp_path):
 
     check_pointing(tmp_path / "run")
     assert "phantom_test" in check_in_browser(tmp_path / "run/report.html")
+
+
+def test_a_failed_command_keeps_its_status_while_a_thread_is_still_in_native_code():
+    script = """
+import sys, threading, time
+from raycap.cli import main
+
+def failing(prog_name):
+    import torch
+    def work():
+        while True:
+            torch.ones(200, 200) @ torch.ones(200, 200)
+    threading.Thread(target=work, daemon=True).start()
+    time.sleep(0.2)
+    print("said", end="")
+    sys.exit(1)
+
+main.app = failing
+main.main()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "said"), done.stderr

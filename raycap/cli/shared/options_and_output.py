@@ -1,5 +1,6 @@
 """Options, output and exit statuses that the commands share."""
 
+import io
 import json
 import logging
 import os
@@ -41,6 +42,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 @contextmanager
 def reported(as_json: bool) -> Iterator[None]:
     """Exit with status 2 for bad input and 1 for other failures, with a message and no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not be text.
     try:
         with _sigterm_interrupts(), _notices():
             yield

@@ -9,21 +9,23 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from raycap.corpus.corpus import DANGLING, ImageFile, content_of, read_listed
+from raycap.corpus.corpus import ImageFile, content_of, read_listed
 from raycap.corpus.images.basics import DICOM_HEAD, Unreadable
 from raycap.corpus.images.decode import is_dicom
 from raycap.corpus.layouts.archives import Member, member_head, members_of
+from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import IMAGE_ENDINGS
 from raycap.corpus.tables.rows import Held, Source
 from raycap.errors import InputError
 from raycap.files import Place, address, fetch, find, info_of, is_local, locate, name_of
 from raycap.storage_retries import patiently
 
-_STAMPS = ("size", "mtime", "created", "ETag", "LastModified", "etag", "md5Hash", "updated")
 _STRAY = re.compile(r"(?:^|/)(?:\.|~\$|__MACOSX(?:/|$))")
 # DICOM files are named IM0001 or 1.2.840.113619.5, so only an ending that starts with a letter rules one out.
 _NO_DICOM = re.compile(r"(?:\.[a-z][a-z0-9]{0,9}|(?:^|/)dicomdir)$", re.IGNORECASE)
-_OF_A_RUN = re.compile(r"(.+?/)(?:run\.json|ray\.log|(?:steps/)?digests/[0-9a-f]{20}\.json)")
+_OF_A_RUN = re.compile(
+    r"(.+?/)(?:run\.json|ray\.log|leases/writing-[-0-9a-f.]+json|(?:steps/)?digests/[0-9a-f]{20}\.json)"
+)
 _REQUESTS = 16
 
 Files = dict[str, ImageFile]
@@ -155,14 +157,3 @@ def list_files(fs: Any, folder: str, above: tuple[str, ...] = ()) -> Iterator[Im
                 file._replace(path=path + file.path[len(target) :])
                 for file in list_files(fs, target, visited)
             )
-
-
-def stamped(fs: Any, path: str, info: dict[str, Any]) -> ImageFile:
-    if info.get("islink") and is_local(fs):
-        if not os.path.exists(path):
-            return ImageFile(path, info["size"], DANGLING)
-        info = fs.info(os.path.realpath(path))
-    # The Hugging Face hub lists no times, but the hash of each file.
-    return ImageFile(
-        path, info["size"], repr([info.get(key) for key in _STAMPS]) + (info.get("blob_id") or "")
-    )

@@ -2,10 +2,11 @@
 
 import os
 import secrets
+import shutil
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -51,7 +52,7 @@ def embedded_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[N
 
         with ray_internals.on_this_machine_only():
             with ray_internals.without_api_server(), _starting():
-                ray.init(
+                started = ray.init(
                     address="local",
                     num_cpus=cpus,
                     num_gpus=gpus,
@@ -64,6 +65,15 @@ def embedded_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[N
                 yield
             finally:
                 ray.shutdown()
+                _remove_session(Path(started.address_info["session_dir"]))
+
+
+def _remove_session(folder: Path) -> None:
+    """Ray leaves its logs, and any objects that it spilled, in the temporary folder for good."""
+    with suppress(OSError):
+        if (latest := folder.with_name("session_latest")).resolve() == folder.resolve():
+            latest.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

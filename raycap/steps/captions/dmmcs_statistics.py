@@ -33,6 +33,9 @@ class DmmcsStatistics(Step):
     def model_names(self) -> dict[str, str]:
         return {} if self.file else super().model_names()
 
+    def still_reads(self, name: str) -> bool:
+        return False
+
     def fit_splits(self) -> tuple[str, ...]:
         return ("train",)
 

@@ -35,6 +35,9 @@ class _Built(Step):
     seed: int = Field(0, ge=0)
     """Seeds the weights that start at random."""
 
+    def still_reads(self, name: str) -> bool:
+        return False
+
     def _store(self, context: Context, save: Callable[[Path], None]) -> Facts:
         import torch
         from transformers.utils import logging

@@ -23,6 +23,9 @@ class ConceptVectors(Step):
     def model_names(self) -> dict[str, str]:
         return {} if self.file else super().model_names()
 
+    def still_reads(self, name: str) -> bool:
+        return False
+
     def also_reads(self, corpus: Corpus) -> Any:
         return None if self.file else corpus.names
 

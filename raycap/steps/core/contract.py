@@ -179,6 +179,10 @@ class Step(Settings):
     def model_names(self) -> dict[str, str]:
         return {name: getattr(self, name) for name, _ in self._marked(Model)}
 
+    def still_reads(self, name: str) -> bool:
+        """Whether a model, by its field, or a file is needed again once the step has been fitted."""
+        return True
+
     def file_names(self) -> list[str]:
         given = (getattr(self, name) for name, _ in self._marked(File))
         return [file for each in given for file in ([each] if isinstance(each, str) else each)]

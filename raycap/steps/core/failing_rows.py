@@ -134,5 +134,5 @@ class _Attempts(ShardReader):
             item.output.folder.write(_note_name(item.output), json.dumps(note).encode())
         else:
             item.output.folder.remove(_note_name(item.output))
-        item.output.write(Rows(ids, [each.row for each in outcomes.values()]))
+        self.store(item.output, Rows(ids, [each.row for each in outcomes.values()]))
         return item.images

@@ -14,6 +14,7 @@ from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision
 from raycap.steps.core.batching import Batches
 from raycap.steps.core.contract import Context, Facts, Node, RayStep
+from raycap.steps.core.precisions import chose, note_precision, watching_precision
 from raycap.steps.core.timed_mapper import Timed
 from raycap.store.shards import Rows, Shard
 
@@ -49,7 +50,9 @@ def worker_device(placement: Placement, precision: Precision) -> "Device":
     from raycap.models.devices import Device
 
     torch.set_num_threads(placement.threads)
-    return Device.choose(bool(placement.gpus), precision)
+    device = Device.choose(bool(placement.gpus), precision)
+    chose("bf16" if device.dtype == torch.bfloat16 else "fp32")
+    return device
 
 
 class ShardWork(NamedTuple):
@@ -71,7 +74,15 @@ class ShardReader(Mapper[ShardWork]):
         return self.batches.size if self.has_model else None
 
     def load(self) -> None:
-        self.compute = self.build()
+        with watching_precision() as self.precisions:
+            self.compute = self.build()
+        self.noted: set[str] = set()
+
+    def store(self, output: Shard, rows: Rows) -> None:
+        if output.folder.address not in self.noted:
+            note_precision(output.folder, self.precisions)
+            self.noted.add(output.folder.address)
+        output.write(rows)
 
     def read(self, item: ShardWork) -> list[Rows]:
         return join([shard.read() for shard in item.inputs])
@@ -85,9 +96,11 @@ class _RowMapper(ShardReader):
         compute, ids = self.compute, inputs[0].ids
         outputs = [output for _, output in self.batches.map(compute, inputs)]
         if item.output.is_text:
-            item.output.write(Rows(ids, list(chain(*outputs))))
+            self.store(item.output, Rows(ids, list(chain(*outputs))))
         else:
-            item.output.write(Rows(ids, np.concatenate(outputs) if outputs else np.zeros(0, np.float32)))
+            self.store(
+                item.output, Rows(ids, np.concatenate(outputs) if outputs else np.zeros(0, np.float32))
+            )
         return item.images
 
 

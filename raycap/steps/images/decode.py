@@ -1,17 +1,20 @@
 """`decode`: image files to square uint8 arrays, once, on CPU tasks."""
 
 import json
+import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
-from raycap.corpus.corpus import ImageFile, in_stored_order, load_image
+from raycap.corpus.corpus import ImageFile, image_content, in_stored_order
 from raycap.corpus.images.basics import Unreadable
-from raycap.corpus.images.decode import Fit
+from raycap.corpus.images.decode import Fit, decode
+from raycap.corpus.stamps import matches_listed_hash, require_unchanged
 from raycap.engine.mapper import Mapper
 from raycap.files import is_local, locate
 from raycap.steps.core.contract import Context, Facts, Node, RayStep
@@ -85,23 +88,32 @@ class _Decoder(Mapper[_Files]):
     size: int
     shape: Fit
     draft: bool = False
+    listed_on: str = field(default_factory=socket.gethostname)
     has_model = False
 
     def read(self, item: _Files) -> tuple[Rows, dict[str, str]]:
         fs, _ = locate(self.address)
         pixels = np.empty((len(item.files), self.size, self.size, 3), np.uint8)
         rows = {key: row for row, key in enumerate(item.files)}
+        unsure = {file.path: file for file in item.files.values() if file}
 
         def load(key: str) -> str | None:
             try:
-                pixels[rows[key]] = load_image(fs, item.files[key], self.size, self.shape, self.draft)
+                content = image_content(fs, file := item.files[key])
+                if file and not file.inside and not is_local(fs) and matches_listed_hash(file, content):
+                    unsure.pop(file.path, None)
+                pixels[rows[key]] = decode(content, self.size, self.shape, self.draft)
             except Unreadable as reason:
                 return str(reason)
             return None
 
         order = in_stored_order(item.files, item.files)
         with ThreadPoolExecutor(_REQUESTS) as pool:
-            reasons = dict(zip(order, (map if is_local(fs) else pool.map)(load, order), strict=True))
+            each: Any = map if is_local(fs) else pool.map
+            reasons = dict(zip(order, each(load, order), strict=True))
+            # The shard is stored under the fingerprint of the files as they were listed.
+            here = self.listed_on == socket.gethostname()
+            list(each(partial(require_unchanged, fs, listed_here=here), unsure.values()))
         rejects = {key: reason for key in item.files if (reason := reasons[key])}
         ids = [key for key in item.files if key not in rejects]
         return Rows(ids, pixels[[rows[key] for key in ids]] if rejects else pixels), rejects

@@ -40,6 +40,9 @@ class Measured(Step):
         needed = models_for(self.metric_names(), self.metric_models)
         return super().model_names() | {MODEL_PREFIX + field: name for field, name in needed.items()}
 
+    def still_reads(self, name: str) -> bool:
+        return self.applies if name.startswith(MODEL_PREFIX) else super().still_reads(name)
+
     def also_reads(self, corpus: Corpus) -> Any:
         others, names = super().also_reads(corpus), self.concept_names(corpus)
         return [others, names] if names else others

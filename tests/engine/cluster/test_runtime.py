@@ -3,6 +3,7 @@ import os
 import socket
 import subprocess
 import sys
+from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
@@ -79,3 +80,12 @@ def test_a_dead_address_is_told_at_once():
             joined_ray(f"127.0.0.1:{unused.getsockname()[1]}"),
         ):
             pass
+
+
+def test_an_embedded_ray_leaves_nothing_in_the_temporary_folder():
+    code = "import ray\nfrom raycap.engine.cluster.runtime import embedded_ray\n"
+    code += "with embedded_ray(cpus=1): ray.get(ray.put(1))"
+    # Not under pytest's own folder, whose path is too long for Ray's sockets.
+    with TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, "-c", code], env=os.environ | {"RAY_TMPDIR": folder}, check=True)
+        assert os.listdir(f"{folder}/ray") == []
