@@ -1,9 +1,13 @@
 """The base of every typed block of a job file."""
 
+import json
+from collections.abc import Iterator
+from dataclasses import is_dataclass
 from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticCustomError, to_jsonable_python
 
 from raycap.errors import suggest
 
@@ -41,7 +45,7 @@ class Settings(BaseModel):
         """
         values = {}
         for name, field in type(self).model_fields.items():
-            if any(isinstance(mark, Unhashed) for mark in field.metadata):
+            if any(isinstance(mark, Unhashed) for mark in marks_of(field)):
                 continue
             value = _identity(getattr(self, name))
             if field.is_required() or value != _identity(field.get_default(call_default_factory=True)):
@@ -49,5 +53,28 @@ class Settings(BaseModel):
         return values
 
 
+def marks_of(field: FieldInfo) -> Iterator[Any]:
+    """Also those that stand inside its type, as in `Annotated[str, MARK] | None`."""
+
+    def inside(annotation: Any) -> Iterator[Any]:
+        yield from getattr(annotation, "__metadata__", ())
+        for part in get_args(annotation):
+            yield from inside(part)
+
+    yield from field.metadata
+    yield from inside(field.annotation)
+
+
 def _identity(value: Any) -> Any:
-    return value.identity() if isinstance(value, Settings) else value
+    """In a form that JSON can hold, whichever type a user's step has given the setting."""
+    if isinstance(value, Settings):
+        return value.identity()
+    if isinstance(value, set | frozenset):
+        return sorted(map(_identity, value), key=json.dumps)
+    if isinstance(value, list | tuple):
+        return list(map(_identity, value))
+    if isinstance(value, BaseModel) or is_dataclass(value):
+        return _identity(vars(value))
+    if isinstance(value, dict):
+        return {str(to_jsonable_python(key)): _identity(each) for key, each in value.items()}
+    return to_jsonable_python(value)

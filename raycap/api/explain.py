@@ -52,10 +52,15 @@ def explain_run(
     finished, target, shown = Folder(run), Folder(out), Progress(progress)
     record = record_of(finished)
     outline = outline_of(record)
-    name, added = _step(outline, step)
-    job = job_of(
-        finished, record, device, outline.submitted.values() if added else [outline.nodes[name]], added
-    )
+    name, added = _own_step(outline, step), {}
+    wanted = outline.submitted.values() if name is None else [outline.nodes[name]]
+    job = job_of(finished, record, device, wanted)
+    if name is None:
+        name = "explain"
+        while name in job.steps:
+            name += "_"
+        added = {name: _default_step(build_graph(job, checked=False))}
+        job = job_of(finished, record, device, wanted, added)
     if images is None:
         corpus, split = _run_corpus(job), "test"
     else:
@@ -81,17 +86,12 @@ def explain_run(
         return executor.reading(lambda: write_explanations(target, plan, NEW, chosen.ids))
 
 
-def _step(graph: Graph, given: str | None) -> tuple[str, dict[str, Any]]:
-    """The step that explains, and its settings if it must be added to the job."""
+def _own_step(graph: Graph, given: str | None) -> str | None:
+    """The job's own step that explains, if it has one."""
     own = [name for name, node in graph.nodes.items() if node.step.yields == "explanations"]
     if given is not None and given not in own:
         raise InputError(f"The job has no step '{given}' that yields explanations. {suggest(given, own)}")
-    if own:
-        return given or own[-1], {}
-    name = "explain"
-    while any(node.step_name == name for node in graph.nodes.values()):
-        name += "_"
-    return name, {name: _default_step(graph)}
+    return given or next(reversed(own), None)
 
 
 def _default_step(graph: Graph) -> dict[str, Any]:

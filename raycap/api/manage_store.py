@@ -13,6 +13,7 @@ from raycap.files import Place, is_local
 from raycap.job.outputs import RUN
 from raycap.job.run_record import read_run
 from raycap.job.workspace import STORE, store_of
+from raycap.steps.core.corrections import VERDICTS
 from raycap.steps.refiners.chat_backend import REPLIES
 from raycap.storage_retries import StorageError, hurried
 from raycap.store.digests import DIGESTS
@@ -22,7 +23,7 @@ from raycap.store.results import RECORD, Result
 from raycap.store.usage import JOB_LEASE, RUNS
 
 _RESULT = re.compile(r"([a-z0-9_]+-(?:fit|rows)|sweep)-[0-9a-f]{20}")
-_CACHES = (DIGESTS, REPLIES)
+_CACHES = (DIGESTS, REPLIES, VERDICTS)
 
 
 def manage_store(

@@ -55,6 +55,7 @@ class Executor:
     def run(self) -> list[str]:
         """Returns `computed`."""
         self.plan.sound()
+        self.plan.verdicts.keep(self.plan.store)
         self._mender.inspect()
         todo = [node for node in self.plan.nodes if self.plan.missing(node)]
         placed = self._placed(todo)

@@ -1,5 +1,6 @@
 """Says what determines each result. Its fingerprint, and so its folder, follows from that."""
 
+import os
 from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
@@ -106,7 +107,9 @@ class Fingerprints:
         fs, path = locate(name)
         if (info := info_of(fs, path)) is None:
             raise InputError(f"{name} does not exist.")
-        return self.digests.of(fs, {"": None if info["type"] == "directory" else stamped(fs, path, info)})
+        if info["type"] == "directory" or (info.get("islink") and os.path.isdir(path)):
+            return self.digests.of(fs, {file.path[len(path) :]: file for file in list_files(fs, path)})
+        return self.digests.of(fs, {"": stamped(fs, path, info)})
 
     def _images(self, split: str) -> str:
         if ("images", split) not in self._known:

@@ -94,6 +94,11 @@ def require_same_code(run: Folder, record: Mapping[str, Any], nodes: Iterable[No
     """What the run learnt belongs to the code that it had then."""
     for node in nodes:
         for reference, digest in record["steps"].get(node.name, {}).get("code", {}).items():
+            if not isinstance(node.step, _Outline) and reference not in node.step.own_code().values():
+                raise InputError(
+                    f"'{node.name}' needs {reference}, by a short name that no installed package registers "
+                    "now. Install that package."
+                )
             try:
                 if (code := code_of(reference)).digest != digest:
                     raise InputError(f"The module {code.module} in {code.root} has changed since the run.")

@@ -15,7 +15,7 @@ from raycap.job.fingerprints import Fingerprints, Identity
 from raycap.job.graph import Graph
 from raycap.job.spec.schema import Job
 from raycap.steps.core.contract import Node
-from raycap.steps.core.corrections import corrected
+from raycap.steps.core.corrections import Stored, Verdicts
 from raycap.store.folder import Folder
 from raycap.store.results import Result, result_for
 
@@ -38,6 +38,7 @@ class Plan:
     """Why a node has no fingerprint."""
     corrected: dict[Node, set[str]] = field(default_factory=dict)
     """Why what a node has stored is not used."""
+    verdicts: Verdicts = field(default_factory=Verdicts)
 
     def missing(self, node: Node) -> list[Result]:
         return [result for result in (node.fitted, *node.rows.values()) if result and not result.is_stored]
@@ -150,11 +151,14 @@ def demand(graph: Graph, targets: Targets) -> dict[Node, set[str]]:
 
 def _bind(plan: Plan, node: Node, splits: set[str], prints: Fingerprints) -> None:
     def result(part: str, identity: Identity, split: Split | None = None) -> Result:
-        result_of = partial(result_for, plan.store, f"{node.step.kind}-{part}")
-        corrections = (each for each in node.step.corrections if each.part == part)
-        identity, reasons = corrected(identity, result_of, corrections, node, split)
+        label, corrections = (
+            f"{node.step.kind}-{part}",
+            (each for each in node.step.corrections if each.part == part),
+        )
+        of = partial(Stored, node, split=split, fs=plan.corpus.fs)
+        identity, reasons = plan.verdicts.applied(plan.store, label, identity, corrections, of)
         plan.corrected.setdefault(node, set()).update(reasons)
-        made = result_of(identity)
+        made = result_for(plan.store, label, identity)
         plan.identities[made.name] = identity
         return made
 

@@ -122,7 +122,7 @@ def blamed_on(name: str, kind: type[RaycapError] = RaycapError) -> Iterator[None
         yield
     except RaycapError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         # A GPU's lack of memory is the caller's to mend, with a smaller batch.
         if (torch := sys.modules.get("torch")) and isinstance(error, torch.OutOfMemoryError):
             raise

@@ -41,6 +41,8 @@ def read_code(module: str) -> Code:
         raise InputError("Workers cannot import __main__. Put the code in a module of its own.")
     invalidate_caches()
     *_, spec = specs = _specs(module) or [None]
+    if spec is None and module.endswith(".py"):
+        raise InputError(f"Name the module without its ending, as {module.removesuffix('.py')}:Name.")
     if spec is None or not spec.origin:
         raise InputError(
             f"There is no module '{module}' in {os.getcwd()}, and none is installed. Run raycap from the "

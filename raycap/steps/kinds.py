@@ -26,10 +26,20 @@ def find_kind(use: str) -> tuple[type[Step], str]:
     if use in KINDS:
         return KINDS[use], use
     if (reference := reference_of("steps", use)) is None:
-        raise InputError(f"there is no step kind '{use}'. {suggest(use, [*KINDS, *registered('steps')])}")
+        own = "A step of your own is named as module:Name, such as lab.steps:Crop."
+        hint = own if set(use) & set(".:/") else suggest(use, [*KINDS, *registered("steps")])
+        raise InputError(f"there is no step kind '{use}'. {hint}")
     step = load(reference)
     if not (isinstance(step, type) and issubclass(step, Step)):
         raise InputError(f"{reference} is not a step. Make it a subclass of raycap.steps.core.RowStep.")
+    bases = [
+        each for each in step.__mro__ if issubclass(each, Step) and each.__module__.startswith("raycap.")
+    ]
+    own_names = {name for each in bases for name in (*vars(each), *each.__class_vars__)}
+    if taken := sorted(step.model_fields.keys() & own_names):
+        raise InputError(
+            f"{reference} has a field '{taken[0]}', and raycap uses that name itself. Rename it."
+        )
     if getattr(step, "yields", None) not in set(get_args(Product)) - {"metrics"}:
         raise InputError(f'{reference} must say what it gives, as with `yields = "captions"`.')
     if not re.fullmatch(r"[a-z0-9_]+", step.kind):

@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import raycap
@@ -18,29 +19,28 @@ JOB = {
 SHORT = {"tagger.train": {"epochs": 1}, "tagger.size": 64}
 
 
-def test_only_a_split_with_a_tiff_is_decoded_again_once_and_the_run_says_why(
-    phantoms, tmp_path, direct, monkeypatch, capsys
+@pytest.mark.parametrize("negative", [False, True])
+def test_only_a_split_with_a_negative_is_decoded_again_once_and_the_run_says_why(
+    phantoms, tmp_path, direct, monkeypatch, capsys, negative
 ):
     data = shutil.copytree(phantoms, tmp_path / "data")
     (data / "test/phantom_test_0.png").unlink()
-    Image.fromarray(np.arange(400, dtype=np.uint16).reshape(20, 20)).save(data / "test/phantom_test_0.TIF")
+    ramp = Image.fromarray(np.arange(400, dtype=np.uint16).reshape(20, 20))
+    ramp.save(data / "test/phantom_test_0.TIF", tiffinfo={262: 0})
 
-    def run(out="run"):
-        return raycap.run(JOB, data=data, out=tmp_path / out, overrides=SHORT)["computed"]
+    def run():
+        return raycap.run(JOB, data=data, out=tmp_path / "run", overrides=SHORT)["computed"]
 
     with monkeypatch.context() as earlier:
         earlier.setattr(Decode, "corrections", ())
+        if negative:
+            earlier.setattr("raycap.corpus.images.decode._is_white_zero", lambda image: False)
         run()
     capsys.readouterr()
-    assert run() == ["pixels", "scores"]
-    assert (
-        "pixels is computed again, with all that is built on it, because an earlier"
-        in capsys.readouterr().err
-    )
-    assert len(list(tmp_path.glob("run/steps/decode-*"))) == 4
-    raycap.manage_store(tmp_path / "run", free=True)
+    assert run() == (["pixels", "scores"] if negative else [])
+    assert ("pixels is computed again, with all that is built on it" in capsys.readouterr().err) == negative
+    assert len(list(tmp_path.glob("run/steps/decode-*"))) == 3 + negative
     assert run() == []
-
-    run("new")
-    assert run("new") == []
-    assert "computed again" not in capsys.readouterr().err
+    for pixels in tmp_path.glob("run/steps/decode-*"):
+        shutil.rmtree(pixels)
+    assert run() == ["pixels"]

@@ -18,6 +18,7 @@ from tests.plugins.conftest import forget_code
 STEPS = """
 from typing import Annotated
 import numpy as np, torch
+from raycap.steps.concepts.train_tagger import TrainTagger
 from raycap.steps.core import Embeddings, Input, Neighbours, Pixels, RowStep, Scores
 
 class Negative(RowStep):
@@ -48,6 +49,8 @@ class Nearest(RowStep):
     words: int = 99
     def compute(self, batch):
         return [" ".join(row[0].caption.split()[: self.words]) for row in batch["similar"]]
+
+class Tagger(TrainTagger): pass
 
 def small(): return torch.nn.Sequential(torch.nn.Conv2d(3, 8, 4, 4), torch.nn.ReLU())
 def length(predictions, references): return [len(each.split()) for each in predictions]
@@ -95,7 +98,7 @@ def test_a_sweep_on_ray_varies_the_users_setting_and_its_reused_workers_see_an_e
 
 
 def test_a_backbone_trains_predicts_and_explains_and_a_loss_is_needed_only_to_train(phantoms, direct):
-    tagger = {"use": "train_tagger", "images": "pixels", "backbone": "own:small", "loss": "my_lab:focal"}
+    tagger = {"use": "own:Tagger", "images": "pixels", "backbone": "own:small", "loss": "my_lab:focal"}
     steps = {
         "pixels": PIXELS | {"size": 32},
         "tagger": tagger | {"train": {"epochs": 12, "learning_rate": 0.03}},
@@ -111,7 +114,7 @@ def test_a_backbone_trains_predicts_and_explains_and_a_loss_is_needed_only_to_tr
     raycap.explain_run("run", out="explained", limit=1)
     assert len(list(Path("explained").glob("phantom_*.json"))) == 1
     Path("own.py").write_text(STEPS.replace("ReLU", "Tanh"))
-    with pytest.raises(raycap.InputError, match=r"'tagger' needs own:small.*changed"):
+    with pytest.raises(raycap.InputError, match=r"'tagger' needs own:.*changed"):
         raycap.predict("run", phantoms / "test", out="new")
 
 
@@ -198,3 +201,42 @@ def test_a_mistake_is_told_before_any_work(phantoms, changes, message):
     with pytest.raises(raycap.InputError, match=message):
         raycap.run({"steps": CHAIN}, data=phantoms, out="run", overrides=changes)
     assert not list(Path().glob("run/steps/*-*"))
+
+
+TYPED = """
+import enum, pathlib
+from typing import Annotated
+from raycap.steps.core import File, Pixels, RowStep
+
+class Side(enum.Enum):
+    LEFT = "left"
+    RIGHT = "right"
+
+class Typed(RowStep):
+    yields = "captions"
+    images: list[Pixels]
+    more: Pixels | None = None
+    notes: Annotated[pathlib.Path, File()] | None = None
+    side: Side = Side.LEFT
+    words: set[str] = set()
+    def compute(self, batch):
+        text = f"{(self.notes / 'a').read_text()} {self.side.value} {len(batch['images'])}"
+        return [text] * len(batch["more"])
+
+class Clashing(Typed):
+    kind: str = "left"
+"""
+
+
+def test_settings_take_any_type_and_marks_count_wherever_they_stand(phantoms, direct):
+    Path("typed.py").write_text(TYPED)
+    Path("notes").mkdir()
+    step = {"use": "typed:Typed", "images": ["pixels"] * 2, "more": "pixels", "notes": "notes"}
+    job = {"steps": {"pixels": PIXELS, "said": step | {"side": "right", "words": ["a", "b"]}}}
+    for text in ("first", "second"):
+        Path("notes/a").write_text(text)
+        raycap.run(job, data=phantoms, out="run")
+        assert set(read_captions("run/captions/submission.csv").values()) == {f"{text} right 2"}
+    assert raycap.run(job, data=phantoms, out="run", overrides={"said.words": ["b", "a"]})["computed"] == []
+    with pytest.raises(raycap.InputError, match="has a field 'kind', and raycap uses that name"):
+        raycap.run(job, data=phantoms, out="run", overrides={"said.use": "typed:Clashing"})

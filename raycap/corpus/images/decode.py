@@ -74,12 +74,29 @@ def _shape(width: int, height: int, size: int, fit: Fit) -> tuple[int, int]:
     return (min(width, size), min(height, size)) if fit == "shrink" else (size, size)
 
 
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
+def _is_white_zero(image: Image.Image) -> bool:
+    return bool(getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0)
+
+
+def is_deep_white_is_zero(content: bytes) -> bool:
+    """Whether it is a TIFF of more than 8 bits in which 0 is white."""
+    try:
+        image = Image.open(BytesIO(content), formats=("TIFF",))
+    except Exception:  # As in `_opened`.
+        return False
+    return _is_deep(image) and _is_white_zero(image)
+
+
 def _eight_bit(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
+    if _is_deep(image):
         # Pillow's own conversion clips at 255, which turns 12- and 16-bit images white.
         levels = stretched(np.asarray(image, dtype=np.float32))
         # Pillow inverts a TIFF in which 0 is white only up to 8 bits.
-        return Image.fromarray(~levels if getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0 else levels)
+        return Image.fromarray(~levels if _is_white_zero(image) else levels)
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA")).convert(
             "RGB"

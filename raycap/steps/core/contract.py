@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from os import PathLike
 from threading import Event
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
@@ -17,7 +18,7 @@ from raycap.engine.resources import Placement, Resources, Work
 from raycap.models.pretrained import Source
 from raycap.plugins.names import is_reference
 from raycap.progress import Meter, Progress
-from raycap.settings import SPEED_ONLY, Settings, Unhashed
+from raycap.settings import SPEED_ONLY, Settings, Unhashed, marks_of
 from raycap.steps.core.corrections import Correction
 from raycap.steps.core.runners import Runner
 from raycap.stopwatch import Lap
@@ -177,7 +178,7 @@ class Step(Settings):
         return {}
 
     def model_names(self) -> dict[str, str]:
-        return {name: getattr(self, name) for name, _ in self._marked(Model)}
+        return {name: str(getattr(self, name)) for name, _ in self._marked(Model)}
 
     def still_reads(self, name: str) -> bool:
         """Whether a model, by its field, or a file is needed again once the step has been fitted."""
@@ -185,7 +186,9 @@ class Step(Settings):
 
     def file_names(self) -> list[str]:
         given = (getattr(self, name) for name, _ in self._marked(File))
-        return [file for each in given for file in ([each] if isinstance(each, str) else each)]
+        return [
+            str(file) for each in given for file in ([each] if isinstance(each, str | PathLike) else each)
+        ]
 
     def links(self) -> Iterator[tuple[str, Input, str | list[str]]]:
         """Each input field that is set, with its mark and the step or steps that it names."""
@@ -200,7 +203,7 @@ def _marks(step: type[Step], kind: type) -> list[tuple[str, Any]]:
     return [
         (name, mark)
         for name, info in step.model_fields.items()
-        for mark in info.metadata
+        for mark in marks_of(info)
         if isinstance(mark, kind)
     ]
 

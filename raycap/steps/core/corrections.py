@@ -1,13 +1,18 @@
 """Replaces the stored results that a mended fault made wrong, and keeps all the others."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from raycap.corpus.corpus import Split
-from raycap.store.results import Result
+from raycap.store.folder import Folder, Garbled
+from raycap.store.results import Result, result_for
 
 MADE_WITH = "corrections"
 """The fact that names the corrections that a result was computed with."""
+VERDICTS = "corrections"
+"""The folder of a store that says which older results were found wrong."""
 
 
 class Stored(NamedTuple):
@@ -15,8 +20,10 @@ class Stored(NamedTuple):
 
     node: Any
     result: Result
-    split: Split | None
+    split: Split | None = None
     """For rows, the images that they are of."""
+    fs: Any = None
+    """The file system of those images."""
 
 
 class Correction(NamedTuple):
@@ -27,28 +34,41 @@ class Correction(NamedTuple):
     affects: Callable[[Stored], bool]
 
 
-def corrected(
-    identity: dict[str, Any],
-    result_of: Callable[[dict[str, Any]], Result],
-    corrections: Iterable[Correction],
-    node: Any,
-    split: Split | None = None,
-) -> tuple[dict[str, Any], list[str]]:
-    """The identity to use, and the reasons why a stored result is passed over.
+@dataclass
+class Verdicts:
+    """Judges each older result once. The verdict outlives the result, which may be deleted later."""
 
-    A wrong result's replacement gets a fingerprint of its own, so that whatever is built on it does too.
-    """
-    reasons = []
-    for correction in corrections:
-        marked = identity | {"corrected": [*identity.get("corrected", ()), correction.name]}
-        old = result_of(identity)
-        if result_of(marked).is_stored:
-            identity = marked
-        elif old.is_stored and _is_wrong(old.facts, correction, Stored(node, old, split)):
-            identity = marked
-            reasons.append(correction.why)
-    return identity, reasons
+    new: dict[str, bool] = field(default_factory=dict)
 
+    def applied(
+        self,
+        store: Folder,
+        label: str,
+        identity: dict[str, Any],
+        corrections: Iterable[Correction],
+        of: Callable[[Result], Stored],
+    ) -> tuple[dict[str, Any], list[str]]:
+        """The identity to use, and the reasons why it is not the given one.
 
-def _is_wrong(facts: Mapping[str, Any], correction: Correction, stored: Stored) -> bool:
-    return correction.name not in facts.get(MADE_WITH, ()) and correction.affects(stored)
+        A wrong result's replacement gets a fingerprint of its own, so that whatever is built on it does too.
+        """
+        reasons = []
+        for correction in corrections:
+            if self._is_wrong(of(result_for(store, label, identity)), correction):
+                identity = identity | {"corrected": [*identity.get("corrected", ()), correction.name]}
+                reasons.append(correction.why)
+        return identity, reasons
+
+    def _is_wrong(self, stored: Stored, correction: Correction) -> bool:
+        name, result = f"{stored.result.name}.{correction.name}.json", stored.result
+        with suppress(FileNotFoundError, Garbled, KeyError):
+            return bool((result.parent / VERDICTS).read_record(name)["wrong"])
+        if not result.is_stored or correction.name in result.facts.get(MADE_WITH, ()):
+            return False
+        self.new[name] = correction.affects(stored)
+        return self.new[name]
+
+    def keep(self, store: Folder) -> None:
+        while self.new:
+            name, wrong = self.new.popitem()
+            (store / VERDICTS).write_record(name, {"wrong": wrong})

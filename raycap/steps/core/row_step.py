@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 
 from raycap.corpus.tables.labels import CUI
+from raycap.corpus.tables.matrices import require_distinct
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.errors import InputError
 from raycap.models.pretrained import Source
@@ -60,10 +61,16 @@ class RowStep(InferenceStep):
 
     def compute(self, batch: Batch) -> Any:
         """A row for each image: a caption or a list of them, a list of concepts, or a row of an array."""
-        raise NotImplementedError(f"{type(self).__name__} needs a method `compute`")
+        raise NotImplementedError
 
     def load(self, worker: Worker) -> Any:
         """A step that has this method runs on actors, each of which calls it once."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise InputError(
+            f"{self.use} sets self.{name}, and a step holds only its settings. Return what you need from "
+            "`load`, and read it as `batch.model`."
+        )
 
     def vocabulary(self) -> Sequence[str] | None:
         """For a step that yields scores, the concept of each column. By default, those of its input."""
@@ -80,6 +87,8 @@ class RowStep(InferenceStep):
         super().check(node)
         if self.yields not in _YIELDS:
             raise InputError(f"a RowStep yields one of {', '.join(_YIELDS)}, not {self.yields}")
+        if type(self).compute is RowStep.compute:
+            raise InputError(f"{self.use} needs a method `compute`")
         if not node.inputs:
             raise InputError(f"{self.use} reads nothing. Give it an input, such as `images: Pixels`")
         for parent in node.parents:
@@ -96,7 +105,9 @@ class RowStep(InferenceStep):
         columns = {each: each.vocabulary(splits[0]) for each in node.parents if each.step.yields == "scores"}
         facts: Facts = {}
         if self.yields == "scores":
-            facts["vocabulary"] = _cuis(self.use, self.vocabulary() or next(iter(columns.values()), []))
+            own = self.vocabulary()
+            facts["vocabulary"] = _cuis(self.use, next(iter(columns.values())) if own is None else own)
+            require_distinct(facts["vocabulary"], "concepts", f"The vocabulary of {self.use}")
         elif self.yields == "embeddings":
             rounded = any(rows.facts.get("bf16") for each in node.parents for rows in each.rows.values())
             facts["bf16"] = rounded or (self._loads and self.may_be_bf16(placement))

@@ -18,8 +18,8 @@ from raycap.corpus.stamps import matches_listed_hash, require_unchanged
 from raycap.engine.mapper import Mapper
 from raycap.files import is_local, locate
 from raycap.steps.core.contract import Context, Facts, Node, RayStep
-from raycap.steps.core.corrections import Correction, Stored
 from raycap.steps.core.row_mapping import run_missing
+from raycap.steps.images.negative_tiffs import NEGATIVE_TIFFS
 from raycap.store.shards import Rows, Shard
 
 _REJECTS = ".rejects.json"
@@ -27,24 +27,11 @@ _REJECTS = ".rejects.json"
 _REQUESTS = 8
 
 
-def _has_tiffs(stored: Stored) -> bool:
-    files = stored.split.files.values() if stored.split else ()
-    names = (getattr(file.inside, "name", file.path) for file in files)
-    return any(name.lower().endswith((".tif", ".tiff")) for name in names)
-
-
 class Decode(RayStep):
     kind = "decode"
     yields = "pixels"
     work = "tasks"
-    corrections = (
-        Correction(
-            "white-is-zero",
-            "rows",
-            "an earlier raycap may have stored the negative of a 16-bit TIFF in which 0 is white",
-            _has_tiffs,
-        ),
-    )
+    corrections = (NEGATIVE_TIFFS,)
 
     size: int = Field(224, ge=16, le=2048)
     """The side of the square that each image becomes, in pixels."""
