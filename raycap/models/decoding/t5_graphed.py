@@ -23,6 +23,7 @@ from raycap.models.packed_linear import Products
 _STRIDE = 16
 # With fewer sequences than this, a step takes as long as reading the weights does.
 _FEWEST_SEQUENCES = 32
+_TOLERANCE = 0.05
 
 _Key = tuple[tuple[int, int, bool], list[int]]
 """The kind of search, and the weights' addresses."""
@@ -70,6 +71,8 @@ class GraphedT5Stepper(T5Stepper):
 
     has_kernel = True
     """False once the attention kernel has failed in this process."""
+    checks_left = 100
+    """The kernel's first calls are compared with PyTorch's, since Triton builds it anew for each GPU."""
 
     def __init__(
         self, model: Any, encoded: Tensor, mask: Tensor, record: Callable[[Step], Step | None] = cuda_graph
@@ -155,7 +158,13 @@ class GraphedT5Stepper(T5Stepper):
             try:
                 from raycap.models.decoding.beam_attention import attend
 
-                return attend(queries, keys, values, mask)
+                mixed = attend(queries, keys, values, mask)
+                if GraphedT5Stepper.checks_left and not torch.cuda.is_current_stream_capturing():
+                    GraphedT5Stepper.checks_left -= 1
+                    plain = super()._mixed(queries, keys, values, mask).float()
+                    if not (mixed - plain).norm() <= _TOLERANCE * plain.norm():
+                        raise ArithmeticError("its result differs from PyTorch's")
+                return mixed
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # Triton may be missing, or lack a C compiler, or not know this GPU.
