@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from raycap.api.predict import job_of, pin, record_of
+from raycap.api.pinning import pin
+from raycap.api.predict import outline_of, record_of
 from raycap.corpus.phantoms import SIZE
 from raycap.explain.explainer import ConceptExplainer, View, WordExplainer
 from raycap.explain.regions import WHOLE, regions_in
@@ -50,7 +51,7 @@ def pointing(run, step="explain", captioner=True):
     """`default` is from the step's stored rows. `chance` is that of a uniform random point."""
     folder, device = Folder(run), Device.choose(False)
     record = record_of(folder)
-    node, truth = build_graph(job_of(record, "cpu")).nodes[step], lesions_in(record["job"]["data"])
+    node, truth = outline_of(record).nodes[step], lesions_in(record["job"]["data"])
     pin(folder, record, node.lineage())
     lesions, frames = list(truth.values()), [WHOLE] * len(truth)
 
