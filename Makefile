@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_BENCHMARKS := $(addprefix gpu-,job decode finetune scst tag)
 
-.PHONY: install demo lint test gpu faults schema
+.PHONY: install demo lint test gpu gpu-tests gpu-demo $(GPU_BENCHMARKS) faults schema
 
 install: .venv/installed
 
@@ -25,8 +26,18 @@ lint: install
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-gpu: install
+gpu: gpu-tests gpu-demo $(GPU_BENCHMARKS)
+
+gpu-tests: install
 	DS_ACCELERATOR=cuda $(BIN)/pytest tests/test_gpu.py
+
+gpu-demo: install
+	rm -rf build/gpu/demo
+	$(BIN)/raycap demo --out build/gpu/demo --set device=cuda
+
+$(GPU_BENCHMARKS): gpu-%: install
+	mkdir -p build/gpu
+	$(BIN)/python -m benchmarks $* --device cuda --json > build/gpu/$*.json
 
 # A peer of the `tag` benchmark. It needs an older pyarrow, and so a folder of its own.
 build/daft: | install
