@@ -42,6 +42,9 @@ class Training(Settings):
     zero_stage: Annotated[Literal[1, 2, 3], SPEED_ONLY] = 2
     """What DeepSpeed spreads over the workers: 1 the optimizer's state, 2 also the gradients, 3 also the
     weights."""
+    offload: Annotated[bool, SPEED_ONLY] = False
+    """Keep the fp32 weights and the optimizer's state in host memory, and update them there. Under ZeRO 3,
+    the model's weights also wait there until a layer needs them."""
     activation_checkpointing: Annotated[bool, SPEED_ONLY] = False
     """Save memory by computing activations again in the backward pass."""
     checkpoint_steps: Annotated[int, SPEED_ONLY] = Field(1000, ge=1)

@@ -1,7 +1,7 @@
 """`train_captioner`: fine-tunes InstructBLIP with cross-entropy."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, NamedTuple, cast
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, cast
 
 from pydantic import Field
 
@@ -64,6 +64,9 @@ class TrainCaptioner(TrainingStep):
     language model, and `full` adds its layers. `aueb` and `ds4dh` are the papers' choices."""
     lora: Lora = Lora()
     """The adapters of the recipe `lora`."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` holds the language model's frozen layers in 4 bits. It needs the recipe `lora` or `bridge`, and
+    the extra `nf4`."""
     qformer_rate: float = Field(1.0, gt=0)
     """A factor on the Q-Former's learning rate. At a high rate, a new one can stop passing the image on."""
     prompt: str = Field(DEFAULT_PROMPT, min_length=1)
