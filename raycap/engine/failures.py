@@ -4,22 +4,32 @@ from raycap.engine.ray_internals import ERROR_CAUSES
 from raycap.errors import RaycapError
 
 _LINKS = (*ERROR_CAUSES, "__cause__")
+# What wrong code or wrong data raises, as against a lost peer, a network or a device.
+_LASTING = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
 
 
 def explain(error: BaseException, what: str) -> RaycapError:
     """The `RaycapError` inside Ray's wrappers, or one that gives the innermost cause."""
-    innermost, waiting, seen = error, [error], set()
-    while waiting:
-        current = waiting.pop(0)
-        if id(current) in seen:
-            continue
-        seen.add(id(current))
+    causes = _causes(error)
+    for each in causes:
         # Ray's wrapper of a task's error inherits from that error's class, and holds it as `cause`.
-        if isinstance(current, RaycapError) and not hasattr(current, "cause"):
-            return current
+        if isinstance(each, RaycapError) and not hasattr(each, "cause"):
+            return each
+    cause = str(causes[-1]).strip().partition("\n")[0]
+    return RaycapError(f"{what} failed with {type(causes[-1]).__name__}: {cause}")
+
+
+def would_recur(error: BaseException) -> bool:
+    """Whether the same work on the same data would only raise it again."""
+    return isinstance(_causes(error)[-1], _LASTING)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """From the error itself inward."""
+    found = [error]
+    for current in found:
         linked = [getattr(current, name, None) for name in _LINKS]
-        linked += getattr(current, "worker_failures", {}).values()
-        waiting += [each for each in linked if isinstance(each, BaseException)]
-        innermost = current
-    cause = str(innermost).strip().partition("\n")[0]
-    return RaycapError(f"{what} failed with {type(innermost).__name__}: {cause}")
+        for each in (*linked, *getattr(current, "worker_failures", {}).values()):
+            if isinstance(each, BaseException) and not any(each is known for known in found):
+                found.append(each)
+    return found

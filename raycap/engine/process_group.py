@@ -11,10 +11,10 @@ from typing import Any
 
 import ray
 from ray.train.backend import Backend, BackendConfig
-from ray.train.collective import broadcast_from_rank_zero
+from ray.train.collective import barrier, broadcast_from_rank_zero
 
-# torch's own default. Workers reach their first collective apart, after each has loaded the model.
-_MEETING = timedelta(minutes=30)
+# NCCL's own is 10 minutes. Workers reach their first collective apart, after each has loaded the model.
+_TIMEOUT = timedelta(minutes=30)
 
 
 class _SharedGpus(Backend):
@@ -55,10 +55,11 @@ def process_group(gpu: bool) -> Iterator[int]:
         else:
             meeting = {"store": _tcp_store(rank, world)}
         torch.distributed.init_process_group(
-            "nccl" if gpu else "gloo", rank=rank, world_size=world, **meeting
+            "nccl" if gpu else "gloo", rank=rank, world_size=world, timeout=_TIMEOUT, **meeting
         )
         yield rank
-        torch.distributed.barrier()
+        # Ray's barrier has no timeout, and the first worker may take long to store the weights.
+        barrier()
         torch.distributed.destroy_process_group()
 
 
@@ -68,8 +69,8 @@ def _tcp_store(rank: int, world: int) -> Any:
 
     if rank > 0:
         host, port = broadcast_from_rank_zero(None)
-        return TCPStore(host, port, world, timeout=_MEETING)
+        return TCPStore(host, port, world, timeout=_TIMEOUT)
     host = ray.util.get_node_ip_address()
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     host, port = broadcast_from_rank_zero((host, listener.getsockname()[1]))
-    return TCPStore(host, port, world, is_master=True, timeout=_MEETING, master_listen_fd=listener.detach())
+    return TCPStore(host, port, world, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach())

@@ -16,7 +16,7 @@ from raycap.engine import ray_internals
 from raycap.engine.background import in_background
 from raycap.engine.cluster.lost_nodes import Shortage, await_room, beside_caller
 from raycap.engine.crash_notes import IN_TRIAL, free_reservation, note_reservation
-from raycap.engine.failures import explain
+from raycap.engine.failures import explain, would_recur
 from raycap.engine.process_group import OwnGroup, process_group
 from raycap.engine.resources import Placement
 from raycap.errors import RaycapError
@@ -86,7 +86,7 @@ def train_on_workers(
         failure, crashes = explain(error, "Training"), crashes + 1
         # A worker that raises before its first step would only raise again.
         died = ray_internals.a_worker_died(error)
-        worth_repeating = died or ray.get(mailbox.latest.remote()) is not None
+        worth_repeating = died or (ray.get(mailbox.latest.remote()) is not None and not would_recur(error))
         if type(failure) is not RaycapError or not worth_repeating or crashes > restarts:
             raise failure from error
         cause = "A training worker died." if died else failure

@@ -6,7 +6,7 @@ A file and its checksum are then written in one piece.
 import json
 import re
 import zlib
-from typing import Any
+from typing import IO, Any
 
 from raycap.errors import RaycapError
 
@@ -47,13 +47,44 @@ def header_of(content: bytes) -> dict[str, Any]:
 def sealed_tensors(content: bytes) -> bytes:
     if _OPENING.match(content, 8):
         return content
-    header, values = header_of(content), memoryview(content)[header_size(content) :]
+    head, values = blank_header(content), memoryview(content)[header_size(content) :]
+    at = head.index(_MARK) + len(_MARK)
+    return b"".join([head[:at], _checksum(head[:at], head[at + 8 :], values), head[at + 8 :], values])
+
+
+def blank_header(content: bytes) -> bytes:
+    """A safetensors file's header, with `BLANK` in it."""
+    header = header_of(content)
     about = BLANK | dict(sorted(header.pop("__metadata__", {}).items()))
     text = json.dumps({"__metadata__": about, **header}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    head = len(text).to_bytes(8, "little") + text
-    at = head.index(_MARK) + len(_MARK)
-    return b"".join([head[:at], _checksum(head[:at], head[at + 8 :], values), head[at + 8 :], values])
+    return len(text).to_bytes(8, "little") + text
+
+
+def seal_file(file: IO[bytes]) -> None:
+    """Fill in the checksum of a file that starts with a `blank_header`."""
+    if found := _streamed(file):
+        file.seek(found[0])
+        file.write(found[1])
+
+
+def is_intact_file(file: IO[bytes]) -> bool:
+    """`is_intact` for safetensors. Only a file without a checksum is read into memory."""
+    found = _streamed(file)
+    file.seek(found[0] if found else 0)
+    return file.read(8) == found[1] if found else _opens(".safetensors", file.read())
+
+
+def _streamed(file: IO[bytes]) -> tuple[int, bytes] | None:
+    """Where the checksum belongs, and what it should be."""
+    file.seek(0)
+    if not (opening := _OPENING.match(start := file.read(128), 8)):
+        return None
+    value = zlib.crc32(start[: opening.end()])
+    file.seek(opening.end() + 8)
+    while chunk := file.read(2**22):
+        value = zlib.crc32(chunk, value)
+    return opening.end(), b"%08x" % value
 
 
 def sealed_table(content: bytes) -> bytes:

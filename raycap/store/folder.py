@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+from typing import IO, Any, NamedTuple
 from uuid import uuid4
 
 from raycap.errors import InputError
@@ -20,6 +20,8 @@ from raycap.storage_retries import patiently
 
 FORMAT = 1
 PARTIAL = ".partial"
+# From this size s3fs uploads in parts, and an upload that is not completed replaces nothing.
+_IN_PARTS = 100 * 2**20
 
 
 class Garbled(InputError):
@@ -98,6 +100,47 @@ class Folder:
                 (os.replace if is_local(self.fs) else self.fs.mv)(staged, target)
 
         patiently(f"write {self.address}/{name}", put)
+
+    @contextmanager
+    def writing(self, name: str, header: bytes) -> Iterator[IO[bytes]]:
+        """`write`, for a file too large for memory. Yields a file on a disk, open just after its header."""
+        target = f"{self.path}/{name}"
+        if is_local(self.fs):
+            with self._staged(target, header) as staged:
+                with open(staged, "r+b") as file:
+                    file.seek(len(header))
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(staged, target)
+            return
+        with NamedTemporaryFile() as copy:
+            copy.write(header)
+            yield copy
+            copy.flush()
+            if os.path.getsize(copy.name) < _IN_PARTS:
+                Folder.write(self, name, Path(copy.name).read_bytes())
+            else:
+                patiently(f"write {self.address}/{name}", partial(self._put, copy.name, target))
+
+    def _put(self, source: str, target: str) -> None:
+        if self.fs.async_impl:
+            self.fs.put_file(source, target)
+            return
+        with self._staged(target, b"") as staged:
+            self.fs.put_file(source, staged)
+            self.fs.mv(staged, target)
+
+    @contextmanager
+    def local_file(self, name: str) -> Iterator[Path]:
+        """`read`, for a file too large for memory: the file itself, or a temporary copy of a remote one."""
+        if is_local(self.fs):
+            yield Path(self.path, name)
+            return
+        with NamedTemporaryFile() as copy:
+            get = partial(self.fs.get_file, f"{self.path}/{name}", copy.name)
+            patiently(f"read {self.address}/{name}", get, (FileNotFoundError,))
+            yield Path(copy.name)
 
     def create(self, name: str, content: bytes) -> bool:
         """Write a file unless it exists. Of several who try at once with different content, one wins."""
@@ -228,10 +271,7 @@ def _time(info: dict[str, Any]) -> float:
 
 
 def _digest(fs: Any, content: bytes) -> dict[str, str]:
-    """Without it, SeaweedFS replaces a file with an empty one when the client dies after the headers.
-
-    From 100 MiB s3fs uploads in parts, and an upload that is not completed replaces nothing.
-    """
-    if "s3" not in fs.protocol or len(content) >= 100 * 2**20:
+    """Without it, SeaweedFS replaces a file with an empty one when the client dies after the headers."""
+    if "s3" not in fs.protocol or len(content) >= _IN_PARTS:
         return {}
     return {"ContentMD5": base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()}

@@ -6,10 +6,10 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from raycap.storage_retries import patiently
 from raycap.store import checksums
@@ -25,6 +25,7 @@ _UNCHECKED = re.compile(
 _OWN = re.compile(
     r"[0-9]{6,}\.(safetensors|parquet|json|rejects\.json|notes\.json)|per_image\.parquet|precision\.\w+"
     r"|(checkpoint|index|statistics|weights)\.safetensors"
+    r"|checkpoint-[0-9]+-[0-9a-f]{8}-[-\w]+\.(safetensors|json)"
     r"|(captions|history|labels|names|parts|result|texts|topics)\.json"
     r"|curves/events\.out\.tfevents\.[0-9]+|scratch/.*|(.*/)?\..*\.[0-9a-f]{32}\.partial"
     r"|model/([a-z_]*config\.json|tokenizer\.json|model[-0-9of]*\.safetensors(\.index\.json)?)"
@@ -107,6 +108,28 @@ class Result(Folder):
         content = checksums.sealed_tensors(content) if name.endswith(".safetensors") else content
         self._require_lease()
         super().write(name, content)
+
+    @contextmanager
+    def writing(self, name: str, header: bytes) -> Iterator[IO[bytes]]:
+        """For a safetensors file."""
+        with super().writing(name, checksums.blank_header(header)) as file:
+            yield file
+            checksums.seal_file(file)
+            self._require_lease()
+
+    @contextmanager
+    def local_file(self, name: str) -> Iterator[Path]:
+        """A safetensors file, checked."""
+        with ExitStack() as stack:
+            try:
+                path = stack.enter_context(super().local_file(name))
+                with path.open("rb") as file:
+                    is_intact = checksums.is_intact_file(file)
+            except FileNotFoundError:
+                is_intact = False
+            if not is_intact:
+                raise Damaged(self.address, name)
+            yield path
 
     def remove(self, name: str) -> None:
         self._require_lease()

@@ -1,35 +1,24 @@
 """Trains any objective on the workers of a process group."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load, save
 from torch import Tensor, distributed
 
 from raycap.errors import RaycapError
 from raycap.models.devices import Device
 from raycap.stopwatch import phase
 from raycap.training import batches
-from raycap.training.curves import events_since
+from raycap.training.batch_norm import SharedNorm
+from raycap.training.checkpoints import Checkpoints
 from raycap.training.history import History
-from raycap.training.objective import Examples, Objective, load_trained
-from raycap.training.settings import CHECKPOINT, HISTORY, WEIGHTS, Training
-from raycap.training.zero import Sharded
-
-_FIGURES = "history/figures/"
-
-
-class Workspace(Protocol):
-    """Files that every worker sees. A write is all or nothing."""
-
-    def exists(self, name: str) -> bool: ...
-    def read(self, name: str) -> bytes: ...
-    def write(self, name: str, content: bytes) -> None: ...
+from raycap.training.objective import Examples, Objective
+from raycap.training.settings import Training
+from raycap.training.workspace import Workspace
+from raycap.training.zero import MASTER, Sharded
 
 
 class Diverged(RaycapError):
@@ -67,16 +56,29 @@ class Loop:
         )
         if settings.activation_checkpointing:
             objective.checkpoint_activations()
-        saved = load(workspace.read(CHECKPOINT)) if workspace.exists(CHECKPOINT) else {}
-        load_trained(objective.model, {name: each for name, each in saved.items() if "/" not in name})
         self.sharded = Sharded(objective, settings, device)
-        if saved:
-            self._resume(saved)
-        self.saved_steps = len(self.history.losses)
+        self.norm = SharedNorm(objective)
+        self.checkpoints = Checkpoints(workspace, self.sharded, self.history, settings)
+        if self.history.losses and not self.history.is_over(settings):
+            self.checkpoints.restore(self._idle_step)
         self.own_images = 0
         """How many this worker has trained on."""
 
     def run(self, on_step: Callable[[History], None] = lambda history: None) -> History:
+        try:
+            self._train(on_step)
+            with phase("write"):
+                self.checkpoints.finish()
+        except Diverged:
+            # The first worker to raise ends them all, so each lets the last good checkpoint arrive.
+            self.checkpoints.wait()
+            distributed.barrier()
+            raise
+        finally:
+            self.checkpoints.close()
+        return self.history
+
+    def _train(self, on_step: Callable[[History], None]) -> None:
         history, settings = self.history, self.settings
         while not history.is_over(settings):
             epoch = len(history.valid_losses)
@@ -93,14 +95,12 @@ class Loop:
                 history.losses.append(loss)
                 self.own_images += len(range(self.rank, share.images, self.world))
                 if (step + 1) % settings.checkpoint_steps == 0 and (step + 1) % history.steps_per_epoch:
-                    self._save(export=False)
+                    self.save(keep=False)
+                self.checkpoints.check()
                 on_step(history)
             history.valid_losses.append(self._validate())
-            self._save(export=history.kept_epoch(settings) == epoch + 1)
+            self.save(keep=history.kept_epoch(settings) == epoch + 1)
             on_step(history)
-        if self.rank == 0:
-            self.workspace.write(HISTORY, json.dumps(asdict(history)).encode())
-        return history
 
     def _shares(self, examples: Examples, steps: Iterable[Sequence[int]]) -> Iterator[batches.Share]:
         passes, pinned = (
@@ -116,6 +116,7 @@ class Loop:
         }
 
     def _loss(self, batch: dict[str, Any], counts: bool) -> Tensor:
+        self.norm.counts = counts
         return self.sharded.engine(**self._on_device(batch)) * float(counts)
 
     def _explored(
@@ -184,33 +185,19 @@ class Loop:
         return value.item()
 
     @phase("write")
-    def _save(self, export: bool) -> None:
-        history, weights, moments = self.history, self.sharded.weights(), self.sharded.moments()
+    def save(self, keep: bool) -> None:
+        """Start a checkpoint, which is stored while training goes on. `keep` makes its weights the result."""
+        self.checkpoints.wait()
+        self.sharded.average_buffers()
         # A finite loss can still give gradients that spoil the weights.
-        extremes = float(sum(each.abs().max().item() for each in weights.values()))
-        self._sum_over_workers(torch.tensor(extremes, device=self.device.where), len(history.losses))
-        if self.rank == 0:
-            if export:
-                self.workspace.write(WEIGHTS, save(weights))
-            events = events_since(self.saved_steps, history, self.settings)
-            self.workspace.write(f"curves/events.out.tfevents.{self.saved_steps:010d}", events)
-            curves = {"history/losses": history.losses, "history/valid_losses": history.valid_losses}
-            curves |= {_FIGURES + name: values for name, values in history.figures.items()}
-            losses = {name: torch.tensor(values, dtype=torch.float64) for name, values in curves.items()}
-            self.workspace.write(CHECKPOINT, save(weights | moments | losses))
-        self.saved_steps = len(history.losses)
+        state = [each.values for each in self.sharded.fragments(MASTER).values()]
+        sums = [
+            each.sum().float().to(self.device.where) for each in (*state, *self.sharded.buffers().values())
+        ]
+        self._sum_over_workers(sum(sums, torch.zeros((), device=self.device.where)), len(self.history.losses))
+        self.checkpoints.save(keep)
 
-    def _resume(self, saved: dict[str, Tensor]) -> None:
-        self.history.losses = saved["history/losses"].tolist()
-        self.history.valid_losses = saved["history/valid_losses"].tolist()
-        self.history.figures = {
-            name.removeprefix(_FIGURES): each.tolist()
-            for name, each in saved.items()
-            if name.startswith(_FIGURES)
-        }
-        # A step at rate zero moves no weight, and makes the optimizer allocate its state.
-        for share in self._shares(
-            self.train, [range(min(self.settings.batch_size, len(self.train.targets)))]
-        ):
+    def _idle_step(self) -> None:
+        rows = range(min(self.settings.batch_size, len(self.train.targets)))
+        for share in self._shares(self.train, [rows]):
             self._step(share, len(self.history.losses), 0.0, 0.5)
-        self.sharded.restore(saved, len(self.history.losses))

@@ -69,3 +69,11 @@ def load_trained(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     unknown = model.load_state_dict(weights, strict=False).unexpected_keys
     if unknown:
         raise RaycapError(f"The stored weights do not belong to this model, which has no {unknown[0]}.")
+
+
+def adopt_trained(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """`load_trained` with no copy, so that the parameters keep the stored precision, and stay mapped."""
+    parameters = dict(model.named_parameters())
+    for name in weights.keys() & parameters.keys():
+        parameters[name].data = weights[name]
+    load_trained(model, {name: each for name, each in weights.items() if name not in parameters})

@@ -1,25 +1,26 @@
-"""A model under DeepSpeed ZeRO, and its state as whole tensors that fit any stage and worker count."""
+"""A model under DeepSpeed ZeRO, and the fragments of its state that this worker holds."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
 import deepspeed
 import torch
-from deepspeed import utils as fragments
 from torch import Tensor, distributed, nn
 
 from raycap.models.devices import Device
-from raycap.training.deepspeed_internals import link_all_moments, skip_shared_memory_build
+from raycap.training import deepspeed_internals as internals
 from raycap.training.objective import Objective
+from raycap.training.pieces import Fragment
 from raycap.training.settings import Training
 
+MASTER = "weights"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Sharded:
-    """Every method is collective: all workers call it, in the same order."""
+    """All workers call each method, in the same order."""
 
     def __init__(self, objective: Objective, settings: Training, device: Device) -> None:
         model = objective.model
@@ -29,7 +30,8 @@ class Sharded:
         if half and objective.fp32_weights:
             objective.forward = torch.autocast(device.where.type, torch.bfloat16)(objective.forward)
         self.trainable = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        saved = model.state_dict()
+        self.shapes = {name: each.shape for name, each in self.trainable.items()}
+        saved = set(model.state_dict())
         self.buffer_names = [name for name, _ in model.named_buffers() if name in saved]
         groups: dict[float, list[Tensor]] = {}
         for name, parameter in self.trainable.items():
@@ -40,14 +42,46 @@ class Sharded:
         )
         decodes = objective.decodes or objective.explores
         self.twin = _hollow_copy(model) if decodes and settings.zero_stage == 3 else None
-        skip_shared_memory_build()
-        self.engine, *_ = deepspeed.initialize(
-            model=objective, optimizer=self.adam, config=self._config(settings)
-        )
+        internals.skip_shared_memory_build()
+        deepspeed.init_distributed(distributed.get_backend(), verbose=False)
+        internals.use_default_group()
+        # DeepSpeed makes its fp32 weights from the bf16 ones, which would lose the checkpoint's last bits.
+        exact = {name: each.data for name, each in self.trainable.items()} if self.bf16_weights else None
+        config = self._config(settings)
+        self._place(objective, settings, config)
+        self.engine, *_ = deepspeed.initialize(model=objective, optimizer=self.adam, config=config)
+        if exact:
+            self.overwrite(MASTER, exact)
+
+    def _place(self, objective: Objective, settings: Training, config: dict[str, Any]) -> None:
+        """Cast, move and shard one parameter at a time. DeepSpeed would do each to the whole model, which
+        until now may be only mapped from its files."""
+        dtype, first = torch.bfloat16 if self.bf16_weights else torch.float32, None
+        for each in objective.parameters():
+            # A copy, because DeepSpeed writes to it, and a mapped page that is written to stays in memory.
+            kind = dtype if each.is_floating_point() else each.dtype
+            each.data = each.data.to(self.device.where, kind, copy=True)
+            if settings.zero_stage < 3:
+                continue
+            if first is None:
+                deepspeed.zero.Init(
+                    nn.ParameterList([first := each]),
+                    remote_device="cpu" if settings.offload else None,
+                    pin_memory=settings.offload and self.device.where.type == "cuda",
+                    config_dict_or_path=config,
+                    dtype=dtype,
+                )
+            else:
+                internals.shard_like(first, each)
+        for module in objective.modules():
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                setattr(module, name, buffer.to(self.device.where))
 
     def _config(self, settings: Training) -> dict[str, Any]:
         # DeepSpeed's default buckets take 2 GB whatever the model's size.
         bucket = min(sum(each.numel() for each in self.trainable.values()) // 1024 + 1, 100_000) * 1024
+        host = {"device": "cpu", "pin_memory": self.device.where.type == "cuda"}
+        offloaded = ("offload_optimizer", "offload_param")[: 2 if settings.zero_stage == 3 else 1]
         return {
             "train_micro_batch_size_per_gpu": 1,  # Only its throughput log reads this.
             "gradient_accumulation_steps": settings.accumulation,
@@ -57,7 +91,10 @@ class Sharded:
                 "stage": settings.zero_stage,
                 "reduce_bucket_size": bucket,
                 "allgather_bucket_size": bucket,
+                **(dict.fromkeys(offloaded, host) if settings.offload else {}),
             },
+            # torch's fused AdamW runs on CPUs too, and DeepSpeed's own would need a compiler on each node.
+            "zero_force_ds_cpu_optimizer": False,
             "steps_per_print": 2**62,
         }
 
@@ -98,39 +135,28 @@ class Sharded:
                 distributed.all_reduce(buffer)
                 buffer /= distributed.get_world_size()
 
-    def weights(self) -> dict[str, Tensor]:
-        """Trained parameters in fp32, and buffers. Only the first worker receives them."""
-        self.average_buffers()
+    def buffers(self) -> dict[str, Tensor]:
         model = self.engine.module.model
-        buffers = {name: model.get_buffer(name).to("cpu", copy=True) for name in self.buffer_names}
-        return buffers | self._gather(fragments.safe_get_full_fp32_param)
+        return {name: model.get_buffer(name).to("cpu", copy=True).contiguous() for name in self.buffer_names}
 
-    def moments(self) -> dict[str, Tensor]:
-        link_all_moments(self.engine)
+    def fragments(self, kind: str) -> dict[str, Fragment]:
+        """Of the fp32 weights, or of a moment. The optimizer has moments only after its first step."""
+        if kind != MASTER:
+            internals.link_all_moments(self.engine)
         return {
-            f"{moment}/{name}": tensor
-            for moment in MOMENTS
-            for name, tensor in self._gather(fragments.safe_get_full_optimizer_state, moment).items()
+            name: Fragment(*found)
+            for name, parameter in self.trainable.items()
+            if (found := internals.own_fragment(parameter, None if kind == MASTER else kind))
         }
 
-    def _gather(self, get: Callable[..., Tensor], *arguments: str) -> dict[str, Tensor]:
-        gathered = {}
-        for name, parameter in self.trainable.items():
-            whole = get(parameter, *arguments)
-            if distributed.get_rank() == 0:
-                gathered[name] = whole.detach().to("cpu", copy=True).contiguous()
-        return gathered
+    def overwrite(self, kind: str, whole: Mapping[str, Tensor]) -> None:
+        for name, (start, values) in self.fragments(kind).items():
+            values.copy_(whole[name].flatten()[start : start + len(values)])
 
-    def restore(self, saved: Mapping[str, Tensor], steps: int) -> None:
-        """Overwrite the state. The optimizer has state to overwrite only after its first step."""
-        link_all_moments(self.engine)
-        for name, parameter in self.trainable.items():
-            fragments.safe_set_full_fp32_param(parameter, saved[name].to(self.device.where))
-            for moment in MOMENTS:
-                value = saved[f"{moment}/{name}"].to(self.device.where)
-                fragments.safe_set_full_optimizer_state(parameter, value, moment)
+    def restore(self, buffers: Mapping[str, Tensor], steps: int) -> None:
+        """The state that is not sharded."""
         for name in self.buffer_names:
-            self.engine.module.model.get_buffer(name).copy_(saved[name])
+            self.engine.module.model.get_buffer(name).copy_(buffers[name])
         for state in self.adam.state.values():
             state["step"].fill_(steps)
 

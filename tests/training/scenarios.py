@@ -19,6 +19,7 @@ from raycap.concepts.taggers.cnn import CnnTagger, TaggerObjective, load_backbon
 from raycap.models.devices import Device
 from raycap.models.pretrained import Source
 from raycap.store.folder import Folder
+from raycap.training import pieces
 from raycap.training.objective import Examples
 from raycap.training.settings import Training
 
@@ -37,6 +38,24 @@ RESUMED = {"checkpoint_steps": 2, "schedule": "cosine"}
 SCENARIOS = {
     **{f"stage{stage}": {"train": {"zero_stage": stage}} for stage in (1, 2, 3)},
     **{f"accumulated{stage}": {"train": {"zero_stage": stage, "accumulation": 3}} for stage in (1, 2, 3)},
+    **{
+        f"offloaded{stage}": {"train": {"zero_stage": stage, "offload": True, "accumulation": 2}}
+        for stage in (1, 2, 3)
+    },
+    # At 32 pixels the last layers have one position, so the last step's one image gives them one value.
+    "one_value": {"model": "tagger", "size": 32, "train": {"epochs": 1}},
+    "shared_norm": {"model": "tagger", "train": {"epochs": 1, "learning_rate": 1e-4}},
+    "shared_norm3": {
+        "model": "tagger",
+        "train": {"epochs": 1, "learning_rate": 1e-4, "zero_stage": 3, "activation_checkpointing": True},
+    },
+    **{
+        f"unrounded{stage}": {
+            "precision": "bf16",
+            "train": {"zero_stage": stage, "epochs": 1, "learning_rate": 1e-9, "offload": stage == 3},
+        }
+        for stage in (2, 3)
+    },
     "unclipped": {"train": {"clip": 0}},
     "recomputed_activations": {"train": {"activation_checkpointing": True, "zero_stage": 3}},
     "llama": {"model": "llama", "train": {"zero_stage": 3}},
@@ -53,11 +72,12 @@ SCENARIOS = {
         "train": {"checkpoint_steps": 2},
         "then": {"zero_stage": 3, "accumulation": 2},
     },
-    "other_workers": {"stop": 5, "train": {"checkpoint_steps": 2}, "then": None},
+    "other_workers": {"stop": 5, "train": {"checkpoint_steps": 2, "zero_stage": 3}, "then": None},
 }
 RESUMES = {
     **{f"lora{stage}": {"recipe": "lora", "train": RESUMED | {"zero_stage": stage}} for stage in (1, 2, 3)},
     "lora_bf16": {"recipe": "lora", "precision": "bf16", "train": RESUMED},
+    "lora_offloaded": {"recipe": "lora", "precision": "bf16", "train": RESUMED | {"offload": True}},
     "batch_norm": {"model": "tagger", "train": RESUMED},
 }
 MIXED = {"mixer": True, "recipe": "bridge"}
@@ -94,7 +114,7 @@ def build(scenario, models):
     pixels = rng.integers(0, 256, (2 * ROWS, 32, 32, 3), dtype=np.uint8)
     if kind == "tagger":
         objective = TaggerObjective(
-            CnnTagger(load_backbone("test_resnet"), 6, 64), "freeze_norm" in scenario, 3.0
+            CnnTagger(load_backbone("test_resnet"), 6, scenario.get("size", 64)), "freeze_norm" in scenario, 3.0
         )
         inputs, targets = pixels, [rng.choice(6, rng.integers(4), replace=False).tolist() for _ in pixels]
     else:
@@ -140,6 +160,8 @@ def run(scenario, models, folder):
 if __name__ == "__main__":
     root, models, rank, world = Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
     torch.set_num_threads(1)
+    # Small enough that pieces end inside tensors, and that each worker has several.
+    pieces.PIECE_VALUES = 20_011
     distributed.init_process_group("gloo", f"file://{root}/group{world}", rank=rank, world_size=world)
     chosen = SCENARIOS if world == 2 else {"other_workers": {}}
     results = {name: run(scenario, models, root / name) for name, scenario in chosen.items()}

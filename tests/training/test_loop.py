@@ -65,6 +65,8 @@ def mean_loss(objective, examples, rows):
 
 def plain(name, models):
     objective, train, valid, settings = build(SCENARIOS[name], models)
+    if name == "shared_norm3":
+        objective.checkpoint_activations()  # Batch norm's statistics then see each batch twice.
     trained = {name: each for name, each in objective.model.named_parameters() if each.requires_grad}
     groups = [
         {"params": [each], "lr": settings.learning_rate * objective.rate_scale(name)}
@@ -93,8 +95,10 @@ def losses_of(result):
 @pytest.mark.parametrize(
     "name",
     [
-        *(f"{kind}{stage}" for kind in ("stage", "accumulated") for stage in (1, 2, 3)),
+        *(f"{kind}{stage}" for kind in ("stage", "accumulated", "offloaded") for stage in (1, 2, 3)),
         *("unclipped", "recomputed_activations", "llama", "paper", "pixels", "tagger", "other_stage"),
+        "shared_norm",
+        "shared_norm3",
     ],
 )
 def test_two_workers_give_the_losses_of_one_plain_process(results, models, name):
@@ -132,19 +136,39 @@ def test_the_exported_weights_give_the_kept_validation_loss_without_deepspeed(re
     assert loss == pytest.approx(losses[-1] if name == "last" else min(losses), rel=1e-5)
 
 
-def test_a_checkpoint_holds_no_frozen_weight(results, root, models):
+def test_a_checkpoint_holds_each_trained_value_once_and_no_frozen_weight(results, root, models):
     objective, *_ = build(SCENARIOS["lora3"], models)
     trained = {name: each for name, each in objective.model.named_parameters() if each.requires_grad}
     assert load_file(root / "lora3" / WEIGHTS).keys() == trained.keys()
-    stored = sum(each.numel() for each in load_file(root / "lora3" / CHECKPOINT).values())
-    assert stored == 3 * sum(each.numel() for each in trained.values()) + len(losses_of(results["lora3"]))
+    assert not list((root / "lora3").glob("checkpoint-*"))
+
+    objective, *_ = build(SCENARIOS["nan"], models)
+    count = sum(each.numel() for each in objective.parameters() if each.requires_grad)
+    latest, all_saves = (
+        [each.numel() for file in (root / "nan").glob(pattern) for each in load_file(file).values()]
+        for pattern in ("checkpoint-4-*", "checkpoint-*")
+    )
+    # Of the save before it, only the first epoch's weights are left, which are the best so far.
+    assert (sum(latest), sum(all_saves)) == (3 * count, 4 * count)
+    assert max(all_saves) == 20_011
 
 
 def test_nan_on_one_worker_stops_all_and_keeps_the_last_checkpoint(results, root):
     assert "NaN or infinity at step 6" in results["nan"]["error"]
-    checkpoint = load_file(root / "nan" / CHECKPOINT)
-    assert len(checkpoint["history/losses"]) == 4
-    assert all(each.isfinite().all() for each in checkpoint.values())
+    assert len(load_file(root / "nan" / CHECKPOINT)["history/losses"]) == 4
+    files = (root / "nan").glob("checkpoint*")
+    assert all(each.isfinite().all() for file in files for each in load_file(file).values())
+
+
+@pytest.mark.parametrize("name", ["unrounded2", "unrounded3"])
+def test_under_bf16_the_fp32_weights_start_from_the_checkpoints_own_values(results, root, models, name):
+    trained, published = load_file(root / name / WEIGHTS), build(SCENARIOS[name], models)[0].model.state_dict()
+    torch.testing.assert_close(trained, {key: published[key] for key in trained}, rtol=1e-6, atol=1e-7)
+
+
+def test_a_last_batch_with_one_value_for_each_channel_is_learnt_from(results):
+    assert len(results["one_value"]["losses"]) == 3
+    assert np.isfinite(losses_of(results["one_value"])).all()
 
 
 def test_training_stops_when_validation_has_not_improved(results):

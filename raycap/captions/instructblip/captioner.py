@@ -50,12 +50,13 @@ class Captioner(nn.Module):
                 module.act = nn.GELU("tanh")
 
     @classmethod
-    def load(cls, source: Source, dtype: torch.dtype, tower: nn.Module | None = None) -> "Captioner":
+    def load(cls, source: Source, dtype: torch.dtype | None, tower: nn.Module | None = None) -> "Captioner":
+        """With no `dtype`, the weights keep the checkpoint's own, and so stay mapped from its files."""
         config = instructblip_config(source)
         with loading(source.name):
             processor = InstructBlipProcessor.from_pretrained(source.name, revision=source.revision)
             model = InstructBlipForConditionalGeneration.from_pretrained(
-                source.name, revision=source.revision, dtype=dtype
+                source.name, revision=source.revision, dtype=dtype or "auto"
             )
         return cls(model, Text(processor.tokenizer, processor.qformer_tokenizer, config), tower)
 

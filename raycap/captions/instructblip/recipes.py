@@ -5,7 +5,9 @@ from typing import Any
 from torch import nn
 
 from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.instructblip.frozen_layers import Adapted, Nf4Linear
 from raycap.captions.settings import Lora, Recipe
+from raycap.models.devices import Device
 
 # Both teams freeze the first tensors of the language decoder and of the Q-Former's encoder. These are
 # their counts over Flan-T5-XL's totals, so that a model of another depth freezes the same share.
@@ -54,12 +56,40 @@ def _add_lora(language: Any, lora: Lora) -> None:
     inject_adapter_in_model(config, language)
 
 
-def merge_lora(model: Captioner) -> None:
-    """Fold adapters into their layers, so that inference pays nothing for them."""
+def finish_lora(model: Captioner) -> None:
+    """Make the adapters a fixed part of their layers, and leave the weights as they are."""
     from peft.tuners.lora import LoraLayer
 
     for name, layer in list(model.named_modules()):
         if isinstance(layer, LoraLayer):
-            layer.merge()
-            model.set_submodule(name, layer.get_base_layer())
+            down, up = (each["default"].weight.detach() for each in (layer.lora_A, layer.lora_B))
+            model.set_submodule(name, Adapted(layer.get_base_layer(), down, up * layer.scaling["default"]))
     vars(model.language_model).pop("peft_config", None)
+
+
+def merge_lora(model: Captioner) -> None:
+    """Add all adapters into their layers' weights, so that inference in fp32 pays nothing for them."""
+    finish_lora(model)
+    _merge(model, frozen_too=True)
+
+
+def merge_into_trained(model: Captioner) -> None:
+    """A layer that is to be trained takes its earlier adapters in, since its fp32 weights keep the sum."""
+    _merge(model, frozen_too=False)
+
+
+def _merge(model: Captioner, frozen_too: bool) -> None:
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, Adapted) and (frozen_too or layer.weight.requires_grad):
+            model.set_submodule(name, layer.merged())
+
+
+def fit_frozen_layers(model: Captioner, device: Device, nf4: bool) -> None:
+    """Bring finished adapters into the device's format, and with `nf4` the layers' weights into 4 bits."""
+    language = model.language_model
+    for name, layer in list(language.named_modules()):
+        if isinstance(layer, Adapted):
+            layer.down, layer.up = layer.down.to(device.dtype), layer.up.to(device.dtype)
+        is_base = isinstance(layer, nn.Linear) and ".lora_" not in name
+        if nf4 and is_base and layer is not language.get_output_embeddings():
+            language.set_submodule(name, Nf4Linear(layer, device))

@@ -10,7 +10,9 @@ from raycap.errors import InputError
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.captions.vision_tokens import base_captioner, captioner_input
 from raycap.steps.core.contract import Context, Facts, Input, Node
-from raycap.steps.core.training import Encode, Labelled, TrainingStep, load_weights, train
+from raycap.steps.core.corrections import Correction, Stored
+from raycap.steps.core.stored_runs import ROUNDED_START, is_published_in_bf16, ran_in_bf16
+from raycap.steps.core.training import Encode, Labelled, TrainingStep, mapped_weights, train
 from raycap.store.shards import read_all
 from raycap.training.settings import Training
 
@@ -46,10 +48,31 @@ def require_same_base(node: Node, field: str = "model") -> None:
         )
 
 
+def has_adapters(model: Node) -> bool:
+    if not isinstance(step := model.step, TrainCaptioner):
+        return False
+    return step.recipe == "lora" or (step.model is not None and has_adapters(model.input("model")))
+
+
+def _began_rounded(stored: Stored) -> bool:
+    base = stored.node.input("features").input("model").models.get("model")
+    return ran_in_bf16(stored) and bool(stored.node.step.model or not is_published_in_bf16(base))
+
+
+MERGED_ADAPTERS = Correction(
+    "merged-adapters",
+    "rows",
+    "an earlier raycap added LoRA's adapters into bf16 weights, which rounded much of their change away",
+    lambda stored: has_adapters(stored.node.input("model")) and ran_in_bf16(stored),
+)
+"""For the steps that run the captioner that is their `model`."""
+
+
 class TrainCaptioner(TrainingStep):
     kind = "train_captioner"
     yields = "captioner"
     learns = "captions"
+    corrections = (Correction("rounded-start", "fit", ROUNDED_START, _began_rounded),)
 
     features: Annotated[str, Input("tokens")]
     """The step that gives the vision tokens."""
@@ -83,6 +106,14 @@ class TrainCaptioner(TrainingStep):
         super().check(node)
         if self.model:
             require_same_base(node)
+            if getattr(node.input("model").step, "quantize", None) and not self.quantize:
+                raise InputError(
+                    f"'{self.model}' was trained on 4-bit weights, so set `quantize: nf4` here too"
+                )
+        if self.quantize and self.recipe not in ("lora", "bridge"):
+            raise InputError(
+                f"4-bit weights cannot be trained, as the recipe '{self.recipe}' would. Use `lora`"
+            )
 
     def fit(self, context: Context) -> Facts:
         return train(context, self, partial(self._objective, context.node), self.examples(context))
@@ -104,15 +135,34 @@ class TrainCaptioner(TrainingStep):
         )
         return first, second
 
-    def _model(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
-        from raycap.captions.instructblip.recipes import apply_recipe
+    def _started(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
+        """The model before this step's training, with no weight rounded."""
+        from raycap.captions.instructblip.recipes import apply_recipe, merge_into_trained
 
         if self.model:
             earlier = node.input("model")
-            model = cast(TrainCaptioner, earlier.step).trained(earlier, tokens, device)
+            model = cast(TrainCaptioner, earlier.step)._finished(earlier, tokens, device)
         else:
-            model = base_captioner(tokens, device)
+            model = base_captioner(tokens, device, unrounded=True)
         apply_recipe(model, self.recipe, self.lora)
+        merge_into_trained(model)
+        return model
+
+    def _finished(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
+        from raycap.captions.instructblip.recipes import finish_lora
+        from raycap.training.objective import adopt_trained
+
+        model = self._started(node, tokens, device)
+        adopt_trained(model, mapped_weights(node.fit))
+        if self.recipe == "lora":
+            finish_lora(model)
+        return model
+
+    def _model(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
+        from raycap.captions.instructblip.recipes import fit_frozen_layers
+
+        model = self._started(node, tokens, device)
+        fit_frozen_layers(model, device, self.quantize == "nf4")
         return model
 
     def _objective(self, node: Node, device: "Device") -> tuple["Objective", Encode]:
@@ -127,12 +177,15 @@ class TrainCaptioner(TrainingStep):
         return PromptedObjective(model, self.qformer_rate), encode
 
     def trained(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
-        from raycap.captions.instructblip.recipes import merge_lora
+        """It computes what training validated, once the device serves it."""
+        import torch
 
-        model = self._model(node, tokens, device)
-        load_weights(model, node.fit)
-        if self.recipe == "lora":
+        from raycap.captions.instructblip.recipes import fit_frozen_layers, merge_lora
+
+        model = self._finished(node, tokens, device)
+        if device.dtype == torch.float32 and not self.quantize and has_adapters(node):
             merge_lora(model)
+        fit_frozen_layers(model, device, self.quantize == "nf4")
         return model
 
 

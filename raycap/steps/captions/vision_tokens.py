@@ -60,12 +60,15 @@ def captioner_input(tokens: Node) -> Node:
     return tokens if cast(VisionTokens, tokens.step).store else tokens.input("images")
 
 
-def base_captioner(tokens: Node, device: "Device") -> "Captioner":
+def base_captioner(tokens: Node, device: "Device", unrounded: bool = False) -> "Captioner":
     """The model that these tokens belong to, ready for the rows of `captioner_input`."""
+    import torch
+
     from raycap.captions.instructblip.captioner import Captioner
     from raycap.captions.instructblip.tower import Tower
 
     step = cast(VisionTokens, tokens.step)
     with source_of(tokens.input("model")) as source:
         tower = None if step.store else Tower.load(source, device.dtype, step.dtype)
-        return Captioner.load(source, device.dtype, tower)
+        as_stored = unrounded and device.dtype != torch.float32
+        return Captioner.load(source, None if as_stored else device.dtype, tower)

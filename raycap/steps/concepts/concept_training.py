@@ -1,6 +1,7 @@
 """Trains a concept model. The steps that train taggers and probes are built on it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,17 +12,43 @@ from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError, suggest
 from raycap.plugins.names import reference_of, registered
 from raycap.steps.core.contract import Context, Facts, Node, Product
+from raycap.steps.core.corrections import Correction, Stored
+from raycap.steps.core.stored_runs import placed_on
 from raycap.steps.core.training import Encode, Labelled, TrainingStep, load_weights, train
+from raycap.store.checksums import header_of, header_size
+from raycap.training.settings import WEIGHTS
 
 if TYPE_CHECKING:
     from raycap.concepts.taggers.multilabel import Loss
     from raycap.models.devices import Device
     from raycap.training.objective import Objective
 
+_ENOUGH_FOR_BATCH_NORM = 16
+
+
+def _starved_batch_norm(stored: Stored) -> bool:
+    step, count = stored.node.step, placed_on(stored).partition(" x ")[0]
+    workers = int(count) if count.isdigit() else 1
+    has_few = workers > 1 and step.train.batch_size < _ENOUGH_FOR_BATCH_NORM * workers
+    if has_few and not getattr(step, "freeze_norm", False):
+        # Damaged weights are trained again anyway.
+        with suppress(FileNotFoundError, ValueError):
+            header = stored.result.read(WEIGHTS, 0, header_size(stored.result.read(WEIGHTS, 0, 8)))
+            return any(name.endswith(".running_var") for name in header_of(header))
+    return False
+
 
 class ConceptTraining(TrainingStep):
     learns: ClassVar[Task] = "concepts"
     yields: ClassVar[Product] = "tagger"
+    corrections = (
+        Correction(
+            "starved-batch-norm",
+            "fit",
+            "an earlier raycap showed batch norm only each worker's few images",
+            _starved_batch_norm,
+        ),
+    )
     rows_field: ClassVar[str] = "images"
     """The input whose rows the model reads."""
 

@@ -187,8 +187,14 @@ def _work(
 
 def load_weights(model: Any, result: Result) -> None:
     """Lay a training step's weights over the model that it started from. DeepSpeed is not needed."""
-    from safetensors.torch import load
-
     from raycap.training.objective import load_trained
 
-    load_trained(model, load(result.read(WEIGHTS)))
+    load_trained(model, mapped_weights(result))
+
+
+def mapped_weights(result: Result) -> dict[str, Any]:
+    """A training step's weights, which take memory only as they are read."""
+    from safetensors.torch import load_file
+
+    with result.local_file(WEIGHTS) as path:
+        return load_file(path)

@@ -14,7 +14,9 @@ from raycap.models.pretrained import Source
 from raycap.prompt_templates import fields_of, fill, template_of
 from raycap.refiners.prompts import ALIGN, FUSE, numbered, one_line
 from raycap.steps.core.contract import Context, Facts, Input, Model, Node, Product
+from raycap.steps.core.corrections import Correction, Stored
 from raycap.steps.core.row_mapping import join
+from raycap.steps.core.stored_runs import ROUNDED_START, is_published_in_bf16, ran_in_bf16
 from raycap.steps.core.training import Encode, Labelled, TrainingStep, load_weights, train
 from raycap.steps.images.split import Split
 from raycap.store.shards import read_all
@@ -29,9 +31,14 @@ Examples = dict[str, tuple[str, str]]
 """Each image's prompt and gold caption."""
 
 
+def _began_rounded(stored: Stored) -> bool:
+    return ran_in_bf16(stored) and not is_published_in_bf16(stored.node.models["model"])
+
+
 class TrainRewriter(TrainingStep):
     yields: ClassVar[Product] = "rewriter"
     learns: ClassVar[Task] = "captions"
+    corrections = (Correction("rounded-start", "fit", ROUNDED_START, _began_rounded),)
 
     prompt: str
     """The model's input, with a field for the drafts."""
