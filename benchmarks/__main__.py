@@ -14,6 +14,7 @@ ON_GPUS = ("decode", "finetune", "job", "scst", "tag")
 NAMES = (
     *ON_GPUS,
     "alpha-sweep",
+    "checkpoint",
     "dmmcs",
     "ensemble",
     "metrics",

@@ -5,8 +5,9 @@ which lists them, so a crash at any moment leaves the save before it whole.
 """
 
 import json
+import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass
 from threading import Event
@@ -21,11 +22,10 @@ from raycap.training import pieces
 from raycap.training.curves import events_since
 from raycap.training.history import History
 from raycap.training.pieces import Span
-from raycap.training.settings import CHECKPOINT, HISTORY, WEIGHTS, Training
+from raycap.training.settings import CHECKPOINT, HISTORY, PIECES, WEIGHTS, Training
 from raycap.training.workspace import Workspace
 from raycap.training.zero import MASTER, MOMENTS, Sharded
 
-_PIECE = "checkpoint-"
 _INDEX = "pieces/index"
 _FIGURES = "history/figures/"
 _LONGEST_POLL_SECONDS = 2.0
@@ -124,7 +124,7 @@ class Checkpoints:
         Every worker must have come back from `wait` first.
         """
         history = History(**asdict(self.history))
-        name = f"{_PIECE}{len(history.losses)}-{self._attempt}"
+        name = f"checkpoint-{len(history.losses)}-{self._attempt}"
         # Once training is over, only the weights that are kept will be read again.
         kinds = (MASTER,) * keep if history.is_over(self.settings) else (MASTER, *MOMENTS)
         state = {kind: self.sharded.fragments(kind) for kind in kinds}
@@ -169,7 +169,7 @@ class Checkpoints:
         needed = (latest.files(MASTER, *MOMENTS) if latest else set()) | (
             kept.files(MASTER) if kept else set()
         )
-        stale = [name for name in self.workspace.names() - needed if name.startswith(_PIECE)]
+        stale = [name for name in self.workspace.names() - needed if re.fullmatch(PIECES, name)]
         pieces.in_lanes(self.workspace.remove, stale)
 
     def check(self) -> None:
@@ -193,8 +193,7 @@ class Checkpoints:
         if self.rank > 0:
             return
         if self.kept:
-            shapes: Mapping[str, Any] = self.sharded.shapes
             buffers = self.workspace.read(self.kept.buffers)
-            pieces.join(self.workspace, WEIGHTS, self.kept.pieces(MASTER), shapes, buffers)
+            pieces.join(self.workspace, WEIGHTS, self.kept.pieces(MASTER), self.sharded.shapes, buffers)
         self.workspace.write(HISTORY, json.dumps(asdict(self.history)).encode())
         self._commit(self.history, None, None)

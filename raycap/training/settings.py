@@ -8,6 +8,8 @@ from raycap.settings import SPEED_ONLY, Settings
 
 WEIGHTS = "weights.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
+PIECES = r"checkpoint-[0-9]+-[0-9a-f]{8}-[-\w]+\.(safetensors|json)"
+"""The names of the files that hold a checkpoint's state."""
 HISTORY = "history.json"
 
 

@@ -3,7 +3,9 @@
 import os
 import signal
 import time
+from datetime import timedelta
 from functools import partial
+from importlib import import_module
 
 import pytest
 
@@ -39,6 +41,38 @@ def test_a_killed_rank_restarts_the_group_and_the_rank_that_waits_for_it(tmp_pat
 
     train_on_workers(partial(add_ranks, tmp_path), Placement(2, 1, 0), str(tmp_path), 1, lambda news: None)
     assert [path.read_text() for path in tmp_path.glob("sum-*")] == ["3", "3"]
+
+
+def fails_after_a_step(folder, post):
+    import torch
+    from deepspeed.utils import groups
+
+    from raycap.models.devices import Device
+    from raycap.training.objective import Objective
+    from raycap.training.settings import Training
+    from raycap.training.zero import Sharded
+
+    Sharded(Objective(torch.nn.Linear(2, 2)), Training(), Device.choose(False))
+    timeout = groups._get_data_parallel_group()._get_backend(torch.device("cpu")).options._timeout
+    with (folder / "attempts").open("a") as file:
+        print(timeout, file=file)
+    post("a step")
+    raise ValueError("Expected more than 1 value per channel")
+
+
+def with_nccls_default_timeout(work, post):
+    torch_groups = import_module("torch.distributed.distributed_c10d")
+    torch_groups.default_pg_timeout = timedelta(minutes=10)
+    work(post)
+
+
+def test_an_error_that_cannot_pass_spends_no_restart_and_deepspeed_keeps_the_long_timeout(tmp_path):
+    from raycap.engine.train import train_on_workers
+
+    work = partial(with_nccls_default_timeout, partial(fails_after_a_step, tmp_path))
+    with pytest.raises(RaycapError, match="ValueError: Expected more than 1 value"):
+        train_on_workers(work, Placement(1, 1, 0), str(tmp_path), 2, lambda news: None)
+    assert (tmp_path / "attempts").read_text() == "0:30:00\n"
 
 
 class Listed:

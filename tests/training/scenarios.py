@@ -39,7 +39,7 @@ SCENARIOS = {
     **{f"stage{stage}": {"train": {"zero_stage": stage}} for stage in (1, 2, 3)},
     **{f"accumulated{stage}": {"train": {"zero_stage": stage, "accumulation": 3}} for stage in (1, 2, 3)},
     **{
-        f"offloaded{stage}": {"train": {"zero_stage": stage, "offload": True, "accumulation": 2}}
+        f"offloaded{stage}": {"train": {"zero_stage": stage, "offload": True, "accumulation": 2, "epochs": 1}}
         for stage in (1, 2, 3)
     },
     # At 32 pixels the last layers have one position, so the last step's one image gives them one value.
@@ -114,7 +114,9 @@ def build(scenario, models):
     pixels = rng.integers(0, 256, (2 * ROWS, 32, 32, 3), dtype=np.uint8)
     if kind == "tagger":
         objective = TaggerObjective(
-            CnnTagger(load_backbone("test_resnet"), 6, scenario.get("size", 64)), "freeze_norm" in scenario, 3.0
+            CnnTagger(load_backbone("test_resnet"), 6, scenario.get("size", 64)),
+            "freeze_norm" in scenario,
+            3.0,
         )
         inputs, targets = pixels, [rng.choice(6, rng.integers(4), replace=False).tolist() for _ in pixels]
     else:

@@ -32,3 +32,24 @@ def test_an_optimizer_without_the_flag_is_refused_and_not_passed_over():
     engine = SimpleNamespace(zero_optimization_stage=lambda: 2, optimizer=SimpleNamespace())
     with pytest.raises(RaycapError, match="no _hp_optimizer_states_linked"):
         link_all_moments(engine)
+
+
+def test_deepspeed_works_in_the_group_that_it_is_given(monkeypatch):
+    from deepspeed.utils import groups
+
+    from raycap.training import deepspeed_internals
+
+    monkeypatch.setattr(groups, "_WORLD_GROUP", None)
+    monkeypatch.setattr(groups.dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(
+        deepspeed_internals, "distributed", SimpleNamespace(group=SimpleNamespace(WORLD="ours"))
+    )
+    deepspeed_internals.use_default_group()
+    assert groups._clone_world_group() == "ours"
+
+
+def test_a_parameter_without_the_map_of_its_fragment_is_refused_and_not_left_out_of_the_checkpoint():
+    from raycap.training.deepspeed_internals import own_fragment
+
+    with pytest.raises(RaycapError, match="no _hp_mapping"):
+        own_fragment(SimpleNamespace(), None)

@@ -162,7 +162,10 @@ def test_nan_on_one_worker_stops_all_and_keeps_the_last_checkpoint(results, root
 
 @pytest.mark.parametrize("name", ["unrounded2", "unrounded3"])
 def test_under_bf16_the_fp32_weights_start_from_the_checkpoints_own_values(results, root, models, name):
-    trained, published = load_file(root / name / WEIGHTS), build(SCENARIOS[name], models)[0].model.state_dict()
+    trained, published = (
+        load_file(root / name / WEIGHTS),
+        build(SCENARIOS[name], models)[0].model.state_dict(),
+    )
     torch.testing.assert_close(trained, {key: published[key] for key in trained}, rtol=1e-6, atol=1e-7)
 
 

@@ -12,7 +12,7 @@ from raycap.engine.resources import Placement
 from raycap.models.decoding.settings import key_of
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.captions.guided_decoding import Guided
-from raycap.steps.captions.train_captioner import MERGED_ADAPTERS, require_same_base, served, taught
+from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
 from raycap.steps.captions.vision_tokens import captioner_input
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
@@ -25,7 +25,7 @@ READINGS_BYTES = 2**32
 class Caption(InferenceStep, Guided):
     kind = "caption"
     yields = "captions"
-    corrections = (MERGED_ADAPTERS,)
+    corrections = (merged_adapters("model"),)
 
     model: Annotated[str, Input("captioner", "instructblip")]
     """The step that gives a trained captioner, or a base model."""

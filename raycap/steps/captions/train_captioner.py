@@ -59,13 +59,14 @@ def _began_rounded(stored: Stored) -> bool:
     return ran_in_bf16(stored) and bool(stored.node.step.model or not is_published_in_bf16(base))
 
 
-MERGED_ADAPTERS = Correction(
-    "merged-adapters",
-    "rows",
-    "an earlier raycap added LoRA's adapters into bf16 weights, which rounded much of their change away",
-    lambda stored: has_adapters(stored.node.input("model")) and ran_in_bf16(stored),
-)
-"""For the steps that run the captioner that is their `model`."""
+def merged_adapters(field: str) -> Correction:
+    """For a step that runs the captioner that this field names."""
+    return Correction(
+        "merged-adapters",
+        "rows",
+        "an earlier raycap added LoRA's adapters into bf16 weights, which rounded much of their change away",
+        lambda stored: any(map(has_adapters, stored.node.inputs.get(field, ()))) and ran_in_bf16(stored),
+    )
 
 
 class TrainCaptioner(TrainingStep):

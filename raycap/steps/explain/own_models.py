@@ -10,7 +10,7 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.explain.regions import Region, stored
 from raycap.explain.terms import Term
-from raycap.steps.captions.train_captioner import require_same_base, served, taught
+from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
 from raycap.steps.captions.vision_tokens import captioner_input
 from raycap.steps.concepts.train_tagger import CnnTraining
 from raycap.steps.core.contract import Context, Facts, Input, Node
@@ -27,6 +27,7 @@ _BATCH = 16
 
 class Explain(Explaining):
     kind = "explain"
+    corrections = (merged_adapters("captioner"),)
 
     tagger: Annotated[str | None, Input("tagger")] = None
     """The step that trained a CNN tagger, whose activation maps place the concepts."""
