@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import decode, finetune, scst, tag_sides
+from benchmarks import checkpoint, decode, finetune, scst, tag_sides
 from benchmarks.alpha_job import Guidance
 from benchmarks.inputs import Inputs
 from benchmarks.taggers import draw_taggers
@@ -65,3 +65,8 @@ def test_dmmcs_as_a_logits_processor_of_generate_writes_the_guided_search(tmp_pa
         **batch, **generate_options(settings), logits_processor=[Guidance(shared, tags, 0.4, 3)]
     )
     assert written[:, 1:].tolist() == guided != plain
+
+
+@pytest.mark.slow
+def test_checkpoint():
+    assert checkpoint.measure(width=64, layers=3)["relative_difference_of_resumed_losses"] < 1e-6

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from benchmarks.taggers import draw_taggers, tagger
 from raycap.concepts.taggers.multilabel import Scorer
@@ -15,7 +16,7 @@ from raycap.models.decoding.t5_graphed import GraphedT5Stepper
 from raycap.models.devices import Device
 from tests.models.decoding.attention import kernel_error
 from tests.models.decoding.test_search import END, ours, prompts, random_t5, tokens_of
-from tests.training.scenarios import SCENARIOS, run
+from tests.training.scenarios import SCENARIOS, build, run
 from tests.training.test_loop import losses_of, plain
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -38,8 +39,10 @@ def trained(tiny, tmp_path, monkeypatch):
             "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
         )
     models = {language: source.name for language, source in tiny.items()}
-    return lambda name, precision: run(
-        SCENARIOS[name] | {"gpu": True, "precision": precision}, models, tmp_path / name
+    return lambda name, precision, **more: run(
+        SCENARIOS[name] | {"gpu": True, "precision": precision} | more,
+        models,
+        tmp_path / "-".join([name, *more]),
     )
 
 
@@ -84,7 +87,10 @@ def test_the_attention_kernel_gives_the_plain_result(dtype, tolerance, beams):
 @pytest.mark.parametrize(
     ("name", "precision", "tolerance"),
     [
-        *((name, "fp32", 1e-3) for name in ("stage1", "accumulated2", "llama", "tagger")),
+        *(
+            (name, "fp32", 1e-3)
+            for name in ("stage1", "accumulated2", "llama", "tagger", "offloaded2", "offloaded3")
+        ),
         *((name, "bf16", 0.05) for name in ("stage2", "recomputed_activations", "tagger")),
     ],
 )
@@ -93,8 +99,28 @@ def test_training_gives_the_losses_of_a_plain_loop_on_the_cpu(trained, tiny, nam
     assert losses_of(trained(name, precision)) == pytest.approx(expected, rel=tolerance)
 
 
-@pytest.mark.parametrize("name", ["lora2", "mixer3"])
+@pytest.mark.parametrize("name", ["lora2", "mixer3", "lora_offloaded"])
 def test_a_resumed_training_equals_an_unbroken_one(trained, name):
     resumed = trained(f"{name}_resumed", "bf16")
     assert resumed["resumed_at"] == 4
     assert losses_of(resumed) == pytest.approx(losses_of(trained(name, "bf16")), rel=0.02, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["unrounded2", "unrounded3"])
+def test_the_checkpoints_own_values_come_back_from_the_gpu_unrounded(trained, tiny, tmp_path, name):
+    trained(name, "bf16")
+    weights = load_file(tmp_path / name / "weights.safetensors")
+    published = build(SCENARIOS[name], {"t5": tiny["t5"].name})[0].model.state_dict()
+    torch.testing.assert_close(weights, {key: published[key] for key in weights}, rtol=1e-6, atol=1e-7)
+
+
+def test_batch_norm_learns_from_a_last_batch_of_one_value(trained):
+    assert np.isfinite(losses_of(trained("one_value", "bf16"))).all()
+
+
+@pytest.mark.parametrize("name", ["lora_offloaded", "lora3"])
+def test_four_bit_weights_train_nearly_as_whole_ones_do(trained, name):
+    pytest.importorskip("bitsandbytes")
+    four_bits, whole = (losses_of(trained(name, "bf16", **more)) for more in ({"nf4": True}, {}))
+    assert four_bits == pytest.approx(whole, rel=0.1)
+    assert four_bits != whole

@@ -10,7 +10,7 @@ import torch
 from torch import distributed
 
 from raycap.captions.instructblip.captioner import Captioner
-from raycap.captions.instructblip.recipes import apply_recipe
+from raycap.captions.instructblip.recipes import apply_recipe, fit_frozen_layers
 from raycap.captions.instructblip.tower import Tower
 from raycap.captions.mixer import MixerObjective, Target
 from raycap.captions.objective import CaptionObjective
@@ -139,6 +139,8 @@ def run(scenario, models, folder):
 
     objective, train, valid, settings = build(scenario, models)
     device = Device.choose("gpu" in scenario, scenario.get("precision", "fp32"))
+    if "nf4" in scenario:
+        fit_frozen_layers(objective.model, device, nf4=True)
     loop = Loop(objective, train, valid, settings, device, Folder(folder))
     resumed_at = len(loop.history.losses)
 
