@@ -56,23 +56,28 @@ class Sharded:
     def _place(self, objective: Objective, settings: Training, config: dict[str, Any]) -> None:
         """Cast, move and shard one parameter at a time. DeepSpeed would do each to the whole model, which
         until now may be only mapped from its files."""
-        dtype, first = torch.bfloat16 if self.bf16_weights else torch.float32, None
-        for each in objective.parameters():
-            # A copy, because DeepSpeed writes to it, and a mapped page that is written to stays in memory.
-            kind = dtype if each.is_floating_point() else each.dtype
-            each.data = each.data.to(self.device.where, kind, copy=True)
-            if settings.zero_stage < 3:
-                continue
-            if first is None:
+        dtype, where = torch.bfloat16 if self.bf16_weights else torch.float32, self.device.where
+        parameters = list(objective.parameters())
+        # Always to a copy, because DeepSpeed writes to it, and a mapped page that is written stays in memory.
+        if settings.zero_stage < 3:
+            for each in parameters:
+                each.data = each.data.to(where, dtype if each.is_floating_point() else None, copy=True)
+        else:
+            # A new copy for each would leave holes between the shards, as large as the shards themselves.
+            stage = torch.empty(max(each.numel() for each in parameters), dtype=dtype, device=where)
+            for each in parameters:
+                if each.is_floating_point():
+                    each.data = stage[: each.numel()].view(each.shape).copy_(each.data)
+                if each is not parameters[0]:
+                    internals.shard_like(parameters[0], each)
+                    continue
                 deepspeed.zero.Init(
-                    nn.ParameterList([first := each]),
+                    nn.ParameterList([each]),
                     remote_device="cpu" if settings.offload else None,
-                    pin_memory=settings.offload and self.device.where.type == "cuda",
+                    pin_memory=settings.offload and where.type == "cuda",
                     config_dict_or_path=config,
                     dtype=dtype,
                 )
-            else:
-                internals.shard_like(first, each)
         for module in objective.modules():
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(module, name, buffer.to(self.device.where))
