@@ -17,7 +17,6 @@ from raycap.corpus.phantoms import SIZE
 from raycap.explain.explainer import ConceptExplainer, View, WordExplainer
 from raycap.explain.regions import WHOLE, regions_in
 from raycap.explain.terms import Term, TermFinder
-from raycap.job.graph import build_graph
 from raycap.job.workspace import STORE
 from raycap.models.devices import Device
 from raycap.steps.captions.vision_tokens import base_captioner, captioner_input

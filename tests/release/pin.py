@@ -52,13 +52,14 @@ def write_runs(job):
         raycap.sweep("job.yaml", data="corpus", out="sweep", store="run/steps")
     raycap.predict("run", "new/images", out="predicted")
 
-    save = Loop._save
+    save = Loop.save
 
-    def save_and_stop(*arguments, **options):
-        save(*arguments, **options)
+    def save_and_stop(loop, *arguments, **options):
+        save(loop, *arguments, **options)
+        loop.checkpoints.wait()
         raise raycap.RaycapError("Stopped after the first epoch.")
 
-    with mock.patch.object(Loop, "_save", save_and_stop), suppress(raycap.RaycapError):
+    with mock.patch.object(Loop, "save", save_and_stop), suppress(raycap.RaycapError):
         raycap.run(
             "job.yaml", data="corpus", out="stopped", store="run/steps", overrides={"probe.dropout": 0}
         )

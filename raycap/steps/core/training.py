@@ -14,6 +14,7 @@ from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision
 from raycap.steps.core.contract import Context, Facts, Node, RayStep
 from raycap.steps.core.learner import Learner
+from raycap.steps.core.precisions import note_precision, watching_precision
 from raycap.steps.core.row_mapping import worker_device
 from raycap.stopwatch import Lap, Stopwatch
 from raycap.store.results import Result
@@ -167,10 +168,13 @@ def _work(
 
     from raycap.training.loop import Loop
 
-    device = worker_device(placement, step.precision)
+    with watching_precision() as used:
+        device = worker_device(placement, step.precision)
     torch.manual_seed(step.train.seed)
     objective, encode = build(device)
     loop = Loop(objective, data[0].examples(encode), data[1].examples(encode), step.train, device, result)
+    if loop.rank == 0:
+        note_precision(result, used)
     watch = Stopwatch()
     laps: list[Lap] = []
 
