@@ -12,6 +12,7 @@ __all__ = [
     "RaycapError",
     "bench",
     "compare",
+    "doctor",
     "explain_run",
     "manage_store",
     "predict",
@@ -23,6 +24,7 @@ __all__ = [
 _COMMANDS = {
     "bench": "raycap.benchmarking.bench",
     "compare": "raycap.api.compare",
+    "doctor": "raycap.checkup.doctor",
     "explain_run": "raycap.api.explain",
     "manage_store": "raycap.api.manage_store",
     "predict": "raycap.api.predict",
