@@ -19,6 +19,7 @@ NAMES = (
     "ensemble",
     "metrics",
     "overhead",
+    "s3-epoch",
     "scale",
     "scaling",
     "sweep",

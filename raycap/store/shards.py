@@ -1,25 +1,32 @@
 """A split's rows, shard by shard: arrays as safetensors, and lists of text as Parquet."""
 
+import hashlib
 import json
 import math
 import zlib
 from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors.numpy import load, save
 
+from raycap.files import is_local
 from raycap.stopwatch import phase
 from raycap.storage_retries import patiently
 from raycap.store import checksums
 from raycap.store.checksums import Damaged
 from raycap.store.folder import Folder
+from raycap.store.shard_cache import ShardCache
 
 _TYPES = {"U8": np.uint8, "F16": np.float16, "F32": np.float32}
 # Enough for the header of a shard of the usual size, which then takes one request.
 _HEAD = 2**15
+_DOWNLOADS = 8
+_OPENING_CACHE = Lock()
 
 
 class Rows(NamedTuple):
@@ -133,9 +140,19 @@ class _Layout(NamedTuple):
     dtype: np.dtype[Any]
     checks: np.ndarray | None
 
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def span(self, row: int) -> tuple[int, int]:
+        return self.start + row * self.row_bytes, self.start + (row + 1) * self.row_bytes
+
 
 class RowReader:
-    """Reads single rows of array shards by ID, with ranged reads. It holds the IDs and no values."""
+    """Reads single rows of array shards by ID, with ranged reads. It holds the IDs and no values.
+
+    From its second read on, it copies each remote shard that it touches to the node's disk.
+    """
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         with ThreadPoolExecutor(16) as pool:
@@ -145,6 +162,11 @@ class RowReader:
             for shard, layout in zip(shards, layouts, strict=True)
             for row, key in enumerate(layout.ids)
         }
+        pairs = zip(shards, layouts, strict=True)
+        self._remote = [(shard, layout) for shard, layout in pairs if not is_local(shard.folder.fs)]
+        self._numbers = {shard: number for number, (shard, _) in enumerate(self._remote)}
+        self._has_read = False
+        self._cache: ShardCache | None = None
 
     @staticmethod
     def _layout(shard: Shard) -> _Layout:
@@ -165,19 +187,58 @@ class RowReader:
             raise shard.damage from None
 
     def read(self, keys: Sequence[str]) -> np.ndarray:
+        rows = self._cached(keys) if self._remote and self._has_read else {}
+        self._has_read = True
+        if missing := [key for key in keys if key not in rows]:
+            rows |= zip(missing, self._ranged(missing), strict=True)
+        return np.stack([rows[key] for key in keys])
+
+    def _ranged(self, keys: Sequence[str]) -> list[np.ndarray]:
         paths, starts, ends = [], [], []
         for key in keys:
             shard, layout, row = self.places[key]
-            size = math.prod(layout.shape) * layout.dtype.itemsize
+            start, end = layout.span(row)
             paths.append(f"{shard.folder.path}/{shard.name}")
-            starts.append(layout.start + row * size)
-            ends.append(starts[-1] + size)
+            starts.append(start)
+            ends.append(end)
         # A range that fails here is asked for again on its own, which waits out an outage.
         pieces = patiently(
             f"read {shard.folder.address}",
             lambda: shard.folder.fs.cat_ranges(paths, starts, ends, on_error="return"),
         )
-        return np.stack([self._row(*each) for each in zip(keys, pieces, starts, ends, strict=True)])
+        return [self._row(*each) for each in zip(keys, pieces, starts, ends, strict=True)]
+
+    def _cached(self, keys: Sequence[str]) -> dict[str, np.ndarray]:
+        """Those of the rows that the cache has room for, and that no other reader is still copying."""
+        cache, rows = self._opened_cache(), {}
+        numbers = {key: self._numbers.get(self.places[key][0], -1) for key in keys}
+
+        def copy(number: int) -> None:
+            shard = self._remote[number][0]
+            with suppress(FileNotFoundError):
+                cache.fill(number, lambda start, end: shard.folder.read(shard.name, start, end))
+
+        if claimed := [number for number in set(numbers.values()) if cache.claim(number)]:
+            with ThreadPoolExecutor(_DOWNLOADS) as pool:
+                list(pool.map(copy, claimed))
+        for key, number in numbers.items():
+            _, layout, row = self.places[key]
+            if (piece := cache.read(number, *(span := layout.span(row)))) is not None:
+                # Only the store's own bytes can show that the store is damaged.
+                with suppress(Damaged):
+                    rows[key] = self._row(key, piece, *span)
+        return rows
+
+    def _opened_cache(self) -> ShardCache:
+        with _OPENING_CACHE:
+            if self._cache is None:
+                key = hashlib.sha256()
+                for shard, layout in self._remote:
+                    key.update(f"{shard.folder.address}/{shard.name} {layout[:-1]}".encode())
+                    key.update(b"" if layout.checks is None else layout.checks.tobytes())
+                sizes = [layout.span(len(layout.ids))[0] for _, layout in self._remote]
+                self._cache = ShardCache(key.hexdigest()[:32], sizes)
+            return self._cache
 
     def _row(self, key: str, piece: bytes | Exception, start: int, end: int) -> np.ndarray:
         shard, layout, row = self.places[key]
