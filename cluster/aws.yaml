@@ -1,4 +1,4 @@
-# An autoscaling cluster of EC2 machines, for Ray's launcher. Set the image and the region.
+# An autoscaling cluster of EC2 machines, for Ray's launcher. Set the image, the region and the roles.
 #   ray get-auth-token --generate; ray up cluster/aws.yaml; ray dashboard cluster/aws.yaml
 cluster_name: raycap
 # `ray up` copies this machine's token to the nodes.
@@ -20,6 +20,9 @@ docker:
   run_options: ["--user root", "--ulimit nofile=65536:65536"]
 
 # Each ImageId must have Docker, NVIDIA's container toolkit and a driver for CUDA 13.
+# Make both instance profiles first. The launcher would give a role only to the head, and one that cannot pass another on.
+#   raycap-worker: s3:ListBucket, GetObject, PutObject, DeleteObject and AbortMultipartUpload on your buckets
+#   raycap-head: the same, AmazonEC2FullAccess, and iam:PassRole on the workers' role
 head_node_type: head
 available_node_types:
   head:
@@ -27,6 +30,7 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      IamInstanceProfile: {Name: raycap-head}
       ImageId: &ami ami-00000000000000000
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, Encrypted: true}}
@@ -36,6 +40,7 @@ available_node_types:
     resources: {CPU: 16}
     node_config:
       InstanceType: c6i.4xlarge
+      IamInstanceProfile: &role {Name: raycap-worker}
       ImageId: *ami
       BlockDeviceMappings: *disk
       # A lost node costs only its shards in flight.
@@ -46,6 +51,7 @@ available_node_types:
     resources: {CPU: 48, GPU: 4}
     node_config:
       InstanceType: g6e.12xlarge
+      IamInstanceProfile: *role
       ImageId: *ami
       BlockDeviceMappings: *disk
 

@@ -1,10 +1,9 @@
 """What a submitted job is checked for on the cluster before `raycap submit` returns."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from uuid import uuid4
 
 from raycap.api.run import run
 from raycap.engine.cluster.runtime import joined_cluster
@@ -14,10 +13,14 @@ from raycap.job.graph import build_graph
 from raycap.job.plan import placements
 from raycap.job.spec.schema import validate
 from raycap.job.workspace import store_of
+from raycap.storage_retries import StorageError, reason
 from raycap.store.folder import Folder
+from raycap.store.probe import NotShared, probing
 from raycap.submitting.package import Order
 
 _SHARE = "Put it where every node can reach it: on a shared file system, or at an address such as s3://."
+_THIS_NODE = "<node>"
+"""Stands for its address, which the head fills in."""
 
 
 def require_runnable(order: Order) -> None:
@@ -31,7 +34,23 @@ def require_runnable(order: Order) -> None:
         )
     if order.folder:
         os.chdir(order.folder)
-    with _reaching("--data", data):
+    _require_corpus(data, "the cluster")
+    if not is_dry:
+        _require_room(order)
+        # Workers read the corpus and the models, and write to the store. The rest is the driver's.
+        read = {path: why for path, why in paths.items() if why not in ("--out", "--store")}
+        fs, root = locate(data)
+        read |= {root: "--data"} if is_local(fs) else {}
+        store = order.job.get("store")
+        _require_shared("--store" if store else "--out", store or out, read, data)
+
+
+def _missing(paths: Iterable[str]) -> list[str]:
+    return [path for path in paths if not os.path.exists(path)]
+
+
+def _require_corpus(data: str, who: str) -> None:
+    with _reaching("--data", data, who):
         fs, root = locate(data)
         try:
             # Unlike `exists`, this tells a missing folder from a refusal.
@@ -39,29 +58,20 @@ def require_runnable(order: Order) -> None:
         except FileNotFoundError:
             found = False
     if not found:
-        raise InputError(f"--data: the cluster finds nothing at {data}.")
-    if not is_dry:
-        _require_room(order)
-        # Workers read the corpus and the models, and write to the store. The rest is the driver's.
-        read = {path: why for path, why in paths.items() if why not in ("--out", "--store")}
-        read |= {root: "--data"} if is_local(fs) else {}
-        store = order.job.get("store")
-        _require_shared("--store" if store else "--out", store or out, read)
-
-
-def _missing(paths: Iterable[str]) -> list[str]:
-    return [path for path in paths if not os.path.exists(path)]
+        raise InputError(f"--data: {who} finds nothing at {data}.")
 
 
 @contextmanager
-def _reaching(setting: str, place: str) -> Iterator[None]:
+def _reaching(setting: str, place: str, who: str) -> Iterator[None]:
     try:
         yield
-    except RaycapError as error:
-        raise InputError(f"{setting}, on the cluster: {error}") from error
+    except NotShared as error:
+        raise InputError(f"{setting}: {who} does not share {place} with the head. {_SHARE}") from error
     except Exception as error:  # Each file system has errors of its own.
-        advice = " If it needs your credentials, name them with --secret." if "://" in place else ""
-        raise InputError(f"{setting}: the cluster cannot use {place}: {error}.{advice}") from error
+        if isinstance(error, RaycapError) and not isinstance(error, StorageError):
+            raise InputError(f"{setting}, on {who}: {error}") from error
+        advice = " Give each node a role, or name your credentials with --secret." if "://" in place else ""
+        raise InputError(f"{setting}: {who} cannot use {place}. {reason(error)}.{advice}") from error
 
 
 def _require_room(order: Order) -> None:
@@ -77,23 +87,28 @@ def _require_room(order: Order) -> None:
         placements([nodes[step["name"]] for step in steps if not step["stored"]], cluster, job.device)
 
 
-def _require_shared(setting: str, folder: str, paths: dict[str, str]) -> None:
-    """Two machines can each have a folder of that name, so the workers must find a new file in it."""
+def _require_shared(setting: str, folder: str, paths: dict[str, str], data: str) -> None:
+    """Two machines can each have a folder of that name, and a worker may lack the head's credentials."""
     from raycap.engine.cluster.remote_calls import on_other_hosts
 
-    with _reaching(setting, folder):
-        fs, root = locate(folder)
-        probe = f"{root}/.{uuid4().hex}.probe"
-        if not fs.async_impl:
-            fs.makedirs(root, exist_ok=True)
-        fs.pipe_file(probe, b"")
+    with ExitStack() as stack:
+        with _reaching(setting, folder, "the cluster"):
+            use = stack.enter_context(probing(folder))
+        for host, refusal in on_other_hosts(partial(_refusal, setting, folder, use, paths, data)).items():
+            if refusal:
+                raise InputError(refusal.replace(_THIS_NODE, f"the node {host}"))
+
+
+def _refusal(
+    setting: str, folder: str, use: Callable[[], float], paths: dict[str, str], data: str
+) -> str | None:
+    """Runs on another node. It returns its complaint, because a call that raises counts as no answer."""
+    for path in _missing(paths):
+        return f"{paths[path]}: {_THIS_NODE} does not share {path} with the head. {_SHARE}"
     try:
-        paths = paths | ({probe: setting} if is_local(fs) else {})
-        for host, missing in on_other_hosts(partial(_missing, list(paths))).items() if paths else ():
-            for path in missing:
-                name = folder if path == probe else path
-                raise InputError(
-                    f"{paths[path]}: the node {host} does not share {name} with the head. {_SHARE}"
-                )
-    finally:
-        fs.rm_file(probe)
+        with _reaching(setting, folder, _THIS_NODE):
+            use()
+        _require_corpus(data, _THIS_NODE)
+    except InputError as error:
+        return str(error)
+    return None

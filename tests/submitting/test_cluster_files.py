@@ -32,6 +32,17 @@ def test_the_vm_file_meets_rays_schema_and_keeps_the_dashboard_on_loopback():
         require_flags_of_ray_start(shlex.split(line)[2:])
 
 
+def test_every_vm_has_a_role_and_the_workers_is_not_the_heads():
+    config = read("aws.yaml")
+    roles = {
+        name: each["node_config"]["IamInstanceProfile"]
+        for name, each in config["available_node_types"].items()
+    }
+    head = roles.pop(config["head_node_type"])
+    assert roles
+    assert all(role["Name"] and role != head for role in roles.values())
+
+
 def require_flags_of_ray_start(flags):
     from ray.scripts.scripts import start
 

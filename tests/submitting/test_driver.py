@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from unittest import mock
 
+import fsspec
 import pytest
 
 import raycap
@@ -67,6 +68,35 @@ def test_a_folder_that_the_nodes_do_not_share_is_told(head, laptop, light_job, m
         InputError, match=f"--out: the node 192.0.2.7 does not share {laptop}/run with the head"
     ):
         preflight.require_runnable(order_of(light_job, out="run"))
+
+
+@pytest.mark.parametrize(
+    ("refused", "setting"), [("pipe_file", "--out"), ("cat_file", "--out"), ("ls", "--data")]
+)
+def test_remote_storage_that_only_the_head_may_use_is_told(head, light_job, monkeypatch, refused, setting):
+    memory = fsspec.filesystem("memory")
+    places = {"--data": f"memory://{refused}/corpus", "--out": f"memory://{refused}/run"}
+    memory.pipe_file(f"{places['--data']}/train_captions.csv", b"ID,Caption")
+    # A file system that is not asynchronous is written through `open`.
+    method = "_open" if refused == "pipe_file" else refused
+    allowed = getattr(type(memory), method)
+
+    def without_a_role(self, path, *arguments, **options):
+        if places[setting].rpartition("/")[2] in path:
+            raise PermissionError("Access Denied")
+        return allowed(self, path, *arguments, **options)
+
+    def on_a_worker(ask):
+        with mock.patch.object(type(memory), method, without_a_role):
+            return {"192.0.2.7": ask()}
+
+    order = order_of(light_job, data=places["--data"], out=places["--out"])
+    monkeypatch.setattr(remote_calls, "on_other_hosts", lambda ask: {"192.0.2.7": ask()})
+    preflight.require_runnable(order)
+    monkeypatch.setattr(remote_calls, "on_other_hosts", on_a_worker)
+    with pytest.raises(InputError, match=f"{setting}: the node 192.0.2.7 cannot use .*Access Denied.*a role"):
+        preflight.require_runnable(order)
+    assert memory.find(places["--out"]) == []
 
 
 def test_other_machines_answer_and_a_dead_one_is_left_out(cluster, monkeypatch):

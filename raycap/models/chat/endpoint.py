@@ -21,6 +21,7 @@ _MALFORMED = Failure("the reply is not a chat completion")
 # A shorter key is a stand-in such as EMPTY, which an honest caption might hold.
 _SHORTEST_SECRET = 8
 _TELLING = 4
+_OLD_LIMIT, _NEW_LIMIT = "max_tokens", "max_completion_tokens"
 
 
 class Replies(Protocol):
@@ -43,7 +44,7 @@ class EndpointChat:
             import openai
         self.endpoint, self.replies = endpoint, replies
         self.concurrency, self.image_size = concurrency, image_size
-        self._key = _key_of(endpoint)
+        self._key, self._needs_new_limit = _key_of(endpoint), False
         self._client = openai.OpenAI(
             base_url=endpoint.url,
             # Given no key, the client would send OPENAI_API_KEY to whichever server the job names.
@@ -85,7 +86,7 @@ class EndpointChat:
         return [*images, {"type": "text", "text": text}] if images else text
 
     def _body(self, messages: Any, settings: Decoding, key: int, candidate: int) -> dict[str, Any]:
-        fields: dict[str, Any] = {"max_tokens": settings.max_tokens, "temperature": 0}
+        fields: dict[str, Any] = {_OLD_LIMIT: settings.max_tokens, "temperature": 0}
         if settings.sample:
             seed = int(_digest([key, settings.seed, candidate]), 16) % 2**31
             fields |= {"temperature": settings.temperature, "top_p": settings.top_p, "seed": seed}
@@ -96,9 +97,29 @@ class EndpointChat:
         if self.replies.exists(name):
             with suppress(ValueError, KeyError, TypeError):
                 return str(json.loads(self.replies.read(name))["text"])
-        answer = self._post(body)
+        answer = self._post_with_either_limit(body)
         if isinstance(answer, str):
             self.replies.write(name, json.dumps({"text": answer}).encode())
+        return answer
+
+    def _post_with_either_limit(self, body: dict[str, Any]) -> str | Failure:
+        """Newer OpenAI models refuse `max_tokens`, and older servers ignore the field that replaces it.
+
+        A reply is stored under the request with `max_tokens`, whichever was sent.
+        """
+        fields = dict(body["extra_body"])
+        if _OLD_LIMIT not in fields:
+            return self._post(body)
+        if not self._needs_new_limit:
+            answer = self._post(body)
+            if not isinstance(answer, Failure) or not re.match(
+                rf"status 4(00|22) .*{_NEW_LIMIT}", answer.reason
+            ):
+                return answer
+        limit = fields.pop(_OLD_LIMIT)
+        answer = self._post(body | {"extra_body": {_NEW_LIMIT: limit} | fields})
+        # A server may name both fields in refusing something else, such as a prompt that is too long.
+        self._needs_new_limit |= isinstance(answer, str)
         return answer
 
     def _post(self, body: dict[str, Any]) -> str | Failure:

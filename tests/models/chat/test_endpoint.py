@@ -183,3 +183,33 @@ def test_bad_settings_are_refused_without_repeating_a_key(step, message):
     with pytest.raises(InputError, match=message) as caught:
         validate({"steps": {"words": {"use": "describe", "images": "pixels", **step}}})
     assert KEY not in str(caught.value)
+
+
+def refusing_max_tokens(call):
+    if "max_tokens" not in call.body:
+        return f"about {call.prompt}"
+    said = "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
+    return Raw(400, json.dumps({"error": {"message": said, "code": "unsupported_parameter"}}).encode())
+
+
+def test_a_server_that_refuses_max_tokens_gets_the_newer_field_from_then_on(server, ask):
+    server.answer = refusing_max_tokens
+    replies = ask("a", "b", "c", concurrency=1)
+    limits = [(call.body.get("max_tokens"), call.body.get("max_completion_tokens")) for call in server.calls]
+    assert limits == [(7, None), (None, 7), (None, 7), (None, 7)]
+    assert not any(isinstance(reply, Failure) for reply in replies)
+    assert (ask("a", "b", "c"), len(server.calls)) == (replies, 4)
+
+
+def test_a_reply_that_was_stored_under_max_tokens_is_still_found(server, ask):
+    stored = ask("a")
+    server.answer = refusing_max_tokens
+    assert (ask("a"), len(server.calls)) == (stored, 1)
+
+
+def test_another_refusal_that_names_both_fields_changes_nothing(server, ask):
+    too_long = Raw(400, b"'max_tokens' or 'max_completion_tokens' is too large for this prompt")
+    server.answer = lambda call: too_long if call.prompt == "long" else "fine"
+    failed, _ = ask("long", "short", concurrency=1)
+    assert isinstance(failed, Failure)
+    assert server.calls[-1].body["max_tokens"] == 7
