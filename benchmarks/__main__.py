@@ -17,6 +17,7 @@ NAMES = (
     "checkpoint",
     "dmmcs",
     "ensemble",
+    "host-memory",
     "metrics",
     "overhead",
     "s3-epoch",

@@ -19,7 +19,7 @@ from benchmarks.xl import FULL, ON_CPUS, QUERIES, Scale, instructblip
 from raycap.models.devices import Device
 
 
-def _save_model(scale: Scale, texts: list[str], device: Device, folder: Path) -> None:
+def save_model(scale: Scale, texts: list[str], device: Device, folder: Path) -> None:
     parts = instructblip(scale, texts, device)
     tokenizer = parts.captioner.text.tokenizer
     parts.whole.save_pretrained(folder)
@@ -42,7 +42,7 @@ def measure(device: Device | None = None) -> dict[str, Any]:
     counts = {"train": 4 * unit, "valid": unit, "test": 4 * unit}
     with TemporaryDirectory() as scratch:
         inputs, model, out = Inputs(Path(scratch)), Path(scratch, "model"), Path(scratch, "run")
-        _save_model(scale, [each.caption for each in inputs.examples], device or Device.choose(False), model)
+        save_model(scale, [each.caption for each in inputs.examples], device or Device.choose(False), model)
         gc.collect()
         torch.cuda.empty_cache()
         overrides = {

@@ -27,6 +27,7 @@ NAMES = {
     "node settings": "ray._private.parameter:RayParams",
     "api server": "ray._private.services:start_api_server",
     "start process": "ray._private.services:start_ray_process",
+    "memory": "ray._common.utils:get_system_memory",
     "own address": "ray._private.services:get_node_ip_address",
     "write address": "ray._private.utils:write_ray_address",
     "worker": "ray._private.worker:global_worker",

@@ -42,6 +42,10 @@ class Machine(NamedTuple):
     cpus: float
     gpus: float
 
+    def room(self, cpus: float, gpus: float) -> int:
+        """For workers of this size."""
+        return _room(self, cpus, gpus)
+
 
 class NodeType(NamedTuple):
     machine: Machine

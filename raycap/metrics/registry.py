@@ -193,4 +193,7 @@ def require_caption_metrics(names: Sequence[str], models: MetricModels) -> None:
 def _may_be_official(metric: str, name: str) -> bool:
     """A local copy has its shape checked as it loads."""
     is_local = name.startswith((".", "/", "~")) or Path(name).exists()
-    return is_local or name.partition("@")[0] == MetricModels.model_fields[metric].default
+    return (
+        is_local
+        or name.removeprefix("hf-hub:").partition("@")[0] == MetricModels.model_fields[metric].default
+    )

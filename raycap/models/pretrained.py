@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,17 @@ OPEN_CLIP_CONFIG = "open_clip_config.json"
 _CONFIGS = ("config.json", OPEN_CLIP_CONFIG)
 _CHECKPOINTS = (".bin", ".ckpt", ".dat", ".pt", ".pth", ".safetensors", ".zip")
 _MEDCAT_CARD = "model_card.json"
+_HUB = "hf-hub:"
+_ELSEWHERE = "Where there is a network"
+
+
+class Unavailable(InputError):
+    """A model that cannot be fetched or read."""
+
+    summary: str
+    """The message, without the advice that `command` replaces."""
+    command: str | None
+    """What puts the model in the cache, if the hub may have it."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +47,25 @@ class Source:
             if not _has_checkpoint(Path(self.name)):
                 raise FileNotFoundError("it holds no weights")  # timm would raise a bare RuntimeError.
             return f"local-dir:{self.name}"
-        return f"hf-hub:{self.name}" + (f"@{self.revision}" if self.revision else "")
+        return _HUB + self.with_revision
+
+    @property
+    def with_revision(self) -> str:
+        return self.name + (f"@{self.revision}" if self.revision else "")
 
 
 def resolve(name: str) -> Source:
     """Pin `owner/model`, `owner/model@revision`, a timm name, a folder or a checkpoint file.
 
+    With `hf-hub:` before it, as timm and open_clip write, a name is the hub's even where a folder has it too.
     A model in the local cache is taken at the cached commit, without asking the hub. Some published
     checkpoints have no config.json, so a loader that needs one asks `config_path`.
     """
+    if name.startswith(_HUB):
+        repository, _, revision = name.removeprefix(_HUB).partition("@")
+        if repository.count("/") != 1 or not all(repository.split("/")) or repository.startswith((".", "~")):
+            raise InputError(f"{name} is not a hub name. Write it as {_HUB}owner/model.")
+        return _pinned(Source(repository, revision or None))
     place = Path(os.path.expanduser(name))
     if os.path.isdir(place):
         has_card = any((place / card).is_file() for card in (*_CONFIGS, _MEDCAT_CARD))
@@ -62,8 +84,37 @@ def resolve(name: str) -> Source:
 
     if "/" not in repository:
         repository = _timm_repository(repository)
-    with loading(name):
-        return Source(repository, _commit(Source(repository, revision or None)))
+    return _pinned(Source(repository, revision or None))
+
+
+def _pinned(source: Source) -> Source:
+    with loading(source.with_revision):
+        return Source(source.name, _commit(source))
+
+
+def checkpoints_of(source: Source) -> list[Path]:
+    """The files of weights that are on this machine."""
+    if source.is_file:
+        return [Path(source.name)]
+    folder = Path(source.name) if source.is_folder else _cache_of(source) / "snapshots" / str(source.revision)
+    return [file for file in folder.rglob("*") if file.suffix in _CHECKPOINTS and file.is_file()]
+
+
+def require_weights(source: Source) -> None:
+    """Pinning a model takes only its config. Where the hub may be asked, the weights can come later."""
+    from huggingface_hub import constants
+
+    is_pack = Path(source.name, _MEDCAT_CARD).is_file()
+    if (source.is_folder or constants.HF_HUB_OFFLINE) and not is_pack and not checkpoints_of(source):
+        with loading(source.with_revision):
+            raise FileNotFoundError("it holds no weights")
+
+
+def _cache_of(source: Source) -> Path:
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=source.name, repo_type="model"))
 
 
 def _has_checkpoint(folder: Path) -> bool:
@@ -71,11 +122,10 @@ def _has_checkpoint(folder: Path) -> bool:
 
 
 def _commit(source: Source) -> str:
-    from huggingface_hub import constants, hf_hub_download
+    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
-    from huggingface_hub.file_download import repo_folder_name
 
-    cache = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=source.name, repo_type="model"))
+    cache = _cache_of(source)
     branch = cache / "refs" / (source.revision or "main")
     commit = branch.read_text().strip() if branch.is_file() else source.revision
     if commit and (cache / "snapshots" / commit).is_dir():
@@ -171,15 +221,28 @@ def loading(name: str) -> Iterator[None]:
         pickle.UnpicklingError,
         unreachable,
     ) as error:
-        raise InputError(f"Cannot load the model {name}: {_advice(name, error, unreachable)}") from error
+        advice, can_fetch = _advice(name, error, unreachable)
+        failure = Unavailable(message := f"Cannot load the model {name}: {advice}")
+        failure.summary = message.partition(f"\n{_ELSEWHERE}")[0]
+        failure.command = _download(name) if can_fetch else None
+        raise failure from error
 
 
-def _advice(name: str, error: BaseException, unreachable: type[BaseException]) -> str:
+def _download(name: str, *more: str) -> str:
+    repository, _, revision = name.partition("@")
+    return shlex.join(["hf", "download", repository, *more, *(["--revision", revision] if revision else [])])
+
+
+def _advice(name: str, error: BaseException, unreachable: type[BaseException]) -> tuple[str, bool]:
+    """And whether downloading it could help."""
     from huggingface_hub import constants, errors
 
     cause, repository = str(error).strip().partition("\n")[0].rstrip("."), name.partition("@")[0]
     if os.path.exists(name):
-        return f"{cause}.\nCheck that its files are all there, and whole. In a Git clone, run `git lfs pull`."
+        return (
+            f"{cause}.\nCheck that its files are all there, and whole. In a Git clone, run `git lfs pull`.",
+            False,
+        )
     # transformers wraps the hub's errors in a plain OSError.
     chain = [error]
     while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
@@ -190,21 +253,21 @@ def _advice(name: str, error: BaseException, unreachable: type[BaseException]) -
 
     sign_in = "sign in with `hf auth login`, or set HF_TOKEN. For `raycap submit`, add `--secret HF_TOKEN`"
     if met(errors.GatedRepoError):
-        return f"it is gated.\nAsk for access at {constants.ENDPOINT}/{repository}. Then {sign_in}."
+        return f"it is gated.\nAsk for access at {constants.ENDPOINT}/{repository}. Then {sign_in}.", True
     if met(errors.RevisionNotFoundError):
-        return "the hub has no such revision of it.\nCheck what follows the @."
+        return "the hub has no such revision of it.\nCheck what follows the @.", False
     if met(errors.RepositoryNotFoundError):
         return (
             f"it is neither on the hub nor a folder. {_looked_at(name)}\n"
             f"Check the name. If the model is private, {sign_in}."
-        )
+        ), False
     if constants.HF_HUB_OFFLINE:
         why = "HF_HUB_OFFLINE is set"
     elif met(errors.LocalEntryNotFoundError, unreachable) and not met(errors.HfHubHTTPError):
         why = "the hub cannot be reached"
     else:
-        return f"{cause}.\nCheck the name, or name a folder that holds the model."
+        return f"{cause}.\nCheck the name, or name a folder that holds the model.", False
     return (
         f"{why}, and it is neither a folder nor whole in the cache. {_looked_at(name)}\n"
-        f"Where there is a network, run `hf download {repository} --local-dir FOLDER`, and name that folder."
-    )
+        f"{_ELSEWHERE}, run `{_download(name, '--local-dir', 'FOLDER')}`, and name that folder."
+    ), True

@@ -20,6 +20,7 @@ from raycap.captions.instructblip.assemble import save_instructblip
 from raycap.captions.settings import QFormer
 
 HEADS = 4
+VOCABULARY = 2000
 
 
 def save_tiny(
@@ -45,7 +46,8 @@ def save_tiny(
     )
     qformer = QFormer(heads=HEADS, head_width=width // HEADS, dropout=0.0)
     # One more row is for the <image> token, which the processor adds.
-    model = _language_model(language, len(tokenizer) + 1, width)
+    config = language_config(language, len(tokenizer) + 1, width)
+    model = (T5ForConditionalGeneration if language == "t5" else LlamaForCausalLM)(config)
     save_instructblip(tower, images, model, tokenizer, qformer, folder)
 
 
@@ -54,7 +56,7 @@ def learnt_tokenizer(texts: Iterable[str], template: str) -> Any:
     pieces = Tokenizer(models.BPE(unk_token="<unk>"))
     pieces.pre_tokenizer, pieces.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     pieces.train_from_iterator(
-        texts, trainers.BpeTrainer(vocab_size=2000, special_tokens=special, show_progress=False)
+        texts, trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=special, show_progress=False)
     )
     pieces.post_processor = processors.TemplateProcessing(template, special_tokens=[("</s>", 1), ("<s>", 3)])
     return PreTrainedTokenizerFast(
@@ -62,31 +64,27 @@ def learnt_tokenizer(texts: Iterable[str], template: str) -> Any:
     )
 
 
-def _language_model(language: str, vocabulary: int, width: int) -> Any:
+def language_config(language: str, vocabulary: int, width: int) -> Any:
     if language == "t5":
-        return T5ForConditionalGeneration(
-            T5Config(
-                vocab_size=vocabulary,
-                d_model=width,
-                d_kv=width // HEADS,
-                d_ff=2 * width,
-                num_layers=2,
-                num_heads=HEADS,
-                dropout_rate=0.0,
-                feed_forward_proj="gated-gelu",
-                decoder_start_token_id=0,
-            )
-        )
-    return LlamaForCausalLM(
-        LlamaConfig(
+        return T5Config(
             vocab_size=vocabulary,
-            hidden_size=width,
-            intermediate_size=2 * width,
-            num_hidden_layers=2,
-            num_attention_heads=HEADS,
-            initializer_range=width**-0.5,
-            pad_token_id=0,
-            eos_token_id=1,
-            bos_token_id=3,
+            d_model=width,
+            d_kv=width // HEADS,
+            d_ff=2 * width,
+            num_layers=2,
+            num_heads=HEADS,
+            dropout_rate=0.0,
+            feed_forward_proj="gated-gelu",
+            decoder_start_token_id=0,
         )
+    return LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_hidden_layers=2,
+        num_attention_heads=HEADS,
+        initializer_range=width**-0.5,
+        pad_token_id=0,
+        eos_token_id=1,
+        bos_token_id=3,
     )

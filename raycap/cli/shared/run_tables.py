@@ -8,6 +8,8 @@ import typer
 from raycap.cli.shared.options_and_output import print_json, print_table, reported
 from raycap.errors import sample
 
+_SIZES = ("host_memory", "gpu_memory", "disk")
+
 
 def run_and_show(
     command: Callable[..., dict[str, Any]],
@@ -45,19 +47,52 @@ def show(outcome: dict[str, Any], as_json: bool) -> None:
 
 
 def _show_plan(plan: dict[str, Any]) -> None:
-    columns = ("name", "use", "stored", "fits", "on")
-    print_table(("step", *columns[1:]), ([step[column] for column in columns] for step in plan["steps"]))
-    problems = {step["name"]: step["problem"] for step in plan["steps"] if step["problem"]}
-    waiting = [name for name, problem in problems.items() if problem.startswith("waits for ")]
-    for name, problem in problems.items():
-        if name not in waiting:
-            print(f"{name}: {problem}")
-    if waiting:
-        print(f"Held up by that: {sample(waiting)}.")
+    steps = [{"estimate": None, "notes": [], "fix": []} | step for step in plan["steps"]]
+    print_table(
+        ("step", "use", "stored", "fits", "on", "memory", "GPU memory", "disk"), map(_plan_row, steps)
+    )
+    if any(step["estimate"] for step in steps):
+        has_gpu = any(step["estimate"] and step["estimate"]["gpu_memory"] for step in steps)
+        print(
+            "Memory is estimated for each worker."
+            + " The estimate of GPU memory is unmeasured: no GPU has checked it." * has_gpu
+            + " It is not compared with the nodes, because some are not up." * (not plan["memory_checked"])
+        )
+    for step in steps:
+        fix = f"It would fit with: --set {' --set '.join(step['fix'])}"
+        if said := [*step["notes"], *[fix] * bool(step["fix"])]:
+            print(f"{step['name']}: {' '.join(said)}")
+    _show_problems(steps, plan.get("missing", []))
     if search := plan.get("sweep"):
         aim = f"{search['maximize']} on {search['split']}"
         print(f"Sweep: {search['trials']:,} configurations ({search['search']}) for {aim}.")
     print(f"The cluster has {plan['cluster']}. The job {'can' if plan['runnable'] else 'cannot'} run.")
+
+
+def _plan_row(step: dict[str, Any]) -> list[object]:
+    counts = [(step["estimate"] or {}).get(name) for name in _SIZES]
+    sizes = [f"{max(count / 2**30, 0.1):,.1f} GB" if count else None for count in counts]
+    # Without its model, nothing is known of a step's size.
+    is_unknown = step["fits"] and step["problem"] and not step["estimate"]
+    fits = "?" if is_unknown else "maybe" if step["fits"] and step["fix"] else step["fits"]
+    return [step["name"], step["use"], step["stored"], fits, step["on"], *sizes]
+
+
+def _show_problems(steps: list[dict[str, Any]], missing: list[dict[str, Any]]) -> None:
+    """What is missing is told once, however many steps name it."""
+    told = [each["problem"].partition("\n")[0] for each in missing]
+    for each in missing:
+        print(f"{', '.join(each['steps'])}: {each['problem']}")
+    if commands := [each["command"] for each in missing if each["command"]]:
+        print("To fetch them, run these where there is a network. Then copy the Hugging Face cache here.")
+        print("\n".join(f"  {command}" for command in commands))
+    problems = {step["name"]: step["problem"] for step in steps if step["problem"]}
+    waiting = [name for name, problem in problems.items() if problem.startswith("waits for ")]
+    for name, problem in problems.items():
+        if name not in waiting and not any(line.startswith(problem.partition("\n")[0]) for line in told):
+            print(f"{name}: {problem}")
+    if waiting:
+        print(f"Held up by that: {sample(waiting)}.")
 
 
 def _show_metrics(metrics: dict[str, Any]) -> None:

@@ -1,0 +1,152 @@
+"""Judges each step of a plan: its models, its place on the cluster, its memory and its disk."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from raycap.engine.cluster.hardware import Hardware, hardware_of, this_machine
+from raycap.engine.resources import Cluster, Placement
+from raycap.errors import InputError
+from raycap.estimating.fitting import Shortfall, gigabytes, remedy, shortfall
+from raycap.estimating.kinds import wrong_kinds
+from raycap.estimating.memory import Estimate
+from raycap.estimating.missing import supplies_of
+from raycap.estimating.steps import Facts, estimate
+from raycap.files import is_local
+from raycap.job.fingerprints import Fingerprints
+from raycap.job.plan import Plan
+from raycap.models.pretrained import Source
+from raycap.steps.captions.vision_tokens import VisionTokens
+from raycap.steps.core.contract import Node
+from raycap.steps.core.training import TrainingStep
+
+_TOO_MANY_FOR_CPUS = 10**9
+
+
+@dataclass
+class Verdict:
+    stored: bool
+    problem: str | None
+    on: str = "the driver"
+    fits: bool = True
+    estimate: Estimate | None = None
+    notes: list[str] = field(default_factory=list)
+    """Why it does not fit, or may not."""
+    fix: list[str] = field(default_factory=list)
+    """Assignments for `--set`, with which it fits."""
+
+
+class Assessment:
+    def __init__(
+        self, plan: Plan, splits: Mapping[Node, set[str]], prints: Fingerprints, cluster: Cluster
+    ) -> None:
+        """`splits` are those whose rows the job needs of each step."""
+        self.plan, self.cluster = plan, cluster
+        self.verdicts = {
+            node: Verdict(node not in plan.problems and not plan.missing(node), plan.problems.get(node))
+            for node in plan.nodes
+        }
+        stored = {node for node, verdict in self.verdicts.items() if verdict.stored}
+        self.supplies = supplies_of(plan.nodes, prints, stored)
+        usable = {node.name: self._usable_models(node) for node in plan.nodes}
+        images = {node.name: self._images(node, splits[node]) for node in plan.nodes}
+        self.facts = Facts(plan.corpus, plan.job.shard_size, usable, images)
+        self.disk = 0
+        """What the steps so far will add to the store."""
+        for node in plan.nodes:
+            self._judge(node)
+
+    @cached_property
+    def hardware(self) -> list[Hardware] | None:
+        return hardware_of(self.cluster)
+
+    @cached_property
+    def free_disk(self) -> int | None:
+        """None for a store that is not on a disk of this machine."""
+        if not is_local(self.plan.store.fs):
+            return None
+        folder = Path(self.plan.store.path)
+        return shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+
+    def _usable_models(self, node: Node) -> dict[str, Source]:
+        """Also notes the step's own problem, which goes before its wait for another."""
+        verdict, models = self.verdicts[node], self.supplies.models[node]
+        wrong = [] if verdict.stored else wrong_kinds(node.step, models)
+        lacks = [] if verdict.problem else [str(each) for each in self.supplies.lacks.get(node, ())]
+        if wrong or lacks:
+            verdict.problem = "\n".join(wrong or lacks[:1])
+        elif not verdict.problem and not verdict.stored:
+            held = (each.name for each in node.parents if self.verdicts[each].problem)
+            verdict.problem = next((f"waits for {name}" for name in held), None)
+        return {} if wrong else models
+
+    def _images(self, node: Node, splits: set[str]) -> int:
+        corpus = self.plan.corpus
+        to_do = (split for split in splits if split not in node.rows or not node.rows[split].is_stored)
+        return sum(len(corpus.splits[split].ids) for split in to_do if split in corpus.splits)
+
+    def _judge(self, node: Node) -> None:
+        verdict = self.verdicts[node]
+        try:
+            placement = self.plan.place(node, self.cluster)
+        except InputError as error:
+            verdict.fits, verdict.on = False, str(error)
+            return
+        verdict.on = str(placement) if node.step.needs() else verdict.on
+        if verdict.stored:
+            return
+        try:
+            verdict.estimate = found = estimate(node, placement, self.facts)
+        except Exception as error:  # Any model's own code runs here, and some cannot without weights.
+            verdict.notes.append(f"It has no estimate: {str(error).partition(chr(10))[0]}")
+            return
+        if found is None:
+            return
+        if lack := self._shortfall(found, placement):
+            verdict.fits = not lack.is_plain
+            verdict.fix = self._fix(node, placement)
+            advice = "" if verdict.fix else " It needs larger nodes or a smaller model."
+            verdict.notes.append(
+                f"It {'does' if lack.is_plain else 'may'} not fit: it needs {lack.said}.{advice}"
+            )
+        weights = found.weights.total if found.weights else 0
+        if isinstance(node.step, TrainingStep) and not placement.gpus and weights > _TOO_MANY_FOR_CPUS:
+            verdict.notes.append(
+                f"It trains on CPUs, with {weights / 1e9:.1f} billion weights. `raycap bench` can time that."
+            )
+        self._judge_disk(node, found)
+
+    def _shortfall(self, found: Estimate, placement: Placement) -> Shortfall | None:
+        nodes = self.hardware if placement.workers else [this_machine()]
+        return shortfall(found, placement, nodes or ())
+
+    def _fix(self, node: Node, placement: Placement) -> list[str]:
+        def fits(changed: Node) -> bool:
+            placed = self.plan.place(changed, self.cluster)
+            found = estimate(changed, placed, self.facts)
+            return found is not None and not self._shortfall(found, placed)
+
+        return [_assignment(node, *change) for change in remedy(node, placement, fits) or ()]
+
+    def _judge_disk(self, node: Node, found: Estimate) -> None:
+        """A step that is refused takes nothing from those after it."""
+        verdict = self.verdicts[node]
+        written = sum(entry.size for each in self.plan.missing(node) for entry in each.files().values())
+        left, peak = max(0, found.disk - written), max(0, found.disk + found.checkpoints - written)
+        if self.free_disk is None or not peak or self.disk + peak <= self.free_disk:
+            self.disk += left
+            return
+        verdict.fits = False
+        verdict.notes.append(
+            f"It does not fit: it needs about {gigabytes(peak)} in the store, whose disk will have "
+            f"{gigabytes(self.free_disk - self.disk)} free. --store can name a larger one."
+        )
+        if isinstance(node.step, VisionTokens):
+            verdict.fix.append(_assignment(node, "store", False))
+
+
+def _assignment(node: Node, path: str, value: object) -> str:
+    return f"{node.step_name}.{path}={value if isinstance(value, str) else json.dumps(value)}"
