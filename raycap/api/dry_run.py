@@ -41,6 +41,6 @@ def _figures(estimate: "Estimate | None") -> dict[str, int | None] | None:
         "host_memory": estimate.host.total,
         "gpu_memory": estimate.gpu.total,
         "disk": estimate.disk + estimate.checkpoints,
-        "weights": estimate.weights and estimate.weights.total,
-        "trained_weights": estimate.weights and estimate.weights.trained,
+        "weights": estimate.weights.total if estimate.weights else None,
+        "trained_weights": estimate.weights.trained if estimate.weights else None,
     }

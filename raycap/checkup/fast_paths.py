@@ -171,7 +171,7 @@ def onnx_runtime(device: Device) -> Finding:
     model = CnnTagger(load_backbone("efficientnet_b0"), 100)
     pixels = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8).repeat(16, 1).repeat(16, 2)
     # Without the images' own statistics in batch norm, random weights give every image the same logits.
-    torch.optim.swa_utils.update_bn([torch.tensor(pixels)], model)  # type: ignore[arg-type]
+    torch.optim.swa_utils.update_bn([torch.tensor(pixels)], model)
     try:
         scorer = OnnxScorer(exported(device.serve(model), pixels.shape[1]), torch.get_num_threads())
     except NotExported as error:

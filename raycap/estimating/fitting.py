@@ -57,9 +57,9 @@ def _lack(estimate: Estimate, placement: Placement, nodes: Sequence[Hardware], s
             if not each.gpu_memory or own(estimate.gpu) <= placement.gpus * each.gpu_memory
         ]
         if sum(slots[node] for node in large) < workers:
-            has = placement.gpus * min(each.gpu_memory or 0 for each in able if each not in large)
+            size = placement.gpus * min(each.gpu_memory or 0 for each in able if each not in large)
             needs = gigabytes(estimate.gpu.total)
-            return f"about {needs} of GPU memory for each worker, which has {gigabytes(has)}"
+            return f"about {needs} of GPU memory for each worker, which has {gigabytes(size)}"
         able = large
     room = (max(0, node.memory - estimate.host.mapped) // max(1, own(estimate.host)) for node in able)
     if sum(min(slots[node], fit) for node, fit in zip(able, room, strict=True)) >= workers:

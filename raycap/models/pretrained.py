@@ -57,7 +57,7 @@ class Source:
 def resolve(name: str) -> Source:
     """Pin `owner/model`, `owner/model@revision`, a timm name, a folder or a checkpoint file.
 
-    With `hf-hub:` before it, as timm and open_clip write, a name is the hub's even where a folder has it too.
+    A hub name may have `hf-hub:` before it, as timm and open_clip write it.
     A model in the local cache is taken at the cached commit, without asking the hub. Some published
     checkpoints have no config.json, so a loader that needs one asks `config_path`.
     """
