@@ -32,6 +32,8 @@ class Verdict:
     problem: str | None
     on: str = "the driver"
     fits: bool = True
+    doubtful: bool = False
+    """It fits only if the estimate is too high, or the estimate leaves out a model that is missing."""
     estimate: Estimate | None = None
     notes: list[str] = field(default_factory=list)
     """Why it does not fit, or may not."""
@@ -105,7 +107,9 @@ class Assessment:
             return
         if found is None:
             return
-        if lack := self._shortfall(found, placement):
+        lack = self._shortfall(found, placement)
+        verdict.doubtful = bool(lack) or node in self.supplies.lacks
+        if lack:
             verdict.fits = not lack.is_plain
             verdict.fix = self._fix(node, placement)
             advice = "" if verdict.fix else " It needs larger nodes or a smaller model."

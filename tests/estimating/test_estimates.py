@@ -134,6 +134,9 @@ def test_mixer_on_xl_does_not_fit_a_small_machine_even_before_its_metrics_are_th
     shown = capsys.readouterr().out
     assert "captioner: It does not fit: it needs about" in shown
     assert "with 3.0 billion weights" in shown
+    with pytest.raises(typer.Exit):
+        show(trained(dry_run, models, "xl", node(2, 64), job="aueb/1960-mixer"), as_json=False)
+    assert " train_mixer no maybe " in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_table_calls_the_gpu_estimate_unmeasured(dry_run, models, capsys):

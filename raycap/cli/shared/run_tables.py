@@ -74,7 +74,7 @@ def _plan_row(step: dict[str, Any]) -> list[object]:
     sizes = [f"{max(count / 2**30, 0.1):,.1f} GB" if count else None for count in counts]
     # Without its model, nothing is known of a step's size.
     is_unknown = step["fits"] and step["problem"] and not step["estimate"]
-    fits = "?" if is_unknown else "maybe" if step["fits"] and step["fix"] else step["fits"]
+    fits = "?" if is_unknown else "maybe" if step["fits"] and step.get("doubtful") else step["fits"]
     return [step["name"], step["use"], step["stored"], fits, step["on"], *sizes]
 
 
