@@ -48,6 +48,11 @@ Product = Literal[
 _TEXT: tuple[Product, ...] = ("concepts", "neighbours", "captions", "explanations")
 Facts = dict[str, Any]
 OnEpoch = Callable[[int, float], None]
+Compute = Callable[..., Any]
+"""Takes a batch's IDs and then each input's values. Returns a list or an array, with a row for each ID.
+
+An array may still be on its way from the GPU: it is read once the whole shard has been started.
+"""
 
 
 class Input(Unhashed):
@@ -229,6 +234,8 @@ class Node:
     fitted: Result | None = None
     rows: dict[str, Result] = field(default_factory=dict)
     shard_counts: dict[str, int] = field(default_factory=dict)
+    promised: Facts | None = None
+    """What its rows' record will say, for the steps that take those rows before they are stored."""
 
     @property
     def fit(self) -> Result:
@@ -263,7 +270,7 @@ class Node:
 
     def vocabulary(self, split: str) -> list[str]:
         """The concept of each column of its scores."""
-        return list(self.rows[split].facts["vocabulary"])
+        return list((self.promised or self.rows[split].facts)["vocabulary"])
 
     def shards(self, split: str) -> list[Shard]:
         is_text = self.step.yields in _TEXT
@@ -284,6 +291,16 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """A step's `apply` as a function of its inputs' rows, which can be chained without storing them."""
+
+    inputs: Sequence[Node]
+    build: Callable[[], Compute]
+    batch_size: int | None
+    """None if `build` loads no model."""
+
+
+@dataclass(frozen=True)
 class Context:
     node: Node
     corpus: Corpus
@@ -299,6 +316,8 @@ class Context:
     runner: Runner = field(default_factory=Runner)
     under_way: Event = field(default_factory=Event)
     """Set while the step only waits for its workers, and so imports nothing on the driver."""
+    on_stage: Callable[[Stage], None] | None = None
+    """If it is set, `map_rows` hands over its work instead of doing it."""
 
     @contextmanager
     def counting(self, total: int) -> Iterator[Meter]:

@@ -13,19 +13,14 @@ from raycap.engine.resources import Placement, Work
 from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision
 from raycap.steps.core.batching import Batches
-from raycap.steps.core.contract import Context, Facts, Node, RayStep
+from raycap.steps.core.contract import Compute as Compute
+from raycap.steps.core.contract import Context, Facts, Node, RayStep, Stage
 from raycap.steps.core.precisions import chose, note_precision, watching_precision
 from raycap.steps.core.timed_mapper import Timed
 from raycap.store.shards import Rows, Shard
 
 if TYPE_CHECKING:
     from raycap.models.devices import Device
-
-Compute = Callable[..., Any]
-"""Takes a batch's IDs and then each input's values. Returns a list or an array, with a row for each ID.
-
-An array may still be on its way from the GPU: it is read once the whole shard has been started.
-"""
 
 
 class InferenceStep(RayStep):
@@ -120,9 +115,13 @@ def map_rows(
     facts: Facts | None = None,
 ) -> dict[str, Facts]:
     """With a `batch_size`, `build` loads a model, once in each actor. Without, it runs on CPU tasks."""
-    batches = Batches(context.node.name, batch_size or context.shard_size)
-    mapper = _RowMapper(build, batches, batch_size is not None)
-    run_missing(context, splits, mapper, paired_with(context, splits, inputs))
+    if context.on_stage:
+        context.node.promised = facts or {}
+        context.on_stage(Stage(inputs, build, batch_size))
+    else:
+        batches = Batches(context.node.name, batch_size or context.shard_size)
+        mapper = _RowMapper(build, batches, batch_size is not None)
+        run_missing(context, splits, mapper, paired_with(context, splits, inputs))
     return {split: facts or {} for split in splits}
 
 
