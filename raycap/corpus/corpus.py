@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -70,6 +70,8 @@ class Split:
     """Its tables, which may hold the rows of other splits too."""
     unlisted_files: list[str] = field(default_factory=list)
     """Where the `unlisted` are."""
+    views: Mapping[str, Sequence[ImageFile]] | None = None
+    """All of each study's images, where the IDs are studies. `files` then has the first of each."""
 
     def labels(self, task: Task) -> dict[str, Any] | None:
         return self.concepts if task == "concepts" else self.captions
