@@ -1,4 +1,4 @@
-"""Runs one comparison, and prints it with the hardware and versions."""
+"""Runs one comparison, prints it with the hardware and versions, and records it in `results/`."""
 
 import argparse
 import json
@@ -6,26 +6,16 @@ import sys
 from contextlib import redirect_stdout
 from importlib import import_module
 from inspect import signature
+from pathlib import Path
 from typing import Any
 
 from benchmarks.machine import machine
+from benchmarks.timing import TURNS
 
+HERE = Path(__file__).parent
 ON_GPUS = ("decode", "finetune", "job", "scst", "tag")
-NAMES = (
-    *ON_GPUS,
-    "alpha-sweep",
-    "checkpoint",
-    "dmmcs",
-    "ensemble",
-    "host-memory",
-    "metrics",
-    "overhead",
-    "s3-epoch",
-    "scale",
-    "scaling",
-    "sweep",
-    "thresholds",
-)
+# Found in the text, because importing them all takes many seconds.
+NAMES = [file.stem.replace("_", "-") for file in HERE.glob("*.py") if "\ndef measure(" in file.read_text()]
 
 
 def main() -> None:
@@ -39,7 +29,11 @@ def main() -> None:
         default="cpu",
         help=f"cuda runs {', '.join(ON_GPUS)} at full size, with random weights",
     )
-    parser.add_argument("--repeats", type=int, help="turns for each side, where they take turns; usually 3")
+    parser.add_argument(
+        "--repeats",
+        type=int,
+        help=f"turns for each side; {TURNS} unless given, and with fewer nothing is recorded",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args()
     measure = import_module(f"benchmarks.{arguments.name.replace('-', '_')}").measure
@@ -58,9 +52,13 @@ def main() -> None:
         if not torch.cuda.is_available():
             parser.error("--device cuda needs a GPU, and PyTorch sees none")
         options["device"] = Device.choose(gpu=True)
+    if "repeats" in signature(measure).parameters:
+        options.setdefault("repeats", TURNS)
     with redirect_stdout(sys.stderr):
         measured = measure(**options)
     result = {"benchmark": arguments.name, **measured, "machine": machine("device" in options)}
+    if arguments.device == "cpu" and options.get("repeats", TURNS) >= TURNS:
+        (HERE / "results" / f"{arguments.name}.json").write_text(json.dumps(result, indent=1) + "\n")
     print(
         json.dumps(result, indent=1)
         if arguments.json

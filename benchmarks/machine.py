@@ -8,13 +8,26 @@ from pathlib import Path
 from typing import Any
 
 CORES = len(os.sched_getaffinity(0))
-_PACKAGES = ("deepspeed", "numpy", "onnxruntime", "pillow", "ray", "timm", "torch", "transformers")
+_PACKAGES = (
+    "ctranslate2",
+    "deepspeed",
+    "numpy",
+    "onnxruntime",
+    "pillow",
+    "ray",
+    "timm",
+    "torch",
+    "transformers",
+)
+_INSTRUCTIONS = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8")
 
 
 def machine(gpu: bool = False) -> dict[str, Any]:
-    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    described = Path("/proc/cpuinfo").read_text()
+    named = re.search(r"model name\s*: (.*)", described)
     about = {
         "cpu": named[1] if named else platform.machine(),
+        "instructions": [name for name in _INSTRUCTIONS if name in described.split()],
         "cores": CORES,
         "memory_gb": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
         "python": platform.python_version(),

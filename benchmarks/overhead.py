@@ -6,15 +6,15 @@ import numpy as np
 
 from benchmarks.inputs import SOURCE
 from benchmarks.machine import CORES
-from benchmarks.steady import REPEATS, tagging
+from benchmarks.steady import tagging
 from benchmarks.taggers import BACKBONE, SIZE, tagger
-from benchmarks.timing import in_turns, timed
+from benchmarks.timing import TURNS, in_turns, timed
 from raycap.concepts.taggers.onnx_export import exported
 from raycap.concepts.taggers.onnx_scorer import OnnxScorer
 from raycap.store.shards import read_all
 
 
-def measure(repeats: int = REPEATS) -> dict[str, Any]:
+def measure(repeats: int = TURNS) -> dict[str, Any]:
     with tagging(CORES) as (on_actors, node, weights):
         pixels, stored = (read_all(each.shards("test")).values for each in (node.input("images"), node))
         scorer, shares = OnnxScorer(exported(tagger(weights), SIZE), CORES), {}

@@ -3,12 +3,12 @@
 from typing import Any
 
 from benchmarks.inputs import SOURCE
-from benchmarks.steady import REPEATS, tagging
+from benchmarks.steady import tagging
 from benchmarks.taggers import BACKBONE
-from benchmarks.timing import in_turns
+from benchmarks.timing import TURNS, in_turns
 
 
-def measure(repeats: int = REPEATS) -> dict[str, Any]:
+def measure(repeats: int = TURNS) -> dict[str, Any]:
     with tagging(2) as (on_actors, _, _):
         sides = {
             "raycap": lambda: on_actors(2)["images_per_second"],

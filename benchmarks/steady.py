@@ -15,7 +15,6 @@ from raycap.job.executor import Executor
 from raycap.steps.core.contract import Node
 
 IMAGES_AN_ACTOR = 1024
-REPEATS = 3
 
 
 class Tagging(NamedTuple):

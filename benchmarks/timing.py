@@ -6,10 +6,13 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+TURNS = 5
+"""For each side. A result with fewer is not recorded."""
 
 
 def timed(work: Callable[..., T], *arguments: Any, **options: Any) -> tuple[float, T]:
@@ -26,18 +29,56 @@ def _await_gpu() -> None:
 
 
 def in_turns(sides: Mapping[str, Callable[[], float]], repeats: int, unit: str) -> dict[str, Any]:
-    """Each side returns its rate. `ratio` is the median of `raycap` over that of `peer`."""
+    """Each side returns its rate. `raycap` is compared with `peer`, and under `against` with any others.
+
+    Every other turn goes backward, so that a drift in the machine's speed favours no side.
+    """
+    rates = take_turns(sides, repeats, unit)
+    others = {
+        name: compared(rates["raycap"], rates[name]) for name in sides if name not in ("raycap", "peer")
+    }
+    return {
+        **compared(rates["raycap"], rates["peer"]),
+        **({"against": others} if others else {}),
+        unit: medians(rates),
+        "repeats": rates,
+    }
+
+
+def take_turns(sides: Mapping[str, Callable[[], float]], repeats: int, unit: str) -> dict[str, list[float]]:
     rates: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(repeats):
-        for name, side in sides.items():
-            rates[name].append(round(side(), 3))
+    for turn in range(repeats):
+        for name in list(sides)[:: -1 if turn % 2 else 1]:
+            rates[name].append(float(f"{sides[name]():.5g}"))
             print(f"{name}: {rates[name][-1]} {unit}", file=sys.stderr)
-    middle = {name: round(statistics.median(each), 3) for name, each in rates.items()}
-    return {"ratio": round(middle["raycap"] / middle["peer"], 2), unit: middle, "repeats": rates}
+    return rates
+
+
+def medians(rates: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    return {name: statistics.median(each) for name, each in rates.items()}
+
+
+def compared(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, Any]:
+    """The median and the range of the turns' own ratios. It is a tie if that range holds 1."""
+    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+    lowest, highest = min(ratios), max(ratios)
+    return {
+        "ratio": round(statistics.median(ratios), 2),
+        "spread": [round(lowest, 2), round(highest, 2)],
+        "verdict": "faster" if lowest > 1 else "slower" if highest < 1 else "tie",
+    }
+
+
+def python(*arguments: object, **variables: str) -> tuple[float, str]:
+    """A whole command's seconds, from the interpreter's start to its exit, and what it printed."""
+    command = [sys.executable, *map(str, arguments)]
+    seconds, done = timed(
+        subprocess.run, command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=True
+    )
+    return seconds, done.stdout
 
 
 def apart(module: str, order: Any, **variables: str) -> Any:
     """Runs a module of this package on `order`. The last line that it prints is its answer, in JSON."""
-    command = [sys.executable, "-m", f"benchmarks.{module}", json.dumps(order, default=str)]
-    done = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+    _, printed = python("-m", f"benchmarks.{module}", json.dumps(order, default=str), **variables)
+    return json.loads(printed.splitlines()[-1])

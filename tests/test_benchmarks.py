@@ -8,6 +8,7 @@ from benchmarks import checkpoint, decode, finetune, scst, tag_sides
 from benchmarks.alpha_job import Guidance
 from benchmarks.inputs import Inputs
 from benchmarks.taggers import draw_taggers
+from benchmarks.timing import in_turns
 from benchmarks.xl import Scale
 from raycap.captions.dmmcs.guide import Dmmcs
 from raycap.captions.dmmcs.statistics import learn
@@ -18,6 +19,21 @@ from raycap.models.devices import Device
 
 CPU = Device.choose(gpu=False)
 TINY = Scale(16, 12)
+
+
+def test_sides_alternate_and_a_ratio_whose_spread_holds_one_is_a_tie():
+    rates, called = {"raycap": [6, 6, 6], "peer": [2, 3, 7], "slow": [1, 2, 3], "fast": [12, 8, 24]}, []
+
+    def side(name):
+        return lambda: called.append(name) or rates[name].pop()
+
+    result = in_turns({name: side(name) for name in rates}, 3, "rate")
+    assert called == [*rates, *reversed(rates), *rates]
+    assert (result["ratio"], result["spread"], result["verdict"]) == (2, [0.86, 3], "tie")
+    assert result["against"] == {
+        "slow": {"ratio": 3, "spread": [2, 6], "verdict": "faster"},
+        "fast": {"ratio": 0.5, "spread": [0.25, 0.75], "verdict": "slower"},
+    }
 
 
 def test_decode():
