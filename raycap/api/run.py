@@ -48,7 +48,7 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
     (graph, plan), out = workspace.planned(document), workspace.out
     executor, rejects = execute(plan, workspace)
     submissions = executor.reading(lambda: outputs.write_submissions(out, graph, workspace.corpus, "test"))
-    metrics = outputs.write_metrics(out, graph)
+    metrics = executor.reading(lambda: outputs.write_metrics(out, document, graph, workspace.corpus))
     outputs.write_run(out, document, plan)
     report = executor.reading(lambda: write_report(out, workspace.corpus, force=bool(executor.computed)))
     track(out, document, graph, metrics, workspace.progress)

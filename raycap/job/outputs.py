@@ -7,6 +7,7 @@ from typing import Any
 import raycap
 from raycap.corpus import submissions
 from raycap.corpus.corpus import Corpus
+from raycap.job.controls import controls_of
 from raycap.job.graph import TASKS, Graph
 from raycap.job.own_code import digests_of, keep_source, outlines_of
 from raycap.job.plan import Plan
@@ -15,6 +16,7 @@ from raycap.job.run_folder import set_submissions_aside
 from raycap.job.run_record import RUN as RUN
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
+from raycap.store.results import fingerprint
 
 METRICS = "metrics.json"
 REJECTS = "rejects.csv"
@@ -47,7 +49,7 @@ def write_submissions(out: Folder, graph: Graph, corpus: Corpus, split: str) -> 
     return written
 
 
-def write_metrics(out: Folder, graph: Graph) -> dict[str, Any]:
+def write_metrics(out: Folder, document: Mapping[str, Any], graph: Graph, corpus: Corpus) -> dict[str, Any]:
     """The submitted steps' scores by split. Under `steps` and `intervals` are those of every step."""
     steps, intervals = (
         {
@@ -62,6 +64,10 @@ def write_metrics(out: Folder, graph: Graph) -> dict[str, Any]:
             metrics.setdefault(split, {}).update(values)
     metrics |= {"submitted": {task: node.name for task, node in graph.submitted.items()}, "steps": steps}
     metrics |= {"intervals": intervals, "uses_gold": uses_gold(graph)}
+    sweep = out.read_record(SWEEP_SUMMARY) if out.exists(SWEEP_SUMMARY) else None
+    metrics |= controls_of(
+        graph, corpus, sweep if sweep and sweep["winner"] == fingerprint(document) else None
+    )
     out.write_record(METRICS, metrics)
     return metrics
 

@@ -64,5 +64,22 @@ class Figure(Metric):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Pooled(Metric):
+    """A caption metric of a whole split, which no single caption has."""
+
+    shares: Callable[[Sequence[str], Sequence[str]], np.ndarray]
+    """Gives a number for each image, whose mean is the score."""
+    for_one: str
+    """The metric that scores one caption in its place."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gain(Metric):
+    """A caption's score against its own image, less its mean score against the others."""
+
+    of: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mean(Metric):
     parts: tuple[str, ...]

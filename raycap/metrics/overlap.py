@@ -7,7 +7,7 @@ import numpy as np
 
 from raycap.metrics.scorer import Scorer
 
-_REMEMBERED_TEXTS = 2**14
+REMEMBERED_TEXTS = 2**14
 
 
 def f_measure(hits: np.ndarray, predicted: np.ndarray, gold: np.ndarray) -> np.ndarray:
@@ -18,7 +18,7 @@ def f_measure(hits: np.ndarray, predicted: np.ndarray, gold: np.ndarray) -> np.n
 
 class Overlap(Scorer):
     def __init__(self, items_in: Callable[[str], frozenset[Hashable]]) -> None:
-        self.items_in = lru_cache(_REMEMBERED_TEXTS)(items_in)
+        self.items_in = lru_cache(REMEMBERED_TEXTS)(items_in)
 
     def score(self, captions: Sequence[str], references: Sequence[str]) -> np.ndarray:
         pairs = zip(map(self.items_in, captions), map(self.items_in, references), strict=True)

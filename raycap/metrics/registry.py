@@ -8,13 +8,18 @@ from pathlib import Path
 from raycap.errors import InputError, suggest
 from raycap.metrics import concept_f1
 from raycap.metrics.concept_names import NameFinder
-from raycap.metrics.metric import Computed, Figure, Mean, Metric, Supplies
+from raycap.metrics.metric import Computed, Figure, Gain, Mean, Metric, Pooled, Supplies
+from raycap.metrics.ngrams.bleu import SentenceBleu, bleu4_shares
+from raycap.metrics.ngrams.cider import Cider
 from raycap.metrics.overlap import Overlap
 from raycap.metrics.own_function import OwnFunction
 from raycap.metrics.rouge import Rouge1, RougeL, rouge1
 from raycap.metrics.scorer import Scorer
 from raycap.metrics.settings import MetricModels
 from raycap.plugins.names import reference_of
+
+IMAGE_GAIN = "image_gain"
+"""That of ROUGE-1. Any other metric's is `image_gain/METRIC`."""
 
 
 def _loader(function: str) -> Callable[[Computed, Supplies], Scorer]:
@@ -78,6 +83,9 @@ METRICS: dict[str, Metric] = {
         Metric(name="f1_masked", task="concepts", per_image=concept_f1.f1_masked, official=False),
         Computed(name="rouge1", load=lambda *_: Rouge1(), per_image=rouge1),
         Computed(name="rouge_l", load=lambda *_: RougeL()),
+        Computed(name="cider", load=lambda *_: Cider(), needs_references=True),
+        Pooled(name="bleu4", shares=bleu4_shares, for_one="bleu4_sentence"),
+        Computed(name="bleu4_sentence", load=lambda *_: SentenceBleu()),
         Computed(
             name="name_f1",
             load=lambda _, supplies: Overlap(NameFinder(supplies.concept_names)),
@@ -91,6 +99,7 @@ METRICS: dict[str, Metric] = {
         Mean(name="relevance", parts=("bertscore", "rouge1", "bleurt", "similarity")),
         Mean(name="factuality", parts=("umls_f1", "alignscore")),
         Mean(name="overall", parts=("relevance", "factuality")),
+        Gain(name=IMAGE_GAIN, of="rouge1"),
     )
 }
 """In the order in which they are reported, which a score's fingerprint covers."""
@@ -100,6 +109,9 @@ PROFILES = {"official": ("overall",), "open": ("rouge1", "bertscore_open", "nli_
 
 def find_metric(name: str) -> Metric | None:
     """One of raycap's, a `module:Name`, or one that an installed package has registered."""
+    if name.startswith(f"{IMAGE_GAIN}/"):
+        of = find_metric(name.partition("/")[2])
+        return Gain(name=name, of=of.name) if isinstance(of, Computed | Figure | Mean) else None
     if name not in METRICS and (code := reference_of("metrics", name)):
         return Computed(name=name, load=lambda *_: OwnFunction(name, code), code=code)
     return METRICS.get(name)
@@ -116,11 +128,27 @@ def is_always_scored(name: str) -> bool:
 
 
 def measures_of(names: Iterable[str]) -> list[str]:
-    """The metrics that are computed directly: a mean stands for its parts."""
-    nested = (
-        measures_of(each.parts) if isinstance(each := METRICS.get(name), Mean) else [name] for name in names
-    )
-    return list(dict.fromkeys(name for group in nested for name in group))
+    """The metrics that are computed directly: a mean stands for its parts, and a gain for its metric."""
+
+    def measures(name: str) -> list[str]:
+        if isinstance(metric := find_metric(name), Gain):
+            return measures(metric.of)
+        return measures_of(metric.parts) if isinstance(metric, Mean) else [name]
+
+    return list(dict.fromkeys(each for name in names for each in measures(name)))
+
+
+def gains_in(names: Iterable[str]) -> list[Gain]:
+    return [each for each in map(find_metric, names) if isinstance(each, Gain)]
+
+
+def pooled_in(names: Iterable[str]) -> list[Pooled]:
+    return [each for each in map(find_metric, names) if isinstance(each, Pooled)]
+
+
+def is_built_on_words(name: str) -> bool:
+    """Whether it is one of raycap's caption metrics that take no model, and so next to no time."""
+    return isinstance(METRICS.get(name), Computed | Pooled) and not needs_models([name])
 
 
 def computed_for(names: Iterable[str]) -> list[Computed]:
@@ -131,7 +159,8 @@ def computed_for(names: Iterable[str]) -> list[Computed]:
 
 def reported(names: Iterable[str]) -> list[str]:
     """All that these names and profiles give: BERTScore's three figures, and each mean whose parts ran."""
-    running = [each.name for each in computed_for(name for one in names for name in PROFILES.get(one, [one]))]
+    asked = [name for one in names for name in PROFILES.get(one, [one])]
+    running = [each.name for each in (*computed_for(asked), *pooled_in(asked))]
     measures = [
         name
         for name, each in METRICS.items()
@@ -139,7 +168,8 @@ def reported(names: Iterable[str]) -> list[str]:
     ]
     means = [name for name, each in METRICS.items() if isinstance(each, Mean)]
     own = [name for name in running if name not in METRICS]
-    return measures + own + [name for name in means if set(measures_of([name])) <= set(measures)]
+    gains = sorted({each.name for each in gains_in(asked)})
+    return measures + own + [name for name in means if set(measures_of([name])) <= set(measures)] + gains
 
 
 def needs_images(names: Iterable[str]) -> bool:
@@ -150,8 +180,8 @@ def needs_models(names: Iterable[str]) -> bool:
     return any(each.models for each in computed_for(names))
 
 
-def needs_references(names: Iterable[str]) -> bool:
-    return any(each.needs_references for each in computed_for(names))
+def needs_references(names: Sequence[str]) -> bool:
+    return bool(gains_in(names)) or any(each.needs_references for each in computed_for(names))
 
 
 def needs_concept_names(names: Iterable[str]) -> bool:

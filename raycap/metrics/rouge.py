@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,20 +13,22 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _DIGITS = re.compile(r"\d+")
 _WORD = re.compile(r"[a-z]+")
 
+Occurrence = str | tuple[str, int]
+
 
 def preprocess(caption: str) -> str:
     return _DIGITS.sub("number", caption.lower()).translate(_NO_PUNCTUATION)
 
 
-def _words(caption: str) -> list[str]:
+def words_of(caption: str) -> list[str]:
     return _WORD.findall(preprocess(caption))
 
 
-def _occurrences(caption: str) -> frozenset[Hashable]:
+def occurrences_of(caption: str) -> frozenset[Occurrence]:
     """A word's repeats are numbered, so the intersection of two sets is ROUGE's clipped count."""
     counts: dict[str, int] = {}
-    items = []
-    for word in _words(caption):
+    items: list[Occurrence] = []
+    for word in words_of(caption):
         counts[word] = count = counts.get(word, 0) + 1
         items.append(word if count == 1 else (word, count))
     return frozenset(items)
@@ -46,12 +48,12 @@ def _common_length(one: Sequence[str], other: Sequence[str]) -> int:
 
 class Rouge1(Overlap):
     def __init__(self) -> None:
-        super().__init__(_occurrences)
+        super().__init__(occurrences_of)
 
 
 class RougeL(Scorer):
     def score(self, captions: Sequence[str], references: Sequence[str]) -> np.ndarray:
-        words = {text: _words(text) for text in {*captions, *references}}
+        words = {text: words_of(text) for text in {*captions, *references}}
         pairs = ((words[own], words[true]) for own, true in zip(captions, references, strict=True))
         counts = np.array([(_common_length(own, true), len(own), len(true)) for own, true in pairs])
         return f_measure(*counts.reshape(-1, 3).T)[None]

@@ -1,10 +1,11 @@
 """Scores a table of predictions against the gold one, joined by image ID."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from raycap.corpus.submissions import caption_of, concepts_of
 from raycap.errors import InputError, sample
 from raycap.metrics.registry import METRICS, metric_named
 
@@ -24,6 +25,12 @@ def require_metrics(names: Collection[str], task: str, has_manual: bool) -> None
             raise InputError(f"{metric.name} scores {metric.task}, and these are {task}.")
         if metric.manual and not has_manual:
             raise InputError(f"{metric.name} needs the table of manual concepts.")
+
+
+def as_submitted(task: str, ids: Iterable[str], predictions: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """What a submission would say of these images, given a step's rows."""
+    submitted: Any = concepts_of if task == "concepts" else caption_of
+    return {key: submitted(predictions.get(key)) for key in ids}
 
 
 def require_same_ids(predicted: Collection[str], gold: Collection[str]) -> None:

@@ -144,7 +144,10 @@ def _score_captions(
             pixels = np.stack([_image(images, key, size) for key in keys]) if images and size else None
             parts.append(panel([captions[key] for key in keys], [gold[key] for key in keys], pixels))
             meter.update(start + len(keys))
-    return {name: np.concatenate([part[name] for part in parts]) for name in panel.names}
+    pooled = {
+        each.name: each.shares([captions[key] for key in ids], [*gold.values()]) for each in panel.pooled
+    }
+    return {name: np.concatenate([part[name] for part in parts]) for name in panel.names} | pooled
 
 
 def _image(images: Corpus, key: str, size: int) -> np.ndarray:

@@ -82,7 +82,7 @@ def sweep(
         table = results_table(ranked)
         workspace.out.write(SWEEP_RESULTS, table)
         digests = {"winner": winner and fingerprint(winner), "results": sha256(table).hexdigest()}
-        workspace.out.write_record(SWEEP_SUMMARY, summary | digests)
+        workspace.out.write_record(SWEEP_SUMMARY, summary | digests | {"varied": sorted(experiment.varied)})
         if winner is None:
             raise RaycapError(
                 f"No trial of the sweep gave a score. The first: {ranked[0].error or 'stopped early'}"

@@ -53,3 +53,8 @@ class Training(Settings):
     """Save a checkpoint after this many optimizer steps, as well as after each epoch."""
     restarts: Annotated[int, SPEED_ONLY] = Field(2, ge=0)
     """How often training may start again from its checkpoint after a worker crashes."""
+
+    def heeds_validation(self) -> bool:
+        """Whether the weights that are kept can depend on the validation images."""
+        chooses = self.keep == "best" or self.patience is not None or self.schedule == "plateau"
+        return chooses and self.epochs > 1

@@ -8,12 +8,17 @@ import torch
 import transformers as hf
 
 from raycap.errors import InputError, RaycapError
+from raycap.metrics.metric import Gain, Pooled
 from raycap.metrics.model_based.entailment import plain_splitter
 from raycap.metrics.model_based.umls import SEMANTIC_TYPES
 from raycap.metrics.registry import METRICS, needs_images
 from tests.metrics.conftest import PACK, panel_of
 
-NAMES = [name for name, metric in METRICS.items() if metric.task == "captions"]
+NAMES = [
+    name
+    for name, metric in METRICS.items()
+    if metric.task == "captions" and not isinstance(metric, Pooled | Gain)
+]
 STAND_INS = {name: other for name, metric in METRICS.items() if (other := getattr(metric, "stand_in", None))}
 LONG = "a small mass in the chest " * 334
 
@@ -99,7 +104,7 @@ def test_every_metric_scores_empty_punctuation_only_and_2000_word_captions(model
         assert np.isfinite(each).all()
         assert each[1:4].tolist() == [0, 0, 0]
         both_empty = {"relevance": 0.5, "overall": 0.75}.get(
-            name, not name.startswith(("bleurt", "similarity"))
+            name, not name.startswith(("bleu", "similarity", "cider"))
         )
         assert each[0] == both_empty, name
     assert scores["bertscore"][[4, 5, 6, 7, 8, 9, 13]].tolist() == [0] * 7
@@ -120,6 +125,14 @@ def test_a_table_holds_the_score_of_every_pair(models, as_official, texts):
     pairs = panel([each for each in captions for _ in references], references * len(captions))
     for name, table in panel.table(captions, references).items():
         np.testing.assert_allclose(table, pairs[name].reshape(4, 6), atol=1e-5, err_msg=name)
+
+
+def test_the_gain_of_a_mean_of_models_is_over_the_other_captions_and_images(models, as_official, texts):
+    panel = panel_of(["overall", "image_gain/overall"], models.named, texts[3:6], ["Mass"])
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 64, 64, 3), np.uint8)
+    own, *others = (panel(texts[:3], [*np.roll(texts[3:6], by)], np.roll(pixels, by, 0)) for by in range(3))
+    expected = own["overall"] - (others[0]["overall"] + others[1]["overall"]) / 2
+    np.testing.assert_allclose(own["image_gain/overall"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", STAND_INS)

@@ -96,18 +96,27 @@ def _show_problems(steps: list[dict[str, Any]], missing: list[dict[str, Any]]) -
 
 
 def _show_metrics(metrics: dict[str, Any]) -> None:
-    """All scores of the submitted steps, and the first of each other step."""
+    """All scores of the submitted steps, the first of each other step, and the blind baselines."""
     steps, submitted = metrics["steps"], metrics["submitted"].values()
     splits = [
         split for split in ("valid", "dev", "test") if any(split in scores for scores in steps.values())
     ]
     rows = []
-    for step, scores in steps.items():
-        names = list(dict.fromkeys(name for values in scores.values() for name in values))
-        for name in names if step in submitted else names[:1]:
-            rows.append([step, name, *(scores.get(split, {}).get(name) for split in splits)])
+    blind = {f"(blind {task})": each["scores"] for task, each in metrics.get("blind", {}).items()}
+    for step, own in (steps | blind).items():
+        controls = metrics.get("controls", {}).get(step, {})
+        scores = {split: values | controls.get(split, {}) for split, values in own.items()}
+        names = list(
+            dict.fromkeys(name for values in scores.values() for name in values if name != "intervals")
+        )
+        for name in names:
+            if step in submitted or step in blind or name in (names[0], "image_gain"):
+                rows.append([step, name, *(scores.get(split, {}).get(name) for split in splits)])
     if rows:
         print_table(("step", "metric", *splits), rows)
+    for split in splits:
+        if chosen := [step for step, marks in metrics.get("chosen_on", {}).items() if split in marks]:
+            print(f"Settings were chosen on {split}, which flatters these scores there: {sample(chosen)}")
     if ceilings := [step for step in metrics.get("uses_gold", ()) if step in steps]:
         print(f"Built on gold labels, and so only a ceiling: {', '.join(ceilings)}")
 

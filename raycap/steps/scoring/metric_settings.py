@@ -11,6 +11,7 @@ from raycap.metrics.registry import (
     models_for,
     needs_concept_names,
     needs_references,
+    pooled_in,
     require_caption_metrics,
 )
 from raycap.metrics.settings import MetricModels
@@ -29,6 +30,8 @@ class Measured(Step):
     def check(self, node: Node) -> None:
         super().check(node)
         require_caption_metrics(self.metric_names(), self.metric_models)
+        for each in pooled_in(self.metric_names()):
+            raise InputError(f"{each.name} scores a whole split. For single captions, use {each.for_one}")
 
     def own_code(self) -> dict[str, str]:
         return super().own_code() | (code_for(self.metric_names()) if self.applies else {})
@@ -60,7 +63,7 @@ class Measured(Step):
     def panel(
         self, context: Context, references: Sequence[str], concept_names: Sequence[str] | None = None
     ) -> PanelRecipe:
-        """Call it on the driver, and its result on the worker. `references` give BERTScore's IDF."""
+        """Call it on the driver, and its result on the worker. `references` are for `Panel.weigh_by`."""
         names = list(self.metric_names())
         return PanelRecipe(
             names,

@@ -7,14 +7,13 @@ import numpy as np
 from pydantic import Field
 
 from raycap.corpus.corpus import Corpus
-from raycap.corpus.submissions import caption_of, concepts_of
 from raycap.corpus.tables.labels import Task
 from raycap.engine.resources import Resources, Work
 from raycap.metrics.intervals import bootstrap_interval
-from raycap.metrics.metric import Mean
+from raycap.metrics.metric import Mean, Pooled
 from raycap.metrics.panel import with_means
-from raycap.metrics.registry import METRICS, needs_models
-from raycap.metrics.scoring import means, metrics_for, per_image
+from raycap.metrics.registry import METRICS, needs_models, pooled_in
+from raycap.metrics.scoring import as_submitted, means, metrics_for, per_image
 from raycap.settings import SPEED_ONLY
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.scoring.metric_settings import Measured
@@ -40,8 +39,8 @@ class Score(Measured):
     """The actors for metrics that need a model."""
 
     def metric_names(self) -> Sequence[str]:
-        """Means are taken afterwards, on the driver."""
-        return [name for name in self.metrics if not isinstance(METRICS.get(name), Mean)]
+        """Means and metrics of the whole split are taken afterwards, on the driver."""
+        return [name for name in self.metrics if not isinstance(METRICS.get(name), Mean | Pooled)]
 
     def needs(self) -> tuple[Work, Resources] | None:
         return ("inference", self.resources) if needs_models(self.metrics) else None
@@ -66,14 +65,20 @@ class Score(Measured):
         recipe = self.panel(context, ())
         if self.needs():
             return score_on_pool(context, recipe, predicted)
-        panel, gold = recipe(), {split: context.corpus.labels(split, "captions") for split in predicted}
-        return {split: panel([*each.values()], [*gold[split].values()]) for split, each in predicted.items()}
+        panel, scores = recipe(), {}
+        for split, captions in predicted.items():
+            panel.weigh_by(gold := list(context.corpus.labels(split, "captions").values()))
+            scores[split] = panel(list(captions.values()), gold)
+        return scores
 
     def _score(self, context: Context, split: str, predicted: dict[str, Any], further: Scores) -> Facts:
         task, manual = context.node.input("predictions").task, context.corpus.splits[split].manual
         gold, always = context.corpus.labels(split, task), metrics_for(task, manual is not None)
         names = [*always, *self.metrics]
-        scores = with_means(names, per_image(always, predicted, gold, manual) | further)
+        pooled = {
+            each.name: each.shares([*predicted.values()], [*gold.values()]) for each in pooled_in(names)
+        }
+        scores = with_means(names, per_image(always, predicted, gold, manual) | further | pooled)
         context.node.rows[split].write(PER_IMAGE, parquet_bytes({"ID": list(gold), **scores}))
 
         # A control: every image gets another image's prediction, as if the images had been shuffled.
@@ -90,6 +95,4 @@ class Score(Measured):
 def _submitted(context: Context, split: str) -> dict[str, Any]:
     """What a submission would say of each labelled image, in the gold table's order."""
     source = context.node.input("predictions")
-    task, stored = source.task, source.predictions(split)
-    submitted: Any = concepts_of if task == "concepts" else caption_of
-    return {key: submitted(stored.get(key)) for key in context.corpus.labels(split, task)}
+    return as_submitted(source.task, context.corpus.labels(split, source.task), source.predictions(split))

@@ -1,0 +1,115 @@
+"""Sets a run's scores beside the blind baselines, and says which splits were chosen on.
+
+It works from the stored predictions and is itself no result, so any finished run gets it at no cost in steps.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from raycap.corpus.corpus import Corpus
+from raycap.corpus.tables.labels import Task
+from raycap.job.graph import TASKS, Graph
+from raycap.metrics.controls.blind import blind_captions, blind_concepts
+from raycap.metrics.intervals import bootstrap_interval
+from raycap.metrics.panel import PanelRecipe
+from raycap.metrics.registry import IMAGE_GAIN, is_built_on_words
+from raycap.metrics.scoring import as_submitted, means, metrics_for, per_image
+from raycap.steps.core.contract import Node
+from raycap.steps.core.training import TrainingStep
+
+SWEEP = "the sweep"
+"""How `chosen_on` names a sweep. No step's name has a space."""
+
+Scores = dict[str, np.ndarray]
+
+
+def controls_of(graph: Graph, corpus: Corpus, sweep: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The keys `blind`, `controls` and `chosen_on` of metrics.json. `sweep` is the summary of this job's."""
+    blind, controls, chosen = {}, {}, {}
+    for task in TASKS:
+        scorers = {name: each for name, each in graph.scorers.items() if graph.nodes[name].task == task}
+        baseline: dict[str, Scores] = {}
+        if any(each.rows for each in scorers.values()) and "train" in corpus.splits:
+            predictions, baseline = _blind(task, corpus, list(scorers.values()))
+            if predictions:
+                blind[task] = {"predictions": predictions} | _by_split(baseline)
+        for name, scorer in scorers.items():
+            node = graph.nodes[name]
+            controls[name] = {
+                split: _controls(node, corpus, split, baseline.get(split)) for split in scorer.rows
+            }
+            if marks := {split: by for split in scorer.rows if (by := _choosers(node, split, sweep))}:
+                chosen[name] = marks
+    return {"blind": blind, "controls": controls, "chosen_on": chosen}
+
+
+def _blind(task: Task, corpus: Corpus, scorers: list[Node]) -> tuple[dict[str, Any], dict[str, Scores]]:
+    """Each metric's blind prediction, and by split each image's scores."""
+    train = corpus.splits["train"]
+    if not (labels := train.labels(task)):
+        return {}, {}
+    ordered, scores = [labels[key] for key in sorted(labels)], {}
+    splits = [split for split in corpus.splits if any(split in each.rows for each in scorers)]
+    if task == "concepts":
+        sets = blind_concepts(
+            ordered, [train.manual[key] for key in sorted(train.manual or ()) if train.manual]
+        )
+        for split in splits:
+            gold, manual = corpus.labels(split, task), corpus.splits[split].manual
+            scores[split] = {
+                name: per_image([name], dict.fromkeys(gold, sets[name]), gold, manual)[name]
+                for name in metrics_for(task, manual is not None)
+            }
+        return {name: sets[name] for each in scores.values() for name in each}, scores
+    measured = next(result for each in scorers for result in each.rows.values()).facts["metrics"]
+    panel = PanelRecipe(
+        list(filter(is_built_on_words, measured)), concept_names=list(corpus.names.values())
+    )()
+    texts = dict(blind_captions(ordered, panel))
+    for split in splits:
+        panel.weigh_by(references := list(corpus.labels(split, task).values()))
+        each_text = {text: panel([text] * len(references), references) for text in set(texts.values())}
+        scores[split] = {name: each_text[text][name] for name, text in texts.items()}
+    return texts, scores
+
+
+def _by_split(scores: Mapping[str, Scores]) -> dict[str, Any]:
+    return {
+        "scores": {split: means(each) for split, each in scores.items()},
+        "intervals": {
+            split: {name: bootstrap_interval(values) for name, values in each.items()}
+            for split, each in scores.items()
+        },
+    }
+
+
+def _controls(node: Node, corpus: Corpus, split: str, blind: Scores | None) -> dict[str, Any]:
+    gold = corpus.labels(split, node.task)
+    predicted, main = as_submitted(node.task, gold, node.predictions(split)), metrics_for(node.task, False)[0]
+    scores, shares = {}, {}
+    if blind:
+        scores["over_blind"] = per_image([main], predicted, gold)[main] - blind[main]
+    if node.task == "captions":
+        captions, references = list(predicted.values()), list(gold.values())
+        scores |= PanelRecipe([IMAGE_GAIN], references=references)()(captions, references)
+        shares["distinct_captions"] = len(set(captions)) / len(captions)
+    intervals = {name: bootstrap_interval(each) for name, each in scores.items()}
+    return means(scores) | shares | {"intervals": intervals}
+
+
+def _choosers(node: Node, split: str, sweep: Mapping[str, Any] | None) -> list[str]:
+    """Whatever looked at this split's labels, to choose something that the node's predictions depend on."""
+    steps = [
+        each.name
+        for each in node.lineage()
+        if each.step.fits
+        and each.step.learns
+        and split in each.step.fit_splits()
+        and (not isinstance(each.step, TrainingStep) or each.step.train.heeds_validation())
+    ]
+    if sweep is None or sweep["split"] != split:
+        return steps
+    varied = {sweep["maximize"].partition(".")[0], *sweep.get("varied", ())}
+    return steps + [SWEEP] * any(each.name in varied for each in node.lineage())

@@ -1,0 +1,41 @@
+"""The other images' captions, against which `image_gain` sets an image's own."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from raycap.metrics.controls.gold_sets import GoldSets
+from raycap.metrics.overlap import Overlap
+
+SAMPLED = 8
+"""How many others stand for all, under a metric that must score them pair by pair."""
+
+
+class Others:
+    def __init__(self, references: Sequence[str]) -> None:
+        self.ring = sorted(references) or [""]
+        np.random.default_rng(0).shuffle(self.ring)
+        self.place = {text: index for index, text in enumerate(self.ring)}
+        self._sets: dict[Overlap, GoldSets[Hashable]] = {}
+
+    def mean(self, scorer: Overlap, captions: Sequence[str], own: Sequence[str] | None) -> np.ndarray:
+        """Each caption's exact mean score against all the references, but for its `own` image's."""
+        if scorer not in self._sets:
+            self._sets[scorer] = GoldSets([scorer.items_in(text) for text in self.ring])
+        means = np.array([self._sets[scorer].mean_f1(scorer.items_in(text)) for text in captions])
+        if own is None or len(self.ring) < 2:
+            return means
+        without = (means * len(self.ring) - scorer.score(captions, own)[0]) / (len(self.ring) - 1)
+        return np.where([text in self.place for text in own], without, means)
+
+    def after(self, own: Sequence[str], steps: int) -> list[str]:
+        """The reference that follows each of these by so many steps, around a fixed random ring.
+
+        So every reference is used equally often, and a caption that is the same for all gains nothing.
+        """
+        return [self.ring[(self.place.get(text, -1) + steps) % len(self.ring)] for text in own]
+
+
+def steps_among(count: int) -> range:
+    """How far around a ring of this many to look for others. One that is alone has only itself."""
+    return range(1, max(min(SAMPLED, count - 1), 1) + 1)

@@ -1,0 +1,1 @@
+"""Caption metrics on runs of up to four words."""
