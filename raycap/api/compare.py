@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raycap.errors import InputError, suggest
-from raycap.files import Place
+from raycap.files import Place, address
 from raycap.job.outputs import METRICS, RUN
 from raycap.job.run_record import read_run
 from raycap.job.workspace import store_of
@@ -35,27 +35,51 @@ def compare(
     names: Place | None = None,
     models: Mapping[str, Any] | None = None,
     device: str = "auto",
+    page: Place | None = None,
+    data: Place | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Return what `raycap compare --json` prints. Each difference is B's score less A's.
 
     With `gold`, `a` and `b` are submission files. Without, they are run folders, and `b` defaults to `a`.
+    `page` is an HTML file to write, with the images on which they differ most. For runs it needs their
+    corpus, which is at `data` if it has moved.
     """
+    if data and (gold or not page):
+        raise InputError("--data is the corpus for the --page of two runs. For files, give --images.")
+    if page and not str(page).lower().endswith((".html", ".htm")):
+        raise InputError(f"--page names the file to write, such as compare.html, and not '{page}'.")
     if gold is None:
         if manual or images or names or models:
             raise InputError("A run's stored scores are compared as they are. To score files, give --gold.")
         if b is None and not (step_a or step_b):
             raise InputError("Name a second run, or a step of this one with --step-a or --step-b.")
-        return _compare_runs(_Run.at(a), _Run.at(a if b is None else b), (step_a, step_b), split, metrics)
+        outcome = _compare_runs(_Run.at(a), _Run.at(a if b is None else b), (step_a, step_b), split, metrics)
+        if page:
+            from raycap.report.gather.comparison import page_of_runs
+
+            outcome["page"] = _write(page, page_of_runs(outcome, data, Progress(progress)))
+        return outcome
     if b is None or step_a or step_b or split:
         raise InputError("With --gold, name two submission files, and no step or split.")
     marking = Marking(gold, manual, metrics, images, names, models or {}, device)
     first, second = marking.score([a, b], Progress(progress))
-    return {
+    outcome = {
         "a": str(a),
         "b": str(b),
         "metrics": {name: paired_test(first[name], second[name]) for name in first},
     }
+    if page:
+        from raycap.report.gather.comparison import page_of_files
+
+        outcome["page"] = _write(page, page_of_files(outcome, marking, [first, second]))
+    return outcome
+
+
+def _write(page: Place, content: bytes) -> str:
+    folder, _, name = (place := address(page)).rpartition("/")
+    Folder(f"{folder}/").write(name, content)
+    return place
 
 
 class _Scored(NamedTuple):

@@ -34,6 +34,11 @@ def compare(
     names: Names = None,
     models: Models = None,
     device: Device = "auto",
+    page: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.html", help="Write a page with the images where they differ most."),
+    ] = None,
+    data: Annotated[str | None, typer.Option(help="The runs' corpus for --page, if it has moved.")] = None,
     as_json: Json = False,
 ) -> None:
     """Test whether B scores differently from A on the same images."""
@@ -51,6 +56,8 @@ def compare(
             names=names,
             models=assigned(models),
             device=device,
+            page=page,
+            data=data,
         )
     if as_json:
         print_json(outcome)
@@ -79,3 +86,7 @@ def _show(outcome: dict[str, Any]) -> None:
         print(f"Left out, because one side lacks them or used another model: {', '.join(names)}")
     if ceilings := outcome.get("uses_gold"):
         print(f"Built on gold labels, and so only a ceiling: {', '.join(ceilings)}")
+    if "page" in outcome:
+        print(f"Page: {outcome['page']}")
+    else:
+        print("To see the images on which they differ, add --page compare.html")

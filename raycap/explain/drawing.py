@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from raycap.explain.heat import unpacked
-from raycap.explain.regions import Region
+from raycap.explain.regions import WHOLE, Region
 
 Colour = tuple[int, int, int]
 Edges = tuple[int, int, int, int]
@@ -23,7 +23,8 @@ PALETTE: tuple[Colour, ...] = (
     (204, 121, 167),
 )
 LINE = 3
-_TEXT, _MARGIN, _LABEL_LETTERS = 15, 3, 40
+_TEXT, _MARGIN, _TERM_LETTERS = 15, 3, 32
+_MODELS = {"cam": "tagger", "qformer": "captioner", "vlm": "VLM"}
 _TILE, _COLUMNS = 256, 3
 
 
@@ -34,14 +35,32 @@ def colours_of(regions: Sequence[Region]) -> list[Colour]:
     return [GREY if region.modality else colours[region.term] for region in regions]
 
 
+def is_placed(region: Region) -> bool:
+    """False for a modality, and for a term whose heat map was empty. The box of both is the whole image."""
+    return not (region.modality or (region.uncertain and region.peak is None and region.box == WHOLE))
+
+
+def label_of(region: Region) -> str:
+    """The term, with the model that the box explains and its confidence, as in "cyst (tagger 0.93)"."""
+    term = " ".join(region.term.split())
+    term = term if len(term) <= _TERM_LETTERS else f"{term[: _TERM_LETTERS - 3]}..."
+    if region.modality:
+        return term
+    if not is_placed(region):
+        return f"{term} (no place found)"
+    strength = "" if region.confidence is None else f" {region.confidence:.2f}"
+    return f"{term} ({_MODELS[region.method]}{strength})" if region.method else term
+
+
 def draw_boxes(picture: Image.Image, regions: Sequence[Region]) -> Image.Image:
     canvas, pairs = picture.convert("RGB"), list(zip(regions, colours_of(regions), strict=True))
     for region, colour in pairs:
-        _outline(canvas, region, colour)
+        if region.modality or is_placed(region):
+            _outline(canvas, region, colour)
     taken: list[Edges] = []
     for region, colour in pairs:
         left, top, _, _ = _edges(canvas, region)
-        taken.append(_label(canvas, region.term, (left, top), colour, taken))
+        taken.append(_label(canvas, label_of(region), (left, top), colour, taken))
     return canvas
 
 
@@ -63,7 +82,7 @@ def draw_heat(picture: Image.Image, regions: Sequence[Region]) -> Image.Image | 
             )
             titled = Image.new("RGB", (_TILE, tile.height + _TEXT + 2 * _MARGIN))
             titled.paste(tile, ((_TILE - tile.width) // 2, titled.height - tile.height))
-            _label(titled, f"{region.term} ({region.method})", (0, 0), colour, [])
+            _label(titled, label_of(region), (0, 0), colour, [])
             tiles.append(titled)
     if not tiles:
         return None
@@ -99,17 +118,16 @@ def _outline(canvas: Image.Image, region: Region, colour: Colour) -> None:
 def _label(
     canvas: Image.Image, text: str, corner: tuple[int, int], colour: Colour, taken: Sequence[Edges]
 ) -> Edges:
-    """Writes above the corner, or as near below as is free. Returns the place that it took."""
+    """Writes above the corner, or as near below or above as is free. Returns the place that it took."""
     pen, font = ImageDraw.Draw(canvas), ImageFont.load_default(_TEXT)
-    text = " ".join(text.split())
-    text = text if len(text) <= _LABEL_LETTERS else f"{text[: _LABEL_LETTERS - 3]}..."
     width, height = round(pen.textlength(text, font)) + 2 * _MARGIN, _TEXT + 2 * _MARGIN
     left, first = max(0, min(corner[0], canvas.width - width)), max(0, corner[1] - height)
 
     def is_free(top: int) -> bool:
         return not any(a < left + width and left < c and b < top + height and top < d for a, b, c, d in taken)
 
-    top = next(filter(is_free, range(first, canvas.height - height + 1, height)), first)
+    below, above = range(first, canvas.height - height + 1, height), range(first, -1, -height)
+    top = next(filter(is_free, (*below, *above)), first)
     pen.rectangle((left, top, left + width - 1, top + height - 1), colour)
     pen.text((left + _MARGIN, top + height / 2), text, "black", font, anchor="lm")
     return left, top, left + width, top + height

@@ -1,6 +1,6 @@
 """Writes report.html from what a run folder holds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import raycap
@@ -12,45 +12,88 @@ from raycap.job.finished_run import Finished, open_finished
 from raycap.job.own_code import recorded_job
 from raycap.job.run_record import read_run
 from raycap.job.spec.files import read_job
+from raycap.job.spec.report_settings import Report
 from raycap.job.workspace import corpus_of, job_document
 from raycap.progress import Progress
 from raycap.store.folder import Folder
 from raycap.store.results import RECORD, fingerprint
+
+SHAREABLE = "report-shareable.html"
 
 # The page names its inputs' fingerprint within this many bytes.
 _HEAD = 512
 
 
 def write_report(out: Folder, corpus: Corpus, force: bool = False) -> str:
-    """Returns the page's address. A page that was made from the same inputs is kept."""
-    record = read_run(out)
-    search = _sweep_won(out, record["job"])
-    labels = [(split.ids, split.concepts, split.manual, split.captions) for split in corpus.splits.values()]
-    stamp = fingerprint([raycap.__version__, out.name, record, search, labels, corpus.names])
-    if force or not out.exists(outputs.REPORT) or stamp.encode() not in out.read(outputs.REPORT, 0, _HEAD):
-        from raycap.report.gather.page import page_of
-        from raycap.report.render.page import render
+    """At the end of a run. Returns the page's address. A page that was made from the same inputs is kept."""
+    from raycap.report.gather.rerun import record_environment
 
+    record = read_run(out)
+    record_environment(out, record, computed=force)
+    stamp = _stamp(out, record, corpus)
+    if force or not out.exists(outputs.REPORT) or stamp.encode() not in out.read(outputs.REPORT, 0, _HEAD):
         out.write(
-            outputs.REPORT, render(page_of(open_finished(out, record, corpus), record["job"], search, stamp))
+            outputs.REPORT,
+            _page(open_finished(out, record, corpus), record, recorded_job(record).report, stamp),
         )
     return f"{out.address}/{outputs.REPORT}"
 
 
-def rebuild_report(run: Place, *, data: Place | None = None, progress: bool = True) -> dict[str, Any]:
-    """What `raycap report --json` prints. `data` is the run's corpus, if it has moved."""
+def rebuild_report(
+    run: Place,
+    *,
+    data: Place | None = None,
+    shareable: bool = False,
+    images: int | None = None,
+    ids: Sequence[str] = (),
+    progress: bool = True,
+) -> dict[str, Any]:
+    """What `raycap report --json` prints. `data` is the run's corpus, if it has moved.
+
+    A `shareable` page is a file of its own, so that no later run can put images into it.
+    """
     out = Folder(run)
     if not (out.exists(outputs.RUN) and out.exists(outputs.METRICS)):
         raise InputError(f"{run} is not a finished run: it needs {outputs.RUN} and {outputs.METRICS}.")
     record = read_run(out)
+    wishes: dict[str, Any] = {"shareable": True} if shareable else {}
+    wishes |= {} if images is None else {"images": images}
+    settings = recorded_job(
+        record, record["job"] | {"report": record["job"].get("report", {}) | wishes}
+    ).report
+    if settings.shareable and (ids or images):
+        raise InputError("A shareable page holds no images, so it takes neither --ids nor --images.")
+    finished = opened(out, record, data, Progress(progress))
+    name = SHAREABLE if shareable else outputs.REPORT
+    out.write(name, _page(finished, record, settings, _stamp(out, record, finished.corpus), ids))
+    return {"out": out.address, "report": f"{out.address}/{name}"}
+
+
+def opened(out: Folder, record: Mapping[str, Any], data: Place | None, progress: Progress) -> Finished:
+    """A finished run with its corpus, which is at `data` if it has moved."""
     job = recorded_job(record, job_document(record["job"], data, None))
     try:
-        corpus = corpus_of(job, Progress(progress))
-        _require_same_labels(open_finished(out, record, corpus))
+        run = open_finished(out, record, corpus_of(job, progress))
+        _require_same_labels(run)
     except InputError as error:
-        error.add_note("The report needs the run's corpus. If it has moved, give --data.")
+        error.add_note("The page needs the run's corpus. If it has moved, give --data.")
         raise
-    return {"out": out.address, "report": write_report(out, corpus, force=True)}
+    return run
+
+
+def _stamp(out: Folder, record: Mapping[str, Any], corpus: Corpus) -> str:
+    labels = [(split.ids, split.concepts, split.manual, split.captions) for split in corpus.splits.values()]
+    records = record, out.read_record(outputs.METRICS), _sweep_won(out, record["job"])
+    return fingerprint([raycap.__version__, out.name, *records, labels, corpus.names])
+
+
+def _page(
+    run: Finished, record: Mapping[str, Any], settings: Report, stamp: str, ids: Sequence[str] = ()
+) -> bytes:
+    from raycap.report.gather.page import page_of
+    from raycap.report.render.page import render
+
+    return render(page_of(run, record, settings, _sweep_won(run.out, record["job"]), stamp, ids))
 
 
 def _require_same_labels(run: Finished) -> None:

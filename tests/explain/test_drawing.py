@@ -1,7 +1,7 @@
 import numpy as np
 from PIL import Image
 
-from raycap.explain.drawing import GREY, PALETTE, draw_boxes, draw_heat
+from raycap.explain.drawing import GREY, PALETTE, draw_boxes, draw_heat, label_of
 from raycap.explain.heat import region_of, smoothed
 from raycap.explain.regions import WHOLE, Region
 from raycap.explain.terms import Term
@@ -27,6 +27,16 @@ def test_labels_of_boxes_in_one_corner_all_show():
     regions = [Region(term, (0, 0, 0.001, 0.001)) for term in ("one", "two\nlines", "é" * 500)]
     drawn = np.asarray(draw_boxes(Image.new("L", (200, 200)), regions))
     assert all((drawn == colour).all(-1).sum() > 200 for colour in PALETTE[:3])
+
+
+def test_a_label_names_the_model_and_its_confidence_and_a_term_with_no_place_gets_no_box():
+    placed, absent = (
+        region_of(Term("cyst", None), smoothed(cells), WHOLE, "cam", 0.931, 0.5)
+        for cells in (np.eye(8), np.zeros((8, 8)))
+    )
+    assert (label_of(placed), label_of(absent)) == ("cyst (tagger 0.93)", "cyst (no place found)")
+    drawn = np.asarray(draw_boxes(Image.new("L", (400, 200)), [absent]))
+    assert drawn[:21].any() and not drawn[21:].any()
 
 
 def test_a_heat_tile_is_hot_at_the_peak():

@@ -6,26 +6,23 @@ from pathlib import Path
 
 from PIL import Image
 
-from tests.report.browser import browser_page, chromium
+from tests.report.browser import browser_page
 
 WIDTH, HEIGHT, GAP = 1120, 1090, 12
 MAX_BYTES = 300_000
 
 
 def main(report, target):
-    if not chromium():
-        sys.exit("The picture needs chromium on PATH.")
     with browser_page(viewport={"width": WIDTH, "height": HEIGHT}) as page:
         page.goto(Path(report).resolve().as_uri())
         if not page.locator("#synthetic").count():
             sys.exit("The picture may show phantoms only. Give it the report of `raycap demo`.")
         top = page.screenshot()
-        # Beside the top of the page go two caption examples and the plots.
         page.add_style_tag(
-            content="""body { padding-top: 0 } h2 { margin-top: 1.5rem }
-            body > header, footer, section:not(#examples, #training), .example:nth-child(n + 3),
-            #examples > :has(~ h3):not(h2), #examples > h3:last-of-type ~ .examples ~ * { display: none }"""
+            content=".listing tr:nth-child(n + 4), .listing > :is(p, button) { display: none }"
         )
+        page.select_option("[name=order]", "low captions")
+        page.click("nav >> text=Caption errors")
         rest = page.screenshot()
     picture = Image.new("RGB", (2 * WIDTH + GAP, HEIGHT), "#e1e5ea")
     for column, shot in enumerate((top, rest)):

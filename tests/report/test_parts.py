@@ -6,17 +6,21 @@ from io import BytesIO
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from sklearn.metrics import precision_recall_fscore_support
 
 from raycap.concepts.matrices import Gold
-from raycap.corpus.corpus import ImageFile, Split
+from raycap.corpus.corpus import Corpus, ImageFile, Split
 from raycap.files import locate
 from raycap.metrics.intervals import bootstrap_interval
+from raycap.metrics.registry import METRICS
 from raycap.report.render.charts import Axis, Chart, Series, chart, scale_of
-from raycap.report.render.curves import f1_curve, training_charts
-from raycap.report.render.examples import choose, words
+from raycap.report.render.curves import f1_curve, training_charts, training_summary
+from raycap.report.render.examples import Judged, gallery_of
+from raycap.report.render.glossary import meaning_of
+from raycap.report.render.mistakes import Tally, concept_tallies, word_mistakes
 from raycap.report.render.modalities import modalities
 from raycap.report.render.pictures import picture_of
 from raycap.report.render.scores import Entry, estimate, leaderboard
@@ -118,19 +122,78 @@ def test_a_large_sweep_has_plots_of_bounded_size():
     assert (value, score.interval) == ("[1]", (min(table["score"][1::50]), table["score"][1]))
 
 
-@given(st.lists(st.sampled_from([0.0, 0.5, 1.0, float("nan")]), max_size=14))
-def test_no_example_comes_twice_and_none_of_the_best_is_below_the_worst(scores):
-    groups = choose({str(row): "gold" for row in range(len(scores))}, np.array(scores))
-    chosen = [key for group in groups.values() for key in group]
-    assert len(set(chosen)) == len(chosen) == min(10, np.isfinite(scores).sum())
-    values = [sorted((scores[int(key)] for key in group), reverse=True) for group in groups.values()]
-    assert (flat := [value for group in values for value in group]) == sorted(flat, reverse=True)
+@settings(max_examples=30)
+@given(st.lists(st.tuples(*[st.sets(st.sampled_from("abcd"))] * 2), min_size=1, max_size=8))
+def test_each_concept_s_figures_are_scikit_learn_s(pairs):
+    tallies = concept_tallies(*({str(row): pair[side] for row, pair in enumerate(pairs)} for side in (0, 1)))
+    gold, predicted = ([[label in pair[side] for label in "abcd"] for pair in pairs] for side in (0, 1))
+    expected = np.transpose(precision_recall_fscore_support(gold, predicted, zero_division=np.nan))
+    for label, figures in zip("abcd", expected, strict=True):
+        own = tallies.get(label, Tally([], [], []))
+        np.testing.assert_allclose(np.array([own.precision, own.recall, own.f1, own.support], float), figures)
 
 
-def test_shared_words_are_marked_as_phrases_and_no_text_is_lost():
-    pieces = words("Chest X-ray, showing a mass.", "a chest x ray with MASS")
-    assert "".join(piece.text for piece in pieces) == "Chest X-ray, showing a mass."
-    assert [piece.text for piece in pieces if piece.shared] == ["Chest X-ray", "a mass"]
+@pytest.mark.parametrize(
+    ("gold", "predicted", "swapped"),
+    [
+        ("A cyst on the left.", "a cyst on the RIGHT", {"left right"}),
+        ("Chest CT showing a mass", "Chest MRI showing a mass", {"ct mri"}),
+        ("Left upper lobe mass", "Mass in the right lower lobe", {"left right", "upper lower"}),
+        (
+            "left lung clear, right kidney cyst",
+            "right lung clear, left kidney cyst",
+            {"left right", "right left"},
+        ),
+        ("left and right hips", "right hips", set()),
+        ("view of the liver in a child", "fracture of the femur in a man", set()),
+        ("", "mass", set()),
+    ],
+)
+def test_a_swap_is_another_word_in_the_same_place_or_an_opposite(gold, predicted, swapped):
+    assert {" ".join(pair) for pair, _ in word_mistakes({"a": gold}, {"a": predicted}).swapped} == swapped
+
+
+def test_a_word_counts_once_for_a_caption_and_a_denial_counts():
+    gold = {"a": "No mass, no effusion in the lung.", "b": "No mass.", "c": "Same."}
+    found = word_mistakes(gold, {"a": "Lung mass and big, big effusion", "b": "mass", "c": "same"})
+    assert (found.missed, found.added, found.differing) == ([(("no",), ["a", "b"])], [(("big",), ["a"])], 2)
+
+
+def test_the_final_losses_are_those_of_the_last_and_the_kept_epoch():
+    history = {"steps_per_epoch": 2, "losses": [9, 7, 5, 3, 2, 1], "valid_losses": [-0.1, -0.4, -0.3]}
+    assert training_summary("fuser", history, 2, by_quality=True)[2:7] == (3, 2, 1.5, 0.4, 0.3)
+
+
+def test_every_metric_has_a_meaning():
+    assert [name for name in (*METRICS, "image_gain/cider") if not meaning_of(name)] == []
+    assert meaning_of("my_lab:side_recall") is None
+
+
+def test_a_study_shows_all_of_its_images_under_plain_labels(tmp_path):
+    files = []
+    for width in (10, 20, 30):
+        Image.new("L", (width, 10)).save(path := tmp_path / f"{width}.png")
+        files.append(ImageFile(str(path), 1, ""))
+    views, labels = {"s1": files[:2], "s2": files[2:]}, {"s1": ["Pleural Effusion"], "s2": []}
+    split = Split([*views], {key: own[0] for key, own in views.items()}, labels, views=views)
+    judged = Judged("concepts", "test", None, labels, [labels], [])
+    gallery = gallery_of(Corpus("", locate(tmp_path)[0], {"test": split}), [judged], ["Predicted"])
+    widths = [[gallery.pictures[place].width for place in row["pictures"]] for row in gallery.rows.values()]
+    assert widths == [[10, 20], [30]]
+    assert gallery.rows["test", "s1"]["concepts"]["gold"] == ["Pleural Effusion"]
+
+
+def test_long_reports_and_noisy_images_keep_within_the_budget_and_the_worst_stay(tmp_path):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (512, 512), np.uint8)).save(tmp_path / "a.png")
+    texts = {f"id{number}": "<é> " * 1000 for number in range(10_000)}
+    split = Split([*texts], dict.fromkeys(texts, ImageFile(str(tmp_path / "a.png"), 1, "")), captions=texts)
+    scores = {key: number * 7919 % 10_000 for number, key in enumerate(texts)}
+    judged = Judged("captions", "test", "rouge1", texts, [texts], [scores])
+    corpus = Corpus("", locate(tmp_path)[0], {"test": split})
+    gallery = gallery_of(corpus, [judged], ["Predicted"], pinned=["id5000"])
+    assert len(gallery.json()) < 19_000_000
+    assert len(gallery.pictured) < len(gallery.rows) < gallery.total == 10_000
+    assert {"id5000", *sorted(scores, key=scores.get)[:20]} <= {key for _, key in gallery.pictured}
 
 
 def test_a_modality_comes_from_manual_concepts_then_concepts_then_the_caption():
@@ -147,7 +210,7 @@ def test_a_modality_comes_from_manual_concepts_then_concepts_then_the_caption():
 def test_a_picture_is_upright_small_and_free_of_metadata(tmp_path):
     exif = Image.Exif()
     exif[274], exif[315] = 6, "A patient's name"
-    Image.new("L", (800, 400)).save(tmp_path / "a.jpg", exif=exif)
+    Image.new("L", (800, 400)).save(tmp_path / "a.jpg", exif=exif, comment="The patient")
     fs, path = locate(tmp_path / "a.jpg")
     picture = picture_of(fs, ImageFile(path, 1, ""), 100)
     content = b64decode(picture.source.partition(",")[2])

@@ -13,12 +13,13 @@ import raycap
 from raycap.corpus.layouts.discover import open_corpus
 from raycap.corpus.tables.labels import read_concepts
 from raycap.job.finished_run import open_finished
+from raycap.job.spec.report_settings import Report
 from raycap.report.gather.page import page_of
 from raycap.report.write import rebuild_report
 from raycap.store.folder import Folder
 from tests.api.test_run import stored
 from tests.cli.test_commands import as_json, invoke
-from tests.report.browser import ALWAYS, MAIN_JOB, browser_page, check_in_browser, chromium
+from tests.report.browser import ALWAYS, MAIN_JOB, check_in_browser
 from tests.report.conftest import HOSTILE_ID, NAME, SCRIPT, TAG
 
 pytestmark = pytest.mark.usefixtures("direct")
@@ -28,7 +29,7 @@ def content(run):
     """What the page is rendered from."""
     record = json.loads((run / "run.json").read_text())
     finished = open_finished(Folder(run), record, open_corpus(record["job"]["data"]))
-    return page_of(finished, record["job"], None, "")
+    return page_of(finished, record, Report())
 
 
 def sections(run):
@@ -36,7 +37,7 @@ def sections(run):
 
 
 def text_of(run):
-    html = (run / "report.html").read_text().partition("</head>")[2]
+    html = (run / "report.html").read_text().partition("</head>")[2].rpartition("<script>")[0]
     return " ".join(unescape(re.sub(r"<[^>]*>", "", html)).split())
 
 
@@ -64,21 +65,10 @@ def test_the_browser_check_finds_faults(run, fault):
         check_in_browser(page, ALWAYS)
 
 
-@pytest.mark.skipif(not chromium(), reason="no chromium is on PATH")
-def test_a_box_lies_on_its_share_of_the_image(reported):
-    with browser_page() as page:
-        page.goto((reported[0] / "report.html").as_uri())
-        image, box = (page.locator(name).first.bounding_box() for name in (".image img", ".box.unsure"))
-    assert image["width"] == pytest.approx(2 * image["height"], abs=1)
-    left, top = (box["x"] - image["x"]) / image["width"], (box["y"] - image["y"]) / image["height"]
-    size = box["width"] / image["width"], box["height"] / image["height"]
-    assert (left, top, *size) == pytest.approx((0.25, 0.5, 0.5, 0.375), abs=0.01)
-
-
 def test_the_page_names_neither_secrets_nor_where_the_corpus_is(reported, hostile):
-    text = text_of(reported[0])
+    text, html = text_of(reported[0]), (reported[0] / "report.html").read_text()
     assert "https://models.invalid/v1" in text
-    assert ("secret" in text, str(hostile) in text) == (False, False)
+    assert ("secret" in html, str(hostile) in html) == (False, False)
 
 
 def test_steps_built_on_gold_are_marked_as_ceilings(reported):
@@ -107,7 +97,7 @@ def test_scores_by_modality_and_examples_are_those_of_the_submission(reported, h
         content(reported[0]),
         {"CT": "C0040405", "MRI": "C0024485", "X-ray": "C1306645", "Ultrasound": "C0041618"},
     )
-    board, groups = page.boards[0], page.galleries[0].groups
+    board = page.boards[0]
     assert {name for name, _ in board.modalities} == cuis.keys()
     for (name, count), score in zip(board.modalities, board.own.by_modality, strict=True):
         own = [f1[key] for key in gold if cuis[name] in gold[key]]
@@ -116,13 +106,12 @@ def test_scores_by_modality_and_examples_are_those_of_the_submission(reported, h
         if not row.entry.submitted:
             assert row.lead.mean == pytest.approx(row.score.mean - np.mean(list(f1.values())))
 
-    ranked = sorted(f1.values())
-    assert [f1[each.id] for each in groups["Best"]] == ranked[:-5:-1]
-    assert [f1[each.id] for each in groups["Worst"]] == ranked[:4]
-    for each in groups["Worst"]:
-        assert sum(piece.shared for piece in each.predicted) == len({*gold[each.id]} & {*predicted[each.id]})
-        assert [picture.fault for _, picture in each.neighbours] == ["", "empty file"]
-    assert HOSTILE_ID not in [each.id for group in page.galleries[1].groups.values() for each in group]
+    rows = {key: row for (_, key), row in page.gallery.rows.items()}
+    assert {key: row["concepts"]["scores"][0] for key, row in rows.items()} == pytest.approx(f1, abs=1e-4)
+    assert {key: row["concepts"]["predicted"][0] for key, row in rows.items()} == predicted
+    assert [key for key, row in rows.items() if "rejected" in row] == [HOSTILE_ID]
+    near = rows["phantom_test_0"]["neighbours"]["found"]
+    assert [page.gallery.pictures[each[3]].fault for each in near] == ["", "empty file"]
 
 
 def test_throughput_counts_the_images_that_each_time_covers(run, job):
@@ -185,7 +174,7 @@ def test_a_sweep_is_shown_only_beside_its_winner(run, job):
         (["pixels", "captions"], ["*concepts*", "cui*"], {"scores", "examples"}, "Ultrasound"),
         (["pixels", "captions"], ["test_*.csv"], {"scores", "examples"}, "no test scores for captions"),
         (["scores", "strict"], ["test*"], {"scores", "examples", "thresholds"}, "F1 on 24 valid images"),
-        (["pixels", "captions"], ["test_*.csv", "valid*"], {"examples"}, "These images have no scores"),
+        (["pixels", "captions"], ["test_*.csv", "valid*"], {"examples"}, "All 23 images can be searched"),
         (["scores", "gold", "strict", "helped"], [], {"scores", "examples", "thresholds"}, "A ceiling reads"),
         (["scores", "each"], ["test*"], {"thresholds"}, "Nothing is scored"),
     ],
@@ -193,6 +182,8 @@ def test_a_sweep_is_shown_only_beside_its_winner(run, job):
 def test_any_job_on_any_corpus_has_a_report(job, hostile, tmp_path, steps, left_out, expected, says):
     shutil.copytree(hostile, tmp_path / "data", ignore=shutil.ignore_patterns(*left_out))
     raycap.run(only(job, *steps), data=tmp_path / "data", out=tmp_path / "run", progress=False)
+    if "scores" in expected:
+        expected = {*expected, "terms", "words" if "captions" in steps else "concepts"}
     assert sections(tmp_path / "run") == {"corpus", "faults", "time", "job", *expected}
     assert says in text_of(tmp_path / "run")
 
@@ -208,7 +199,7 @@ def test_report_rebuilds_the_same_page_and_bears_lost_results_and_images(run, ho
     for path in (moved / "test").iterdir():
         path.write_bytes(b"no image")
     assert invoke("report", run, "--data", moved).stdout == f"Report: {page}\n"
-    assert "Not shown: not a JPEG" in text_of(run)
+    assert "not a JPEG" in text_of(run)
 
     (moved / "test_concepts.csv").write_text((moved / "test_concepts_manual.csv").read_text())
     assert (
@@ -220,3 +211,16 @@ def test_report_rebuilds_the_same_page_and_bears_lost_results_and_images(run, ho
     shutil.rmtree(run / "steps")
     rebuild_report(run)
     assert sections(run) >= {"scores", "corpus"}
+
+
+def test_the_date_is_that_of_the_last_run_that_did_something(run, job):
+    path = run / "environment.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"finished": "2020-02-03T04:05:06+00:00"}))
+    raycap.run(job, out=run, progress=False)
+    rebuild_report(run)
+    assert "finished on 2020-02-03 04:05 UTC" in text_of(run)
+    raycap.run(job, out=run, overrides={"strict.value": 0.8}, progress=False)
+    assert "2020-02-03" not in text_of(run)
+    path.unlink()
+    rebuild_report(run)
+    assert "The run noted no date" in text_of(run)

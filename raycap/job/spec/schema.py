@@ -20,6 +20,7 @@ from raycap.corpus.tables.columns import Columns
 from raycap.engine.resources import DeviceName, Resources
 from raycap.errors import InputError
 from raycap.job.rejects import MAX_REJECTS
+from raycap.job.spec.report_settings import Report
 from raycap.metrics.registry import (
     PROFILES,
     find_metric,
@@ -199,6 +200,8 @@ class Job(Settings):
     """What `raycap sweep` searches. `raycap run` ignores it."""
     tracking: Tracking | None = None
     """Where a finished run's settings and numbers are logged."""
+    report: Report = Report()
+    """What report.html holds."""
 
     @property
     def further_metrics(self) -> list[str]:
@@ -236,6 +239,7 @@ class Job(Settings):
                 "tracking",
                 "columns",
                 "holdout",
+                "report",
             } or not _STEP_NAME.fullmatch(name):
                 raise ValueError(
                     f"'{name}' cannot name a step. Use letters, digits, _ and -, and no field name of the job"

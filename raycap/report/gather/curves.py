@@ -22,11 +22,11 @@ def _submitted_first(run: Finished) -> list[Node]:
     return sorted(run.graph.nodes.values(), key=lambda node: node not in behind)
 
 
-def training_of(run: Finished) -> tuple[list[list[Chart]], int]:
+def training_of(run: Finished) -> tuple[list[curves.Training], int]:
     """Also gives the number of steps that train."""
     nodes = [node for node in _submitted_first(run) if node.fitted and node.fitted.exists(HISTORY)]
     return [
-        curves.training_charts(
+        curves.training_summary(
             node.name,
             json.loads(node.fit.read(HISTORY)),
             node.fit.facts.get("kept_epoch", node.fit.facts.get("best_epoch")),

@@ -1,98 +1,129 @@
-"""A few predictions with their images, neighbours and boxes. Only those images are opened."""
+"""The submitted predictions, image by image: their mistakes, their neighbours and their boxes."""
 
-from collections.abc import Sequence
-from itertools import chain
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from raycap.corpus.submissions import caption_of, concepts_of
 from raycap.corpus.tables.labels import Task
-from raycap.explain.regions import regions_in
+from raycap.errors import InputError, sample
+from raycap.explain.drawing import is_placed
+from raycap.explain.regions import Region, regions_in
 from raycap.job.finished_run import Finished
 from raycap.job.rejects import rejects_of
-from raycap.report.gather.scores import image_scores
+from raycap.report.gather.scores import scores_by_id
 from raycap.report.render import examples
-from raycap.report.render.examples import Example, Gallery, Piece
-from raycap.report.render.pictures import Picture, picture_of
+from raycap.report.render.examples import Gallery, Judged, Key, clipped
+from raycap.report.render.mistakes import concept_tallies, word_mistakes
+from raycap.report.render.page import Mistakes
+from raycap.report.render.pictures import pictures_of
 from raycap.report.render.scores import Board
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.core.contract import Node, Product
 
-_SIDE, _NEIGHBOUR_SIDE = 360, 104
-_NEIGHBOURS, _REGIONS = 3, 8
+_NEIGHBOURS, _REGIONS = 3, 12
+_NEIGHBOUR_SIDE, _WITH_NEIGHBOUR_PICTURES = 104, 40
+_EXPLAINED_BY = {"cam": "tagger", "qformer": "captioner"}
 
 
-def gallery_of(run: Finished, task: Task, board: Board | None) -> Gallery | None:
-    """Of the submitted step. Rejected images are no examples: their scores say nothing of the model."""
-    if (node := run.graph.submitted.get(task)) is None:
+def submitted(run: Finished, node: Node, split: str) -> dict[str, Any]:
+    """What a submission says of each image."""
+    stored, read = node.predictions(split), concepts_of if node.task == "concepts" else caption_of
+    return {key: read(stored.get(key)) for key in run.corpus.splits[split].ids}
+
+
+def judged_of(run: Finished, boards: Mapping[Task, Board | None]) -> list[Judged]:
+    """The submitted steps, on the split that ranks them and on test."""
+    found = []
+    for task, node in run.graph.submitted.items():
+        board = boards[task]
+        for split in dict.fromkeys((board.split if board else "test", "test")):
+            if split in node.rows:
+                metric = board.metric if board and board.split == split else None
+                scores = scores_by_id(run, node.name, split, metric) if metric else None
+                gold, predicted = run.corpus.splits[split].labels(task), [submitted(run, node, split)]
+                found.append(
+                    Judged(
+                        task, split, metric if scores else None, gold, predicted, [scores] if scores else []
+                    )
+                )
+    return found
+
+
+def mistakes_of(run: Finished, judged: Sequence[Judged], task: Task) -> Mistakes | None:
+    if not (own := next((each for each in judged if each.task == task and each.gold), None)) or not own.gold:
         return None
-    scores = board and image_scores(run, node.name, board.split, board.metric)
-    split = board.split if board and scores is not None else "test"
-    if split not in node.rows:
+    about = run.graph.submitted[task].name, own.split, len(own.gold)
+    if task == "captions":
+        return Mistakes(*about, words=word_mistakes(own.gold, own.predicted[0]))
+    return Mistakes(*about, concepts=concept_tallies(own.gold, own.predicted[0]))
+
+
+def gallery_of(
+    run: Finished, judged: Sequence[Judged], mistakes: Sequence[Mistakes], ids: Sequence[str], pictures: int
+) -> Gallery | None:
+    if unknown := [key for key in ids if not any(key in each.predicted[0] for each in judged)]:
+        splits = " or ".join(dict.fromkeys(each.split for each in judged)) or "any split"
+        raise InputError(f"--ids: the run has no prediction in {splits} for {sample(unknown)}.")
+    if not judged:
         return None
-    gold, rejects = run.corpus.splits[split].labels(task) or {}, rejects_of(node.lineage())
-    if scores is None:
-        readable = [key for key in run.corpus.splits[split].ids if (split, key) not in rejects]
-        groups, score_of = {"The first images": readable[: examples.EACH_END]}, {}
-    else:
-        scores[[(split, key) in rejects for key in gold]] = np.nan
-        groups = examples.choose(gold, scores)
-        score_of = dict(zip(gold, scores.tolist(), strict=True))
-
-    ids = list(chain(*groups.values()))
-    retriever, explainer = (_related(run, node, split, each) for each in ("neighbours", "explanations"))
-    predicted, neighbours, regions = (
-        run.rows(each, split, ids) if each else {} for each in (node, retriever, explainer)
-    )
-
-    def example(key: str) -> Example:
-        near = neighbours_in(neighbours.get(key, [])[:_NEIGHBOURS])
-        sources = retriever.step.fit_splits() if retriever else ()
-        return Example(
-            key,
-            score_of.get(key),
-            _picture(run, [split], key, _SIDE),
-            *_compared(run, task, gold.get(key), predicted.get(key)),
-            [(each, _picture(run, sources, each.id, _NEIGHBOUR_SIDE)) for each in near],
-            sorted(regions_in(regions.get(key, [])[:_REGIONS]), key=lambda region: region.modality),
-        )
-
-    return Gallery(
-        task,
-        node.name,
-        split,
-        board.metric if board and score_of else None,
-        {title: [example(key) for key in keys] for title, keys in groups.items()},
-        retriever.name if retriever else None,
-        explainer.name if explainer else None,
-    )
+    leads = [table for each in mistakes for table in each.leads()]
+    rejects = rejects_of(run.graph.nodes.values())
+    gallery = examples.gallery_of(run.corpus, judged, ["Predicted"], leads, rejects, ids, pictures)
+    for split in gallery.distinct("split"):
+        keys = [key for key in gallery.pictured if key[0] == split]
+        if explainer := _related(run, split, "explanations"):
+            _add_boxes(run, gallery, explainer, split, keys)
+        if retriever := _related(run, split, "neighbours"):
+            _add_neighbours(run, gallery, retriever, split, keys)
+    return gallery
 
 
-def _related(run: Finished, node: Node, split: str, product: Product) -> Node | None:
-    """A step that feeds this one or follows from it, or else the job's last of its kind."""
-    own = node.lineage()
+def _related(run: Finished, split: str, product: Product) -> Node | None:
+    """A step that feeds a submitted one or follows from it, or else the job's last of its kind."""
+    chosen = set(run.graph.submitted.values())
+    behind = {each for node in chosen for each in node.lineage()}
     offered = [
         each for each in run.graph.nodes.values() if each.step.yields == product and split in each.rows
     ]
     return max(
         reversed(offered),
-        key=lambda each: (node in each.parents, each in own, node in each.lineage()),
+        key=lambda each: (len(chosen & {*each.parents}), each in behind, len(chosen & {*each.lineage()})),
         default=None,
     )
 
 
-def _picture(run: Finished, splits: Sequence[str], key: str, side: int) -> Picture:
-    files = (run.corpus.splits[name].files.get(key) for name in splits if name in run.corpus.splits)
-    return picture_of(run.corpus.fs, next(filter(None, files), None), side)
+def _add_boxes(run: Finished, gallery: Gallery, node: Node, split: str, keys: Sequence[Key]) -> None:
+    def box(region: Region) -> dict[str, Any]:
+        sources = node.inputs.get(_EXPLAINED_BY.get(region.method or "", ""), [node])
+        return {
+            "term": clipped(region.term, 80),
+            "edges": [round(edge, 4) for edge in region.box] if is_placed(region) else None,
+            "method": "modality" if region.modality else region.method,
+            "step": sources[0].name,
+            "strength": region.confidence,
+            "uncertain": region.uncertain,
+        }
+
+    for key, row in run.rows(node, split, [key for _, key in keys]).items():
+        gallery.rows[split, key]["boxes"] = list(map(box, regions_in(row[:_REGIONS])))
 
 
-def _compared(
-    run: Finished, task: Task, gold: str | list[str] | None, row: list[str] | None
-) -> tuple[list[Piece] | None, list[Piece]]:
-    if task == "captions":
-        caption, truth = caption_of(row), str(gold or "")
-        return None if gold is None else examples.words(truth, caption), examples.words(caption, truth)
-    cuis, true, names = concepts_of(row), list(gold or ()), run.corpus.names
-    return None if gold is None else examples.concepts(true, cuis, names), examples.concepts(
-        cuis, true, names
-    )
+def _add_neighbours(run: Finished, gallery: Gallery, node: Node, split: str, keys: Sequence[Key]) -> None:
+    rows = run.rows(node, split, [key for _, key in keys])
+    near = {key: neighbours_in(rows.get(key[1], [])[:_NEIGHBOURS]) for key in keys}
+    sources = [run.corpus.splits[name].files for name in node.step.fit_splits() if name in run.corpus.splits]
+    files = {
+        each.id: next(filter(None, (source.get(each.id) for source in sources)), None)
+        for key in keys[:_WITH_NEIGHBOUR_PICTURES]
+        for each in near[key]
+    }
+    drawn = pictures_of(run.corpus.fs, files.values(), _NEIGHBOUR_SIDE)
+    places = {name: gallery.embed(drawn[file]) for name, file in files.items()}
+    for key, own in near.items():
+        gallery.rows[key]["neighbours"] = {
+            "step": node.name,
+            "found": [
+                [clipped(each.id, 120), each.similarity, clipped(each.caption, 300), places.get(each.id)]
+                for each in own
+            ],
+        }

@@ -17,6 +17,7 @@ from raycap.steps.scoring.score import PER_IMAGE
 
 def board_of(run: Finished, task: Task, metrics: Mapping[str, Any]) -> Board | None:
     graph, ceilings = run.graph, uses_gold(run.graph)
+    blind = metrics.get("blind", {}).get(task, {})
     entries = [
         Entry(
             name,
@@ -25,24 +26,35 @@ def board_of(run: Finished, task: Task, metrics: Mapping[str, Any]) -> Board | N
             name in ceilings,
             metrics["steps"].get(name, {}),
             metrics.get("intervals", {}).get(name, {}),
+            blind.get("scores", {}),
+            metrics.get("controls", {}).get(name, {}),
+            metrics.get("chosen_on", {}).get(name, {}),
         )
         for name in graph.scorers
         if graph.nodes[name].step.yields == task
     ]
-    return leaderboard(
+    board = leaderboard(
         task,
         entries,
         lambda split: modalities(run.corpus.split(split), run.corpus.labels(split, task)),
         lambda step, split, metric: image_scores(run, step, split, metric),
     )
+    return board and board._replace(blind=blind.get("predictions", {}).get(board.metric))
 
 
 def image_scores(run: Finished, step: str, split: str, metric: str) -> np.ndarray | None:
     """In the order of the gold table."""
+    if (scores := scores_by_id(run, step, split, metric)) is None:
+        return None
+    return np.array([scores.get(key) for key in run.corpus.labels(split, run.graph.nodes[step].task)], float)
+
+
+def scores_by_id(run: Finished, step: str, split: str, metric: str) -> dict[str, float] | None:
+    """NaN marks an image that does not count."""
     if (result := run.graph.scorers[step].rows.get(split)) is None:
         return None
     file = parquet.ParquetFile(pa.BufferReader(result.read(PER_IMAGE)))
     if metric not in file.schema_arrow.names:
         return None
-    scores = dict(zip(*file.read(["ID", metric]).to_pydict().values(), strict=True))
-    return np.array([scores.get(key) for key in run.corpus.labels(split, run.graph.nodes[step].task)], float)
+    ids, scores = file.read(["ID", metric]).to_pydict().values()
+    return dict(zip(ids, np.array(scores, float).tolist(), strict=True))

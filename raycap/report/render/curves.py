@@ -1,7 +1,7 @@
 """Plots of training runs and of thresholds."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,34 @@ _POINTS = 60
 _SPLIT_COLOURS = {"valid": 1, "dev": 2}
 
 Curve = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
+
+
+class Training(NamedTuple):
+    step: str
+    charts: list[Chart]
+    epochs: int
+    kept: int | None
+    train_loss: float | None
+    """The mean over the last epoch."""
+    valid_kept: float | None
+    valid_last: float | None
+    by_quality: bool
+    """Whether the two validation figures are scores, and not losses."""
+
+
+def training_summary(step: str, history: Mapping[str, Any], kept: int | None, by_quality: bool) -> Training:
+    last = history["losses"][-history["steps_per_epoch"] :]
+    valid = [-loss if by_quality else loss for loss in history["valid_losses"]]
+    return Training(
+        step,
+        training_charts(step, history, kept, by_quality),
+        len(valid),
+        kept,
+        float(np.mean(last)) if last else None,
+        valid[kept - 1] if kept and kept <= len(valid) else None,
+        valid[-1] if valid else None,
+        by_quality,
+    )
 
 
 def training_charts(step: str, history: Mapping[str, Any], kept: int | None, by_quality: bool) -> list[Chart]:

@@ -1,18 +1,25 @@
-"""Renders the page. Every value passes through Jinja's escaping, and the page has no script."""
+"""Renders the page. Every value passes through Jinja's escaping, and only the page's own script may run."""
 
 import json
+from base64 import b64encode
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
+from hashlib import sha256
+from importlib.resources import files
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+import raycap
 from raycap.report.render.charts import Chart, tick_label
 from raycap.report.render.corpus import Statistics
-from raycap.report.render.examples import Gallery, clipped
+from raycap.report.render.curves import Training
+from raycap.report.render.examples import Gallery, Key, clipped
+from raycap.report.render.glossary import label_of, meaning_of
+from raycap.report.render.mistakes import Tally, WordMistakes
 from raycap.report.render.scores import Board
 from raycap.report.render.sweep import Search
-
-_METRIC_NAMES = {"f1": "F1", "rouge1": "ROUGE-1", "rouge_l": "ROUGE-L"}
 
 
 class Timing(NamedTuple):
@@ -47,24 +54,70 @@ class Faults(NamedTuple):
         return sum(self.by_split.values())
 
 
+class Mistakes(NamedTuple):
+    """Those of one submitted step, in its concepts or in its words."""
+
+    step: str
+    split: str
+    images: int
+    concepts: dict[str, Tally] | None = None
+    words: WordMistakes | None = None
+
+    def leads(self) -> list[list[list[Key]]]:
+        """For each kind of mistake, the images of each concept or word."""
+        if self.words:
+            listed = self.words.swapped, self.words.missed, self.words.added
+            tables = [[ids for _, ids in table] for table in listed]
+        else:
+            tables = list(map(list, zip(*(self.concepts or {}).values(), strict=True)))
+        return [[[(self.split, key) for key in ids] for ids in table] for table in tables]
+
+
+class Setting(NamedTuple):
+    path: str
+    value: str
+    default: str | None
+    meaning: str
+
+
+class Rerun(NamedTuple):
+    command: str
+    job: str
+    is_whole: bool
+    """False where the job's text was cut."""
+    finished: str | None
+    system: str | None
+    versions: dict[str, str]
+    models: list[tuple[str, str | None]]
+    """Each pretrained model, with its revision."""
+    own_code: bool
+    settings: dict[str, tuple[str, list[Setting]]]
+    """By step, its kind and its settings."""
+
+
 @dataclass(frozen=True)
 class Page:
     title: str
-    version: str
     stamp: str
     """A fingerprint of what the page was made from."""
     corpus: str
     synthetic: bool
-    job: str
+    shareable: bool
+    rerun: Rerun
     statistics: Statistics
     boards: list[Board]
     search: Search | None
-    training: list[list[Chart]]
+    training: list[Training]
     trained: int
     """How many steps train, of which `training` shows the first."""
     thresholds: list[Chart]
     thresholded: int
-    galleries: list[Gallery]
+    concepts: Mistakes | None
+    names: Mapping[str, str]
+    taught: Counter[str] | None
+    """Each concept's images in train."""
+    words: Mistakes | None
+    gallery: Gallery | None
     rejects: Faults
     failures: list[Faults]
     timings: list[Timing]
@@ -74,7 +127,7 @@ class Page:
         return sum(each.seconds for each in self.timings if each.counted)
 
 
-def render(page: Page) -> bytes:
+def render(page: Any, template: str = "page.html") -> bytes:
     templates = Environment(
         loader=PackageLoader("raycap.report.render"),
         autoescape=True,
@@ -87,14 +140,21 @@ def render(page: Page) -> bytes:
         "signed": lambda value: (
             "\N{EN DASH}" if value is None else f"{value:+.3f}".replace("-", "\N{MINUS SIGN}")
         ),
+        "precise": lambda value: _number(None) if value is None else f"{value:#.4g}",
         "count": lambda value, noun: f"{value:,} {noun}{'' if value == 1 else 's'}",
-        "metric": lambda name: _METRIC_NAMES.get(name, name),
+        "metric": label_of,
+        "meaning": meaning_of,
         "duration": _duration,
         "setting": _setting,
         "tick": tick_label,
         "clipped": clipped,
     }
-    return templates.get_template("page.html").render(page=page).encode(errors="replace")
+    script = files("raycap.report.render").joinpath("templates/script.js").read_text("utf-8")
+    digest = b64encode(sha256(script.encode()).digest()).decode()
+    text = templates.get_template(template).render(
+        page=page, version=raycap.__version__, script=script, script_digest=digest
+    )
+    return text.encode(errors="replace")
 
 
 def _number(value: float | None, digits: int = 3) -> str:

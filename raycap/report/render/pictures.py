@@ -1,15 +1,19 @@
 """Small copies of corpus images, to embed in the page. They carry none of the files' metadata."""
 
 from base64 import b64encode
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from PIL import Image
 
-from raycap.corpus.corpus import ImageFile, content_of, load_image
+from raycap.corpus.corpus import ImageFile, image_content, in_stored_order
 from raycap.corpus.images.basics import Unreadable
-from raycap.explain.frames import size_of
-from raycap.storage_retries import StorageError
+from raycap.corpus.images.decode import upright
+from raycap.storage_retries import StorageError, hurried
+
+_THREADS = 4
 
 
 class Picture(NamedTuple):
@@ -23,14 +27,21 @@ class Picture(NamedTuple):
 def picture_of(fs: Any, file: ImageFile | None, side: int) -> Picture:
     """In the image's own proportions, so that boxes given as shares of it fit."""
     try:
-        square = Image.fromarray(load_image(fs, file, side))
-        size = size_of(content_of(fs, cast(ImageFile, file)))
+        with hurried():  # A picture is not worth waiting for storage that is down.
+            image = upright(image_content(fs, file))
     except Unreadable as reason:
         return Picture(fault=str(reason))
     except (OSError, StorageError) as error:
         # A StorageError's own text holds the corpus's address, which the page leaves out.
         return Picture(fault=getattr(error.__cause__ or error, "strerror", None) or "the file cannot be read")
-    width, height = (max(1, round(length * min(1, side / max(size)))) for length in size)
+    image.thumbnail((side, side), Image.Resampling.BILINEAR)
     content = BytesIO()
-    square.resize((width, height), Image.Resampling.LANCZOS).save(content, "JPEG", quality=80, optimize=True)
-    return Picture(f"data:image/jpeg;base64,{b64encode(content.getvalue()).decode()}", width, height)
+    image.save(content, "JPEG", quality=70, comment=b"")
+    return Picture(f"data:image/jpeg;base64,{b64encode(content.getvalue()).decode()}", *image.size)
+
+
+def pictures_of(fs: Any, files: Iterable[ImageFile | None], side: int) -> dict[ImageFile | None, Picture]:
+    numbered = {str(number): file for number, file in enumerate(dict.fromkeys(files))}
+    order = [numbered[number] for number in in_stored_order(numbered, numbered)]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return dict(zip(order, pool.map(lambda file: picture_of(fs, file, side), order), strict=True))

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,12 @@ class Score(NamedTuple):
     mean: float | None = None
     interval: Sequence[float] | None = None
     shuffled: float | None = None
+    blind: float | None = None
+    """That of the best prediction that is the same for every image."""
 
     def values(self) -> list[float]:
-        return [each for each in (self.mean, *(self.interval or ()), self.shuffled) if each is not None]
+        marks = self.mean, *(self.interval or ()), self.shuffled, self.blind
+        return [each for each in marks if each is not None]
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,23 @@ class Entry:
     ceiling: bool
     means: Mapping[str, Mapping[str, float | None]]
     intervals: Mapping[str, Mapping[str, Sequence[float] | None]]
+    blind: Mapping[str, Mapping[str, float | None]] = field(default_factory=dict)
+    controls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """As in metrics.json, by split."""
+    chosen_on: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By split, what chose something on its labels."""
+
+    def control(self, split: str, name: str) -> Score:
+        own = self.controls.get(split, {})
+        return Score(own.get(name), own.get("intervals", {}).get(name))
 
     def score(self, split: str, metric: str) -> Score:
         means = self.means.get(split, {})
         return Score(
-            means.get(metric), self.intervals.get(split, {}).get(metric), means.get(metric + SHUFFLED)
+            means.get(metric),
+            self.intervals.get(split, {}).get(metric),
+            means.get(metric + SHUFFLED),
+            self.blind.get(split, {}).get(metric) if metric in means else None,
         )
 
 
@@ -60,11 +75,19 @@ class Board(NamedTuple):
     images: int
     modalities: list[tuple[str, int]]
     rows: list[Row]
+    blind: str | list[str] | None = None
+    """The blind prediction for its metric."""
 
     @property
     def own(self) -> Row:
         """The submitted step's row, or the best if that step has no score."""
         return next((row for row in self.rows if row.entry.submitted and row.score.values()), self.rows[0])
+
+    @property
+    def controls(self) -> list[str]:
+        """The figures that the submitted step has beside its metrics."""
+        given = self.own.entry.controls.get(self.split, {})
+        return [name for name in given if name not in ("intervals", *self.metrics)]
 
     @property
     def scale(self) -> Scale:
