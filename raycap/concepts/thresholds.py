@@ -4,6 +4,8 @@
 some have no column, and is otherwise the row sums of `gold`.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from raycap.errors import InputError
@@ -21,6 +23,22 @@ def row_counts(cells: np.ndarray) -> np.ndarray:
 def mean_f1(chosen: np.ndarray, gold: np.ndarray, sizes: np.ndarray | None = None) -> float:
     sizes = row_counts(gold) if sizes is None else sizes
     return float(f1_from_counts(row_counts(chosen & gold), row_counts(chosen), sizes).mean())
+
+
+def f1_curve(
+    scores: np.ndarray, gold: np.ndarray, sizes: np.ndarray, thresholds: Sequence[float]
+) -> list[float]:
+    """`mean_f1` at each of the rising `thresholds`. From the highest down, each adds only its own cells."""
+    cuts, flat = np.asarray(thresholds, scores.dtype), scores.ravel()
+    cells = np.flatnonzero(flat >= cuts[0])
+    reached = (np.searchsorted(cuts, flat[cells], "right") - 1).astype(np.min_scalar_type(len(cuts)))
+    ends = np.cumsum(np.bincount(reached, minlength=len(cuts)))
+    (hits, counts), curve = np.zeros((2, len(scores)), np.int64), []
+    for added in reversed(np.split(cells[np.argsort(reached, kind="stable")], ends[:-1])):
+        counts += np.bincount(rows := added // scores.shape[1], minlength=len(scores))
+        hits += np.bincount(rows[gold.take(added)], minlength=len(scores))
+        curve.append(float(f1_from_counts(hits, counts, sizes).mean()))
+    return curve[::-1]
 
 
 def best_threshold(scores: np.ndarray, gold: np.ndarray, sizes: np.ndarray | None = None) -> float:

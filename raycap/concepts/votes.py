@@ -1,5 +1,6 @@
 """Ensembles. They work cell by cell, so on whole matrices and on lists of a matrix's cells alike."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -44,9 +45,21 @@ def vote(
         return np.logical_and.reduce(voters)
     if level is None:
         raise ValueError(f"{rule} needs a level")
-    enough = tally(chosen, weights) >= level * (1 - _ROUNDING)
+    enough = _reach(chosen, weights, np.float32(level * (1 - _ROUNDING)))
     if rule == "at_least":
         return enough
     core = np.logical_and.reduce(voters)
     has_core = np.bincount(images[core], minlength=images.max(initial=-1) + 1) > 0
     return np.where(has_core[images], core, enough)
+
+
+def _reach(chosen: Sequence[np.ndarray], weights: Sequence[float], level: np.float32) -> np.ndarray:
+    """A few whole votes are counted in bytes, which is several times as fast."""
+    if max(sum(weights), level) > min(255, 8 * len(weights)) or any(weight % 1 for weight in weights):
+        return tally(chosen, weights) >= level
+    total = np.zeros(chosen[0].shape, np.uint8)
+    for member, weight in zip(chosen, weights, strict=True):
+        # NumPy adds bytes far faster than it multiplies them.
+        for _ in range(int(weight)):
+            total += member.view(np.uint8)
+    return total >= math.ceil(level)

@@ -1,7 +1,8 @@
 """Works out which score a sweep maximises, and which steps its settings change."""
 
+import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +18,11 @@ from raycap.steps.core.contract import Node
 from raycap.steps.core.training import TrainingStep
 from raycap.store.folder import Folder
 from raycap.store.results import fingerprint
-from raycap.sweeping import in_memory, space
-from raycap.sweeping.in_memory import reached_by
+from raycap.sweeping import space
+from raycap.sweeping.in_memory.board import Board
+from raycap.sweeping.in_memory.loading import load_cells
+from raycap.sweeping.in_memory.reach import METRICS, Reach, reach_of, reached_by
+from raycap.sweeping.in_memory.variants import Variants
 
 _FIXED_FIELDS = (
     "format",
@@ -45,7 +49,7 @@ class Experiment:
     """The nodes that the swept settings reach."""
     swapped_in: frozenset[str]
     """Nodes that only a swept input leads to."""
-    reach: in_memory.Reach | None
+    reach: Reach | None
     """Set where every configuration can be scored in memory."""
     outside: list[str]
     """Digests of the files and models that any configuration names."""
@@ -76,13 +80,14 @@ class Experiment:
         splits = [self.split, *(self.reach.tuning_splits if self.reach else ())]
         return make_plan(job, graph, dict.fromkeys(wanted, splits), self.prints, self.store).sound()
 
-    def board(self, plan: Plan) -> in_memory.Board | None:
+    def board(self, plan: Plan, paths: Sequence[str]) -> Board | None:
         """The stored inputs in memory, once the plan's unvaried steps have run."""
         if self.reach is None:
             return None
         nodes = [node for node in plan.nodes if node.name in self.reach.stored]
-        cells = in_memory.load_cells(nodes, self.reach, plan.corpus, self.split, self.metric)
-        return in_memory.Board(self.document, self.step, *cells) if cells else None
+        cells = load_cells(nodes, self.reach, plan.corpus, self.split, self.metric)
+        whole = self.reach.lowest_score == -math.inf
+        return Board(Variants(self.document, paths), self.step, *cells, whole) if cells else None
 
     def trial_nodes(self, plan: Plan) -> list[Node]:
         """What a trial computes on Ray: the varied steps, and a score that needs a model."""
@@ -143,7 +148,7 @@ def experiment_of(
     if idle := [keys[1] for keys in paths if keys[0] == "steps" and keys[1:] and keys[1] not in used]:
         raise InputError(f"sweep.space: the step '{idle[0]}' has no effect on {settings.maximize}.")
     varied = reached_by(swept, [graph])
-    reach = in_memory.reach_of(variants, swept, step) if metric in in_memory.METRICS else None
+    reach = reach_of(variants, swept, step) if metric in METRICS else None
     extra = (ancestors.keys() | set(reach.stored if reach else ())) & graph.nodes.keys()
     swapped_in = extra - {each.name for each in node.lineage()}
     steps = [each.step for target in targets for each in target.lineage()]

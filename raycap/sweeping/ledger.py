@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
-from raycap.store.folder import Garbled
+from raycap.store.folder import FORMAT, Garbled
 from raycap.store.results import Result
 from raycap.store.shards import parquet_bytes
 from raycap.sweeping.space import Values
@@ -23,6 +23,8 @@ class Ledger:
     def __init__(self, folder: Result) -> None:
         self.folder = folder
         self.outcomes: dict[int, Outcome] = {}
+        self.ignored_cap = False
+        """Whether it has records of a release whose sweeps in memory ignored the limit on concepts."""
 
     def missing(self, count: int) -> list[int]:
         """Those of the first `count` trials that no job has finished by now."""
@@ -33,7 +35,9 @@ class Ledger:
 
     def _rows(self, name: str) -> list[list[Any]]:
         try:
-            return list(self.folder.read_record(name)["outcomes"])
+            record = self.folder.read_record(name)
+            self.ignored_cap |= "capped" not in record
+            return list(record["outcomes"])
         except (FileNotFoundError, Garbled, KeyError):
             return []
 
@@ -41,7 +45,9 @@ class Ledger:
         """Failures are not stored, so that a rerun tries them again."""
         self.outcomes |= {outcome.trial: outcome for outcome in outcomes}
         if kept := [outcome for outcome in outcomes if outcome.status != "failed"]:
-            self.folder.write_record(f"{kept[0].trial:07}.json", {"outcomes": kept})
+            # On one line: indenting a thousand configurations takes longer than scoring them.
+            record = json.dumps({"format": FORMAT, "capped": True, "outcomes": kept}, allow_nan=False)
+            self.folder.write(f"{kept[0].trial:07}.json", record.encode())
 
     def ranked(self, count: int) -> list[Outcome]:
         """The first `count` trials, best first. The earliest wins a tie."""
@@ -52,9 +58,12 @@ class Ledger:
 def results_table(outcomes: Sequence[Outcome]) -> bytes:
     """A column for each swept setting: plain where its values have one type, and JSON text otherwise."""
     columns: dict[str, list[Any]] = {"trial": [outcome.trial for outcome in outcomes]}
-    for path in outcomes[0].values:
-        values = [outcome.values[path] for outcome in outcomes]
-        types = {type(value) for value in values if value is not None}
+    # Row by row, because the outcomes lie all over memory.
+    paths = list(outcomes[0].values)
+    flat = [outcome.values[path] for outcome in outcomes for path in paths]
+    for place, path in enumerate(paths):
+        values = flat[place :: len(paths)]
+        types = set(map(type, values)) - {type(None)}
         plain = types <= {int, float} or types in ({str}, {bool})
         columns[path] = values if plain else [json.dumps(value) for value in values]
     for name in ("score", "status", "error"):

@@ -50,10 +50,19 @@ def require_within_limits(sweep: Sweep) -> None:
 def configurations(sweep: Sweep, search: str) -> list[Values]:
     """For `grid` and `random`. The same sweep always gives the same list."""
     require_within_limits(sweep)
+    axes = {path: _points(dimension) for path, dimension in sweep.space.items()}
     if search == "random":
         rng = np.random.default_rng(sweep.seed)
-        return [{path: _draw(each, rng) for path, each in sweep.space.items()} for _ in range(sweep.trials)]
-    axes = {path: _points(dimension) for path, dimension in sweep.space.items()}
+        if not all(axes.values()):
+            return [
+                {path: _draw(each, rng) for path, each in sweep.space.items()} for _ in range(sweep.trials)
+            ]
+        # One call draws what `_draw` would, one value after another.
+        places = rng.integers([len(points) for points in axes.values()], size=(sweep.trials, len(axes)))
+        columns = (
+            map(points.__getitem__, own) for points, own in zip(axes.values(), places.T.tolist(), strict=True)
+        )
+        return [dict(zip(axes, point, strict=True)) for point in zip(*columns, strict=True)]
     return [dict(zip(axes, point, strict=True)) for point in product(*axes.values())]
 
 

@@ -11,7 +11,7 @@ from raycap.concepts.cells import Cells
 from raycap.concepts.matrices import Gold, concept_lists, gold_of
 from raycap.concepts.per_label import per_label_thresholds
 from raycap.concepts.shrinkage import shrunk_thresholds
-from raycap.concepts.thresholds import best_threshold, mean_f1
+from raycap.concepts.thresholds import best_threshold, f1_curve
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Combiner
 from raycap.steps.core.contract import Context, Facts, Input, Node
@@ -72,18 +72,12 @@ class Threshold(Combiner, Learner):
         if not rows.ids:
             raise InputError(f"No image of the {self.tune_on} split is both readable and labelled.")
         gold = gold_of([labels[key] for key in rows.ids], source.vocabulary(self.fit_splits()[0]))
-        if self.search != "grid":
-            return self._choose(rows.values, gold)
-
-        from raycap.engine.tune_blocks import evaluate_in_blocks
-
-        curve = evaluate_in_blocks(_f1_at, (rows.values, gold), self._grid(), context.placement.workers)
-        return self._best_of_grid(curve)
+        return self._choose(rows.values, gold)
 
     def _choose(self, scores: np.ndarray, gold: Gold) -> Facts:
         """`threshold` is one number, or one for each concept."""
         if self.search == "grid":
-            return self._best_of_grid(_f1_at((scores, gold), self._grid()))
+            return self._best_of_grid(f1_curve(scores, *gold, self._grid()))
         if self.search == "per_label":
             return {"threshold": per_label_thresholds(scores, *gold).tolist()}
         if self.search == "shrunk":
@@ -124,11 +118,6 @@ class Threshold(Combiner, Learner):
 
 def _reaching(scores: np.ndarray, threshold: Any) -> np.ndarray:
     return scores >= np.asarray(threshold, scores.dtype)
-
-
-def _f1_at(shared: tuple[np.ndarray, Gold], thresholds: Sequence[float]) -> list[float]:
-    scores, gold = shared
-    return [mean_f1(_reaching(scores, threshold), *gold) for threshold in thresholds]
 
 
 def _cutter(threshold: Any, vocabulary: list[str]) -> Compute:

@@ -40,6 +40,9 @@ class Vote(Ensemble):
     def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
         return vote(inputs, self.weights_of(node), self.rule, self.level, cells.images)
 
+    def ranks(self, node: Node, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        return tally(inputs, self.weights_of(node))
+
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         return map_rows(
             context, splits, context.node.inputs["of"], partial(self._voter, self.weights_of(context.node))

@@ -19,6 +19,10 @@ class Combiner(RayStep):
         """What `apply` would give in these cells, from its inputs' values in them."""
         raise NotImplementedError
 
+    def ranks(self, node: Node, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        """For a step that yields concepts, the values by which `apply` lists them, highest first."""
+        return inputs[0]
+
     def combines(self) -> bool:
         """Whether `combine` covers these settings."""
         return True

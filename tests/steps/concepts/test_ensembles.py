@@ -65,8 +65,10 @@ def plain(scores, key, values):
 
 @pytest.mark.parametrize("metric", [f1, f1_secondary])
 def test_a_sweep_of_thresholds_levels_members_and_weights_equals_a_plain_loop(
-    job, members, phantoms, tmp_path, metric
+    job, members, phantoms, tmp_path, metric, monkeypatch, capfd
 ):
+    if on_ray := metric is f1:
+        monkeypatch.setattr("raycap.sweeping.searcher.RAY_REPAYS_SECONDS", 0)
     space = {
         "mean.weights.a": {"uniform": [0, 3]},
         "first.value": {"uniform": [0.3, 0.7]},
@@ -78,6 +80,7 @@ def test_a_sweep_of_thresholds_levels_members_and_weights_equals_a_plain_loop(
     job["sweep"] = {"space": space, "maximize": f"final.{metric.__name__}", "trials": 200}
     outcome = raycap.sweep(job, out=tmp_path)
     assert outcome["sweep"]["in_memory"]
+    assert ("trials at once" in capfd.readouterr().err) == on_ray
     gold = read_concepts(phantoms / ("valid_concepts.csv" if metric is f1 else "valid_concepts_manual.csv"))
     rows = [row | {"final.of": json.loads(row["final.of"])} for row in table(tmp_path)]
     assert len(rows) == 200
@@ -95,7 +98,7 @@ def test_a_sweep_of_thresholds_levels_members_and_weights_equals_a_plain_loop(
 
     # As after a kill: one block's record is missing.
     before = table(tmp_path)
-    min(tmp_path.glob("steps/sweep-*/*.json")).unlink()
+    max(tmp_path.glob("steps/sweep-*/*.json")).unlink()
     assert outcome["sweep"]["statuses"]["failed"] < raycap.sweep(job, out=tmp_path)["sweep"]["searched"] < 100
     assert table(tmp_path) == before
 

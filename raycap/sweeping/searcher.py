@@ -1,0 +1,136 @@
+"""Decides where a sweep's configurations are scored: in this process, or in trials on Ray Tune."""
+
+import math
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from raycap.api.run import execute
+from raycap.engine.resources import Cluster, Placement
+from raycap.job.plan import Plan
+from raycap.job.spec.schema import Sweep
+from raycap.job.workspace import Workspace
+from raycap.steps.core.contract import Node
+from raycap.sweeping.experiment import Experiment
+from raycap.sweeping.in_memory.board import Board
+from raycap.sweeping.ledger import Ledger
+from raycap.sweeping.space import Optimiser, Values
+from raycap.sweeping.trials import TrialSearch, run_job
+
+# Enough blocks that workers finish together and a crash loses little, and so few that trials cost nothing.
+_BLOCKS_PER_WORKER = 4
+_LARGEST_BLOCK = 1000
+# Optuna learns only from finished blocks, so its blocks are small.
+_OPTUNA_BLOCK = 16
+RAY_REPAYS_SECONDS = 30.0
+"""Starting Ray and Tune takes over ten, so less scoring than this stays in the calling process."""
+
+
+@dataclass
+class Searcher:
+    experiment: Experiment
+    settings: Sweep
+    plan: Plan
+    workspace: Workspace
+
+    @cached_property
+    def board(self) -> Board | None:
+        """Runs the steps that no swept setting reaches, and loads their results if the sweep is in memory."""
+        fixed = [node for node in self.plan.nodes if node.name not in self.experiment.varied]
+        executor, _ = execute(replace(self.plan, nodes=fixed), self.workspace)
+        return executor.reading(lambda: self.experiment.board(self.plan, list(self.settings.space)))
+
+    def search(self, listed: Sequence[Values] | None, missing: list[int], ledger: Ledger) -> None:
+        """Without a list, Optuna proposes the configurations."""
+        progress = self.workspace.progress
+        # A cluster that cannot hold a trial says so before any step has run.
+        at_once = 0 if self.experiment.reach else self._room(len(missing))
+        board = self.board
+        finished = [(outcome.values, outcome.score) for _, outcome in sorted(ledger.outcomes.items())]
+        source = Optimiser(self.settings, finished) if listed is None else listed
+        with progress.meter("sweep", len(finished) + len(missing), "configurations") as meter:
+            meter.update(len(finished))
+            search = TrialSearch(source, iter(missing), 1, ledger, meter)
+            if board is None:
+                self._run_jobs(search, len(missing), at_once or self._room(len(missing)))
+            elif (
+                left := len(missing) if self.workspace.runtime.address else _here(board, search, len(missing))
+            ):
+                self._score_on_ray(board, search, left)
+
+    def _most(self, count: int) -> int:
+        return min(self.settings.at_once or count, count, int(self.workspace.runtime.cluster.cpus))
+
+    def _placed(self) -> dict[Node, Placement]:
+        return self.plan.placements(self.experiment.trial_nodes(self.plan), self.workspace.runtime.cluster)
+
+    def _room(self, count: int) -> int:
+        """How many trials that run the job go side by side."""
+        placed, most = self._placed(), self._most(count)
+        if not self.settings.at_once and any(node.step.calls_endpoint() for node in placed):
+            most = 1  # Each trial would use the endpoint's whole `concurrency`.
+        in_place = self._in_place()
+        return _fitting([in_place] if in_place else placed.values(), self.workspace.runtime.cluster, most)
+
+    def _in_place(self) -> Placement | None:
+        """What a trial takes, if it does the work in its own process."""
+        if not self.experiment.decodes_only(self.plan):
+            return None
+        placed = self._placed().values()
+        return Placement(1, max(each.cpus for each in placed), max(each.gpus for each in placed))
+
+    def _run_jobs(self, search: TrialSearch, count: int, at_once: int) -> None:
+        from raycap.engine.tune import Halving, run_trials
+
+        asha, own = self.settings.asha, self._in_place()
+        trial = partial(run_job, notes=self.workspace.usage.notes, in_place=own is not None)
+        halving = Halving(asha.grace_epochs, asha.reduction) if asha else None
+        self._announce(search, count, at_once)
+        run_trials(
+            search, trial, self.experiment, at_once, own.cpus if own else 0, halving, own.gpus if own else 0
+        )
+
+    def _score_on_ray(self, board: Board, search: TrialSearch, count: int) -> None:
+        at_once = self._most(count)
+        from raycap.engine.tune import run_trials
+
+        search.block_size = _block_size(search, count, at_once)
+        self._announce(search, count, at_once)
+        run_trials(search, Board.score_block, board, at_once, cpus=1)
+
+    def _announce(self, search: TrialSearch, count: int, at_once: int) -> None:
+        self.workspace.progress.say(
+            f"sweep: {count:,} configurations, {search.block_size:,} in a trial, {at_once} trials at once"
+        )
+
+
+def _block_size(search: TrialSearch, count: int, workers: int) -> int:
+    largest = _OPTUNA_BLOCK if isinstance(search.source, Optimiser) else _LARGEST_BLOCK
+    return min(largest, math.ceil(count / (_BLOCKS_PER_WORKER * workers)))
+
+
+def _here(board: Board, search: TrialSearch, count: int) -> int:
+    """Scores configurations until the rest would repay Ray. Returns how many are left.
+
+    Blocks begin small, because one configuration may take seconds.
+    """
+    largest, left, spent = _block_size(search, count, 2), count, 0.0
+    while block := search.ask():
+        began = time.process_time()
+        scores = board.score_block(block)
+        spent, left = spent + time.process_time() - began, left - len(block)
+        search.tell(block, scores)
+        search.block_size = min(2 * search.block_size, largest)
+        # The first configurations are the slowest, because later ones reuse their steps.
+        if spent > RAY_REPAYS_SECONDS / 10 and spent / (count - left) * left > RAY_REPAYS_SECONDS:
+            break
+    return left
+
+
+def _fitting(placements: Collection[Placement], cluster: Cluster, most: int) -> int:
+    """As many trials as could all be in their most demanding step together, so that none waits on another."""
+    room = 1
+    while room < most and all(cluster.holds([placement] * (room + 1)) for placement in placements):
+        room += 1
+    return room

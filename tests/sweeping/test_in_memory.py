@@ -1,0 +1,98 @@
+"""Sweeps in memory, against ordinary runs of the same configurations."""
+
+import json
+
+import numpy as np
+import pytest
+
+import raycap
+from raycap.concepts.thresholds import f1_curve, mean_f1
+from raycap.errors import InputError
+from raycap.job.spec.schema import Sweep
+from raycap.metrics.concept_f1 import SECONDARY_CONCEPTS
+from raycap.sweeping.space import configurations
+from tests.sweeping.test_sweep import table
+
+pytestmark = pytest.mark.usefixtures("direct")
+
+
+def ensemble(folder, concepts):
+    """Two members, whose scores are coarse so that many are equal."""
+    rng, ids = np.random.default_rng(0), np.array([f"image{row}" for row in range(14)])
+    cuis = np.array(sorted([*SECONDARY_CONCEPTS, *(f"C{n:07}" for n in range(20, 4000 * concepts, 4000))]))
+    gold = rng.random((len(ids), len(cuis))) < 0.2
+    (folder / "data").mkdir()
+    rows = "".join(f"{key},{';'.join(cuis[row])}\n" for key, row in zip(ids, gold, strict=True))
+    for name in ("valid_concepts.csv", "valid_concepts_manual.csv"):
+        (folder / "data" / name).write_text("ID,CUIs\n" + rows)
+    steps = {}
+    for name in "ab":
+        scores = (0.2 * gold + 0.8 * rng.random(gold.shape)).round(1).astype(np.float32)
+        np.savez(folder / f"{name}.npz", ids=ids, cuis=cuis, scores=scores)
+        steps[name] = {"use": "import_scores", "files": [str(folder / f"{name}.npz")]}
+        steps[f"cut_{name}"] = {"use": "threshold", "scores": name, "value": 0.5}
+    steps["final"] = {"use": "vote", "of": ["cut_a", "cut_b"], "level": 1}
+    return {"data": str(folder / "data"), "shard_size": 8, "steps": steps}
+
+
+@pytest.mark.parametrize(
+    ("concepts", "aim"), [(200, "final.f1"), (200, "cut_a.f1_secondary"), (30, "final.f1_secondary")]
+)
+def test_scores_equal_those_of_runs_below_and_above_the_limit_of_concepts(tmp_path, concepts, aim):
+    job, (step, metric) = ensemble(tmp_path, concepts), aim.split(".")
+    space = {"cut_a.value": [0.2, 0.7]} | ({"final.weights.cut_b": [0.5, 2]} if step == "final" else {})
+    out = tmp_path / "run"
+    assert raycap.sweep(job | {"sweep": {"space": space, "maximize": aim}}, out=out)["sweep"]["in_memory"]
+    for row in table(out):
+        run = raycap.run(job, out=out, overrides={path: row[path] for path in space})
+        assert run["metrics"]["steps"][step]["valid"][metric] == pytest.approx(row["score"], abs=1e-12)
+
+
+def test_a_configuration_fails_alone_with_the_message_of_a_run(tmp_path):
+    job = ensemble(tmp_path, 5)
+    space = {"final.level": [1, 3], "cut_a.value": [0.3, 0.6], "final.rule": ["at_least", "union"]}
+    raycap.sweep(job | {"sweep": {"space": space, "maximize": "final.f1"}}, out=tmp_path / "run")
+    with pytest.raises(InputError) as refusal:
+        raycap.run(job, out=tmp_path / "other", overrides={"final.level": 3})
+    for row in table(tmp_path / "run"):
+        impossible = (row["final.level"], row["final.rule"]) == (3, "at_least")
+        assert row["error"] == (str(refusal.value) if impossible else None)
+
+
+@pytest.mark.parametrize(("concepts", "again"), [(200, 2), (30, 0)])
+def test_a_record_that_ignored_the_limit_is_searched_again_only_if_it_could_matter(tmp_path, concepts, again):
+    job = ensemble(tmp_path, concepts) | {
+        "sweep": {"space": {"cut_a.value": [0.2, 0.7]}, "maximize": "cut_a.f1"}
+    }
+    raycap.sweep(job, out=tmp_path / "run")
+    for file in tmp_path.glob("run/steps/sweep-*/0*.json"):
+        file.write_text(
+            json.dumps({key: json.loads(file.read_text())[key] for key in ("format", "outcomes")})
+        )
+    assert [raycap.sweep(job, out=tmp_path / "run")["sweep"]["searched"] for _ in range(2)] == [again, 0]
+
+
+def test_random_draws_are_those_of_one_value_after_another():
+    space = {"a": ["x", "y", "z"], "b": {"integer": [5, 2**40]}, "c": [None], "d": {"integer": [-2, 2]}}
+    rng = np.random.default_rng(3)
+    expected = [
+        {
+            "a": "xyz"[rng.integers(3)],
+            "b": 5 + rng.integers(2**40 - 4),
+            "c": [None][rng.integers(1)],
+            "d": rng.integers(5) - 2,
+        }
+        for _ in range(50)
+    ]
+    assert (
+        configurations(Sweep(space=space, maximize="a.f1", search="random", trials=50, seed=3), "random")
+        == expected
+    )
+
+
+def test_a_grid_of_thresholds_has_the_f1_of_each():
+    rng, grid = np.random.default_rng(0), [0.1, 0.3, 0.35, 0.7, 0.95]
+    scores, gold = (0.9 * rng.random((40, 9))).round(1).astype(np.float32), rng.random((40, 9)) < 0.2
+    sizes = gold.sum(1) + rng.integers(2, size=40)
+    expected = [mean_f1(scores >= np.float32(cut), gold, sizes) for cut in grid]
+    assert f1_curve(scores, gold, sizes, grid) == expected
