@@ -16,6 +16,7 @@ demo: install
 
 schema: install
 	$(BIN)/raycap schema > jobs/job.schema.json
+	$(BIN)/raycap schema --markdown > docs/reference.md
 
 lint: install
 	$(BIN)/ruff check .

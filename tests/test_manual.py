@@ -19,10 +19,9 @@ from raycap.job.spec.files import extended, overridden, parse_assignments, read_
 from raycap.job.spec.parsing import Tally, parse
 from raycap.job.spec.schema import Job, validate
 from raycap.steps import core
-from raycap.steps.kinds import KINDS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "cluster/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "cluster/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 COMMANDS = get_command(app).commands
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
@@ -112,11 +111,12 @@ def test_every_yaml_example_is_valid(page):
 
 
 def test_nothing_is_left_out_of_the_manual():
-    assert KINDS.keys() <= set(spans(ROOT / "docs/steps.md"))
     assert EXTRAS.keys() <= set(spans(ROOT / "docs/install.md"))
     papers = {name for name in bundled_jobs() if name.startswith(("aueb", "ds4dh"))}
     assert papers <= set(spans(ROOT / "docs/methods.md"))
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [
+        page.name for page in PAGES[2:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()
+    ] == []
 
 
 def test_the_python_page_lists_every_public_name_and_each_exists():

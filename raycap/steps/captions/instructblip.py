@@ -16,6 +16,8 @@ from raycap.store.folder import Folder
 
 
 class InstructBlip(Step):
+    """A published InstructBLIP checkpoint, for a captioner to start from."""
+
     kind = "instructblip"
     yields = "instructblip"
 
@@ -51,6 +53,8 @@ class _Built(Step):
 
 
 class AssembleInstructBlip(_Built):
+    """A new InstructBLIP, from a pretrained vision encoder and language model, and an untrained Q-Former."""
+
     kind = "assemble_instructblip"
 
     vision: Annotated[str, Model()] = "facebook/dinov2-small"
@@ -72,6 +76,8 @@ class AssembleInstructBlip(_Built):
 
 
 class TinyInstructBlip(_Built):
+    """A tiny InstructBLIP with random weights, for the demo and for trying a job out."""
+
     kind = "tiny_instructblip"
     learns = "captions"
 

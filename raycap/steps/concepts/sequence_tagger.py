@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class TrainSequenceTagger(ConceptTraining):
+    """Trains DS4DH's tagger, which writes an image's concepts one after another."""
+
     kind = "train_sequence_tagger"
     yields = "sequence_tagger"
 
@@ -60,6 +62,8 @@ class TrainSequenceTagger(ConceptTraining):
 
 
 class TagSequence(InferenceStep):
+    """Predicts each image's concepts with a trained sequence tagger."""
+
     kind = "tag_sequence"
     yields = "concepts"
 

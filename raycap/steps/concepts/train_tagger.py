@@ -41,6 +41,8 @@ class CnnTraining(MultiLabelTraining):
 
 
 class TrainTagger(CnnTraining):
+    """Fine-tunes an image backbone to score every concept, as in AUEB's CNN-FFNN."""
+
     kind = "train_tagger"
 
     backbone: Annotated[str, Model()] = "efficientnet_b0.ra_in1k"

@@ -140,6 +140,8 @@ class TrainRewriter(TrainingStep):
 
 
 class TrainFuser(TrainRewriter):
+    """Fine-tunes an encoder-decoder to merge several drafts into the gold caption: AUEB's LM-Fuser."""
+
     kind = "train_fuser"
 
     drafts: Annotated[list[str], Input("captions")] = Field(min_length=1)
@@ -162,6 +164,8 @@ class TrainFuser(TrainRewriter):
 
 
 class TrainAligner(TrainRewriter):
+    """Fine-tunes an encoder-decoder to correct one draft into the gold caption: DS4DH's alignment model."""
+
     kind = "train_aligner"
 
     drafts: Annotated[str, Input("captions")]
