@@ -68,6 +68,7 @@ def _predict(
             "out": workspace.out.address,
             "images": len(workspace.corpus.splits[NEW].ids),
             "rejects": rejects,
+            "without_pixels": len(workspace.corpus.without_pixels),
             "submissions": executor.reading(write),
         }
 
@@ -107,6 +108,8 @@ def job_of(
 
 def new_images(images: Place, progress: Progress) -> Corpus:
     corpus = open_images(images)
+    for note in corpus.notes:
+        progress.say(f"Note: {note}")
     if others := corpus.splits[NEW].unlisted:
         progress.say(
             f"Warning: {len(others):,} files are of no image type that raycap reads: {sample(others)}"

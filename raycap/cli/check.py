@@ -27,6 +27,13 @@ def check(
     ] = None,
     column: ColumnNames = None,
     as_json: Json = False,
+    sheet: Annotated[
+        str | None, typer.Option(help="Write a contact sheet of the images as raycap sees them, as a PNG.")
+    ] = None,
+    window: Annotated[
+        list[str] | None,
+        typer.Option(help="See CT through this window: a name such as lung, or LEVEL/WIDTH. Once or thrice."),
+    ] = None,
 ) -> None:
     """Describe a corpus and open every image, or check a submission. Exits with 2 if either would fail."""
     from raycap.corpus.layouts.file_roles import table_stem
@@ -34,10 +41,12 @@ def check(
     with reported(as_json):
         if data and not submission and (gold or table_stem(data) or data.endswith("submission.zip")):
             data, submission = None, data
+        if submission and (sheet or window):
+            raise InputError("--sheet and --window are for a corpus, and a submission has no images.")
         if submission:
             report = _of_submission(submission, data, gold, columns_of(column))
         elif data:
-            report = _of_corpus(data, columns_of(column))
+            report = _of_corpus(data, columns_of(column), sheet, window or [])
         else:
             raise InputError("Name a corpus, or give --submission.")
     (print_json if as_json else _show_submission if submission else _show_corpus)(report)
@@ -45,16 +54,27 @@ def check(
         raise typer.Exit(2)
 
 
-def _of_corpus(data: str, columns: "Columns") -> dict[str, Any]:
+def _of_corpus(data: str, columns: "Columns", sheet: str | None, windows: list[str]) -> dict[str, Any]:
     from raycap.corpus.checks import describe as checks
+    from raycap.corpus.checks.contact_sheet import write_sheet
     from raycap.corpus.checks.findings import repeats, summaries
+    from raycap.corpus.images.windows import windows_from
     from raycap.corpus.layouts.discover import open_corpus
     from raycap.job.rejects import MAX_REJECTS, require_few
     from raycap.progress import Progress
 
+    if sheet and not sheet.lower().endswith(".png"):
+        raise InputError(
+            f"The contact sheet is a PNG file, so --sheet must end in .png, and {sheet} does not."
+        )
+    window = windows_from([_window(each) for each in windows] or None)
     corpus = open_corpus(data, columns, bear_repeats=True)
     with Progress().meter("check", sum(len(split.ids) for split in corpus.splits.values())) as meter:
-        report = checks.check(corpus, meter.update)
+        report = checks.check(corpus, meter.update, window)
+    if sheet:
+        blank = [(each["split"], each["subject"]) for each in report["findings"] if each["kind"] == "blank"]
+        shown = write_sheet(sheet, corpus, blank, window)
+        report["notes"] = [*report["notes"], f"{sheet} shows {shown:,} images as raycap sees them."]
     report["errors"] = summaries(repeats(corpus))
     for name, split in corpus.splits.items():
         reasons = [reject["reason"] for reject in report["rejects"] if reject["split"] == name]
@@ -63,6 +83,11 @@ def _of_corpus(data: str, columns: "Columns") -> dict[str, Any]:
         except InputError as error:
             report["errors"].append(str(error))
     return report
+
+
+def _window(text: str) -> str | dict[str, str]:
+    level, slash, width = text.partition("/")
+    return {"level": level, "width": width} if slash else text
 
 
 def _of_submission(submission: str, data: str | None, gold: str | None, columns: "Columns") -> dict[str, Any]:

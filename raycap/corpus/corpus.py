@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +14,7 @@ from raycap.corpus.images.decode import Fit, decode
 from raycap.corpus.layouts.archives import Member, read_member
 from raycap.corpus.layouts.parquet_images import Cell, read_cell
 from raycap.corpus.tables.labels import Origin, Task
-from raycap.errors import InputError
+from raycap.errors import InputError, sample
 from raycap.files import fetch, is_local, name_of
 from raycap.storage_retries import StorageError, patiently, reason
 
@@ -73,6 +73,12 @@ class Split:
     views: Mapping[str, Sequence[ImageFile]] | None = None
     """All of each study's images, where the IDs are studies. `files` then has the first of each."""
 
+    def images_of(self, key: str) -> Sequence[ImageFile]:
+        """All of a study's images, an image's own file, or none."""
+        if self.views is not None:
+            return self.views.get(key, ())
+        return [self.files[key]] if key in self.files else []
+
     def labels(self, task: Task) -> dict[str, Any] | None:
         return self.concepts if task == "concepts" else self.captions
 
@@ -89,6 +95,16 @@ class Corpus:
     names: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """What the user should know of how it was read."""
+    without_pixels: Collection[str] = ()
+    """The DICOM objects that were passed over, such as structured reports."""
+
+    def __post_init__(self) -> None:
+        note = (
+            f"Passed over {len(self.without_pixels):,} DICOM objects with no pixels, such as reports: "
+            f"{sample(sorted(self.without_pixels))}"
+        )
+        if self.without_pixels and note not in self.notes:
+            self.notes.append(note)
 
     def split(self, name: str) -> Split:
         if name not in self.splits:

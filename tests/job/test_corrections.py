@@ -34,7 +34,7 @@ def test_only_a_split_with_a_negative_is_decoded_again_once_and_the_run_says_why
     with monkeypatch.context() as earlier:
         earlier.setattr(Decode, "corrections", ())
         if negative:
-            earlier.setattr("raycap.corpus.images.decode._is_white_zero", lambda image: False)
+            earlier.setattr("raycap.corpus.images.photos._is_white_zero", lambda image: False)
         run()
     capsys.readouterr()
     assert run() == (["pixels", "scores"] if negative else [])

@@ -21,6 +21,7 @@ FAULTS = {
     "identical": "identical images in both splits",
     "unnamed": "CUIs with no name",
     "unreadable": "images that cannot be read",
+    "blank": "images that decode nearly blank",
 }
 
 

@@ -4,11 +4,17 @@ import numpy as np
 
 MAX_PIXELS = 80_000_000
 MAX_BYTES = 2**30
-DICOM_HEAD = 132
 
 
 class Unreadable(Exception):
     """Its message is the reason that goes into rejects.csv."""
+
+
+class Unsupported(Unreadable):
+    """The file may well be sound, and is of a kind that raycap does not read."""
+
+    def __str__(self) -> str:
+        return f"unsupported: {super().__str__()}"
 
 
 def require_few_pixels(width: int, height: int) -> None:
@@ -21,3 +27,8 @@ def stretched(levels: np.ndarray) -> np.ndarray:
     levels = np.nan_to_num(levels.astype(np.float32, copy=False), posinf=0, neginf=0)
     low, span = levels.min(), np.ptp(levels) or 1
     return np.asarray(np.rint((levels - low) * (255 / span)), np.uint8)
+
+
+def as_bytes(shares: np.ndarray) -> np.ndarray:
+    """0 to 1 as 0 to 255. What is not a number is black."""
+    return np.asarray(np.rint(np.nan_to_num(np.clip(shares, 0.0, 1.0), copy=False) * 255), np.uint8)

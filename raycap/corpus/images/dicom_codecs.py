@@ -1,23 +1,34 @@
-"""A pydicom plug-in for the compressions that Pillow lacks: lossless and 12-bit JPEG, and JPEG-LS.
+"""A pydicom plug-in for the compressions that Pillow lacks.
 
+They are lossless and 12-bit JPEG, JPEG-LS, and JPEG 2000 of the high-throughput kind or in deep colour.
 Of pydicom's own plug-ins for lossless JPEG, pylibjpeg's is under the GPL, and GDCM's can end the process on
 a damaged file.
 """
 
+from io import BytesIO
 from typing import Any
 
-from pydicom import uid
+from PIL import Image
+from pydicom import Dataset, uid
 from pydicom.pixels import get_decoder
 
 _LABEL = "raycap"
 _JPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
-DECODER_DEPENDENCIES = dict.fromkeys((*_JPEG, *uid.JPEGLSTransferSyntaxes), ("imagecodecs",))
-_PILLOW = (uid.JPEGBaseline8Bit, uid.JPEG2000Lossless, uid.JPEG2000)
+_HTJ2K = (uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K)
+DECODER_DEPENDENCIES = dict.fromkeys(
+    (*_JPEG, *uid.JPEGLSTransferSyntaxes, uid.JPEG2000Lossless, uid.JPEG2000, *_HTJ2K), ("imagecodecs",)
+)
 
 
-def plugin_for(syntax: str) -> str:
+def plugin_for(data: Dataset) -> str:
     """Always the same one, so that the pixels do not depend on what else is installed."""
-    return _LABEL if syntax in DECODER_DEPENDENCIES else "pillow" if syntax in _PILLOW else ""
+    syntax = data.file_meta.TransferSyntaxUID
+    is_deep_colour = data.SamplesPerPixel > 1 and data.get("BitsStored", 8) > 8
+    if syntax == uid.JPEGBaseline8Bit or (
+        syntax in (uid.JPEG2000Lossless, uid.JPEG2000) and not is_deep_colour
+    ):
+        return "pillow"
+    return _LABEL if syntax in DECODER_DEPENDENCIES else ""
 
 
 def is_available(syntax: str) -> bool:
@@ -33,8 +44,15 @@ def decode_frame(source: bytes, runner: Any) -> bytes:
         # The same space on both sides leaves the colours as stored, for pydicom to convert.
         space = "RGB" if runner.samples_per_pixel == 3 else None
         values = imagecodecs.jpeg8_decode(source, colorspace=space, outcolorspace=space, out=out)
-    else:
+    elif runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
         values = imagecodecs.jpegls_decode(source, out=out)
+    else:
+        # This decoder looks at `out` only after it has done its work.
+        if Image.open(BytesIO(source), formats=("JPEG2000",)).size != (runner.columns, runner.rows):
+            raise ValueError("The stream has another size than its file.")
+        values = imagecodecs.jpeg2k_decode(source, planar=False)
+        if runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):
+            runner.set_option("photometric_interpretation", "RGB")
     runner.set_option("planar_configuration", 0)
     return bytes(values.astype(f"<u{runner.bits_allocated // 8}").tobytes())
 

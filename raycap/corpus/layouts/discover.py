@@ -45,7 +45,7 @@ def open_corpus(
     columns.require((name for origin in origins for name in origin.header), tree.address)
     for origin in () if bear_repeats else origins:
         origin.require_distinct()
-    return Corpus(tree.address, tree.fs, splits, assembly.names, assembly.notes)
+    return Corpus(tree.address, tree.fs, splits, assembly.names, assembly.notes, tree.without_pixels)
 
 
 def open_images(place: Place, ids: Collection[str] = ()) -> Corpus:
@@ -66,7 +66,7 @@ def open_images(place: Place, ids: Collection[str] = ()) -> Corpus:
         raise InputError(f"{place} holds no images ({', '.join(IMAGE_ENDINGS)}, or DICOM with no ending).")
     for origin in split.origins:
         origin.require_distinct()
-    return Corpus(tree.address, tree.fs, {NEW: split})
+    return Corpus(tree.address, tree.fs, {NEW: split}, without_pixels=tree.without_pixels)
 
 
 def _own_splits(assembly: Assembly) -> dict[str, Split]:

@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Collection, Iterator
 
 from raycap.corpus.layouts.listing import Files, Tree, last
-from raycap.corpus.tables.labels import DICOM_ENDINGS, IMAGE_ENDINGS, image_id
+from raycap.corpus.tables.labels import IMAGE_ENDINGS, SCAN_ENDINGS, image_id
 from raycap.errors import InputError
 
 
@@ -49,7 +49,7 @@ def _distinct(tree: Tree, images: Files) -> dict[str, str]:
 
 
 def _is_export(name: str) -> bool:
-    return name.lower().endswith(IMAGE_ENDINGS) and not name.lower().endswith(DICOM_ENDINGS)
+    return name.lower().endswith(IMAGE_ENDINGS) and not name.lower().endswith(SCAN_ENDINGS)
 
 
 def _as_path(tree: Tree, key: str) -> str:

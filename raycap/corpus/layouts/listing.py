@@ -3,18 +3,18 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from raycap.corpus.corpus import ImageFile, content_of, read_listed
-from raycap.corpus.images.basics import DICOM_HEAD, Unreadable
-from raycap.corpus.images.decode import is_dicom
+from raycap.corpus.images.basics import Unreadable
+from raycap.corpus.images.signatures import HEAD, PREAMBLE, holds_no_pixels, is_dicom
 from raycap.corpus.layouts.archives import Member, member_head, members_of
 from raycap.corpus.stamps import stamped
-from raycap.corpus.tables.labels import IMAGE_ENDINGS
+from raycap.corpus.tables.labels import DICOM_ENDINGS, IMAGE_ENDINGS
 from raycap.corpus.tables.rows import Held, Source
 from raycap.errors import InputError
 from raycap.files import Place, address, fetch, find, info_of, is_local, locate, name_of
@@ -41,6 +41,8 @@ class Tree:
         self.fs.invalidate_cache()
         if not (info := info_of(self.fs, self.root)):
             raise InputError(f"{place} does not exist.")
+        self.without_pixels: set[str] = set()
+        """The DICOM objects that `sort` has passed over, such as structured reports."""
         self._held: Files | None = None
         if info["type"] == "directory" or self.fs.isdir(self.root):
             return
@@ -111,24 +113,28 @@ class Tree:
 
     def _sorted(self, files: Files) -> tuple[Files, Files]:
         others = {name: file for name, file in files.items() if not name.lower().endswith(IMAGE_ENDINGS)}
-        unknown = [name for name in others if not _NO_DICOM.search(name)]
+        images = {name: file for name, file in files.items() if name not in others}
+        unsure = [name for name in images if name.lower().endswith(DICOM_ENDINGS)]
+        unsure += [name for name in others if not _NO_DICOM.search(name)]
         with ThreadPoolExecutor(_REQUESTS) as pool:
             each: Any = map if is_local(self.fs) else pool.map
-            verdicts: Iterable[bool] = each(self._is_dicom, [others[name] for name in unknown])
-            for name, verdict in zip(unknown, verdicts, strict=True):
-                if verdict:
-                    del others[name]
-        return {name: file for name, file in files.items() if name not in others}, others
+            for name, head in zip(unsure, each(self._head, [files[name] for name in unsure]), strict=True):
+                if is_dicom(head):
+                    others.pop(name, None)
+                    images[name] = files[name]
+                if holds_no_pixels(head):
+                    self.without_pixels.add(self.shown(images.pop(name)))
+        return {name: file for name, file in files.items() if name in images}, others
 
-    def _is_dicom(self, file: ImageFile) -> bool:
-        def head() -> bytes:
+    def _head(self, file: ImageFile) -> bytes:
+        def read() -> bytes:
             if isinstance(file.inside, Member):
-                return member_head(self.fs, file.path, file.inside, DICOM_HEAD)
-            return fetch(self.fs, file.path, 0, DICOM_HEAD)
+                return member_head(self.fs, file.path, file.inside, HEAD)
+            return fetch(self.fs, file.path, 0, min(HEAD, file.size))
 
         with suppress(Unreadable):
-            return file.size > DICOM_HEAD and is_dicom(read_listed(self.fs, file, head))
-        return False
+            return read_listed(self.fs, file, read) if file.size > PREAMBLE else b""
+        return b""
 
 
 def without_runs(files: Files) -> Files:

@@ -22,7 +22,8 @@ Task = Literal["concepts", "captions"]
 
 TASKS: tuple[Task, ...] = ("concepts", "captions")
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
-IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", *DICOM_ENDINGS)
+SCAN_ENDINGS = (*DICOM_ENDINGS, ".nii", ".nii.gz")
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", *SCAN_ENDINGS)
 CUI = re.compile(r"C[0-9]+")
 _LISTED = re.compile(r"""[^;,\s\[\]'"]+""")
 # ImageCLEF 2025 has this where it found no name.
@@ -63,7 +64,9 @@ class Table:
 def image_id(name: str) -> str:
     """An ID as given in a table or a file's name, without an image ending."""
     name = name.strip()
-    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_ENDINGS) else name
+    if not (lower := name.lower()).endswith(IMAGE_ENDINGS):
+        return name
+    return name.rsplit(".", 2 if lower.endswith(".gz") else 1)[0]
 
 
 def read_captions(place: Source, columns: Columns = USUAL) -> dict[str, str]:

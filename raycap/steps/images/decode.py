@@ -19,6 +19,7 @@ from raycap.engine.mapper import Mapper
 from raycap.files import is_local, locate
 from raycap.steps.core.contract import Context, Facts, Node, RayStep
 from raycap.steps.core.row_mapping import run_missing
+from raycap.steps.images.misread_files import MISREAD_FILES
 from raycap.steps.images.negative_tiffs import NEGATIVE_TIFFS
 from raycap.store.shards import Rows, Shard
 
@@ -31,7 +32,7 @@ class Decode(RayStep):
     kind = "decode"
     yields = "pixels"
     work = "tasks"
-    corrections = (NEGATIVE_TIFFS,)
+    corrections = (NEGATIVE_TIFFS, MISREAD_FILES)
 
     size: int = Field(224, ge=16, le=2048)
     """The side of the square that each image becomes, in pixels."""

@@ -6,7 +6,8 @@ import numpy as np
 
 from raycap.corpus.corpus import image_content
 from raycap.corpus.images.basics import Unreadable
-from raycap.corpus.images.decode import decode, is_deep_white_is_zero
+from raycap.corpus.images.decode import decode
+from raycap.corpus.images.photos import is_deep_white_is_zero
 from raycap.steps.core.corrections import Correction, Stored
 from raycap.store.checksums import Damaged
 from raycap.store.shards import Shard

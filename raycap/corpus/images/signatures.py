@@ -1,0 +1,49 @@
+"""Tells what a file is from its first bytes."""
+
+import re
+
+HEAD = 1024
+"""How many bytes are enough."""
+PREAMBLE = 132
+
+# With no preamble, a file begins with its first element: one of the first few of group 2 or 8.
+_BARE_DICOM = re.compile(
+    rb"[\x02\x08]\0[\0-\x60]\0(?:[A-Z]{2}.\0|.\0\0\0)|\0\x08\0[\0-\x60][A-Z]{2}\0.", re.DOTALL
+)
+_SOP_CLASS = re.compile(rb"(?:\x02\0\x02\0|\x08\0\x16\0|\0\x08\0\x16).{4}([0-9.]+)", re.DOTALL)
+_WITHOUT_PIXELS = re.compile(
+    rb"""
+    1\.2\.840\.10008\.5\.1\.4\.1\.1\.(?:
+        (?:88|78|79)\..+                    # structured reports, key objects, measurements
+      | (?:9|11|104)\..+                    # waveforms, presentation states, documents
+      | 66(?:\.[12356])? | 67 | 4\.2        # raw data, registrations, surfaces, value maps, spectra
+      | 481\.(?:[3-9]|1[0-9]|2[0-2])        # radiotherapy's structures, plans and records
+    )
+    | 1\.2\.840\.10008\.1\.3\.10            # a directory
+    | 1\.3\.12\.2\.1107\.5\.9\.1            # Siemens' own data
+    | 1\.3\.46\.670589\.11\.0\.0\.12\.[124] # Philips' own data
+    """,
+    re.VERBOSE,
+)
+
+
+def has_preamble(head: bytes) -> bool:
+    return head[PREAMBLE - 4 : PREAMBLE] == b"DICM"
+
+
+def is_dicom(head: bytes) -> bool:
+    return has_preamble(head) or bool(_BARE_DICOM.match(head))
+
+
+def holds_no_pixels(head: bytes) -> bool:
+    """Whether it is a DICOM object of a class that never has any, such as a structured report."""
+    named = _SOP_CLASS.search(head[:HEAD]) if is_dicom(head) else None
+    return bool(named and _WITHOUT_PIXELS.fullmatch(named[1]))
+
+
+def is_gzip(head: bytes) -> bool:
+    return head.startswith(b"\x1f\x8b")
+
+
+def nifti_version(head: bytes) -> int | None:
+    return 1 if head[344:348] == b"n+1\0" else 2 if head[4:8] == b"n+2\0" else None
