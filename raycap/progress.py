@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
@@ -66,6 +66,10 @@ class Progress:
 
     def say(self, line: str) -> None:
         self.console.print(line, soft_wrap=True)
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self.say(f"Warning: {warning}")
 
     def write(self, text: str) -> None:
         """Passes on another process's output as it is."""

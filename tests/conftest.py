@@ -9,7 +9,7 @@ from raycap.engine.cluster.runtime import embedded_ray
 from raycap.models.pretrained import Source
 from tests.direct import without_ray
 
-pytest_plugins = ["tests.main_job"]
+pytest_plugins = ["tests.main_job", "tests.predicting.trained"]
 
 # Every model in the tests is made on the spot.
 os.environ["HF_HUB_OFFLINE"] = "1"

@@ -1,14 +1,15 @@
 """Applies a finished run to new images."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from raycap.api.new_images import new_images, places_of
 from raycap.api.pinning import pin, require_same_models
 from raycap.api.run import execute
-from raycap.corpus.corpus import Corpus
-from raycap.corpus.layouts.discover import NEW, open_images
-from raycap.errors import InputError, sample
+from raycap.corpus.layouts.discover import NEW
+from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import outputs
 from raycap.job.graph import Graph, build_graph
@@ -27,31 +28,55 @@ from raycap.store.folder import Folder
 
 def predict(
     run: Place,
-    images: Place,
+    images: Place | Sequence[Place],
     *,
     out: Place,
     address: str | None = None,
     device: str = "auto",
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Write concepts, captions and rejects for a folder or zip of images. The run's corpus is not needed."""
-    finished = Folder(run)
+    """Write concepts, captions and rejects for image files, folders or zips. It needs no corpus."""
+    if address and "://" in address:
+        raise InputError(
+            f"--address takes a cluster's HOST:PORT, or `auto` on one of its nodes, not {address}. From "
+            "another machine, use `raycap submit RUN --predict IMAGES --out DIR --address URL`."
+        )
+    finished, images = Folder(run), places_of(images)
     record = record_of(finished)
     if Folder(out).exists(outputs.RUN):
         raise InputError(f"{out} holds a run, whose submissions would be overwritten. Choose another --out.")
-    with writing_to(out, [finished.address, str(images)]):
+    with writing_to(out, [finished.address, *images]):
         return _predict(finished, record, images, out, address, device, Progress(progress))
 
 
 def _predict(
     finished: Folder,
     record: Mapping[str, Any],
-    images: Place,
+    images: Sequence[Place],
     out: Place,
     address: str | None,
     device: str,
     shown: Progress,
 ) -> dict[str, Any]:
+    job, graph = pinned_job(finished, record, device)
+    corpus = replace(new_images(images, shown), names=record.get("names", {}))
+    with open_workspace(out, corpus, address, shown) as workspace:
+        targets = {node: [NEW] for node in graph.submitted.values()}
+        plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
+        executor, rejects = execute(plan, workspace)
+        written = executor.reading(partial(outputs.write_predictions, workspace.out, graph, corpus, NEW))
+        shown.warn(written["warnings"])
+        return {
+            "out": workspace.out.address,
+            "images": len(workspace.corpus.splits[NEW].ids),
+            "rejects": rejects,
+            "without_pixels": len(corpus.without_pixels),
+            **written,
+        }
+
+
+def pinned_job(finished: Folder, record: Mapping[str, Any], device: str) -> tuple[Job, Graph]:
+    """The run's job and graph, in which all that the submitted steps need has the run's models and fits."""
     if not (submitted := outline_of(record).submitted.values()):
         raise InputError(f"The job of {finished.address} has no step that yields concepts or captions.")
     job = job_of(finished, record, device, submitted)
@@ -59,18 +84,7 @@ def _predict(
     needed = dict.fromkeys(each for target in graph.submitted.values() for each in target.lineage())
     pin(finished, record, needed)
     require_same_models(finished, record, needed)
-    with open_workspace(out, new_images(images, shown), address, shown) as workspace:
-        targets = {node: [NEW] for node in graph.submitted.values()}
-        plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
-        executor, rejects = execute(plan, workspace)
-        write = partial(outputs.write_submissions, workspace.out, graph, workspace.corpus, NEW)
-        return {
-            "out": workspace.out.address,
-            "images": len(workspace.corpus.splits[NEW].ids),
-            "rejects": rejects,
-            "without_pixels": len(workspace.corpus.without_pixels),
-            "submissions": executor.reading(write),
-        }
+    return job, graph
 
 
 def record_of(run: Folder) -> dict[str, Any]:
@@ -104,14 +118,3 @@ def job_of(
     }
     document = overridden(record["job"], {"steps": steps, "device": device, "max_rejects": 1})
     return recorded_job(record, document, {node.step_name for node in needed})
-
-
-def new_images(images: Place, progress: Progress) -> Corpus:
-    corpus = open_images(images)
-    for note in corpus.notes:
-        progress.say(f"Note: {note}")
-    if others := corpus.splits[NEW].unlisted:
-        progress.say(
-            f"Warning: {len(others):,} files are of no image type that raycap reads: {sample(others)}"
-        )
-    return corpus

@@ -6,7 +6,7 @@ from typing import Any
 from raycap.api.dry_run import describe
 from raycap.errors import InputError
 from raycap.files import Place
-from raycap.job import outputs
+from raycap.job import cautions, outputs
 from raycap.job.executor import Executor
 from raycap.job.graph import build_graph
 from raycap.job.plan import Plan
@@ -46,9 +46,11 @@ def run(
 
 def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
     (graph, plan), out = workspace.planned(document), workspace.out
+    workspace.progress.warn(doubts := list(cautions.of_job(graph)))
     executor, rejects = execute(plan, workspace)
-    submissions = executor.reading(lambda: outputs.write_submissions(out, graph, workspace.corpus, "test"))
     metrics = executor.reading(lambda: outputs.write_metrics(out, document, graph, workspace.corpus))
+    written = executor.reading(lambda: outputs.write_predictions(out, graph, workspace.corpus, "test"))
+    workspace.progress.warn(written["warnings"])
     outputs.write_run(out, document, plan)
     report = executor.reading(lambda: write_report(out, workspace.corpus, force=bool(executor.computed)))
     track(out, document, graph, metrics, workspace.progress)
@@ -56,7 +58,9 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
         "out": out.address,
         "computed": executor.computed,
         "rejects": rejects,
-        "submissions": submissions,
+        **written,
+        "warnings": doubts + written["warnings"],
+        "thresholds": outputs.thresholds_of(graph),
         "metrics": metrics,
         "report": report,
     }

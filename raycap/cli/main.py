@@ -6,21 +6,61 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from pkgutil import iter_modules
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import raycap.cli
 
+
+class _BareFlags:
+    """typer would show a flag as `--json <bool>`, as if it took a value."""
+
+    def get_params(self, ctx: Any) -> Any:
+        for flag in (parameters := super().get_params(ctx)):  # type: ignore[misc]
+            if getattr(flag, "is_flag", False):
+                flag.metavar = ""
+        return parameters
+
+
+class _Command(_BareFlags, TyperCommand):
+    pass
+
+
+class _Commands(_BareFlags, TyperGroup):
+    pass
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Tag and caption radiology images at scale, on Ray. A research tool, not a medical device.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"raycap {raycap.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 # A command is a function in a file of the same name.
 for name in (module.name for module in iter_modules(raycap.cli.__path__) if module.name != "main"):
     if command := getattr(import_module(f"raycap.cli.{name}"), name, None):
-        app.command()(command)
+        app.command(cls=_Command)(command)
 
 
 def main() -> None:

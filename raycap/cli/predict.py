@@ -10,14 +10,15 @@ from raycap.cli.shared.run_tables import show
 
 
 def predict(
-    run: Annotated[str, typer.Argument(help="The folder of a finished run.")],
-    images: Annotated[str, typer.Argument(help="A folder or zip of images. Each file's stem is its ID.")],
+    run: Annotated[str, typer.Argument(help="The folder of a finished run, or of an export.")],
+    images: Annotated[str, typer.Argument(help="An image file, a folder or a zip. A file's stem is its ID.")],
     out: Annotated[str, typer.Option(help="The folder for the predictions.")],
+    more: Annotated[list[str] | None, typer.Argument(help="Further files, folders or zips.")] = None,
     address: Address = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     as_json: Json = False,
 ) -> None:
     """Tag and caption new images with a finished run's models."""
     with reported(as_json):
-        outcome = raycap.predict(run, images, out=out, address=address, device=device)
+        outcome = raycap.predict(run, [images, *(more or ())], out=out, address=address, device=device)
     show(outcome, as_json)

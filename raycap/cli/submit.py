@@ -13,7 +13,10 @@ from raycap.errors import InputError
 
 def submit(
     job: Annotated[
-        str, typer.Argument(metavar="JOB", help="A job file, or a bundled job's or a benchmark's name.")
+        str,
+        typer.Argument(
+            metavar="JOB", help="A job file, a bundled job's or a benchmark's name, or a finished run."
+        ),
     ],
     address: Url = None,
     data: Data = None,
@@ -27,6 +30,10 @@ def submit(
     sweep: Annotated[bool, typer.Option("--sweep", help="Search the job's `sweep` block.")] = False,
     bench: Annotated[bool, typer.Option("--bench", help="Time the job, as `raycap bench` does.")] = False,
     benchmark: Annotated[bool, typer.Option("--benchmark", help="Run `python -m benchmarks JOB`.")] = False,
+    images: Annotated[
+        list[str] | None,
+        typer.Option("--predict", metavar="IMAGES", help="Apply the finished run JOB to these images."),
+    ] = None,
     wait: Wait = False,
     dry_run: DryRun = False,
     as_json: Json = False,
@@ -35,9 +42,8 @@ def submit(
     from raycap.job.spec.files import parse_assignments
 
     with reported(as_json):
-        chosen = [
-            name for name, given in (("sweep", sweep), ("bench", bench), ("benchmark", benchmark)) if given
-        ]
+        asked = {"sweep": sweep, "bench": bench, "benchmark": benchmark, "predict": images}
+        chosen = [name for name, given in asked.items() if given]
         if len(chosen) > 1:
             raise InputError(f"Give --{chosen[0]} or --{chosen[1]}, not both.")
         outcome = raycap.submit(
@@ -45,6 +51,7 @@ def submit(
             address=address,
             command=chosen[0] if chosen else "run",
             data=data,
+            images=images,
             out=out,
             store=store,
             overrides=parse_assignments(assignments or ()),

@@ -1,6 +1,7 @@
 """Submission files under the rules of the challenge's 2026 checker, and rejects.csv."""
 
 import csv
+import re
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from io import BytesIO, StringIO
@@ -11,6 +12,13 @@ MAX_CONCEPTS = 100
 # An empty caption crashes the challenge's evaluator, so an image with none gets this one.
 FALLBACK_CAPTION = "Radiology image."
 _FORMULA_STARTS = ("=", "+", "-", "@")
+# Control characters, and halves of a surrogate pair, which UTF-8 cannot hold.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def is_formula(text: str) -> bool:
+    """To a spreadsheet."""
+    return text.startswith(_FORMULA_STARTS)
 
 
 def concepts_of(predicted: Sequence[str] | None) -> list[str]:
@@ -20,8 +28,8 @@ def concepts_of(predicted: Sequence[str] | None) -> list[str]:
 
 def caption_of(candidates: Sequence[str] | None) -> str:
     """The best candidate on one line, with a space before what a spreadsheet would take for a formula."""
-    caption = " ".join(candidates[0].split()) if candidates else ""
-    return f" {caption}" if caption.startswith(_FORMULA_STARTS) else caption or FALLBACK_CAPTION
+    caption = " ".join(_UNPRINTABLE.sub(" ", candidates[0]).split()) if candidates else ""
+    return f" {caption}" if is_formula(caption) else caption or FALLBACK_CAPTION
 
 
 def submission(task: Task, order: Sequence[str], predictions: Mapping[str, Sequence[str]]) -> bytes:
@@ -40,7 +48,7 @@ def zipped(content: bytes) -> bytes:
 
 
 def rejects_table(rejects: Iterable[tuple[str, str]]) -> bytes:
-    rows = ((f"'{key}" if key.startswith(_FORMULA_STARTS) else key, reason) for key, reason in rejects)
+    rows = ((f"'{key}" if is_formula(key) else key, reason) for key, reason in rejects)
     return _csv(("ID", "reason"), rows)
 
 

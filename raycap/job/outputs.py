@@ -1,19 +1,22 @@
-"""What a run leaves for people: submissions, metrics.json, rejects.csv and run.json."""
+"""What a run leaves for people: submissions, predictions.parquet, metrics.json, rejects.csv and run.json."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 import raycap
 from raycap.corpus import submissions
 from raycap.corpus.corpus import Corpus
+from raycap.job import cautions
 from raycap.job.controls import controls_of
 from raycap.job.graph import TASKS, Graph
 from raycap.job.own_code import digests_of, keep_source, outlines_of
 from raycap.job.plan import Plan
+from raycap.job.predictions import NO_CAPTION, predictions_table, stored_records
 from raycap.job.rejects import rejects_of
-from raycap.job.run_folder import set_submissions_aside
+from raycap.job.run_folder import PREDICTIONS, set_submissions_aside
 from raycap.job.run_record import RUN as RUN
+from raycap.records import Record
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
 from raycap.store.results import fingerprint
@@ -47,6 +50,33 @@ def write_submissions(out: Folder, graph: Graph, corpus: Corpus, split: str) -> 
         else:
             set_submissions_aside(out, (task,))
     return written
+
+
+def write_predictions(out: Folder, graph: Graph, corpus: Corpus, split: str) -> dict[str, Any]:
+    """Writes the submissions and predictions.parquet, and returns what the command's outcome says of them."""
+    written = write_submissions(out, graph, corpus, split)
+    if not written:
+        set_submissions_aside(out)
+        return {"submissions": written, "predictions": None, "warnings": []}
+    uncaptioned: list[str] = []
+
+    def counted() -> Iterator[list[Record]]:
+        for records in stored_records(graph, corpus, split):
+            uncaptioned.extend(record.id for record in records if NO_CAPTION in record.warnings)
+            yield records
+
+    out.write(PREDICTIONS, predictions_table(counted()))
+    return {
+        "submissions": written,
+        "predictions": f"{out.address}/{PREDICTIONS}",
+        "warnings": list(cautions.of_submission(corpus.splits[split].ids, uncaptioned)),
+    }
+
+
+def thresholds_of(graph: Graph) -> dict[str, float | list[float]]:
+    """Those that a step has found: one number, or one for each column of its scores."""
+    fitted = {name: node.fit.facts for name, node in graph.nodes.items() if node.fitted}
+    return {name: facts["threshold"] for name, facts in fitted.items() if "threshold" in facts}
 
 
 def write_metrics(out: Folder, document: Mapping[str, Any], graph: Graph, corpus: Corpus) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from raycap.store.results import fingerprint
 
 PREVIOUS = "previous"
 """Where the submissions go that a later command has outdated."""
+PREDICTIONS = "predictions.parquet"
 _WRITING = "writing-"
 
 
@@ -67,7 +68,8 @@ def _refuse_others(out: Folder, own: str) -> None:
 
 
 def set_submissions_aside(out: Folder, tasks: tuple[str, ...] = TASKS) -> None:
-    for name in (f"{task}/submission.{ending}" for task in tasks for ending in ("csv", "zip")):
+    names = [f"{task}/submission.{ending}" for task in tasks for ending in ("csv", "zip")]
+    for name in names + [PREDICTIONS] * (tasks == TASKS):
         with suppress(FileNotFoundError):
             out.write(f"{PREVIOUS}/{name}", out.read(name, 0))
             out.unlink(name)

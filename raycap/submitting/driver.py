@@ -33,6 +33,14 @@ def _job(order: Order) -> Callable[[], Outcome]:
     return partial(getattr(raycap, order.command), order.job, **order.options)
 
 
+def _prediction(order: Order) -> Callable[[], Outcome]:
+    from raycap.submitting.preflight import require_predictable
+
+    receive(Code(**each) for each in order.code)
+    require_predictable(order)
+    return partial(raycap.predict, **order.job, **order.options, address=os.environ["RAY_ADDRESS"])
+
+
 def _benchmark(order: Order) -> Callable[[], Outcome]:
     from raycap.engine.cluster.remote_calls import on_a_worker
     from raycap.engine.cluster.runtime import joined_cluster
@@ -60,6 +68,7 @@ COMMANDS: dict[str, Callable[[Order], Callable[[], Outcome]]] = {
     "run": _job,
     "sweep": _job,
     "bench": _job,
+    "predict": _prediction,
     "benchmark": _benchmark,
 }
 """Each makes its quick checks, and returns the work."""

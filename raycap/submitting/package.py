@@ -30,7 +30,7 @@ class Order:
     """A key of `driver.COMMANDS`."""
     name: str
     job: dict[str, Any]
-    """With `extends` and `--set` merged in. For a benchmark, its resources."""
+    """With `extends` and `--set` merged in. A benchmark's is its resources, and a prediction's its inputs."""
     options: dict[str, Any] = field(default_factory=dict)
     """The command's keyword arguments."""
     folder: str | None = None

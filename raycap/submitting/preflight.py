@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+from raycap.api.predict import pinned_job, record_of
 from raycap.api.run import run
 from raycap.engine.cluster.runtime import joined_cluster
 from raycap.errors import InputError, RaycapError
@@ -25,16 +26,10 @@ _THIS_NODE = "<node>"
 
 def require_runnable(order: Order) -> None:
     data, out, is_dry = order.job["data"], order.options["out"], order.options.get("dry_run")
-    paths = {
-        os.path.join(order.folder or "", os.path.expanduser(path)): why for path, why in order.paths.items()
-    }
-    for path in _missing(paths):
-        raise InputError(
-            f"{paths[path]}: {path} is on the submitting machine, and not on the cluster. {_SHARE}"
-        )
+    paths = _present(order)
     if order.folder:
         os.chdir(order.folder)
-    _require_corpus(data, "the cluster")
+    _require_files({data: "--data"}, "the cluster")
     if not is_dry:
         _require_room(order)
         # Workers read the corpus and the models, and write to the store. The rest is the driver's.
@@ -42,23 +37,46 @@ def require_runnable(order: Order) -> None:
         fs, root = locate(data)
         read |= {root: "--data"} if is_local(fs) else {}
         store = order.job.get("store")
-        _require_shared("--store" if store else "--out", store or out, read, data)
+        _require_shared("--store" if store else "--out", store or out, read, {data: "--data"})
+
+
+def require_predictable(order: Order) -> None:
+    run, images = order.job["run"], order.job["images"]
+    paths, inputs = _present(order), {run: "the run", **dict.fromkeys(images, "--predict")}
+    _require_files(inputs, "the cluster")
+    pinned_job(folder := Folder(run), record_of(folder), order.options.get("device", "auto"))
+    read = {path: why for path, why in paths.items() if why != "--out"}
+    _require_shared("--out", order.options["out"], read, inputs)
+
+
+def _present(order: Order) -> dict[str, str]:
+    """The submitter's paths, each of which this machine must have too."""
+    paths = {
+        os.path.join(order.folder or "", os.path.expanduser(path)): why for path, why in order.paths.items()
+    }
+    for path in _missing(paths):
+        raise InputError(
+            f"{paths[path]}: {path} is on the submitting machine, and not on the cluster. {_SHARE}"
+        )
+    return paths
 
 
 def _missing(paths: Iterable[str]) -> list[str]:
     return [path for path in paths if not os.path.exists(path)]
 
 
-def _require_corpus(data: str, who: str) -> None:
-    with _reaching("--data", data, who):
-        fs, root = locate(data)
-        try:
-            # Unlike `exists`, this tells a missing folder from a refusal.
-            found = bool(fs.ls(root))
-        except FileNotFoundError:
-            found = False
-    if not found:
-        raise InputError(f"--data: {who} finds nothing at {data}.")
+def _require_files(inputs: dict[str, str], who: str) -> None:
+    """`inputs` has the setting that names each place."""
+    for place, setting in inputs.items():
+        with _reaching(setting, place, who):
+            fs, root = locate(place)
+            try:
+                # Unlike `exists`, this tells a missing folder from a refusal.
+                found = bool(fs.ls(root))
+            except FileNotFoundError:
+                found = False
+        if not found:
+            raise InputError(f"{setting}: {who} finds nothing at {place}.")
 
 
 @contextmanager
@@ -87,20 +105,20 @@ def _require_room(order: Order) -> None:
         placements([nodes[step["name"]] for step in steps if not step["stored"]], cluster, job.device)
 
 
-def _require_shared(setting: str, folder: str, paths: dict[str, str], data: str) -> None:
+def _require_shared(setting: str, folder: str, paths: dict[str, str], inputs: dict[str, str]) -> None:
     """Two machines can each have a folder of that name, and a worker may lack the head's credentials."""
     from raycap.engine.cluster.remote_calls import on_other_hosts
 
     with ExitStack() as stack:
         with _reaching(setting, folder, "the cluster"):
             use = stack.enter_context(probing(folder))
-        for host, refusal in on_other_hosts(partial(_refusal, setting, folder, use, paths, data)).items():
+        for host, refusal in on_other_hosts(partial(_refusal, setting, folder, use, paths, inputs)).items():
             if refusal:
                 raise InputError(refusal.replace(_THIS_NODE, f"the node {host}"))
 
 
 def _refusal(
-    setting: str, folder: str, use: Callable[[], float], paths: dict[str, str], data: str
+    setting: str, folder: str, use: Callable[[], float], paths: dict[str, str], inputs: dict[str, str]
 ) -> str | None:
     """Runs on another node. It returns its complaint, because a call that raises counts as no answer."""
     for path in _missing(paths):
@@ -108,7 +126,7 @@ def _refusal(
     try:
         with _reaching(setting, folder, _THIS_NODE):
             use()
-        _require_corpus(data, _THIS_NODE)
+        _require_files(inputs, _THIS_NODE)
     except InputError as error:
         return str(error)
     return None

@@ -1,8 +1,8 @@
-"""Sends a run, a sweep or a benchmark to a cluster through Ray's Jobs API."""
+"""Sends a run, a sweep, a prediction or a benchmark to a cluster through Ray's Jobs API."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from hashlib import sha256
@@ -13,6 +13,8 @@ from uuid import uuid4
 from pydantic import ValidationError
 
 import raycap
+from raycap.api.new_images import places_of
+from raycap.api.predict import record_of
 from raycap.engine.cluster import job_secrets
 from raycap.engine.cluster.jobs_api import JobsApi
 from raycap.engine.resources import Resources
@@ -25,6 +27,7 @@ from raycap.job.workspace import JobSource, default_out
 from raycap.plugins.loading import code_in_use, code_of, read_anew
 from raycap.plugins.names import is_reference
 from raycap.progress import Progress
+from raycap.store.folder import Folder
 from raycap.submitting import follow
 from raycap.submitting.package import BENCHMARKS, PACKAGE, Order, packed, requirements, unmet
 from raycap.sweeping.space import require_within_limits
@@ -40,6 +43,7 @@ def submit(
     address: str | None = None,
     command: str = "run",
     data: Place | None = None,
+    images: Place | Sequence[Place] | None = None,
     out: Place | None = None,
     store: Place | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -50,11 +54,20 @@ def submit(
 ) -> dict[str, Any]:
     """Returns once the cluster has checked the job, or with `wait`, what the command returned there.
 
-    `command` is `run`, `sweep`, `bench` or `benchmark`, for which `job` is a name. `secrets` names
-    variables of this process that the job's processes get.
+    `command` is `run`, `sweep`, `bench`, `benchmark`, for which `job` is a name, or `predict`, which applies
+    the finished run `job` to `images`. `secrets` names variables of this process that the job's processes
+    get.
     """
     shown, values = Progress(progress), _secrets(secrets)
-    if command == "benchmark":
+    if (command == "predict") != (images is not None):
+        raise InputError("`images` and the command `predict` go together.")
+    if images is not None:
+        if not out or data or store or dry_run or (overrides or {}).keys() - {"device"}:
+            raise InputError(
+                "A prediction needs --out. It takes no --data, --store or --dry-run, and --set only `device`."
+            )
+        order, packages = prediction_order(str(job), places_of(images), str(out), overrides or {}), [PACKAGE]
+    elif command == "benchmark":
         if data or out or store or dry_run:
             raise InputError("A benchmark takes no --data, --out, --store or --dry-run.")
         order, packages = _benchmark_order(str(job), overrides or {}), [PACKAGE, BENCHMARKS]
@@ -70,9 +83,8 @@ def submit(
         order = job_order(command, job, data=data, out=out, store=store, overrides=overrides, dry_run=dry_run)
         packages = [PACKAGE]
     else:
-        raise InputError(
-            f"Cannot submit a '{command}'. {suggest(command, ('run', 'sweep', 'bench', 'benchmark'))}"
-        )
+        known = ("run", "sweep", "predict", "bench", "benchmark")
+        raise InputError(f"Cannot submit a '{command}'. {suggest(command, known)}")
     order = replace(order, secrets=list(values), requires=requirements())
 
     api = JobsApi(address)
@@ -164,7 +176,43 @@ def job_order(
             raise InputError("The job has no `sweep` block.")
         require_within_limits(typed.sweep)
     written_to = {results: "--out"} | ({typed.store: "--store"} if typed.store else {})
-    named = {**dict(_named_files(typed)), typed.data: "--data", **written_to}
+    paths = _own_paths({**dict(_named_files(typed)), typed.data: "--data"}, written_to)
+    return Order(
+        command,
+        "job" if isinstance(job, Mapping) else PurePosixPath(str(job)).stem,
+        document,
+        {"out": results, "dry_run": dry_run},
+        None if all(place.startswith(("/", "~")) for place in paths) else os.getcwd(),
+        paths,
+        code=_own_code(typed),
+    )
+
+
+def prediction_order(run: str, images: Sequence[str], out: str, options: Mapping[str, Any]) -> Order:
+    """The user's code is sent along if the run's folder, which names it, is on this machine."""
+    read_anew()
+    run, images, out = _anywhere(run), list(map(_anywhere, images)), _anywhere(out)
+    paths = _own_paths({run: "the run", **dict.fromkeys(images, "--predict")}, {out: "--out"})
+    if run in paths:
+        pinned = record_of(Folder(run))["steps"].values()
+        for reference in (each for step in pinned for each in step.get("code", ())):
+            with suppress(InputError):  # The cluster says so, if the submitted steps need it.
+                code_of(reference)
+    code = [asdict(each) for each in code_in_use()]
+    return Order(
+        "predict",
+        Path(run).name,
+        {"run": run, "images": images},
+        {"out": out, **options},
+        None,
+        paths,
+        code=code,
+    )
+
+
+def _own_paths(read: Mapping[str, str], written_to: Mapping[str, str]) -> dict[str, str]:
+    """Of the places that the settings name, those that are on this machine."""
+    named = {**read, **written_to}
     for place, setting in named.items():
         if holds_secret(place):
             raise InputError(
@@ -175,16 +223,7 @@ def job_order(
             # The folder itself may be still to make.
             nearest = next(each for each in (Path(place), *Path(place).parents) if os.path.exists(each))
             named.setdefault(str(nearest), setting)
-    paths = {place: setting for place, setting in named.items() if os.path.exists(os.path.expanduser(place))}
-    return Order(
-        command,
-        "job" if isinstance(job, Mapping) else PurePosixPath(str(job)).stem,
-        document,
-        {"out": results, "dry_run": dry_run},
-        None if all(place.startswith(("/", "~")) for place in paths) else os.getcwd(),
-        paths,
-        code=_own_code(typed),
-    )
+    return {place: setting for place, setting in named.items() if os.path.exists(os.path.expanduser(place))}
 
 
 def _anywhere(place: str) -> str:

@@ -1,6 +1,7 @@
 import csv
 import io
 import re
+import unicodedata
 import zipfile
 
 from hypothesis import given
@@ -28,7 +29,8 @@ def checked_rows(content, header, order):
 @given(st.text(st.characters(codec="utf-8")))
 def test_any_caption_makes_one_valid_row(caption):
     rows = checked_rows(submission("captions", ["b", "a"], {"a": [caption]}), "ID,Caption", ["b", "a"])
-    assert rows["a"].split() == (caption.split() or rows["b"].split())
+    printed = "".join(" " if unicodedata.category(each) == "Cc" else each for each in caption)
+    assert rows["a"].split() == (printed.split() or rows["b"].split())
     assert not rows["a"].startswith(("=", "+", "-", "@"))
 
 

@@ -88,6 +88,13 @@ def test_a_bench_is_sent_with_the_arguments_that_it_takes(server, laptop):
     assert (order["command"], order["options"]) == ("bench", {"out": str(laptop / "runs/job-bench")})
 
 
+def test_a_prediction_is_sent_with_its_run_and_images(server):
+    invoke("submit", "s3://bucket/run", "--predict", "s3://bucket/new", "--out", "s3://bucket/out")
+    order = server.order()
+    assert (order["command"], order["options"]) == ("predict", {"out": "s3://bucket/out"})
+    assert order["job"] == {"run": "s3://bucket/run", "images": ["s3://bucket/new"]}
+
+
 def test_a_benchmark_takes_its_package_along(server):
     server.course = [ACCEPTED, ("SUCCEEDED", 0, event("outcome", {"benchmark": "thresholds", "ratio": 3.5}))]
     assert "ratio: 3.5" in invoke("submit", "thresholds", "--benchmark", "--set", "cpus=2", "--wait").stdout
@@ -127,6 +134,7 @@ def test_secrets_travel_only_sealed_to_the_drivers_key(server, monkeypatch):
         ((*JOB, "--set", "pixels.sise=3"), "Did you mean 'size'"),
         ((*JOB, "--sweep", "--set", "sweep=null"), "no `sweep` block"),
         ((*JOB, "--sweep", "--benchmark"), "not both"),
+        (("submit", "run", "--predict", "new"), "A prediction needs --out"),
         (JOB[:2], "names no corpus"),
         (("submit", "treshold", "--benchmark"), "Did you mean 'thresholds'"),
         (("submit", "thresholds", "--benchmark", "--set", "gpus=4"), "takes cpus=N"),

@@ -17,7 +17,8 @@ from raycap.engine.resources import Cluster, Limits, Machine, NodeType
 from raycap.errors import InputError
 from raycap.submitting import driver, preflight
 from raycap.submitting.package import Order, requirements, split_log
-from raycap.submitting.submit import job_order
+from raycap.submitting.submit import job_order, prediction_order
+from tests.predicting.trained import submitted_rows
 
 PIXELS = {"use": "decode", "size": 16, "resources": {"workers": 1}}
 TAGGER = {
@@ -172,3 +173,17 @@ def test_a_failure_keeps_its_status_and_loses_the_secret_that_it_quotes(monkeypa
     shown = capfd.readouterr()
     assert "$KEY is refused" in split_log(shown.out)[1]["error"]
     assert "hunter2" not in json.dumps(list(shown))
+
+
+def test_a_prediction_is_checked_and_made_on_the_cluster(
+    head, laptop, trained, new_files, monkeypatch, direct
+):
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
+    shutil.copy(new_files[0], laptop)
+    order = prediction_order(str(trained[0]), [new_files[0].name], "new", {"device": "cpu"})
+    work = driver.COMMANDS["predict"](Order(**json.loads(json.dumps(vars(order)))))
+    assert work()["images"] == 1
+    assert submitted_rows(laptop / "new").items() <= submitted_rows(trained[0]).items()
+    (laptop / new_files[0].name).unlink()
+    with pytest.raises(InputError, match=r"--predict: .* is on the submitting machine, and not"):
+        preflight.require_predictable(order)

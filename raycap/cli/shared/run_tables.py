@@ -35,8 +35,12 @@ def show(outcome: dict[str, Any], as_json: bool) -> None:
             _show_sweep(outcome["sweep"])
         if "metrics" in outcome:
             _show_metrics(outcome["metrics"])
+        for step, found in outcome.get("thresholds", {}).items():
+            print(f"{step}: {_threshold(found)}")
         for task, path in outcome["submissions"].items():
             print(f"{task.capitalize()}: {path}")
+        if outcome.get("predictions"):
+            print(f"Predictions, as one table: {outcome['predictions']}")
         if outcome["rejects"]:
             print(f"Unreadable images: {outcome['rejects']:,}, listed in {outcome['out']}/rejects.csv")
         if "report" in outcome:
@@ -119,6 +123,12 @@ def _show_metrics(metrics: dict[str, Any]) -> None:
             print(f"Settings were chosen on {split}, which flatters these scores there: {sample(chosen)}")
     if ceilings := [step for step in metrics.get("uses_gold", ()) if step in steps]:
         print(f"Built on gold labels, and so only a ceiling: {', '.join(ceilings)}")
+
+
+def _threshold(found: float | list[float]) -> str:
+    if not isinstance(found, list):
+        return f"threshold {found:.4f}"
+    return f"a threshold for each of {len(found):,} concepts, from {min(found):.4f} to {max(found):.4f}"
 
 
 def _show_sweep(search: dict[str, Any]) -> None:

@@ -167,6 +167,10 @@ def locate_setting(document: Mapping[str, Any], path: str) -> list[str]:
 
 def overridden(document: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """A copy with these values set. Blocks that the file shares through an alias are changed apart."""
+    if not isinstance(values, Mapping) or not all(isinstance(path, str) for path in values):
+        raise InputError(
+            f"overrides maps settings to values, as in {{'captions.beams': 5}}. It was given {values!r:.60}."
+        )
     changed = dict(document)
     for path, value in values.items():
         *parents, last = locate_setting(changed, path)

@@ -272,9 +272,13 @@ class Node:
         """The concept of each column of its scores."""
         return list((self.promised or self.rows[split].facts)["vocabulary"])
 
+    @property
+    def has_text(self) -> bool:
+        """Whether its rows are lists of strings, and not arrays."""
+        return self.step.yields in _TEXT
+
     def shards(self, split: str) -> list[Shard]:
-        is_text = self.step.yields in _TEXT
-        return [Shard(self.rows[split], number, is_text) for number in range(self.shard_counts[split])]
+        return [Shard(self.rows[split], number, self.has_text) for number in range(self.shard_counts[split])]
 
     def lineage(self) -> list[Node]:
         """This node and all that it depends on, each after its own inputs."""
@@ -298,6 +302,8 @@ class Stage:
     build: Callable[[], Compute]
     batch_size: int | None
     """None if `build` loads no model."""
+    fallible: bool = False
+    """Whether each row comes as an `Outcome`, which may tell of a failure."""
 
 
 @dataclass(frozen=True)

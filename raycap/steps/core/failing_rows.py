@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from raycap.errors import RaycapError
 from raycap.steps.core.batching import Batches
-from raycap.steps.core.contract import Context, Facts, Node
+from raycap.steps.core.contract import Context, Facts, Node, Stage
 from raycap.steps.core.row_mapping import ShardReader, ShardWork, paired_with, run_missing
 from raycap.store.results import Result
 from raycap.store.shards import Rows, Shard
@@ -39,6 +39,9 @@ def map_fallibly(
     share: float,
 ) -> dict[str, Facts]:
     """As `map_rows`, for text. It is an error if over `share` of the rows tried in a split fail."""
+    if context.on_stage:
+        context.on_stage(Stage(inputs, build, batch_size, fallible=True))
+        return {split: {} for split in splits}
     node, sizes = context.node, {split: len(context.corpus.splits[split].ids) for split in splits}
     for split in splits:
         _forget_failures(node, split)

@@ -1,0 +1,69 @@
+"""A finished run's stored rows, as Arrow tables."""
+
+import json
+import re
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raycap.api.predict import outline_of, record_of
+from raycap.errors import InputError, suggest
+from raycap.files import Place
+from raycap.job.workspace import store_of
+from raycap.steps.core.contract import Node
+from raycap.steps.scoring.score import PER_IMAGE
+from raycap.store.folder import Folder
+from raycap.store.results import Result
+from raycap.store.shards import Rows, read_all
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+MAX_BYTES = 2**32
+_SHARD = re.compile(r"[0-9]{6,}\.(safetensors|parquet)")
+
+
+def read_rows(run: Place, step: str, split: str = "test", *, max_bytes: int = MAX_BYTES) -> "pa.Table":
+    """One step's rows for one split. The step `NAME:score` has each image's metrics for the step NAME."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    record = record_of(folder := Folder(run))
+    steps = {name: each["rows"] for name, each in record["steps"].items() if each["rows"]}
+    if step not in steps:
+        raise InputError(f"{folder.address} has no rows of a step '{step}'. {suggest(step, steps)}")
+    if split not in steps[step]:
+        raise InputError(f"'{step}' was applied to {' and '.join(steps[step])}, and not to '{split}'.")
+    node = outline_of(record).nodes[step]
+    result = Result(f"{store_of(folder, record['job']).address}/{steps[step][split]}")
+    if not result.is_stored:
+        raise InputError(f"{result.address} is gone. Running the job again computes it.")
+    if node.step.yields == "metrics":
+        return parquet.read_table(pa.BufferReader(result.read(PER_IMAGE)))
+    # The record, unlike a listing, still names a shard that has gone missing.
+    listed = (result.record() or {}).get("files") or {
+        name: each.size for name, each in result.files().items()
+    }
+    sizes = [size for name, size in listed.items() if _SHARD.fullmatch(name)]
+    if not sizes:
+        raise InputError(f"'{step}' stores no rows.")
+    if sum(sizes) > max_bytes:
+        raise InputError(f"These rows take {sum(sizes):,} bytes of memory. To read them, raise max_bytes.")
+    node.rows[split], node.shard_counts[split] = result, len(sizes)
+    rows = read_all(node.shards(split))
+    return pa.table({"ID": pa.array(rows.ids, pa.string()), **_columns(node, split, rows)})
+
+
+def _columns(node: Node, split: str, rows: Rows) -> dict[str, Any]:
+    import pyarrow as pa
+
+    product = node.step.yields
+    if product in ("concepts", "captions"):
+        return {product: pa.array(rows.values, pa.list_(pa.string()))}
+    if node.has_text:
+        return {product: pa.array([list(map(json.loads, row)) for row in rows.values])}
+    if product == "scores":
+        return dict(zip(node.vocabulary(split), np.ascontiguousarray(rows.values.T), strict=True))
+    if rows.values.ndim == 2:
+        return {product: pa.FixedSizeListArray.from_arrays(rows.values.ravel(), rows.values.shape[1])}
+    return {product: pa.FixedShapeTensorArray.from_numpy_ndarray(rows.values)}

@@ -1,0 +1,39 @@
+"""What the user should know of a job before it trains, and of its submission afterwards."""
+
+from collections.abc import Iterator, Sequence
+
+from raycap.corpus.submissions import FALLBACK_CAPTION, is_formula
+from raycap.errors import sample
+from raycap.job.graph import Graph
+from raycap.steps.core.training import TrainingStep
+
+
+def of_job(graph: Graph) -> Iterator[str]:
+    for name, node in {node.step_name: node for node in graph.nodes.values()}.items():
+        draws = node.inputs.get("split", ())
+        if isinstance(node.step, TrainingStep) and any(getattr(each.step, "valid", 1) == 0 for each in draws):
+            train = node.step.train
+            judging = {
+                "early stopping": train.patience is not None,
+                "`keep: best`": train.keep == "best",
+                "the `plateau` schedule": train.schedule == "plateau",
+            }
+            if used := [what for what, is_used in judging.items() if is_used]:
+                yield (
+                    f"{name}: with `valid: 0` it validates on images that it trains on, which misleads "
+                    f"{' and '.join(used)}. `raycap refit` trains on all images with the choices of a "
+                    "finished run."
+                )
+
+
+def of_submission(ids: Sequence[str], uncaptioned: Sequence[str]) -> Iterator[str]:
+    if uncaptioned:
+        yield (
+            f"The model wrote nothing for {len(uncaptioned):,} of {len(ids):,} images, which are submitted "
+            f"as '{FALLBACK_CAPTION}': {sample(uncaptioned)}"
+        )
+    if formulas := list(filter(is_formula, ids)):
+        yield (
+            f"A spreadsheet would run {len(formulas):,} of the IDs as formulas: {sample(formulas)}. A "
+            "submission must hold them as they are, so import its ID column as text."
+        )

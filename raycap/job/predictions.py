@@ -1,0 +1,106 @@
+"""Joins the submitted steps' rows into a record for each image, and writes them as predictions.parquet."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from raycap.corpus.corpus import Corpus
+from raycap.corpus.submissions import FALLBACK_CAPTION, caption_of, concepts_of
+from raycap.job.graph import Graph
+from raycap.job.rejects import rejects_of
+from raycap.records import Candidate, Concept, Record
+from raycap.steps.core.contract import Node
+
+NO_CAPTION = f"The model wrote nothing, so the caption is '{FALLBACK_CAPTION}'"
+
+
+def scores_behind(node: Node) -> list[Node]:
+    """The steps whose scores these concepts were chosen by: one for a threshold, and several for a vote."""
+    if node.step.yields == "scores":
+        return [node]
+    parents = node.parents if node.step.yields == "concepts" else []
+    return list(dict.fromkeys(each for parent in parents for each in scores_behind(parent)))
+
+
+class Recorder:
+    def __init__(self, graph: Graph, names: Mapping[str, str], split: str) -> None:
+        self.names = names
+        self.captions, self.concepts = graph.submitted.get("captions"), graph.submitted.get("concepts")
+        self.columns = {
+            node: {cui: column for column, cui in enumerate(node.vocabulary(split))}
+            for node in (scores_behind(self.concepts) if self.concepts else ())
+        }
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Those whose rows a record is made of."""
+        return [node for node in (self.captions, self.concepts, *self.columns) if node]
+
+    def record(self, key: str, rows: Mapping[Node, Any], warnings: Sequence[str] = ()) -> Record:
+        """`rows` has this image's row in each of `nodes`."""
+        cuis = concepts_of(rows[self.concepts]) if self.concepts else []
+        concepts = [Concept(cui, self.names.get(cui), self._probability(cui, rows)) for cui in cuis]
+        if not self.captions:
+            return Record(key, concepts=concepts, warnings=list(warnings))
+        candidates = [Candidate(each, getattr(each, "score", None)) for each in rows[self.captions]]
+        caption = caption_of(candidates)
+        notes = [*warnings, *[NO_CAPTION] * (caption == FALLBACK_CAPTION)]
+        return Record(key, caption, candidates, concepts, notes)
+
+    def _probability(self, cui: str, rows: Mapping[Node, Any]) -> float | None:
+        """The mean of several steps' scores. As in a blend, one that lacks the concept gives 0."""
+        scores = [
+            float(rows[node][columns[cui]]) if cui in columns else 0.0
+            for node, columns in self.columns.items()
+        ]
+        return sum(scores) / len(scores) if scores else None
+
+
+def stored_records(graph: Graph, corpus: Corpus, split: str) -> Iterator[list[Record]]:
+    """Shard by shard, so that one shard's scores are held at a time. Unreadable images come last."""
+    recorder = Recorder(graph, corpus.names, split)
+    nodes = recorder.nodes
+    lineage = {each for node in nodes for each in node.lineage()}
+    rejects = {key: reason for (part, key), reason in rejects_of(lineage).items() if part == split}
+    for shards in zip(*(node.shards(split) for node in nodes), strict=True):
+        rows = {
+            node: dict(zip(*shard.read(), strict=True)) for node, shard in zip(nodes, shards, strict=True)
+        }
+        yield [
+            recorder.record(key, {node: each[key] for node, each in rows.items()})
+            for key in rows[nodes[0]]
+            if key not in rejects
+        ]
+    yield [Record(key, error=reason) for key, reason in rejects.items()]
+
+
+def predictions_table(shards: Iterator[list[Record]]) -> bytes:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    text, texts = pa.string(), pa.list_(pa.string())
+    schema = pa.schema(
+        {
+            "ID": text,
+            "caption": text,
+            "candidates": texts,
+            "concepts": texts,
+            "names": texts,
+            "probabilities": pa.list_(pa.float32()),
+            "error": text,
+        }
+    )
+    batches = [pa.RecordBatch.from_pylist(list(map(_row, records)), schema) for records in shards]
+    parquet.write_table(pa.Table.from_batches(batches, schema), sink := pa.BufferOutputStream())
+    return bytes(sink.getvalue())
+
+
+def _row(record: Record) -> dict[str, Any]:
+    return {
+        "ID": record.id,
+        "caption": record.caption,
+        "candidates": record.candidates,
+        "concepts": record.concepts,
+        "names": [each.name for each in record.concepts],
+        "probabilities": [each.probability for each in record.concepts],
+        "error": record.error,
+    }

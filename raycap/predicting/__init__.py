@@ -1,0 +1,1 @@
+"""A finished run in memory, which predicts without Ray or a store."""

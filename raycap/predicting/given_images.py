@@ -1,0 +1,92 @@
+"""Turns each form in which a program may hold an image into the content of a file, with an ID."""
+
+from hashlib import sha256
+from io import BytesIO
+from os import PathLike
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from raycap.corpus.corpus import image_content
+from raycap.corpus.images.basics import Unreadable, require_few_pixels
+from raycap.corpus.layouts.listing import last
+from raycap.corpus.stamps import stamped
+from raycap.corpus.tables.labels import image_id
+from raycap.errors import InputError
+from raycap.files import Place, info_of, locate
+
+Given = Place | bytes | bytearray | memoryview | Image.Image | np.ndarray
+
+
+class Content(NamedTuple):
+    id: str
+    file: bytes
+    error: str | None = None
+
+
+def is_one_image(given: object) -> bool:
+    if isinstance(given, np.ndarray):
+        return given.ndim < 4
+    return isinstance(given, str | PathLike | bytes | bytearray | memoryview | Image.Image)
+
+
+def content_of(image: Given) -> Content:
+    """An image with no name is called by its digest, so what is sampled for it depends on no other image."""
+    is_path = isinstance(image, str | PathLike)
+    key = id_of(str(image)) if is_path else ""
+    try:
+        content = _read(str(image)) if is_path else _saved(image)
+    except Unreadable as reason:
+        return Content(key, b"", str(reason))
+    return Content(key or sha256(content).hexdigest()[:16], content)
+
+
+def id_of(path: str) -> str:
+    return image_id(last(path))
+
+
+def _read(place: str) -> bytes:
+    fs, path = locate(place)
+    if not (info := info_of(fs, path)):
+        raise Unreadable("no image file")
+    if info["type"] == "directory":
+        raise Unreadable("a folder, not an image file")
+    return image_content(fs, stamped(fs, path, info))
+
+
+def _saved(image: Any) -> bytes:
+    """Pixels become an uncompressed TIFF, so that the decoder treats them exactly as it does a file's."""
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image)
+    if isinstance(image, np.ndarray):
+        image = _picture(image)
+    if not isinstance(image, Image.Image):
+        raise InputError(
+            f"An image is a path, bytes, a PIL image or a NumPy array, not {type(image).__name__}."
+        )
+    require_few_pixels(*image.size)
+    try:
+        plain = image.convert("RGBA") if image.has_transparency_data else image
+        plain.save(file := BytesIO(), "TIFF", compression="raw", exif=_orientation_of(image))
+    except (OSError, ValueError, SystemError) as error:
+        raise Unreadable(f"damaged image: {error}") from None
+    return file.getvalue()
+
+
+def _orientation_of(image: Image.Image) -> Image.Exif:
+    exif, tag = Image.Exif(), ExifTags.Base.Orientation
+    exif[tag] = image.getexif().get(tag, 1)
+    return exif
+
+
+def _picture(array: np.ndarray) -> Image.Image:
+    levels = array[..., 0] if array.shape[2:] == (1,) else array
+    if levels.size and levels.dtype == np.uint8 and levels.shape[2:] in ((), (3,), (4,)) and levels.ndim > 1:
+        return Image.fromarray(levels)
+    if levels.size and levels.ndim == 2 and levels.dtype.kind in "biuf":
+        return Image.fromarray(levels.astype(np.float32))
+    raise Unreadable(
+        f"an array of {array.dtype} {array.shape}, where an image is height x width, "
+        "or uint8 of height x width x 3"
+    )
