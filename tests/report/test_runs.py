@@ -224,3 +224,9 @@ def test_the_date_is_that_of_the_last_run_that_did_something(run, job):
     path.unlink()
     rebuild_report(run)
     assert "The run noted no date" in text_of(run)
+
+
+def test_a_step_may_still_be_named_report(job, tmp_path):
+    steps = {"scores": job["steps"]["scores"], "report": job["steps"]["strict"]}
+    raycap.run(job | {"steps": steps}, out=tmp_path, overrides={"report.value": 0.25}, progress=False)
+    assert "The line marks 0.25" in text_of(tmp_path)
