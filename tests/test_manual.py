@@ -25,7 +25,14 @@ PAGES = [ROOT / "README.md", ROOT / "cluster/README.md", *sorted(ROOT.glob("docs
 COMMANDS = get_command(app).commands
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+def each_of(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+each_page = each_of(PAGES)
+# A guide's jobs build on files that its reader makes, so `tests/guides` checks them by following it.
+each_page_but_the_guides = each_of([page for page in PAGES if page.parent.name != "guides"])
 
 
 def blocks(page, *languages):
@@ -61,7 +68,7 @@ def test_every_command_and_flag_exists(page):
         assert set(re.findall(r"--[a-z-]+", line.partition(" #")[0])) <= flags, line
 
 
-@each_page
+@each_page_but_the_guides
 def test_every_example_parses_and_its_job_takes_its_settings(page):
     for line in command_lines(page):
         if "[-" in line:  # A synopsis
@@ -98,7 +105,7 @@ def test_every_link_leads_to_a_page_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
 
 
-@each_page
+@each_page_but_the_guides
 def test_every_yaml_example_is_valid(page):
     for text in blocks(page, "yaml"):
         example = parse(text, page.name, Tally())
