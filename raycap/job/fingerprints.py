@@ -115,6 +115,12 @@ class Fingerprints:
         if ("images", split) not in self._known:
             part = self.corpus.splits[split]
             files = {key: part.files.get(key) for key in part.ids}
+            if part.views is not None:
+                files = {
+                    f"{key}\0{place}": file
+                    for key in part.ids
+                    for place, file in enumerate([*part.images_of(key)] or [None])
+                }
             self._known["images", split] = self.digests.of(self.corpus.fs, files)
         return self._known["images", split]
 

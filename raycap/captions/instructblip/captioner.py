@@ -12,6 +12,7 @@ from raycap.captions.instructblip.t5_training_pass import decoder_states
 from raycap.captions.instructblip.text import Text
 from raycap.errors import InputError
 from raycap.models.pretrained import Source, loading
+from raycap.models.views import used_slots
 
 IGNORED = -100
 
@@ -80,6 +81,10 @@ class Captioner(nn.Module):
         """What the language model reads: the image's queries, then the prompt. Returns it with its mask."""
         tokens = images if self.tower is None else self.tower.eval()(images)
         embedded = self.language_model.get_input_embeddings()(prompt)
+        seen = None
+        if tokens.ndim == 4:
+            # The queries attend to the tokens of all of a study's images at once.
+            seen, tokens = used_slots(tokens).repeat_interleave(tokens.shape[2], 1), tokens.flatten(1, 2)
         queries = self.query_tokens.expand(len(tokens), -1, -1)
         count = queries.shape[1]
         answers = self.qformer(
@@ -87,6 +92,7 @@ class Captioner(nn.Module):
             attention_mask=functional.pad(qformer_mask, (count, 0), value=1),
             query_embeds=queries,
             encoder_hidden_states=tokens.to(embedded.dtype),
+            encoder_attention_mask=seen,
         ).last_hidden_state[:, :count]
         prefix = torch.cat([self.language_projection(answers), embedded], 1)
         mask = functional.pad(prompt_mask, (count, 0), value=1)

@@ -10,6 +10,7 @@ from raycap.captions.instructblip.captioner import instructblip_config
 from raycap.errors import InputError
 from raycap.models.pixels import Normalise
 from raycap.models.pretrained import Source, loading
+from raycap.models.views import for_each_view
 
 
 class _VisionOnly(InstructBlipVisionModel):
@@ -45,4 +46,8 @@ class Tower(nn.Module):
 
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Tensor:
+        """A study gets the tokens of each of its images, and zeros in its unused slots."""
+        return for_each_view(self._tokens, pixels)
+
+    def _tokens(self, pixels: Tensor) -> Tensor:
         return self.vision_model(pixel_values=self.normalise(pixels)).last_hidden_state.to(self.token_type)

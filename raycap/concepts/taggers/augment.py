@@ -5,15 +5,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from raycap.concepts.settings import Augment
+from raycap.models.views import for_each_view
 
 SMALLEST_CROP = 0.7
 STRONGEST_LIGHT = 0.3
 
 
 def augmented(pixels: Tensor, settings: Augment) -> Tensor:
-    """From uint8 (N, H, W, 3) to floats of the same shape and scale."""
+    """From uint8 (N, H, W, 3) or (N, K, H, W, 3) to floats of the same shape and scale."""
     if not settings.identity():
         return pixels
+    if pixels.ndim == 5:
+        return for_each_view(lambda images: augmented(images, settings), pixels)
 
     def amount(chance: float) -> Tensor:
         """For each image, a number from -1 to 1 with this chance, and otherwise 0."""

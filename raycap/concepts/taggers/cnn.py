@@ -12,6 +12,7 @@ from raycap.concepts.taggers.multilabel import Loss, MultiLabelObjective
 from raycap.errors import InputError
 from raycap.models.pixels import Normalise, feature_map
 from raycap.models.pretrained import Source, loading
+from raycap.models.views import pooled
 
 
 class GeM(nn.Module):
@@ -46,7 +47,11 @@ class CnnTagger(nn.Module):
         return feature_map(self.backbone, self.normalise(pixels))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.head(self.pool(self.feature_map(pixels)))
+        """A study has a concept as surely as the image that shows it best."""
+        return pooled(lambda images: self.head(self.pool(self.feature_map(images))), pixels, "max")
+
+    def embedding(self, pixels: Tensor) -> Tensor:
+        return pooled(lambda images: self.pool(self.feature_map(images)), pixels, "max")
 
 
 def load_backbone(source: Source | str) -> Any:

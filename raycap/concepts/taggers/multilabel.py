@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raycap.models.devices import Device
+from raycap.models.views import pooled
 from raycap.training.objective import Objective
 
 Targets = Sequence[Sequence[int]]
@@ -65,7 +66,12 @@ class Scorer:
     def start(self, inputs: np.ndarray) -> ArrayLike:
         """On a GPU it returns at once, so that the next batch can be sent while this one is computed."""
         batch = self.device.put(inputs)
-        if self.compiled_batch:
-            # A short batch is padded, since another shape would be compiled anew.
-            batch = functional.pad(batch, (0, 0) * (batch.ndim - 1) + (0, self.compiled_batch - len(batch)))
-        return self.device.take(self.model(batch)[: len(inputs)].float().sigmoid())
+        logits = pooled(self._logits, batch, "max") if batch.ndim == 5 else self._logits(batch)
+        return self.device.take(logits.float().sigmoid())
+
+    def _logits(self, batch: Tensor) -> Tensor:
+        if not (size := self.compiled_batch):
+            return self.model(batch)
+        # A short batch is padded, since another shape would be compiled anew.
+        padded = functional.pad(batch, (0, 0) * (batch.ndim - 1) + (0, -len(batch) % size))
+        return torch.cat([self.model(part) for part in padded.split(size)])[: len(batch)]

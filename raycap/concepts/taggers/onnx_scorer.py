@@ -22,6 +22,9 @@ class OnnxScorer:
         self.pool = ThreadPoolExecutor(threads)
 
     def logits(self, image: np.ndarray) -> np.ndarray:
+        """Of a study's images, the highest for each concept."""
+        if image.ndim == 4:
+            return np.max([self.logits(view) for slot, view in enumerate(image) if not slot or view.any()], 0)
         return self.session.run(None, {PIXELS: image[None]})[0][0]
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from raycap.concepts.settings import SequenceShape
 from raycap.models.decoding.search import search
 from raycap.models.decoding.settings import Decoding
+from raycap.models.views import pooled
 
 PAD, START, END = 0, 1, 2
 SPECIAL = 4
@@ -56,6 +57,9 @@ class _ImageEncoder(nn.Module):
         self.widen = nn.Identity() if width == 16 else nn.Linear(16, width)
 
     def forward(self, pixels: Tensor) -> Tensor:
+        return pooled(self._tokens, pixels, "max")
+
+    def _tokens(self, pixels: Tensor) -> Tensor:
         count, height, width, _ = pixels.shape
         axes = (torch.linspace(-1, 1, steps, device=pixels.device) for steps in (height, width))
         places = torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).expand(count, -1, -1, -1)

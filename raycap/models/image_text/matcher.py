@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raycap.models.views import pooled
+
 _TEXTS_AT_ONCE = 256
 
 
@@ -24,8 +26,13 @@ class Matcher(nn.Module):
 
     @torch.no_grad()
     def images(self, pixels: Tensor) -> Tensor:
-        """Unit vectors in fp32, for uint8 (N, H, W, 3)."""
-        return functional.normalize(self.image_features(pixels.to(self._where)).float(), dim=-1)
+        """Unit vectors in fp32, for uint8 (N, H, W, 3). For a study, along the mean of its images'."""
+
+        def unit(images: Tensor) -> Tensor:
+            return functional.normalize(self.image_features(images).float(), dim=-1)
+
+        vectors = pooled(unit, pixels.to(self._where), "mean")
+        return vectors if pixels.ndim == 4 else functional.normalize(vectors, dim=-1)
 
     @torch.no_grad()
     def texts(self, texts: Sequence[str]) -> Tensor:

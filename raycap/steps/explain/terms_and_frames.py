@@ -51,6 +51,15 @@ class Explaining(InferenceStep):
     def also_reads(self, corpus: Corpus) -> Any:
         return {"names": corpus.names, "scispacy": self._scispacy()}
 
+    def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
+        pixels = node.input("images")
+        if decoder_of(pixels).slots(corpus.splits[split]):
+            raise InputError(
+                f"it marks places in single images, and each row of '{pixels.name}' holds the several of a "
+                "study or a volume. Leave this step out, and give single images to `raycap explain`."
+            )
+        return super().rows_also_read(node, corpus, split)
+
     def _scispacy(self) -> str | None:
         version = None if self.terms == "names" else scispacy_version()
         if self.terms == "scispacy" and version is None:

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from raycap.corpus.corpus import ImageFile, image_content, in_stored_order
+from raycap.corpus.corpus import ImageFile, Split, image_content, in_stored_order
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit, decode
+from raycap.corpus.images.views import STUDY_VIEWS, decode_views
+from raycap.corpus.images.windows import Windows
 from raycap.corpus.stamps import matches_listed_hash, require_unchanged
 from raycap.engine.mapper import Mapper
 from raycap.files import is_local, locate
@@ -41,15 +43,32 @@ class Decode(RayStep):
     long, and pads."""
     draft: bool = False
     """Decode a large JPEG at a reduced size, which is faster and gives slightly different pixels."""
+    window: Windows | None = None
+    """The window for CT and NIfTI files, in place of their own: a name such as `lung`, or a `level` and a
+    `width`. A list of three gives the red, green and blue."""
+    views: int | None = Field(None, ge=1, le=64)
+    """The most images in one row: of a study, or slices of a volume. By default 4 for a study, and else 1."""
+
+    def slots(self, split: Split) -> int | None:
+        """The length of its rows' axis of images, or None where a row is one image and has no such axis."""
+        if split.views is not None:
+            return self.views or STUDY_VIEWS
+        return None if self.views == 1 else self.views
+
+    def row(self, files: Sequence[Any], read: Callable[[Any], bytes], slots: int | None) -> np.ndarray:
+        """The pixels of one ID. Raises `Unreadable`."""
+        if slots:
+            return decode_views(files, read, slots, self.size, self.shape, self.draft, self.window)
+        if not files:
+            raise Unreadable("no image file")
+        return decode(read(files[0]), self.size, self.shape, self.draft, self.window)
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         def work(split: str, output: Shard) -> _Files:
-            files = context.corpus.splits[split].files
-            return _Files({key: files.get(key) for key in context.shard_ids(split, output.number)}, output)
+            part, ids = context.corpus.splits[split], context.shard_ids(split, output.number)
+            return _Files({key: part.images_of(key) for key in ids}, self.slots(part), output)
 
-        run_missing(
-            context, splits, _Decoder(context.corpus.address, self.size, self.shape, self.draft), work
-        )
+        run_missing(context, splits, _Decoder(context.corpus.address, self), work)
         facts = {}
         for split in splits:
             result = context.node.rows[split]
@@ -66,36 +85,39 @@ def decoder_of(pixels: Node) -> Decode:
 
 
 class _Files(NamedTuple):
-    files: dict[str, ImageFile | None]
+    files: dict[str, Sequence[ImageFile]]
+    slots: int | None
     output: Shard
 
 
 @dataclass
 class _Decoder(Mapper[_Files]):
     address: str
-    size: int
-    shape: Fit
-    draft: bool = False
+    step: Decode
     listed_on: str = field(default_factory=socket.gethostname)
     has_model = False
 
     def read(self, item: _Files) -> tuple[Rows, dict[str, str]]:
         fs, _ = locate(self.address)
-        pixels = np.empty((len(item.files), self.size, self.size, 3), np.uint8)
+        side, slots = self.step.size, [item.slots] if item.slots else []
+        pixels = np.empty((len(item.files), *slots, side, side, 3), np.uint8)
         rows = {key: row for row, key in enumerate(item.files)}
-        unsure = {file.path: file for file in item.files.values() if file}
+        unsure = {file.path: file for files in item.files.values() for file in files}
+
+        def content_of(file: ImageFile) -> bytes:
+            content = image_content(fs, file)
+            if not file.inside and not is_local(fs) and matches_listed_hash(file, content):
+                unsure.pop(file.path, None)
+            return content
 
         def load(key: str) -> str | None:
             try:
-                content = image_content(fs, file := item.files[key])
-                if file and not file.inside and not is_local(fs) and matches_listed_hash(file, content):
-                    unsure.pop(file.path, None)
-                pixels[rows[key]] = decode(content, self.size, self.shape, self.draft)
+                pixels[rows[key]] = self.step.row(item.files[key], content_of, item.slots)
             except Unreadable as reason:
                 return str(reason)
             return None
 
-        order = in_stored_order(item.files, item.files)
+        order = in_stored_order({key: files[0] for key, files in item.files.items() if files}, item.files)
         with ThreadPoolExecutor(_REQUESTS) as pool:
             each: Any = map if is_local(fs) else pool.map
             reasons = dict(zip(order, each(load, order), strict=True))

@@ -20,6 +20,8 @@ class Embed(InferenceStep):
     """A timm, transformers or open_clip vision encoder: a hub name or a folder."""
     pooling: Literal["model", "mean"] = "model"
     """`model` takes the encoder's own pooled vector, and `mean` the mean of its tokens."""
+    across_views: Literal["mean", "max"] = "mean"
+    """How the vectors of a study's images become one: their mean, or the largest value in each place."""
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         build = partial(self._load, context.node.models["model"], context.placement)
@@ -28,8 +30,9 @@ class Embed(InferenceStep):
         return map_rows(context, splits, [context.node.input("images")], build, batch, facts)
 
     def _load(self, source: Source, placement: Placement) -> Compute:
+        from raycap.models.views import pooled
         from raycap.retrieval.encoders import load_encoder
 
         device = worker_device(placement, self.precision)
         encoder = device.serve(load_encoder(source, self.pooling))
-        return lambda ids, pixels: device.take(encoder(device.put(pixels)).float())
+        return lambda ids, pixels: device.take(pooled(encoder, device.put(pixels), self.across_views).float())
