@@ -147,7 +147,7 @@ def _shorten(node: Node) -> None:
 
 
 def _sample(corpus: Corpus, timed: str, count: int) -> Corpus:
-    def drawn(ids: list[str], size: int) -> list[str]:
+    def drawn(ids: Sequence[str], size: int) -> list[str]:
         return [ids[row] for row in sorted(random.Random(0).sample(range(len(ids)), min(size, len(ids))))]
 
     sizes = {name: count if name == timed else min(count, _HELD_OUT) for name in corpus.splits}

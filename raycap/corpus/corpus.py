@@ -1,13 +1,16 @@
 """A corpus in memory: IDs, labels and where the images are. Never the images themselves."""
 
 import os
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from raycap.corpus.columnar.file_table import FileTable
+from raycap.corpus.columnar.file_table import ImageFile as ImageFile
+from raycap.corpus.columnar.natural_order import natural as natural
+from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.images import basics
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit, decode
@@ -24,18 +27,6 @@ DANGLING = "dangling"
 """The stamp of a link that led nowhere when its folder was listed."""
 
 
-class ImageFile(NamedTuple):
-    path: str
-    size: int
-    stamp: str
-    """Changes whenever the content may have."""
-    inside: Member | Cell | None = None
-    """Where the image lies, if `path` is a zip or a Parquet file. A cell's `size` is not known, and is 0."""
-
-    def shown(self, fs: Any) -> str:
-        return name_of(fs, self.path) + (f"/{self.inside.name}" if isinstance(self.inside, Member) else "")
-
-
 def in_stored_order(files: Mapping[str, ImageFile | None], keys: Iterable[str]) -> list[str]:
     """The order in which to read images, so that each Parquet row group is read once."""
 
@@ -46,32 +37,37 @@ def in_stored_order(files: Mapping[str, ImageFile | None], keys: Iterable[str]) 
     return sorted(keys, key=place)
 
 
-def natural(key: str) -> tuple[list[str | int], str]:
-    """Sorts image_2 before image_10. Numbers go by their length first, since `int` refuses very long ones."""
-    parts: list[str | int] = []
-    for index, part in enumerate(re.split(r"([0-9]+)", key)):
-        parts += (len(digits := part.lstrip("0")), digits) if index % 2 else (part,)
-    return parts, key
-
-
 @dataclass
 class Split:
-    ids: list[str]
+    """Its IDs and files are kept in Arrow, in whatever form they are given. So are a corpus's labels."""
+
+    ids: list[str] | Texts
     """In natural order, whether or not their files exist."""
-    files: dict[str, ImageFile]
-    concepts: dict[str, list[str]] | None = None
-    manual: dict[str, list[str]] | None = None
-    captions: dict[str, str] | None = None
-    unlisted: list[str] = field(default_factory=list)
+    files: Mapping[str, ImageFile]
+    concepts: Mapping[str, list[str]] | None = None
+    manual: Mapping[str, list[str]] | None = None
+    captions: Mapping[str, str] | None = None
+    unlisted: Sequence[str] = field(default_factory=list)
     """Images in the split's folder that none of its tables names. They are not used."""
-    groups: dict[str, str] | None = None
+    groups: Mapping[str, str] | None = None
     """Each image's patient or article."""
     origins: list[Origin] = field(default_factory=list)
     """Its tables, which may hold the rows of other splits too."""
-    unlisted_files: list[str] = field(default_factory=list)
+    unlisted_files: Sequence[str] = field(default_factory=list)
     """Where the `unlisted` are."""
     views: Mapping[str, Sequence[ImageFile]] | None = None
     """All of each study's images, where the IDs are studies. `files` then has the first of each."""
+
+    def __post_init__(self) -> None:
+        ids = self.ids = self.ids if isinstance(self.ids, Texts) else Texts(self.ids)
+        if not isinstance(self.files, FileTable) or self.files.ids is not ids:
+            self.files = FileTable.of_ids(ids, self.files)
+
+    @property
+    def file_table(self) -> FileTable:
+        """`files`, with its `table` and its `run` of rows, both in the order of `ids`."""
+        assert isinstance(self.files, FileTable)
+        return self.files
 
     def images_of(self, key: str) -> Sequence[ImageFile]:
         """All of a study's images, an image's own file, or none."""
@@ -79,7 +75,7 @@ class Split:
             return self.views.get(key, ())
         return [self.files[key]] if key in self.files else []
 
-    def labels(self, task: Task) -> dict[str, Any] | None:
+    def labels(self, task: Task) -> Mapping[str, Any] | None:
         return self.concepts if task == "concepts" else self.captions
 
     def submission_order(self, task: Task) -> list[str]:
@@ -97,6 +93,8 @@ class Corpus:
     """What the user should know of how it was read."""
     without_pixels: Collection[str] = ()
     """The DICOM objects that were passed over, such as structured reports."""
+    study_depth: int | None = None
+    """Where the IDs are studies: how far below its study's folder an image lies, or 0 if there is none."""
 
     def __post_init__(self) -> None:
         note = (
@@ -113,7 +111,7 @@ class Corpus:
             raise InputError(f"The job needs the split '{name}', and {self.address} has none.{advice}")
         return self.splits[name]
 
-    def labels(self, split: str, task: Task) -> dict[str, Any]:
+    def labels(self, split: str, task: Task) -> Mapping[str, Any]:
         labels = self.split(split).labels(task)
         if not labels:
             lack = f"{self.address} has no {task} for the split '{split}' ({split}_{task}.csv)."

@@ -10,6 +10,9 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from raycap.corpus.columnar.arrays import positions, taken, texts
+from raycap.corpus.columnar.column import Column
+from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.corpus import Corpus, Split
 from raycap.errors import InputError, sample
 from raycap.settings import Settings
@@ -61,7 +64,8 @@ def resplit(corpus: Corpus, settings: Resplit) -> Corpus:
     """The corpus with new train, valid and dev splits. Its test split stays as it is."""
     pool = pooled(corpus)
     shares = {"train": 1 - settings.valid - settings.dev, "valid": settings.valid, "dev": settings.dev}
-    parts = {name: subset(pool, ids) for name, ids in stratified(pool, shares, settings.seed).items()}
+    drawn = stratified(pool, shares, settings.seed)
+    parts = {name: subset(pool, positions(texts(ids), Texts(pool.ids).array)) for name, ids in drawn.items()}
     return replace(
         corpus, splits=parts | {name: split for name, split in corpus.splits.items() if name not in parts}
     )
@@ -76,18 +80,31 @@ def pooled(corpus: Corpus) -> Split:
         raise InputError(f"train and valid cannot be pooled, because both have the IDs {sample(shared)}.")
 
     def merged(name: str) -> Any:
-        return {key: value for split in splits for key, value in (getattr(split, name) or {}).items()} or None
+        return dict(chain.from_iterable((getattr(split, name) or {}).items() for split in splits))
 
-    labels = merged("concepts"), merged("manual"), merged("captions")
-    return Split(ids, merged("files") or {}, *labels, groups=merged("groups"))
+    concepts, manual, captions, groups = (
+        Column.of(merged(name)) or None for name in ("concepts", "manual", "captions", "groups")
+    )
+    return Split(
+        ids, merged("files"), concepts, manual, captions, groups=groups, views=merged("views") or None
+    )
 
 
-def subset(pool: Split, ids: list[str]) -> Split:
+def subset(pool: Split, rows: np.ndarray) -> Split:
+    """These rows of the pool. Their labels come in the order of their IDs."""
+    whole = pool.file_table.ids
+    ids = Texts(taken(whole.array, rows))
+
     def kept(table: Mapping[str, Any] | None) -> Any:
-        return {key: table[key] for key in ids if table and key in table} or None
+        if not isinstance(table, Column):
+            return {key: table[key] for key in ids if table and key in table} or None
+        cells = table.rows[rows] if table.ids is whole else table.moved_to(ids).rows
+        return Column(ids, table.cells, cells) or None
 
     labels = kept(pool.concepts), kept(pool.manual), kept(pool.captions)
-    return Split(ids, kept(pool.files) or {}, *labels, groups=kept(pool.groups), origins=pool.origins)
+    views = None if pool.views is None else kept(pool.views) or {}
+    files = pool.file_table.picked(rows, ids)
+    return Split(ids, files, *labels, groups=kept(pool.groups), origins=pool.origins, views=views)
 
 
 def stratified(pool: Split, shares: Mapping[str, float], seed: int) -> dict[str, list[str]]:

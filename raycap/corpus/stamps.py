@@ -8,20 +8,26 @@ from raycap.corpus.corpus import DANGLING, ImageFile
 from raycap.files import info_of, is_local, name_of
 from raycap.storage_retries import StorageError
 
-_LISTED = ("size", "mtime", "created", "ETag", "LastModified", "etag", "md5Hash", "updated")
+# The Hugging Face hub lists no times, but the hash of each file as its `blob_id`.
 _HASHES = ("ETag", "etag", "md5Hash", "blob_id")
-_INODE = " inode "
+_LISTED = ("size", "mtime", "created", "LastModified", "updated", *_HASHES)
+_INODE = "#"
+
+
+def local_stamp(stat: os.stat_result) -> str:
+    """Renaming a folder or a link puts another file at a path, and changes neither file's times."""
+    return f"{stat.st_size} {stat.st_mtime_ns:x} {stat.st_ctime_ns:x}{_INODE}{stat.st_ino:x}"
 
 
 def stamped(fs: Any, path: str, info: dict[str, Any]) -> ImageFile:
-    if info.get("islink") and is_local(fs):
-        if not os.path.exists(path):
-            return ImageFile(path, info["size"], DANGLING)
-        info = fs.info(os.path.realpath(path))
-    # The Hugging Face hub lists no times, but the hash of each file.
-    stamp = repr([info.get(key) for key in _LISTED]) + (info.get("blob_id") or "")
-    # Renaming a folder or a link puts another file at a path, and changes neither file's times.
-    return ImageFile(path, info["size"], f"{stamp}{_INODE}{info['ino']}" if "ino" in info else stamp)
+    if not is_local(fs):
+        stamp = " ".join(str(info[key]) for key in _LISTED if info.get(key) is not None)
+        return ImageFile(path, info["size"], f"{stamp} ")
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return ImageFile(path, info["size"], DANGLING)
+    return ImageFile(path, stat.st_size, local_stamp(stat))
 
 
 def matches_listed_hash(file: ImageFile, content: bytes) -> bool:
@@ -41,7 +47,7 @@ def require_unchanged(fs: Any, file: ImageFile, listed_here: bool) -> None:
     else:
         # A server gives its times in one form in a listing, and in another for one file.
         hashes = (str(info[key]).strip('"') for key in _HASHES if info.get(key))
-        same = file.stamp.startswith(f"[{info['size']},") and all(each in file.stamp for each in hashes)
+        same = file.stamp.startswith(f"{info['size']} ") and all(each in file.stamp for each in hashes)
     if not same:
         raise StorageError(
             f"{name_of(fs, file.path)} has changed since the job began, so what was read from it is not "

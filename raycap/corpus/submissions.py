@@ -5,8 +5,10 @@ import re
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from io import BytesIO, StringIO
+from itertools import chain
 
-from raycap.corpus.tables.labels import Task
+from raycap.corpus.tables.labels import CUI, Task
+from raycap.corpus.tables.rows import cell_text
 
 MAX_CONCEPTS = 100
 # An empty caption crashes the challenge's evaluator, so an image with none gets this one.
@@ -34,7 +36,9 @@ def caption_of(candidates: Sequence[str] | None) -> str:
 
 def submission(task: Task, order: Sequence[str], predictions: Mapping[str, Sequence[str]]) -> bytes:
     if task == "concepts":
-        return _csv(("ID", "CUIs"), ((key, ";".join(concepts_of(predictions.get(key)))) for key in order))
+        has_names = not all(map(CUI.fullmatch, set(chain.from_iterable(predictions.values()))))
+        rows = ((key, _cell(concepts_of(predictions.get(key)))) for key in order)
+        return _csv(("ID", "Labels" if has_names else "CUIs"), rows)
     return _csv(("ID", "Caption"), ((key, caption_of(predictions.get(key))) for key in order))
 
 
@@ -50,6 +54,11 @@ def zipped(content: bytes) -> bytes:
 def rejects_table(rejects: Iterable[tuple[str, str]]) -> bytes:
     rows = ((f"'{key}" if is_formula(key) else key, reason) for key, reason in rejects)
     return _csv(("ID", "reason"), rows)
+
+
+def _cell(concepts: list[str]) -> str:
+    text = cell_text(concepts)
+    return f" {text}" if is_formula(text) else text
 
 
 def _csv(header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from raycap.corpus.columnar.column import as_json
 from raycap.storage_retries import patiently
 from raycap.store import checksums
 from raycap.store.checksums import Damaged
@@ -36,7 +37,7 @@ _PARTS: dict[str, Any] = {"identity": dict, "facts": dict, "seconds": int | floa
 
 
 def fingerprint(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=as_json).encode()).hexdigest()[:20]
 
 
 class _Facts(dict[str, Any]):

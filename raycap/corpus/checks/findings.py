@@ -4,7 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import combinations, zip_longest
+from typing import Any
 
+import numpy as np
+
+from raycap.corpus.columnar.arrays import matching, positions
+from raycap.corpus.columnar.column import Column
+from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.tables.labels import TASKS, Origin
 from raycap.errors import sample
@@ -23,6 +29,7 @@ FAULTS = {
     "unreadable": "images that cannot be read",
     "blank": "images that decode nearly blank",
 }
+_OF_FILES = ("extra", "identical", "unreadable", "blank")
 
 
 @dataclass(slots=True)
@@ -56,9 +63,11 @@ class Places:
 
 def summaries(findings: Iterable[Finding]) -> list[str]:
     """One line for each kind of fault in each split."""
-    subjects = defaultdict(list)
+    subjects = defaultdict[tuple[str, str], list[Any]](list)
     for finding in findings:
-        subjects[finding.split, finding.kind].append(finding.subject)
+        # Many DICOM files are named IM0001.
+        is_of_file = finding.file and finding.line is None and finding.kind in _OF_FILES
+        subjects[finding.split, finding.kind].append(finding.file if is_of_file else finding.subject)
     return [
         f"{split}: {len(found):,} {FAULTS[kind]}: {sample(found)}"
         for (split, kind), found in subjects.items()
@@ -70,7 +79,8 @@ def table_findings(corpus: Corpus, places: Places) -> Iterator[Finding]:
         yield from _of_split(name, split, places)
     for (first, one), (second, other) in combinations(corpus.splits.items(), 2):
         both, groups = f"{first} and {second}", set((one.groups or {}).values())
-        for key in sorted(set(one.ids) & set(other.ids)):
+        ids = one.file_table.ids
+        for key in sorted(ids.at(np.flatnonzero(positions(ids.array, other.file_table.ids.array) >= 0))):
             yield Finding("shared_id", both, key, f"{key} is in {both}", *places.of(other, key))
         for key, group in (other.groups or {}).items():
             if group in groups:
@@ -103,18 +113,18 @@ def unnamed_concepts(corpus: Corpus, places: Places) -> Iterator[Finding]:
 
 
 def _of_split(name: str, split: Split, places: Places) -> Iterator[Finding]:
-    for key in split.ids:
-        if key not in split.files:
-            yield Finding("missing", name, key, f"{key} has no image file", *places.of(split, key))
+    for key in split.file_table.lacking():
+        yield Finding("missing", name, key, f"{key} has no image file", *places.of(split, key))
     for key, file in zip_longest(split.unlisted, split.unlisted_files):
         yield Finding("extra", name, key, f"no table lists {key}", file)
     for task in TASKS:
         if (labels := split.labels(task)) is not None:
-            for key in split.ids:
-                if key not in labels:
-                    message = f"{key} has no row in the {task} table"
-                    yield Finding(f"no_{task}", name, key, message, *places.of(split, key))
-    for key, text in (split.captions or {}).items():
-        if not text.strip():
-            message = f"the caption of {key} is empty"
-            yield Finding("empty_caption", name, key, message, *places.of(split, key, "captions"))
+            for key in Column.of(labels).moved_to(split.file_table.ids).lacking():
+                message = f"{key} has no row in the {task} table"
+                yield Finding(f"no_{task}", name, key, message, *places.of(split, key))
+    captions = Column.of(split.captions or {})
+    assert isinstance(captions.cells, Texts)
+    is_blank = matching(captions.cells.array, r"^[\s\pZ]*$")
+    for key in captions.ids.at(captions.order[is_blank[captions.rows[captions.order]]]):
+        message = f"the caption of {key} is empty"
+        yield Finding("empty_caption", name, key, message, *places.of(split, key, "captions"))

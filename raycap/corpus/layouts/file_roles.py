@@ -3,6 +3,7 @@
 import re
 
 from raycap.corpus.layouts.listing import last
+from raycap.corpus.tables.labels import IMAGE_ENDINGS
 
 SPLITS = ("train", "valid", "test")
 ALIASES = {"train": "train", "training": "train", "valid": "valid", "validation": "valid", "val": "valid"}
@@ -10,6 +11,8 @@ ALIASES |= {"test": "test", "testing": "test"}
 NAME_TABLES = ("cui_mapping", "cui_names")
 
 _TABLE = re.compile(r"(.*?)\.(?:csv|tsv)(?:\.gz)?", re.IGNORECASE)
+_LABEL_FILE = re.compile(r"(.*?)\.(?:(?:csv|tsv|json|jsonl|ndjson)(?:\.gz)?|xls[xm])")
+_ROCO_TABLES = {"captions.txt": "captions", "cuis.txt": "concepts"}
 _SPELLINGS = (
     (re.compile(r"^imageclef\w*?_20[0-9]{2}_"), ""),
     (re.compile(r"^caption_prediction_([a-z]+)_labels"), r"\1_captions"),
@@ -27,8 +30,16 @@ def usual_name(name: str) -> str:
 
 def table_stem(name: str) -> str | None:
     """None for a file that is no text table."""
-    match = _TABLE.fullmatch(usual_name(name))
+    match = _TABLE.fullmatch(usual_name(name)) if "sv" in name[-6:].lower() else None
     return match[1] if match else None
+
+
+def label_stem(name: str) -> str | None:
+    """Also for a workbook, JSON, and the two text files of the original ROCO."""
+    if name.lower().endswith(IMAGE_ENDINGS):
+        return None
+    match = _LABEL_FILE.fullmatch(usual := usual_name(name))
+    return match[1] if match else _ROCO_TABLES.get(usual)
 
 
 def aliases_of(split: str) -> list[str]:

@@ -4,10 +4,14 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from raycap.corpus.columnar.file_table import FileTable
+from raycap.corpus.columnar.natural_order import natural_order
 from raycap.corpus.corpus import ImageFile, Split
-from raycap.corpus.layouts.assembly import Assembly, Labels, split_of
+from raycap.corpus.layouts.assembly import Assembly, split_of
 from raycap.corpus.layouts.file_roles import SPLITS, split_named_in
+from raycap.corpus.layouts.image_ids import Images
 from raycap.corpus.layouts.listing import Files
+from raycap.corpus.layouts.table_set import Labels, stacked
 from raycap.corpus.tables.labels import TASKS, Table
 from raycap.corpus.tables.parquet import is_parquet
 from raycap.corpus.tables.rows import NoHeader
@@ -15,9 +19,11 @@ from raycap.errors import InputError, sample
 
 _FILES_AT_ONCE = 8
 
+Part = tuple[Table, ImageFile]
 
-def parquet_tables(assembly: Assembly, files: Files, labelled: bool = True) -> dict[str, Table]:
-    """Those of the files that are Parquet with images, each of which becomes an `ImageFile`."""
+
+def parquet_tables(assembly: Assembly, files: Files, labelled: bool = True) -> dict[str, Part]:
+    """Those of the files that are Parquet with images."""
 
     def read(name: str) -> Table | None:
         with suppress(NoHeader):
@@ -29,46 +35,39 @@ def parquet_tables(assembly: Assembly, files: Files, labelled: bool = True) -> d
     names = list(filter(is_parquet, files))
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         found = dict(zip(names, pool.map(read, names), strict=True))
-    tables = {name: table for name, table in found.items() if table and "image" in table.values}
-    for name, table in tables.items():
-        path, _, stamp, inside = files[name]
-        if inside:
+    parts = {name: (table, files[name]) for name, table in found.items() if table and table.cells is not None}
+    for table, file in parts.values():
+        if file.inside:
             raise InputError(f"{table.origin.file} holds images, and lies in a zip. Unpack the zip.")
-        table.values["image"] = {
-            key: ImageFile(path, 0, stamp, cell) for key, cell in table.values["image"].items()
-        }
-    return tables
+    return parts
 
 
-def parquet_splits(assembly: Assembly, tables: dict[str, Table]) -> dict[str, Split]:
+def parquet_splits(assembly: Assembly, parts: dict[str, Part]) -> dict[str, Split]:
     """By the files' names. The hub calls an undivided data set `train`, so that alone is divided."""
     named = defaultdict(list)
-    for name, table in tables.items():
-        named[split_named_in(name)].append(table)
+    for name, part in parts.items():
+        named[split_named_in(name)].append(part)
     if named.keys() <= {None, "train"}:
-        whole, labels = joined(list(tables.values()))
+        whole, labels = joined(assembly, list(parts.values()))
         return assembly.divided(whole, labels) if whole.ids else {}
     if None in named:
-        files = sample(table.origin.file for table in named[None])
+        files = sample(table.origin.file for table, _ in named[None])
         assembly.notes.append(
             f"These are left out, because their names hold no train, valid or test: {files}"
         )
-    return {name: split for name in SPLITS if (split := joined(named[name])[0]).ids}
+    return {name: split for name in SPLITS if (split := joined(assembly, named[name])[0]).ids}
 
 
-def joined(tables: list[Table]) -> tuple[Split, Labels]:
-    labels, holder = Labels(), dict[str, str]()
-    for table in tables:
-        origin = table.origin
-        labels.origins.append(origin)
-        for key, line in zip(origin.ids, origin.lines, strict=True):
-            if holder.setdefault(key, origin.file) != origin.file:
-                origin.repeats.append((key, line, f"a row of {holder[key]}"))
-                continue
-            for role, column in table.values.items():
-                labels.values.setdefault(role, {})[key] = column[key]
+def joined(assembly: Assembly, parts: list[Part]) -> tuple[Split, Labels]:
+    labels, files = stacked(table for table, _ in parts), Files()
+    for table, (path, _, stamp, _) in parts:
+        for key, cell in zip(table.origin.ids, table.cells or (), strict=True):
+            files.setdefault(key, ImageFile(path, 0, stamp, cell))
     # The hub gives every split the same columns, so a split without labels has them empty.
     for task in TASKS:
         if not any(labels.values.get(task, {}).values()):
             labels.values.pop(task, None)
-    return split_of(labels, list(holder), labels.values.get("image", {})), labels
+    listing = FileTable.listing(files)
+    if assembly.are_of_studies(labels):
+        return assembly.matched(labels, Images(listing, listing.ids.array))[:2]
+    return split_of(labels, listing.picked(natural_order(listing.ids.array))), labels

@@ -3,77 +3,96 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import pyarrow.compute as pc
+
+from raycap.corpus.columnar.arrays import BATCH, in_numpy, matching
+from raycap.corpus.columnar.file_table import FileTable, escaped, joined_files
+from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.corpus import ImageFile, content_of, read_listed
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.signatures import HEAD, PREAMBLE, holds_no_pixels, is_dicom
 from raycap.corpus.layouts.archives import Member, member_head, members_of
+from raycap.corpus.layouts.status import Status
+from raycap.corpus.layouts.walking import STRAY, listed
 from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import DICOM_ENDINGS, IMAGE_ENDINGS
 from raycap.corpus.tables.rows import Held, Source
 from raycap.errors import InputError
-from raycap.files import Place, address, fetch, find, info_of, is_local, locate, name_of
+from raycap.files import Place, address, fetch, info_of, is_local, locate
 from raycap.storage_retries import patiently
 
-_STRAY = re.compile(r"(?:^|/)(?:\.|~\$|__MACOSX(?:/|$))")
 # DICOM files are named IM0001 or 1.2.840.113619.5, so only an ending that starts with a letter rules one out.
-_NO_DICOM = re.compile(r"(?:\.[a-z][a-z0-9]{0,9}|(?:^|/)dicomdir)$", re.IGNORECASE)
-_OF_A_RUN = re.compile(
-    r"(.+?/)(?:run\.json|ray\.log|leases/writing-[-0-9a-f.]+json|(?:steps/)?digests/[0-9a-f]{20}\.json)"
-)
+_NO_DICOM = r"(?i)(?:\.[a-z][a-z0-9]{0,9}|(?:^|/)dicomdir)$"
+_OF_A_RUN = r"/(?:run\.json|ray\.log|leases/writing-[-0-9a-f.]+json|(?:steps/)?digests/[0-9a-f]{20}\.json)$"
 _REQUESTS = 16
 
 Files = dict[str, ImageFile]
-"""By their paths from the corpus's top, in which a zip stands as a folder."""
+"""By their paths from the corpus's top, in which a zip stands as a folder. Images are in a `FileTable`."""
 
 
 class Tree:
-    """A folder, a zip or one Parquet file. Only what is asked for is listed."""
+    """A folder, a zip or one Parquet file. Only what is asked for is listed, and only once."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, status: Status | None = None) -> None:
         self.fs, self.root = locate(place)
-        self.address = address(place)
+        self.address, self.status = address(place), status or Status()
         self.fs.invalidate_cache()
         if not (info := info_of(self.fs, self.root)):
             raise InputError(f"{place} does not exist.")
         self.without_pixels: set[str] = set()
         """The DICOM objects that `sort` has passed over, such as structured reports."""
-        self._held: Files | None = None
+        self._held: FileTable | None = None
+        self._sorted: dict[tuple[str, bool], tuple[FileTable, Files]] = {}
         if info["type"] == "directory" or self.fs.isdir(self.root):
             return
         if not self.root.lower().endswith((".zip", ".parquet")):
             raise InputError(f"{place} is not a folder, a zip or a Parquet file.")
         file = stamped(self.fs, self.root, info)
-        self._held = self.unzipped("", file) if is_zip(self.root) else {last(self.root): file}
+        self._held = (
+            self.unzipped("", file) if is_zip(self.root) else FileTable.listing({last(self.root): file})
+        )
 
     @cached_property
     def names(self) -> list[str]:
         """What lies at the top."""
         if self._held is not None:
             return sorted({name.partition("/")[0] for name in self._held})
-        paths = patiently(f"list {self.address}", lambda: self.fs.ls(self.root, detail=False))
-        return sorted(name for name in map(last, paths) if name and not _STRAY.search(name))
+
+        def ask() -> list[str]:
+            return (
+                os.listdir(self.root)
+                if is_local(self.fs)
+                else list(map(last, self.fs.ls(self.root, detail=False)))
+            )
+
+        return sorted(
+            name for name in patiently(f"list {self.address}", ask) if name and not STRAY.search(name)
+        )
 
     def enter(self, name: str) -> bool:
         """Takes the one folder that wraps all of a zip for its top."""
         if not self._held or name in self._held:
             return False
-        self._held = {path[len(name) + 1 :]: file for path, file in self._held.items()}
+        inner = pc.utf8_replace_slice(self._held.ids.array, 0, len(name) + 1, "")
+        self._held = FileTable(Texts(inner), self._held.cells)
         del self.names
         return True
 
-    def below(self, name: str = "") -> Files:
+    def below(self, name: str = "") -> FileTable:
         """One file, or all in a folder."""
-        if self._held is not None:
-            return {path: file for path, file in self._held.items() if name in ("", path.partition("/")[0])}
-        top = len(self.root.rstrip("/")) + 1
-        folder = posixpath.join(self.root, name) if name else self.root
-        return {file.path[top:]: file for file in list_files(self.fs, folder)}
+        if self._held is None:
+            return listed(self.fs, f"{self.root.rstrip('/')}/", name, self.status)
+        paths = self._held.ids.array
+        inside = in_numpy(pc.starts_with(paths, f"{name}/" if name else "")).copy()
+        if name in self._held:
+            inside[self._held.ids.index(name)] = True
+        return self._held.where(inside)
 
     def at_top(self, name: str) -> ImageFile | None:
         """One of the `names`, unlisted: whoever reads it finds out what is wrong with it."""
@@ -81,23 +100,30 @@ class Tree:
             return self._held.get(name)
         return ImageFile(posixpath.join(self.root, name), 0, "")
 
-    def unzipped(self, name: str, archive: ImageFile) -> Files:
+    def unzipped(self, name: str, archive: ImageFile) -> FileTable:
         if archive.inside:
             raise InputError(f"{self.shown(archive)} is a zip within a zip. Unpack the outer one.")
-        return {
+        self.status.doing = f"Listing {self.shown(archive)}"
+        members = {
             posixpath.join(name, member.name): ImageFile(archive.path, size, archive.stamp, member)
             for member, size in sorted(members_of(self.fs, archive.path))
-            if not _STRAY.search(member.name)
+            if not STRAY.search(member.name)
         }
+        return FileTable.listing(members)
 
-    def sort(self, files: Files) -> tuple[Files, Files]:
-        """The images, and the other files. Zips are opened unless their images lie unpacked beside them."""
-        images, others = self._sorted(files)
-        for name in [] if images else list(filter(is_zip, others)):
-            inner = self._sorted(self.unzipped(name, others.pop(name)))
-            images |= inner[0]
-            others |= inner[1]
-        return images, others
+    def sort(self, name: str = "", with_runs: bool = True) -> tuple[FileTable, Files]:
+        """The images below a name, and the other files. Zips are opened unless images lie beside them."""
+        if (name, with_runs) not in self._sorted:
+            images, others = self._told_apart(
+                self.below(name) if with_runs else _without_runs(self.below(name))
+            )
+            if not images and (zips := list(filter(is_zip, others))):
+                inner = [self._told_apart(self.unzipped(each, others.pop(each))) for each in zips]
+                images = joined_files(each for each, _ in inner)
+                others |= {path: file for _, each in inner for path, file in each.items()}
+            self._sorted[name, with_runs] = images, others
+        images, others = self._sorted[name, with_runs]
+        return images, dict(others)
 
     def shown(self, file: ImageFile) -> str:
         return file.shown(self.fs)
@@ -111,20 +137,25 @@ class Tree:
         except Unreadable as reason:
             raise InputError(f"Cannot read {self.shown(file)}: {reason}.") from None
 
-    def _sorted(self, files: Files) -> tuple[Files, Files]:
-        others = {name: file for name, file in files.items() if not name.lower().endswith(IMAGE_ENDINGS)}
-        images = {name: file for name, file in files.items() if name not in others}
-        unsure = [name for name in images if name.lower().endswith(DICOM_ENDINGS)]
-        unsure += [name for name in others if not _NO_DICOM.search(name)]
+    def _told_apart(self, files: FileTable) -> tuple[FileTable, Files]:
+        names = files.ids.array
+        is_image = matching(names, ending_in(IMAGE_ENDINGS)).copy()
+        is_other = ~is_image
+        unsure = np.flatnonzero(
+            matching(names, ending_in(DICOM_ENDINGS)) | is_other & ~matching(names, _NO_DICOM)
+        )
         with ThreadPoolExecutor(_REQUESTS) as pool:
             each: Any = map if is_local(self.fs) else pool.map
-            for name, head in zip(unsure, each(self._head, [files[name] for name in unsure]), strict=True):
-                if is_dicom(head):
-                    others.pop(name, None)
-                    images[name] = files[name]
-                if holds_no_pixels(head):
-                    self.without_pixels.add(self.shown(images.pop(name)))
-        return {name: file for name, file in files.items() if name in images}, others
+            for start in range(0, len(unsure), BATCH):
+                self.status.doing = f"Telling DICOM images from other files: {start:,} of {len(unsure):,}"
+                batch = files.cells.at(rows := unsure[start : start + BATCH])
+                for row, file, head in zip(rows, batch, each(self._head, batch), strict=True):
+                    if is_dicom(head):
+                        is_image[row], is_other[row] = True, False
+                    if holds_no_pixels(head):
+                        is_image[row] = False
+                        self.without_pixels.add(self.shown(file))
+        return files.where(is_image), files.in_dict(is_other)
 
     def _head(self, file: ImageFile) -> bytes:
         def read() -> bytes:
@@ -137,10 +168,16 @@ class Tree:
         return b""
 
 
-def without_runs(files: Files) -> Files:
+def _without_runs(files: FileTable) -> FileTable:
     """raycap's own results may lie among a user's images, with tables and pictures of their own."""
-    runs = tuple({match[1] for name in files if (match := _OF_A_RUN.fullmatch(name))})
-    return {name: file for name, file in files.items() if not name.startswith(runs)} if runs else files
+    kept = np.ones(len(files), bool)
+    for run in {re.sub(_OF_A_RUN, "/", name) for name in files.named(_OF_A_RUN)}:
+        kept &= ~in_numpy(pc.starts_with(files.ids.array, escaped(run)))
+    return files.where(kept)
+
+
+def ending_in(endings: tuple[str, ...]) -> str:
+    return f"(?i)(?:{'|'.join(map(re.escape, endings))})$"
 
 
 def is_zip(name: str) -> bool:
@@ -149,17 +186,3 @@ def is_zip(name: str) -> bool:
 
 def last(path: str) -> str:
     return path.rstrip("/").rpartition("/")[2]
-
-
-def list_files(fs: Any, folder: str, above: tuple[str, ...] = ()) -> Iterator[ImageFile]:
-    """Every file below a folder, through links too, but for hidden ones and what macOS adds to archives."""
-    for path, info in sorted(patiently(f"list {name_of(fs, folder)}", lambda: find(fs, folder)).items()):
-        if _STRAY.search(path[len(folder) :]):
-            continue
-        if not (info.get("islink") and os.path.isdir(path)):
-            yield stamped(fs, path, info)
-        elif (target := os.path.realpath(path)) not in (visited := (*above, os.path.realpath(folder))):
-            yield from (
-                file._replace(path=path + file.path[len(target) :])
-                for file in list_files(fs, target, visited)
-            )

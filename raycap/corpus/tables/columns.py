@@ -2,78 +2,171 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from raycap.errors import InputError
 from raycap.settings import Settings
 
-Role = Literal["id", "captions", "concepts", "group", "split", "image", "name"]
+Role = Literal["id", "captions", "concepts", "group", "split", "image", "name", "study"]
+Uncertain = Literal["negative", "positive", "separate"]
+Located = dict[Role, list[int]]
 
 ID_HEADERS = ("id", "image_id")
+CUI_HEADERS = ("cuis", "cui")
 # Of a role's names, the challenge's come first. Within one tier, the leftmost column wins.
 _USUAL: dict[Role, tuple[tuple[str, ...], ...]] = {
     "id": (ID_HEADERS, ("imageid", "filename", "file", "imagepath", "path", "image")),
     "captions": (("caption", "captions"), ("text",)),
-    "concepts": (("cuis", "cui"), ("concepts",)),
+    "concepts": (CUI_HEADERS, ("concepts",)),
     "group": ((), ("patient", "patientid", "subjectid"), ("pmcid", "article", "articleid")),
     "split": (("split",),),
     "image": (("image",), ("img",)),
     "name": (("canonical name", "name"),),
+    "study": ((),),
 }
-_Name = Annotated[str | None, Field(min_length=1)]
+_WIDER: dict[Role, tuple[tuple[str, ...], ...]] = {
+    "id": (("imageindex", "dicomid", "pathtoimage", "filepath", "imagename", "sopinstanceuid"),),
+    "captions": (("report", "reporttext", "radiologyreport"),),
+    "concepts": (("labels", "findinglabels"), ("label", "finding", "tags")),
+    "group": (("deidpatientid", "mrn"),),
+    "study": (("study", "studyid", "accession", "accessionnumber", "studyinstanceuid", "studyuid"), ("uid",)),
+}
+_REPORT_COLUMNS = ("findings", "impression")
+_Name = Annotated[str, Field(min_length=1)]
+_Names = Annotated[list[_Name], Field(min_length=1)]
 
 
 class Columns(Settings):
     """The names of a corpus's columns, where they are not the usual ones. Letter case does not matter."""
 
-    id: _Name = None
+    is_wide: ClassVar[bool] = False
+
+    id: _Name | None = None
     """The column that names each image."""
-    captions: _Name = None
-    """The column of captions."""
-    concepts: _Name = None
-    """The column of concepts."""
-    group: _Name = None
+    captions: _Name | None = None
+    """The column of captions or reports."""
+    sections: _Names | None = None
+    """The sections of a report that make up the caption, such as [Findings, Impression]. Each is a column,
+    or a heading in the report's text."""
+    concepts: _Name | _Names | None = None
+    """The column that lists each image's CUIs or label names, or a list of columns of 1, 0, -1 and blank,
+    one for each label."""
+    uncertain: Uncertain | None = None
+    """What -1 in a label's column counts as. `separate` makes a label of its own, such as
+    "Edema (uncertain)". By default `negative`, with a note."""
+    study: _Name | None = None
+    """The column of studies or accession numbers. The study is then the unit: its images share its labels
+    and its split, and it gets one row of results."""
+    group: _Name | None = None
     """The column of patients or articles. The images of each stay together in every split that raycap
     makes."""
-    split: _Name = None
+    split: _Name | None = None
     """The column that says train, valid or test."""
-    image: _Name = None
+    image: _Name | None = None
     """The column of the images' bytes, in a Parquet file."""
 
+    @field_validator("sections", mode="before", json_schema_input_type=str | list[str] | None)
+    @classmethod
+    def _one_or_more(cls, given: Any) -> Any:
+        return _listed(given) if isinstance(given, str) else given
+
+    def widened(self, **changed: str | None) -> "Columns":
+        return WideColumns(**self.model_dump() | changed)
+
     def name_of(self, role: Role) -> str:
-        return getattr(self, role, None) or next(name for tier in _USUAL[role] for name in tier)
+        own = getattr(self, role, None)
+        return ", ".join(own) if isinstance(own, list) else own or next(iter(sum(_USUAL[role], ())), role)
 
     def among(self, header: Sequence[str], roles: Iterable[Role]) -> dict[Role, int]:
-        """The position of each role that the header has."""
-        names = [name.strip().lower() for name in header]
-        plain = [re.sub(r"[\s_-]", "", name) for name in names]
+        """The position of each role that one column of the header has."""
+        names, plain = _lowered(header), list(map(_plain, header))
         found: dict[Role, int] = {}
         for role in roles:
-            own, (exact, *loose) = (getattr(self, role, None) or "").strip().lower(), _USUAL[role]
-            tiers = [(names, (own,) if own else ()), (names, exact), *((plain, tier) for tier in loose)]
+            own, (exact, *loose) = getattr(self, role, None), _USUAL[role]
+            loose += _WIDER.get(role, ()) if self.is_wide and not own else ()
+            given = _lowered([own] if isinstance(own, str) else [])
+            tiers = [(names, given), (names, exact), *((plain, tier) for tier in loose)]
             matches = (at for spelled, tier in tiers for at, name in enumerate(spelled) if name in tier)
             if (at := next(matches, None)) is not None:
                 found[role] = at
         return found
 
+    def located(self, header: Sequence[str], roles: Sequence[Role]) -> Located:
+        """The positions of each role. Labels and a report's sections may take several columns."""
+        names, single = _lowered(header), self.among(header, roles)
+        if "study" in single:
+            # Beside a study's key, `image` more likely describes its images than names one.
+            skipped = (names[single["study"]], "image" if not self.id else "")
+            single.pop("id", None)
+            single |= self.among(["" if name in skipped else name for name in names], ["id"])
+        found: Located = {role: [single[role]] for role in roles if role in single}
+        flags = _lowered(self._label_columns(names))
+        if "concepts" in roles and flags and set(flags) <= set(names):
+            found["concepts"] = list(map(names.index, flags))
+        if "captions" in roles and not self.captions:
+            guessed = _REPORT_COLUMNS if self.is_wide and "captions" not in found else ()
+            plain = [_plain(name).removeprefix("section") for name in names]
+            wanted = list(map(_plain, self.sections or [name for name in guessed if name in plain]))
+            if wanted and set(wanted) <= set(plain):
+                found["captions"] = list(map(plain.index, wanted))
+        return found
+
+    def are_sections(self, names: Iterable[str]) -> bool:
+        """Whether these columns are the chosen sections themselves, and not a report to cut them from."""
+        return [_plain(name).removeprefix("section") for name in names] == list(
+            map(_plain, self.sections or ())
+        )
+
     def rival_id(self, header: Sequence[str]) -> str | None:
         """A column of file names beside the one that is taken for the IDs, which may be mere row numbers."""
         own = self.among(header, ["id"]).get("id")
         others = [name for at, name in enumerate(header) if at != own and name.strip().lower() != "image"]
-        at = None if self.id else self.among(others, ["id"]).get("id")
+        at = None if self.id else USUAL.among(others, ["id"]).get("id")
         return None if at is None else others[at]
 
     def require(self, header: Iterable[str], place: object) -> None:
         """A misspelt name must not fall back on a usual one."""
         names = {name.strip().lower(): name.strip() for name in header if name.strip()}
-        for role, name in self.model_dump(exclude_none=True).items():
-            if name.strip().lower() not in names:
-                raise InputError(
-                    f"columns.{role}: {place} has no column '{name}'. "
-                    f"It has: {', '.join(list(names.values())[:30]) or 'none'}."
-                )
+        given = self.model_dump(exclude_none=True, exclude={"sections", "uncertain"})
+        for role, each in given.items():
+            for name in self._label_columns(list(names)) if role == "concepts" else [each]:
+                if name.strip().lower() not in names:
+                    raise InputError(f"columns.{role}: {place} has no column '{name}'. {has(names.values())}")
+
+    def _label_columns(self, names: Sequence[str]) -> list[str]:
+        """The command line gives a list as one text with commas."""
+        if not isinstance(self.concepts, str):
+            return self.concepts or []
+        return [self.concepts] if self.concepts.strip().lower() in names else _listed(self.concepts)
+
+
+class WideColumns(Columns):
+    """Also knows the names that hospitals and public data sets use, and columns of 1 and 0 by their values.
+
+    A corpus is read so only if the usual names find no labels in it, or if the job asks for more.
+    """
+
+    is_wide: ClassVar[bool] = True
+
+
+def has(header: Iterable[str], most: int = 40) -> str:
+    """The sentence that ends an error about a table."""
+    names = [name.strip()[:60] for name in header if name.strip()]
+    return f"It has: {', '.join(names[:most]) or 'none'}{', ...' * (len(names) > most)}."
+
+
+def _listed(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()] or [text]
+
+
+def _lowered(names: Iterable[str]) -> list[str]:
+    return [name.strip().lower() for name in names]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())
 
 
 USUAL = Columns()

@@ -1,22 +1,32 @@
-"""Reads tables of labels, from text or Parquet."""
+"""Reads tables of labels, in whichever format."""
 
-import re
-import sys
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, Literal
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raycap.corpus.columnar.arrays import TextBuilder, batches, in_numpy, matching, taken, texts
+from raycap.corpus.columnar.column import Cells, Column
+from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.layouts.parquet_images import Cell
+from raycap.corpus.tables.columns import CUI_HEADERS, USUAL, Columns, Role, has
 from raycap.corpus.tables.columns import ID_HEADERS as ID_HEADERS
-from raycap.corpus.tables.columns import USUAL, Columns, Role
+from raycap.corpus.tables.concept_cells import CUI as CUI
+from raycap.corpus.tables.concept_cells import CellFault, are_flags, flag, flagged_concepts, listed_concepts
+from raycap.corpus.tables.label_files import label_file_rows, reader_of
 from raycap.corpus.tables.parquet import is_parquet, parquet_rows
 from raycap.corpus.tables.rows import DELIMITERS as DELIMITERS
 from raycap.corpus.tables.rows import HEADER_LINES as HEADER_LINES
-from raycap.corpus.tables.rows import MAX_FIELD, NoHeader, Rows, Source, text_rows
+from raycap.corpus.tables.rows import MAX_FIELD, NoHeader, Rows, Source, Wanted, text_rows
 from raycap.corpus.tables.rows import open_text as open_text
-from raycap.errors import InputError
+from raycap.corpus.tables.sections import Sections
+from raycap.errors import InputError, sample
 
 Task = Literal["concepts", "captions"]
 
@@ -24,10 +34,10 @@ TASKS: tuple[Task, ...] = ("concepts", "captions")
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
 SCAN_ENDINGS = (*DICOM_ENDINGS, ".nii", ".nii.gz")
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", *SCAN_ENDINGS)
-CUI = re.compile(r"C[0-9]+")
-_LISTED = re.compile(r"""[^;,\s\[\]'"]+""")
 # ImageCLEF 2025 has this where it found no name.
 _NO_NAME = "name nicht gefunden"
+_NO_LABELS: tuple[str, ...] = ("sex", "gender", "male", "female", "frontal", "lateral")
+_NO_LABELS += ("fold", "index", "train", "valid", "test")
 
 
 @dataclass
@@ -37,14 +47,20 @@ class Origin:
     file: str
     header: list[str]
     roles: list[Role]
-    ids: list[str] = field(default_factory=list)
+    keys: pa.Array = field(default_factory=lambda: texts(()))
+    """Each row's ID, as text or as a place among a split's IDs."""
     lines: "array[int]" = field(default_factory=lambda: array("I"))
     repeats: list[tuple[str, int, str]] = field(default_factory=list)
     """The rows whose ID came earlier: the ID, the line, and the earlier place. They are passed over."""
 
     @property
+    def ids(self) -> list[str]:
+        is_coded = pa.types.is_dictionary(self.keys.type)
+        return list((self.keys.dictionary_decode() if is_coded else self.keys).to_pylist())
+
+    @property
     def unit(self) -> str:
-        return "row" if is_parquet(self.file) else "line"
+        return "line" if not self.file.lower().endswith((".parquet", ".xlsx", ".xlsm", ".json")) else "row"
 
     def at(self, line: int) -> str:
         return f"{self.file}, {self.unit} {line}"
@@ -57,8 +73,18 @@ class Origin:
 @dataclass
 class Table:
     origin: Origin
-    values: dict[Role, dict[str, Any]]
+    values: dict[Role, Column[Any]]
     """For each role that the table has, the value of each ID."""
+    cells: list[Cell] | None = None
+    """Each ID's image, in a Parquet file that holds them."""
+    notes: list[str] = field(default_factory=list)
+    spare: dict[Task, list[str]] = field(default_factory=dict)
+    """The columns that look like labels and were not read."""
+
+    @property
+    def is_by_study(self) -> bool:
+        """Whether its rows are studies, with no column that names an image."""
+        return "study" in self.origin.roles and "id" not in self.origin.roles
 
 
 def image_id(name: str) -> str:
@@ -69,30 +95,53 @@ def image_id(name: str) -> str:
     return name.rsplit(".", 2 if lower.endswith(".gz") else 1)[0]
 
 
+def image_ids(names: pa.Array) -> pa.Array:
+    """`image_id` of each."""
+    names = ids = pc.utf8_trim_whitespace(names)
+    tails = pc.ascii_lower(pc.utf8_slice_codeunits(names, -max(map(len, IMAGE_ENDINGS))))
+    for ending in IMAGE_ENDINGS:
+        if (ends := pc.ends_with(tails, ending)).true_count:
+            ids = pc.if_else(ends, pc.utf8_slice_codeunits(names, 0, -len(ending)), ids)
+    return ids
+
+
+def first_unprintable(keys: pa.Array) -> int | None:
+    rows = np.flatnonzero(matching(keys, "[^ -~]"))
+    odd = zip(rows.tolist(), Texts(taken(keys, rows)), strict=True)
+    return next((row for row, key in odd if not key.isprintable()), None)
+
+
 def read_captions(place: Source, columns: Columns = USUAL) -> dict[str, str]:
     return _labels(place, "captions", columns)
 
 
 def read_concepts(place: Source, columns: Columns = USUAL) -> dict[str, list[str]]:
-    """Each image's distinct CUIs in upper case, in the file's order."""
+    """Each image's distinct concepts, in the file's order. CUIs are in upper case."""
     return _labels(place, "concepts", columns)
 
 
 def read_names(place: Source) -> dict[str, str]:
     """Each CUI's name."""
-    with text_rows(place, USUAL, "concepts", ("name",)) as table:
-        pairs = ((row["concepts"].strip().upper(), row["name"].strip()) for _, row in table.rows)
-        return {cui: name for cui, name in pairs if name.lower() != _NO_NAME}
+    with text_rows(place, Wanted(USUAL, "concepts", ("name",))) as table:
+        pairs = map(itemgetter(*table.at["concepts"], *table.at["name"]), (row for _, row in table.rows))
+        return {cui.strip().upper(): name.strip() for cui, name in pairs if name.strip().lower() != _NO_NAME}
 
 
 def tasks_in(place: Source, columns: Columns = USUAL) -> list[Task]:
-    """The tasks that a table has a column for."""
-    with _opened(place, columns, TASKS, ()) as (table, _):
-        return [task for task in TASKS if task in table.roles]
+    """The tasks that a table has columns for."""
+    try:
+        with _opened(place, Wanted(columns, "id", TASKS)) as (rows, _):
+            if len(found := [task for task in TASKS if task in rows.at]) == len(TASKS):
+                return found
+            if columns.widened().located(rows.header, TASKS).keys() <= set(found):
+                return found
+    except NoHeader:
+        pass
+    return [task for task in TASKS if task in _read_widely(place, TASKS, columns).values]
 
 
 def require_columns(place: Source, columns: Columns) -> None:
-    with _opened(place, columns, TASKS, ()) as (table, _):
+    with _opened(place, Wanted(columns.widened(), "id", TASKS, ("study",))) as (table, _):
         columns.require(table.header, place)
 
 
@@ -100,63 +149,160 @@ def read_table(
     place: Source, values: Sequence[Role], columns: Columns = USUAL, extras: Sequence[Role] = ()
 ) -> Table:
     """A table with IDs and at least one of the `values`. A repeated ID is noted in its origin."""
-    with _opened(place, columns, values, extras) as ((header, roles, rows), cells):
-        origin, seen = Origin(str(place), header, roles), dict[str, int]()
-        found: dict[Role, dict[str, Any]] = {role: {} for role in roles if role != "id"}
-        images = {}
-        for line, row in rows:
-            key, cell = image_id(row["id"]), next(cells) if cells else None
-            try:
-                _require_id(key)
-                if seen.setdefault(key, line) != line:
-                    origin.repeats.append((key, line, f"{origin.unit} {seen[key]}"))
-                    continue
-                for role, column in found.items():
-                    column[key] = _parsed(role, row[role])
-            except ValueError as fault:
-                raise InputError(f"{origin.at(line)}: {fault}.") from None
-            origin.ids.append(key)
-            origin.lines.append(line)
-            if cell:
-                images[key] = cell
-    return Table(origin, {**found, "image": images} if cells else found)
+    wanted = Wanted(columns, "id", values, extras)
+    with _opened(place, wanted) as (rows, cells):
+        lines, raw, flags = _gathered(rows, wanted)
+        images = list(cells) if cells else None
+    at = dict(rows.at)
+    if flags and wanted.guesses_flags(at):
+        at["concepts"] = flags
+    if images is None and not at.keys() & set(values):
+        raise wanted.refusal(place, rows.header)
+    origin = Origin(str(place), rows.header, list(at), lines=lines)
+    key: Role = "id" if "id" in at else "study"
+    table = Table(origin, {}, images, [*rows.notes], _spare(rows, at, flags, columns))
+    if flags and at.get("concepts") is flags:
+        table.notes.append(f"These columns of {place} are read as labels: {_names(rows, flags)}.")
+    try:
+        origin.keys = _checked_ids(raw[at[key][0]])
+        if (kept := _first_of_each(origin)) is not None:
+            raw = {position: taken(column, kept) for position, column in raw.items()}
+            table.cells = images and [images[row] for row in kept]
+        ids = Texts(origin.keys)
+        for role in (role for role in at if role != key):
+            named = {rows.names[position]: raw[position] for position in at[role]}
+            table.values[role] = Column(ids, _cells(role, named, columns, table))
+    except CellFault as fault:
+        raise InputError(f"{origin.at(origin.lines[fault.row])}: {fault}.") from None
+    return table
 
 
 @contextmanager
-def _opened(
-    place: Source, columns: Columns, values: Sequence[Role], extras: Sequence[Role]
-) -> Iterator[tuple[Rows, Iterator[Cell] | None]]:
+def _opened(place: Source, wanted: Wanted) -> Iterator[tuple[Rows, Iterator[Cell] | None]]:
     if is_parquet(place):
-        with parquet_rows(place, columns, [*values, *extras]) as opened:
+        with parquet_rows(place, wanted) as opened:
             yield opened
     else:
-        with text_rows(place, columns, "id", values, extras) as rows:
+        with (label_file_rows if reader_of(place) else text_rows)(place, wanted) as rows:
             yield rows, None
 
 
+def _gathered(rows: Rows, wanted: Wanted) -> tuple["array[int]", dict[int, pa.Array], list[int]]:
+    """Each row's line, the cells of the columns in use, and the other columns that hold only 1, 0 and -1."""
+    lines, builders = array("I"), {at: TextBuilder() for each in rows.at.values() for at in each}
+    flags = [at for at, name in enumerate(rows.names) if at not in builders and _may_be_label(name, wanted)]
+    guesses, marked = wanted.guesses_flags(rows.at), set[int]()
+    builders |= {at: TextBuilder() for at in flags if guesses}
+    for batch in batches(rows.rows):
+        numbers, fields = zip(*batch, strict=True)
+        for at in list(flags) if guesses or not lines else ():
+            if not are_flags(distinct := set(map(itemgetter(at), fields))):
+                flags.remove(at)
+                builders.pop(at, None)
+            elif any(map(flag, distinct)):
+                marked.add(at)
+        lines.extend(numbers)
+        for at, builder in builders.items():
+            builder.extend(list(map(itemgetter(at), fields)))
+    raw = {at: builder.finish() for at, builder in builders.items()}
+    return lines, raw, [at for at in flags if at in marked]
+
+
+def _may_be_label(name: str, wanted: Wanted) -> bool:
+    has_role = wanted.columns.widened().among([name], ["id", "study", "group", "split"])
+    return bool(name) and not has_role and name.lower().removeprefix("is_") not in _NO_LABELS
+
+
+def _spare(
+    rows: Rows, at: Mapping[Role, list[int]], flags: list[int], columns: Columns
+) -> dict[Task, list[str]]:
+    unused = set(rows.header) - {rows.names[position] for each in at.values() for position in each}
+    header = [name for name in rows.header if name in unused]
+    named = USUAL.widened().located(header, TASKS)
+    spare = {task: [header[position] for position in named.get(task, ())] for task in TASKS}
+    spare["concepts"] = spare["concepts"] or [rows.names[position] for position in flags]
+    return {task: names for task, names in spare.items() if names and task not in at}
+
+
+def _names(rows: Rows, positions: Sequence[int]) -> str:
+    return sample((rows.names[position] for position in positions), 40)
+
+
+def _checked_ids(cells: pa.Array) -> pa.Array:
+    ids = image_ids(cells)
+    if not (lengths := in_numpy(pc.binary_length(ids))).all():
+        raise CellFault(int(lengths.argmin()), "the ID is empty")
+    if (row := first_unprintable(ids)) is not None:
+        raise CellFault(row, f"the ID {ids[row].as_py()[:100]!r} holds an invisible character")
+    return ids
+
+
+def _first_of_each(origin: Origin) -> np.ndarray | None:
+    """Moves repeated rows to the origin's `repeats`. The rows that stay, or None if all do."""
+    coded = origin.keys.dictionary_encode()
+    if len(coded.dictionary) == len(coded):
+        return None
+    codes, lines, ids = in_numpy(coded.indices), origin.lines, Texts(origin.keys)
+    kept = np.unique(codes, return_index=True)[1]
+    for row in np.flatnonzero(kept[codes] != np.arange(len(codes))).tolist():
+        origin.repeats.append((ids[row], lines[row], f"{origin.unit} {lines[kept[codes[row]]]}"))
+    origin.keys, origin.lines = coded.dictionary, array("I", (lines[row] for row in kept))
+    return kept
+
+
+def _cells(role: Role, named: Mapping[str, pa.Array], columns: Columns, table: Table) -> Cells[Any]:
+    (name, first), *more = named.items()
+    if role == "captions":
+        return _captions(named, columns, table)
+    if role != "concepts":
+        return Texts(pc.utf8_trim_whitespace(first))
+    only_cuis = name.lower() in CUI_HEADERS
+    is_listed = not more and not isinstance(columns.concepts, list)
+    if is_listed and (only_cuis or not are_flags(Texts(first.unique()))):
+        return listed_concepts(first, only_cuis)
+    concepts, doubts = flagged_concepts(named, columns.uncertain)
+    if doubts and not columns.uncertain:
+        table.notes.append(
+            f"{doubts:,} labels in {table.origin.file} are uncertain (-1), and count as absent. "
+            "Set `columns.uncertain` to negative, positive or separate."
+        )
+    return concepts
+
+
+def _captions(named: Mapping[str, pa.Array], columns: Columns, table: Table) -> Texts:
+    captions, *more = map(Texts, named.values())
+    if more:
+        captions = Texts(" ".join(" ".join(parts).split()) for parts in zip(captions, *more, strict=True))
+    if len(captions) and (lengths := in_numpy(pc.utf8_length(captions.array))).max() > MAX_FIELD:
+        raise CellFault(int(lengths.argmax()), f"the caption has more than {MAX_FIELD:,} characters")
+    if not columns.sections or columns.are_sections(named):
+        return captions
+    sections = Sections(columns.sections)
+    cut = Texts(map(sections.of, captions))
+    if lost := sum(bool(whole.strip()) and not part for whole, part in zip(captions, cut, strict=True)):
+        lack = f"reports in {table.origin.file} have no section {' or '.join(columns.sections)}"
+        if not any(cut):
+            found = dict.fromkeys(
+                name for text in captions[:100] for names, _ in sections.split(text) for name in names
+            )
+            raise InputError(
+                f"columns.sections: the {lack}. Their headings are: {', '.join(found) or 'none'}."
+            )
+        table.notes.append(f"{lost:,} {lack}, so their captions are blank.")
+    return cut
+
+
+def _read_widely(place: Source, values: Sequence[Role], columns: Columns) -> Table:
+    """Where a table has studies but no images, the studies are its IDs."""
+    return read_table(place, values, columns.widened(), ("study",))
+
+
 def _labels(place: Source, task: Task, columns: Columns) -> dict[str, Any]:
-    table = read_table(place, (task,), columns)
+    try:
+        table = read_table(place, (task,), columns, ("study",))
+    except NoHeader:
+        table = _read_widely(place, (task,), columns)
     table.origin.require_distinct()
     if task not in table.values:
-        raise NoHeader(f"{place} has no column '{columns.name_of(task)}'.")
-    return table.values[task]
-
-
-def _require_id(key: str) -> None:
-    if not key:
-        raise ValueError("the ID is empty")
-    if not key.isprintable():
-        raise ValueError(f"the ID {key[:100]!r} holds an invisible character")
-
-
-def _parsed(role: Role, text: str) -> Any:
-    if role == "captions":
-        if len(text) > MAX_FIELD:
-            raise ValueError(f"the caption has more than {MAX_FIELD:,} characters")
-        return text
-    if role != "concepts":
-        return sys.intern(text.strip())
-    cuis = _LISTED.findall(text.upper())
-    if wrong := next((cui for cui in cuis if not CUI.fullmatch(cui)), None):
-        raise ValueError(f"'{wrong[:40]}' is not a CUI, which is C and then digits")
-    return list(dict.fromkeys(map(sys.intern, cuis)))
+        raise NoHeader(f"{place} has no column '{columns.name_of(task)}'. {has(table.origin.header)}")
+    return dict(table.values[task].items())

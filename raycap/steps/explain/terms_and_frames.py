@@ -1,7 +1,7 @@
 """Finds the terms to explain, and where each image lies in its decoded square, for both explaining steps."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -107,7 +107,7 @@ def frames_of(context: Context, pixels: Node, split: str) -> Frames:
     return partial(_frame, step, context.corpus.address, files)
 
 
-def _frame(step: Decode, address: str, files: dict[str, ImageFile], key: str) -> Box:
+def _frame(step: Decode, address: str, files: Mapping[str, ImageFile], key: str) -> Box:
     if step.shape == "stretch":
         return WHOLE
     try:

@@ -46,7 +46,7 @@ class Split(Step):
     def fit(self, context: Context) -> Facts:
         pool, own = pooled(context.corpus), context.corpus.split("valid").ids
         if self.valid == 0:
-            parts = {"train": pool.ids, "valid": own}
+            parts = {"train": list(pool.ids), "valid": list(own)}
         else:
             share = self.valid or len(own) / len(pool.ids)
             parts = stratified(pool, {"train": 1 - share, "valid": share}, self.seed)

@@ -55,7 +55,7 @@ class _Pairs(NamedTuple):
 @dataclass
 class _PairScorer(Mapper[_Pairs]):
     recipe: PanelRecipe
-    gold: dict[str, dict[str, str]]
+    gold: Mapping[str, Mapping[str, str]]
     address: str
     placement: Placement
     weighed_by: str | None = None

@@ -21,7 +21,10 @@ def test_check_reports_missing_extra_and_unreadable_images(phantoms, tmp_path):
         {"split": "train", "ID": "phantom_train_3", "reason": "no image file"},
         {"split": "valid", "ID": "phantom_valid_1", "reason": "empty file"},
     ]
-    assert [warning.rpartition(": ")[2] for warning in report["warnings"]] == ["phantom_train_3", "stray"]
+    assert [warning.rpartition(": ")[2] for warning in report["warnings"]] == [
+        "phantom_train_3",
+        f"{tmp_path}/train/stray.PNG",
+    ]
     assert report["splits"]["train"]["images"] == 101
 
 

@@ -1,0 +1,127 @@
+"""Labels that are in no table: a .txt file beside each image or study, or the name of an image's folder."""
+
+import csv
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from io import StringIO
+
+from raycap.corpus.columnar.texts import Texts
+from raycap.corpus.corpus import ImageFile
+from raycap.corpus.layouts.assembly import Assembly
+from raycap.corpus.layouts.image_ids import Images, own_names, rows_of
+from raycap.corpus.layouts.listing import Files, last
+from raycap.corpus.layouts.table_set import Labels
+from raycap.corpus.tables.labels import Task, image_id
+from raycap.corpus.tables.rows import MAX_FIELD, Held, open_text
+from raycap.errors import InputError
+from raycap.files import reading
+from raycap.storage_retries import patiently
+
+FOLDER = "folder"
+_REQUESTS = 16
+# As YOLO keeps its boxes.
+_ONLY_NUMBERS = re.compile(r"[-+.\deE\s]*")
+
+
+def add_labels_beside(
+    assembly: Assembly, labels: Labels, images: Images, others: Files, depth: int = 0
+) -> None:
+    """For whichever task the tables do not give."""
+    if not assembly.columns.is_wide:
+        return
+    concepts = assembly.columns.concepts
+    if isinstance(concepts, str) and concepts.lower() == FOLDER and not labels.has("concepts"):
+        paths = Texts(images.paths)
+        rows = [
+            (key, last(posixpath.dirname(paths[row]))) for key, row in _ids(assembly, labels, images, depth)
+        ]
+        _add(assembly, labels, "concepts", "*/", ["ID", FOLDER], rows)
+    if not labels.has("captions") and (reports := _reports(assembly, images, others)):
+        owners = _owners(images, reports)
+        names = {name: last(name) for name in set(owners.values())}
+        is_distinct = len(set(names.values())) == len(names)
+        is_by_folder = not names.keys() <= set(Texts(images.paths))
+        header = ["ID", "Caption", (assembly.columns.study or "study") if is_by_folder else ""]
+        table = [
+            (key, reports[owner], names[owner] if is_distinct else owner)
+            for key, row in _ids(assembly, labels, images, depth)
+            if (owner := owners.get(row))
+        ]
+        _add(
+            assembly,
+            labels,
+            "captions",
+            "*.txt",
+            header[: 2 + is_by_folder],
+            [row[: 2 + is_by_folder] for row in table],
+        )
+
+
+def _ids(assembly: Assembly, labels: Labels, images: Images, depth: int) -> Iterable[tuple[str, int]]:
+    """Each image's ID and row. The tables' IDs hold, where there are tables."""
+    if listed := Texts(dict.fromkeys(key for column in labels.values.values() for key in column)):
+        rows = rows_of(assembly.tree, images, listed.array, []).tolist()
+        return ((key, row) for key, row in zip(listed, rows, strict=True) if row >= 0)
+    return sorted(zip(Texts(own_names(assembly.tree, images, depth)), range(len(images.paths)), strict=True))
+
+
+def _owners(images: Images, texts: Iterable[str]) -> dict[int, str]:
+    """For each image that has one, the name of its own text, or else that of the nearest folder above it."""
+    names, owners = set(texts), {}
+    for row, path in enumerate(Texts(images.paths)):
+        while path and path not in names:
+            path = path.rpartition("/")[0]
+        if path:
+            owners[row] = path
+    return owners
+
+
+def _reports(assembly: Assembly, images: Images, others: Files) -> dict[str, str]:
+    """By the path of their image or folder. A few stray text files are no captions."""
+    files = {
+        image_id(name[: -len(".txt")]).removesuffix("/report"): file
+        for name, file in others.items()
+        if name.lower().endswith(".txt")
+    }
+    owners = _owners(images, files) if files else {}
+    # One text for a whole folder of images is more likely a list of them.
+    if 2 * len(owners) < len(images.paths) or (
+        len(names := sorted(set(owners.values()))) < min(2, len(owners))
+    ):
+        return {}
+    assembly.tree.status.doing = f"Reading {len(names):,} text files"
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        texts = list(pool.map(lambda name: _text(assembly, files[name]), names))
+    if all(map(_ONLY_NUMBERS.fullmatch, texts)):
+        return {}
+    assembly.used |= {assembly.tree.shown(files[name]) for name in names}
+    return dict(zip(names, texts, strict=True))
+
+
+def _text(assembly: Assembly, file: ImageFile) -> str:
+    source = assembly.tree.source(file)
+
+    def read() -> str:
+        with reading(str(source)), open_text(source) as opened:
+            return opened.read(MAX_FIELD + 1)
+
+    if len(text := patiently(f"read {source}", read)) > MAX_FIELD:
+        raise InputError(f"{source} has more than {MAX_FIELD:,} characters, which is a caption's limit.")
+    return text.replace("\r\n", "\n").strip()
+
+
+def _add(
+    assembly: Assembly,
+    labels: Labels,
+    task: Task,
+    name: str,
+    header: list[str],
+    rows: Iterable[Sequence[str]],
+) -> None:
+    """As a table, so that sections are cut and names are checked as in any other."""
+    text = StringIO()
+    csv.writer(text).writerows([header, *rows])
+    source = Held(f"{assembly.tree.address}/{name}", text.getvalue().encode())
+    labels.add(assembly.read_source(source, (task,)))

@@ -1,0 +1,89 @@
+"""Finds the labels among tables of any name."""
+
+from raycap.corpus.columnar.column import Column
+from raycap.corpus.layouts.assembly import Assembly
+from raycap.corpus.layouts.file_roles import NAME_TABLES, split_named_in, table_stem
+from raycap.corpus.layouts.listing import Files
+from raycap.corpus.layouts.table_set import Labels, stacked
+from raycap.corpus.tables.columns import Role, has
+from raycap.corpus.tables.labels import TASKS, Table, Task
+from raycap.corpus.tables.parquet import is_parquet
+from raycap.corpus.tables.rows import NoHeader
+from raycap.errors import InputError
+
+# More JSON files than this describe single images, as those beside NIfTI files do.
+_MOST_JSON_FILES = 30
+
+
+def loose_labels(assembly: Assembly, files: Files) -> Labels:
+    """Each kind of value comes from one table, or from one for each split. A name settles a tie."""
+    labels, refusals = Labels(), list[InputError]()
+    tables: dict[str, Table] = {}
+    roles: tuple[Role, ...] = (*TASKS, "group", "split", *(("study",) if assembly.columns.is_wide else ()))
+    for name, file in _candidates(assembly, files).items():
+        try:
+            if (assembly.stem(name) or "").endswith("concepts_manual"):
+                labels.add_manual(assembly.read(file, ("concepts",)))
+            else:
+                tables[name] = assembly.read(file, roles)
+        except InputError as error:
+            if not isinstance(error, NoHeader) and (table_stem(name) or is_parquet(name)):
+                raise
+            refusals.append(error)
+    by_split = {name for task in TASKS for name in _settled(assembly, tables, task)}
+    if by_split:
+        whole = stacked(_with_split(tables.pop(name), name) for name in sorted(by_split))
+        labels = Labels(labels.values | whole.values, whole.of_studies, labels.origins + whole.origins)
+    for table in tables.values():
+        labels.add(table)
+    if not labels and refusals:
+        raise refusals[0]
+    for table in tables.values() if not labels else ():
+        assembly.notes.append(
+            f"{table.origin.file} holds no captions or CUIs. {has(table.origin.header)} If its columns have "
+            "other names, give them with `columns` in the job, or with --column."
+        )
+    assembly.notes += [f"Passed over: {error}" for error in refusals]
+    return labels
+
+
+def _candidates(assembly: Assembly, files: Files) -> Files:
+    """A workbook or JSON beside a text table of the same name is taken for that table's source."""
+    named = [
+        name
+        for name in files
+        if (assembly.stem(name) or is_parquet(name)) and assembly.stem(name) not in NAME_TABLES
+    ]
+    plain = set(map(table_stem, named))
+    named = [
+        name for name in named if table_stem(name) or is_parquet(name) or assembly.stem(name) not in plain
+    ]
+    documents = {name for name in named if name.lower().endswith(".json")}
+    return {
+        name: files[name] for name in named if len(documents) <= _MOST_JSON_FILES or name not in documents
+    }
+
+
+def _settled(assembly: Assembly, tables: dict[str, Table], task: Task) -> list[str]:
+    """Takes the task from the tables that lose the tie. Gives those that hold a split's share each."""
+    holders = [name for name, table in tables.items() if task in table.values]
+    chosen = [name for name in holders if assembly.stem(name) == task] or holders
+    splits = set(map(split_named_in, chosen))
+    if len(chosen) > 1 and not (
+        assembly.columns.is_wide and None not in splits and len(splits) == len(chosen)
+    ):
+        raise InputError(
+            f"{assembly.tree.address} has {task} in both {chosen[0]} and {chosen[1]}. Keep one, "
+            "or name the folder that holds just one corpus."
+        )
+    for name in set(holders) - set(chosen):
+        del tables[name].values[task]
+        tables[name].origin.roles.remove(task)
+    return chosen if len(chosen) > 1 else []
+
+
+def _with_split(table: Table, name: str) -> Table:
+    if "split" not in table.values:
+        table.values["split"] = Column.of(dict.fromkeys(table.origin.ids, split_named_in(name)))
+        table.origin.roles.append("split")
+    return table

@@ -1,0 +1,63 @@
+"""Groups images that have no labels into studies, as those of the labelled corpus are."""
+
+import posixpath
+from collections.abc import Collection
+from contextlib import suppress
+from itertools import chain
+
+import numpy as np
+
+from raycap.corpus.columnar.arrays import taken
+from raycap.corpus.columnar.file_table import FileTable
+from raycap.corpus.columnar.texts import Texts
+from raycap.corpus.corpus import Split
+from raycap.corpus.layouts.assembly import Assembly
+from raycap.corpus.layouts.file_roles import label_stem
+from raycap.corpus.layouts.image_ids import Images, own_names
+from raycap.corpus.layouts.listing import Files
+from raycap.corpus.layouts.studies import Members, folders_as_studies, members, named_in
+from raycap.corpus.layouts.table_set import Labels
+from raycap.corpus.tables.rows import NoHeader
+
+
+def new_studies(assembly: Assembly, images: Images, others: Files, depth: int) -> Split:
+    """By a table that names each image's study, or else by folders."""
+    tree, found = assembly.tree, Members()
+    for name in filter(label_stem, others):
+        labels = Labels()
+        with suppress(NoHeader):
+            labels.add(assembly.read(others[name], ("study",)))
+            listed = members(tree, images, labels, named_in(labels), assembly.notes)
+            found = max(found, {study: rows for study, rows in listed.items() if rows}, key=len)
+    used = set(chain(*found.values()))
+    if rest := [row for row in range(len(images.paths)) if row not in used]:
+        left = Images(images.files.picked(np.array(rest)), taken(images.paths, np.array(rest)))
+        names = Texts(own_names(tree, images)).at(np.array(rest))
+        if not depth and not found and len({posixpath.dirname(path) for path in Texts(left.paths)}) > 1:
+            depth = 1
+        for study, rows in folders_as_studies(tree, left, depth, names).items():
+            found.setdefault(study, []).extend(rest[row] for row in rows)
+        how = "their folders are taken for studies" if depth else "each is taken for a study of its own"
+        assembly.notes.append(f"No table names the study of {len(rest):,} images, so {how}.")
+    split = assembly.with_views(Labels(), images, found).split
+    assembly.notes.append(count_of_studies([split]))
+    return split
+
+
+def count_of_studies(splits: Collection[Split]) -> str:
+    images = sum(len(views) for split in splits for views in (split.views or {}).values())
+    return (
+        f"The study is the unit: {sum(len(split.ids) for split in splits):,} studies have {images:,} images."
+    )
+
+
+def group_unlabelled(assembly: Assembly, split: Split) -> None:
+    """A split that no table names has its studies in folders, as the others do."""
+    shown = {
+        assembly.tree.shown(file).removeprefix(f"{assembly.tree.address}/"): file
+        for file in split.files.values()
+    }
+    images = Images.of(assembly.tree, FileTable.listing(shown))
+    found = folders_as_studies(assembly.tree, images, assembly.study_depth or 0, list(split.files))
+    grouped = assembly.with_views(Labels(), images, found).split
+    split.ids, split.files, split.views = grouped.ids, grouped.files, grouped.views

@@ -1,0 +1,64 @@
+"""Notes on whatever looks like labels and was not read."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from raycap.corpus.corpus import Split
+from raycap.corpus.layouts.assembly import Assembly
+from raycap.corpus.layouts.listing import last
+from raycap.corpus.tables.labels import TASKS
+from raycap.errors import sample
+
+_MAY_HOLD_LABELS = re.compile(
+    r"\.(?:csv|tsv|xls[xmb]?|ods|json|jsonl|ndjson|xml|txt|parquet|docx?|pdf)(?:\.gz)?$"
+)
+_NAMED_FOR_LABELS = re.compile(r"label|caption|report|annotation|concept|finding|metadata|cuis")
+_PAPERWORK = re.compile(r"readme|licen[cs]e|sha256|md5|citation|changelog|dataset_info")
+_MOST_CLASSES = 50
+_IMAGES_A_CLASS = 4
+
+
+def unread(assembly: Assembly, splits: Mapping[str, Split]) -> Iterator[str]:
+    tasks = {task for task in TASKS for split in splits.values() if split.labels(task)}
+    for file, spare in assembly.spare.items():
+        for task in (task for task in spare if task not in tasks):
+            kind, setting = "labels" if task == "concepts" else "reports", _setting(task, spare[task])
+            yield (
+                f"{file} has columns that look like {kind}, and are not read: {sample(spare[task], 20)}. "
+                f"To read them, set `columns.{setting}`."
+            )
+    told = " ".join(assembly.notes)
+    names = [
+        name
+        for name, file in assembly.met.items()
+        if _MAY_HOLD_LABELS.search(lower := last(name).lower())
+        and not _PAPERWORK.search(lower)
+        and assembly.tree.shown(file) not in assembly.used
+        and name not in told
+    ]
+    is_one_for_each = 2 * len(names) >= sum(len(split.ids) for split in splits.values()) > 4
+    if tasks and not is_one_for_each:
+        names = [name for name in names if _NAMED_FOR_LABELS.search(name.lower())]
+    if names:
+        advice = "Name their column with `columns`" if tasks else "Save them as a CSV table"
+        yield f"These files may hold labels, and are not read: {sample(names)}. {advice} if they do."
+    if not tasks and (classes := _classes(assembly, splits)):
+        yield f"If the folders {sample(classes)} are named for labels, set `columns.concepts` to folder."
+
+
+def _setting(task: str, columns: list[str]) -> str:
+    return "sections" if task == "captions" and len(columns) > 1 else task
+
+
+def _classes(assembly: Assembly, splits: Mapping[str, Split]) -> list[str]:
+    """The images' folders, if they are few and hold many images each."""
+    names, count = set(), 0
+    for split in splits.values():
+        own = set()
+        for file in split.files.values():
+            own.add(assembly.tree.shown(file).split("/")[-2])
+            if len(own) > _MOST_CLASSES:
+                return []
+        names |= own if len(own) > 1 else set()
+        count += len(split.files)
+    return sorted(names) if _IMAGES_A_CLASS * len(names) <= count else []

@@ -1,0 +1,137 @@
+"""An image's concepts from the cells of a table: CUIs, lists of names, or a column for each label."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raycap.corpus.columnar.arrays import encoded, in_numpy, matching, numbers, taken, texts
+from raycap.corpus.columnar.column import Lists, Names
+from raycap.corpus.tables.columns import Uncertain
+
+CUI = re.compile(r"C[0-9]+")
+MAX_NAME = 200
+_FLAGS = {"1": 1, "true": 1, "yes": 1, "-1": -1, "\N{MINUS SIGN}1": -1, "0": 0, "false": 0, "no": 0}
+_BLANK = ("", "nan", "na", "n/a", "null")
+_LISTED_CUI = re.compile(r"""[^;,|\s\[\]'"]+""")
+_QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+_CLEAN_CUIS = r"^(C[0-9]+(;C[0-9]+)*)?$"
+_ROWS_AT_ONCE = 2**15
+
+
+class CellFault(ValueError):
+    def __init__(self, row: int, message: str) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+def label_name(text: str) -> str:
+    """With single spaces and no separator of a list. A CUI is in upper case."""
+    name = " ".join(text.replace(";", ",").replace("|", ",").split())
+    return name.upper() if CUI.fullmatch(name.upper()) else name
+
+
+def is_label(name: str) -> bool:
+    """Whether a submission would give the name back as it is."""
+    return 0 < len(name) <= MAX_NAME and name.isprintable() and name == label_name(name)
+
+
+def flag(cell: str) -> int | None:
+    """1, 0 or -1, and None for a cell that holds something else."""
+    text = cell.strip().lower()
+    return 0 if text in _BLANK else _FLAGS.get(re.sub(r"[.,]0*$", "", text))
+
+
+def are_flags(cells: Iterable[str]) -> bool:
+    return all(flag(cell) is not None for cell in cells)
+
+
+def listed_concepts(cells: pa.Array, only_cuis: bool) -> Lists[str]:
+    """Each cell's distinct concepts, in its order. Names that differ in letter case alone are one."""
+    odd = ~matching(cells, _CLEAN_CUIS)
+    if odd.any():
+        rows = np.flatnonzero(odd)
+        distinct, codes = encoded(taken(cells, rows))
+        first_rows = rows[np.unique(codes, return_index=True)[1]].tolist()
+        cleaned = _cleaned(dict(zip(distinct, first_rows, strict=True)), only_cuis, cells)
+        cells = pc.replace_with_mask(cells, numbers(odd), taken(texts(cleaned), codes))
+    vocabulary: dict[str, int] = {"": -1}
+    counts, found = [np.zeros(1, np.int64)], [np.zeros(0, np.int32)]
+    for start in range(0, len(cells), _ROWS_AT_ONCE):
+        lists = pc.split_pattern(cells.slice(start, _ROWS_AT_ONCE), ";")
+        names, codes = encoded(lists.flatten())
+        owners = in_numpy(lists.value_parent_indices())
+        codes = np.array([vocabulary.setdefault(name, len(vocabulary) - 1) for name in names], np.int32)[
+            codes
+        ]
+        kept = np.sort(np.unique(owners * len(vocabulary) + codes, return_index=True)[1])
+        kept = kept[codes[kept] >= 0]
+        counts.append(np.bincount(owners[kept], minlength=len(lists)))
+        found.append(codes[kept])
+    return Lists(np.cumsum(np.concatenate(counts)), np.concatenate(found), Names(list(vocabulary)[1:]))
+
+
+def flagged_concepts(columns: Mapping[str, pa.Array], uncertain: Uncertain | None) -> tuple[Lists[str], int]:
+    """The labels whose columns hold 1, and how many cells hold -1."""
+    present, doubts = {}, 0
+    for header, cells in columns.items():
+        distinct, codes = encoded(cells)
+        meanings = list(map(flag, distinct))
+        if None in meanings:
+            wrong = meanings.index(None)
+            message = (
+                f"the column '{header}' holds '{distinct[wrong][:40]}', and must hold 1, 0, -1 or nothing"
+            )
+            raise CellFault(int(np.argmax(codes == wrong)), message)
+        values, name = np.array(meanings, np.int8)[codes], label_name(header)
+        doubts += int((values < 0).sum())
+        present[name] = values != 0 if uncertain == "positive" else values > 0
+        if uncertain == "separate":
+            present[f"{name} (uncertain)"] = values < 0
+    matrix = np.stack(list(present.values()), axis=1)
+    offsets = np.append(0, np.cumsum(matrix.sum(axis=1)))
+    return Lists(offsets, matrix.nonzero()[1].astype(np.int32), Names(present)), doubts
+
+
+def spell_alike(vocabularies: Sequence[list[str]]) -> None:
+    """Changes each name, in place, to the spelling that it has first."""
+    spellings: dict[str, str] = {}
+    for names in vocabularies:
+        names[:] = [spellings.setdefault(name.casefold(), name) for name in names]
+
+
+def _cleaned(first_rows: Mapping[str, int], only_cuis: bool, cells: pa.Array) -> list[str]:
+    """Each of these cells with ; between its concepts."""
+    # "Fracture, rib" is one name where other cells show that something else separates them.
+    separator = re.compile("[;|\n]" if matching(cells, r"[;|]").any() else "[,\n]")
+    lists = []
+    for cell, row in first_rows.items():
+        names = _LISTED_CUI.findall(cell.upper())
+        if wrong := next((name for name in names if not CUI.fullmatch(name)), None):
+            if only_cuis:
+                advice = "Labels with names go in a column that is called Labels"
+                raise CellFault(row, f"'{wrong[:40]}' is not a CUI, which is C and then digits. {advice}")
+            names = _names_in(cell.strip(), separator)
+        if wrong := next((name for name in names if not is_label(name)), None):
+            fault = f"over {MAX_NAME} characters" if wrong.isprintable() else "an invisible character"
+            raise CellFault(row, f"the label {wrong[:40]!r} has {fault}")
+        lists.append(names)
+    counts = Counter(name for names in lists for name in names if not CUI.fullmatch(name))
+    # Among CUIs, a name is a slip.
+    if counts and 2 * matching(cells, r"(?i)\bC[0-9]{7}\b").sum() > len(cells):
+        return _cleaned(first_rows, True, cells)
+    usual = {
+        name.casefold(): name for name in sorted(counts, key=lambda name: (counts[name], name.swapcase()))
+    }
+    return [";".join(usual.get(name.casefold(), name) for name in names) for names in lists]
+
+
+def _names_in(cell: str, separator: re.Pattern[str]) -> list[str]:
+    if cell.startswith("[") and cell.endswith("]"):
+        names = [single or double for single, double in _QUOTED.findall(cell)] or cell[1:-1].split(",")
+    else:
+        names = separator.split(cell)
+    return [name for name in map(label_name, names) if name.lower() not in _BLANK]
