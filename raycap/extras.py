@@ -13,6 +13,7 @@ EXTRAS = {
     "nf4": ["bitsandbytes>=0.48"],
     "open-clip": ["open-clip-torch>=3.0"],
     "s3": ["s3fs"],
+    "smolvlm2": ["num2words"],
     "umls": ["medcat[spacy]>=2.0"],
     "wandb": ["wandb"],
     "word-vectors": ["gensim>=4.4"],

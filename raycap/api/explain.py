@@ -22,6 +22,7 @@ from raycap.job.spec.schema import Job
 from raycap.job.workspace import corpus_of, open_workspace, store_of
 from raycap.progress import Progress
 from raycap.steps.captions.caption import Caption
+from raycap.steps.captions.vision_tokens import is_vlm
 from raycap.steps.concepts.tag import Tag
 from raycap.steps.concepts.train_tagger import CnnTraining
 from raycap.steps.core.contract import Node
@@ -102,7 +103,7 @@ def _default_step(graph: Graph) -> dict[str, Any]:
         return next(filter(fits, reversed(behind)), None)
 
     inputs: dict[str, Node] = {str(task): node for task, node in graph.submitted.items()}
-    if writer := nearest(lambda node: isinstance(node.step, Caption)):
+    if writer := nearest(lambda node: isinstance(node.step, Caption) and not is_vlm(node.input("features"))):
         tokens = writer.input("features")
         inputs |= {"captioner": writer.input("model"), "features": tokens, "images": tokens.input("images")}
     if tag := nearest(

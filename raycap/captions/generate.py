@@ -3,16 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from raycap.captions.instructblip.captioner import Captioner, Reading
+from raycap.captions.protocol import Captioner, Reading
 from raycap.models.decoding.beam import Guide, Rescorer
-from raycap.models.decoding.generators import stepper_for
 from raycap.models.decoding.search import search
 from raycap.models.decoding.settings import Decoding
-from raycap.models.decoding.stepper import Stepper
-from raycap.models.decoding.t5_layers import encode
 
 
 class Caption(NamedTuple):
@@ -33,17 +29,12 @@ def write_captions(
 
 
 def read_images(model: Captioner, images: Tensor, prompts: Sequence[str]) -> Reading:
-    tokenized = {name: each.to(images.device) for name, each in model.text.prompts(prompts).items()}
-    return reading_of(model, images, **tokenized)
+    tokenized = {name: each.to(images.device) for name, each in model.tokenized(images, prompts).items()}
+    return model.skim(images, **tokenized)
 
 
-@torch.no_grad()
-def reading_of(model: Captioner, images: Tensor, **prompts: Tensor) -> Reading:
-    """`Captioner.read`, by the quicker way that needs no gradient."""
-    if model.language_model.config.model_type != "t5":
-        return model.read(images, **prompts)
-    prefix, mask = model.prefix(images, **prompts)
-    return Reading(encode(model.language_model, prefix, mask), mask)
+def _moved(reading: Reading, where: Any) -> Reading:
+    return type(reading)(*(part if part is None else part.to(where) for part in reading))
 
 
 class Readings:
@@ -55,11 +46,11 @@ class Readings:
 
     def of(self, ids: Sequence[str], images: Callable[[], Tensor], prompts: Sequence[str]) -> Reading:
         if (known := self.kept.get(key := (*ids, *prompts))) is not None:
-            return Reading(*(part.to(self.model.query_tokens.device) for part in known))
+            return _moved(known, next(self.model.parameters()).device)
         reading = read_images(self.model, images(), prompts)
-        if reading.states.nbytes <= self.room:
-            self.kept[key] = Reading(*(part.cpu() for part in reading))
-            self.room -= reading.states.nbytes
+        if (size := sum(part.nbytes for part in reading if part is not None)) <= self.room:
+            self.kept[key] = _moved(reading, "cpu")
+            self.room -= size
         return reading
 
 
@@ -70,15 +61,8 @@ def captions_from(
     keys: Sequence[int],
     rescore: Rescorer | Guide | None = None,
 ) -> list[list[Caption]]:
-    found = search(stepper_of(model, reading), settings, keys, rescore)
+    found = search(model.stepper(reading), settings, keys, rescore)
     return [[Caption(model.text.caption(tokens), tokens) for tokens, _ in row] for row in found]
-
-
-def stepper_of(model: Captioner, reading: Reading) -> Stepper:
-    states = (
-        {"encoder_outputs": (reading.states,)} if model.has_encoder else {"inputs_embeds": reading.states}
-    )
-    return stepper_for(model.language_model, states | {"attention_mask": reading.mask}, [model.text.end])
 
 
 def generate_options(settings: Decoding) -> dict[str, Any]:

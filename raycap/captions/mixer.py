@@ -1,72 +1,39 @@
 """Mixer: cross-entropy mixed with self-critical sequence training (Rennie et al., 2017)."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from raycap.captions.generate import reading_of, stepper_of
-from raycap.captions.instructblip.captioner import IGNORED, Captioner, Reading
-from raycap.captions.instructblip.text import pad
-from raycap.captions.objective import PromptedObjective
+from raycap.captions.protocol import IGNORED, Captioner, Reading
+from raycap.captions.rewarded import RewardedObjective, Written, inputs_of, searched
+from raycap.captions.rewarded import Target as Target
 from raycap.captions.settings import Mixing
 from raycap.models.decoding.sampling import roll_out
-from raycap.models.decoding.search import search
-from raycap.models.decoding.settings import Decoding
-
-Reward = Callable[[Sequence[str], Sequence[str], Sequence[str]], np.ndarray]
-"""From captions, with the gold caption and the image ID of each, to a reward for each."""
-
-_PROMPTS = ("prompt", "prompt_mask", "qformer_prompt", "qformer_mask")
+from raycap.models.padding import pad
 
 
-class Target(NamedTuple):
-    id: str
-    key: int
-    """Seeds the image's samples."""
-    caption: str
-    tokens: list[int]
-    prompt: str
+class MixerObjective(RewardedObjective):
+    """(1 - alpha) * cross-entropy - alpha * advantage * log p(sample), over the step's gold tokens."""
 
-
-class MixerObjective(PromptedObjective):
-    """(1 - alpha) * cross-entropy - alpha * advantage * log p(sample), over the step's gold tokens.
-
-    There is no dropout, so the model that rescores a sample is the one that drew it.
-    """
-
-    decodes = explores = True
-
-    def __init__(self, model: Captioner, settings: Mixing, reward: Reward, qformer_rate: float = 1.0) -> None:
-        super().__init__(model, qformer_rate)
-        self.settings, self.reward = settings, reward
-        for module in model.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0
-            for name in ("dropout", "attention_dropout", "activation_dropout"):
-                if isinstance(getattr(module, name, None), float):
-                    setattr(module, name, 0.0)
-
-    def collate(self, inputs: np.ndarray, targets: Sequence[Any]) -> dict[str, Any]:
-        return super().collate(inputs, targets) | {"targets": list(targets)}
+    settings: Mixing
 
     def explore(
         self, model: Captioner, batch: dict[str, Any], progress: float, seed: int
     ) -> tuple[dict[str, Any], dict[str, float]]:
-        settings, targets, images = self.settings, batch["targets"], batch["images"]
+        settings, targets = self.settings, batch["targets"]
         alpha, count = settings.alpha * (progress if settings.rising else 1), settings.samples
-        inputs = {"images": images, **{name: batch[name] for name in _PROMPTS}}
+        inputs: dict[str, Any] = inputs_of(batch)
         # One encoder pass serves decoding and learning, unless its weights or activations are not kept.
         if model is self.model and not model.checkpoints:
             with torch.enable_grad():
                 inputs["reading"] = reading = model.read(**inputs)
         else:
-            reading = self._read(model, batch)
+            reading = model.skim(**inputs)
         with torch.no_grad():
             written = self._write(model, reading, [target.key for target in targets], seed)
-        rewards = self._rewards(model, written, targets)
+        rewards = self.rewards(model, written, targets)
         own = rewards[:, :count]
         others = (own.sum(1, keepdims=True) - own) / max(count - 1, 1)
         advantages = own - (rewards[:, count:] if settings.baseline == "greedy" else others)
@@ -78,6 +45,7 @@ class MixerObjective(PromptedObjective):
         learnt = {
             "labels": pad([tokens for row in rows for tokens in row], IGNORED)[0],
             "weights": torch.tensor(weights, dtype=torch.float32).flatten(),
+            "has_gold": bool(gold),
         }
         figures = {
             "reward": own.mean(1).sum(),
@@ -87,46 +55,36 @@ class MixerObjective(PromptedObjective):
         }
         return inputs | learnt, figures
 
-    def forward(self, weights: Tensor, reading: Reading | None = None, **batch: Tensor) -> Tensor:  # type: ignore[override]
-        losses = self.model(**batch) if reading is None else self.model.losses(reading, batch["labels"])
-        return (losses.sum(1) * weights).sum()
+    def forward(  # type: ignore[override]
+        self,
+        labels: Tensor,
+        weights: Tensor,
+        has_gold: bool,
+        reading: Reading | None = None,
+        **inputs: Tensor,
+    ) -> Tensor:
+        model, drawn_by = self.model, self.settings.scored_as()
+        logits = model.logits(model.read(**inputs) if reading is None else reading, labels)
+        if drawn_by is None or not has_gold:
+            return (model.losses_of(logits, labels, drawn_by).sum(1) * weights).sum()
+        # The gold captions were not drawn, so they are scored under the model's own distribution.
+        is_gold = torch.arange(len(labels), device=labels.device) % (self.settings.samples + 1) == 0
+        of_gold = is_gold[:, None].expand_as(labels)[labels != IGNORED]
+        gold = model.losses_of(logits[of_gold], labels[is_gold]).sum(1)
+        drawn = model.losses_of(logits[~of_gold], labels[~is_gold], drawn_by).sum(1)
+        return gold @ weights[is_gold] + drawn @ weights[~is_gold]
 
-    def quality(self, model: Captioner, batch: dict[str, Any]) -> float:
-        written = self._search(
-            model, self._read(model, batch), self.settings.greedy(), [0] * len(batch["targets"])
-        )
-        return float(self._rewards(model, written, batch["targets"]).sum())
-
-    def _read(self, model: Captioner, batch: dict[str, Any]) -> Reading:
-        return reading_of(model, batch["images"], **{name: batch[name] for name in _PROMPTS})
-
-    def _write(self, model: Captioner, reading: Reading, keys: list[int], seed: int) -> list[list[list[int]]]:
+    def _write(self, model: Captioner, reading: Reading, keys: list[int], seed: int) -> Written:
         """Each image's samples, and then its greedy caption if that is the baseline."""
         sampling, greedy = self.settings.sampling(seed), self.settings.baseline == "greedy"
         if sampling.sample:
-            found = roll_out(stepper_of(model, reading), sampling, keys, with_greedy=greedy)
+            found = roll_out(model.stepper(reading), sampling, keys, with_greedy=greedy)
             return [[each.tokens for each in row] for row in found]
-        rows = self._search(model, reading, sampling, keys)
-        plain = self._search(model, reading, self.settings.greedy(), keys) if greedy else [[] for _ in rows]
+        rows = searched(model, reading, sampling, keys)
+        plain = searched(model, reading, self.settings.greedy(), keys) if greedy else [[] for _ in rows]
         count = self.settings.samples
         # The first group repeats the greedy caption, which would have no advantage, so there is one to spare.
         return [
             sorted(row, key=lambda tokens: tokens in own)[:count] + own
             for row, own in zip(rows, plain, strict=True)
         ]
-
-    def _search(
-        self, model: Captioner, reading: Reading, settings: Decoding, keys: list[int]
-    ) -> list[list[list[int]]]:
-        return [[each.tokens for each in row] for row in search(stepper_of(model, reading), settings, keys)]
-
-    def _rewards(self, model: Captioner, written: list[list[list[int]]], targets: list[Target]) -> np.ndarray:
-        """(images, captions). A caption that ran into the length limit pays for it."""
-        pairs = [(tokens, target) for row, target in zip(written, targets, strict=True) for tokens in row]
-        rewards = self.reward(
-            [model.text.caption(tokens) for tokens, _ in pairs],
-            [target.caption for _, target in pairs],
-            [target.id for _, target in pairs],
-        )
-        cut = np.array([tokens[-1] != model.text.end for tokens, _ in pairs])
-        return (rewards - self.settings.cut_penalty * cut).reshape(len(written), -1)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raycap.captions.instructblip.captioner import IGNORED, Captioner
-from raycap.captions.instructblip.text import pad
+from raycap.captions.protocol import IGNORED, Captioner
+from raycap.models.padding import pad
 from raycap.training.objective import Objective
 
 # Batches are collated on several threads, and a tokenizer changes its own settings with each call.
@@ -29,10 +29,11 @@ class PromptedObjective(Objective):
         self.qformer_rate = qformer_rate
 
     def collate(self, inputs: np.ndarray, targets: Sequence[Any]) -> dict[str, Any]:
+        images = torch.tensor(inputs)
         with _TOKENIZING:
-            prompts = self.model.text.prompts([target.prompt for target in targets])
+            prompts = self.model.tokenized(images, [target.prompt for target in targets])
         labels, _ = pad([target.tokens for target in targets], IGNORED)
-        return {"images": torch.tensor(inputs), "labels": labels, **prompts}
+        return {"images": images, "labels": labels, **prompts}
 
     def weight(self, target: Any) -> int:
         return len(target.tokens)

@@ -39,8 +39,18 @@ class QFormer(Settings):
     """The dropout rate."""
 
 
+class Viewing(Settings):
+    """How a vision-language model's processor shows it an image."""
+
+    split_images: bool = False
+    """Let SmolVLM or Idefics cut an image into tiles beside the whole, for up to 17 times the work."""
+    tile: int | None = Field(None, ge=1)
+    """The side in pixels at which SmolVLM or Idefics3 sees an image or a tile. By default, the model's own.
+    Half the side takes about a fifth of the tower's work, and gives a quarter of the tokens."""
+
+
 class Quoting(Settings):
-    """How the captions of similar images go into a prompt."""
+    """How the captions of similar images, and the names of concepts, go into a prompt."""
 
     # The instruction comes first, because a prompt that is too long loses its end.
     template: Annotated[str, template_of("prompt", "references")] = (
@@ -49,8 +59,12 @@ class Quoting(Settings):
     """The whole prompt. {prompt} is the instruction, and {references} the captions as numbered lines."""
     words: int = Field(60, ge=1)
     """Each quoted caption is cut to this many words."""
+    concepts: Annotated[str, template_of("prompt", "concepts")] = "{prompt} It may show: {concepts}."
+    """The instruction for an image that has concepts. {concepts} is their names, between semicolons."""
 
-    def added_to(self, prompt: str, references: Sequence[str]) -> str:
+    def added_to(self, prompt: str, references: Sequence[str], concepts: Sequence[str] = ()) -> str:
+        if concepts:
+            prompt = fill(self.concepts, prompt=prompt, concepts="; ".join(concepts))
         if not references:
             return prompt
         listed = (
@@ -59,17 +73,11 @@ class Quoting(Settings):
         return fill(self.template, prompt=prompt, references="\n".join(listed))
 
 
-class Exploring(Settings):
-    """How Mixer draws its samples."""
+class Drawing(Settings):
+    """How samples are drawn."""
 
-    method: Literal["top_p", "diverse_beams"] = "top_p"
-    """`top_p` draws the samples at random, and `diverse_beams` takes them from a diverse beam search."""
-    top_p: float = Field(0.95, gt=0, le=1)
-    """In sampling, draw only from the likeliest tokens that add up to this probability."""
     temperature: float = Field(1.0, gt=0)
     """In sampling, above 1 makes unlikely tokens likelier, and below 1 rarer."""
-    diversity: float = Field(1.0, ge=0)
-    """In diverse beam search, what a group pays for each earlier beam that took the same token."""
     min_tokens: int = Field(5, ge=0)
     """The fewest tokens in a sample."""
     max_tokens: int = Field(60, ge=1, le=1024)
@@ -78,7 +86,42 @@ class Exploring(Settings):
     """No run of this many tokens is written twice. 0 is no limit."""
 
 
-class Mixing(Settings):
+class Exploring(Drawing):
+    """How Mixer draws its samples."""
+
+    method: Literal["top_p", "diverse_beams"] = "top_p"
+    """`top_p` draws the samples at random, and `diverse_beams` takes them from a diverse beam search."""
+    top_p: float = Field(0.95, gt=0, le=1)
+    """In sampling, draw only from the likeliest tokens that add up to this probability."""
+    diversity: float = Field(1.0, ge=0)
+    """In diverse beam search, what a group pays for each earlier beam that took the same token."""
+    exact: bool = False
+    """Score a sample also without the tokens that `top_p` and `min_tokens` ruled out when it was drawn. The
+    temperature and `no_repeat_ngram` always count."""
+
+
+class Rewarding(Settings):
+    """What the methods share that learn from a reward."""
+
+    cut_penalty: float = Field(0.1, ge=0)
+    """Taken from the reward of a caption that reaches `explore.max_tokens` without ending."""
+    explore: Drawing = Drawing()
+    """How the samples are drawn."""
+
+    @model_validator(mode="after")
+    def _has_lengths(self) -> Self:
+        if self.explore.min_tokens > self.explore.max_tokens:
+            raise ValueError("explore.min_tokens is above explore.max_tokens")
+        return self
+
+    def _decoding(self, **more: Any) -> Decoding:
+        return Decoding(**self.explore.model_dump(exclude={"method", "exact"}) | more)
+
+    def greedy(self) -> Decoding:
+        return self._decoding(beams=1)
+
+
+class Mixing(Rewarding):
     alpha: float = Field(1.0, ge=0, le=1)
     """The weight of the reward's term in the loss. Cross-entropy has the rest."""
     rising: bool = True
@@ -88,8 +131,6 @@ class Mixing(Settings):
     baseline: Literal["greedy", "others"] = "greedy"
     """What a sample's reward is compared with: that of the `greedy` caption, or the mean of the image's
     `others`."""
-    cut_penalty: float = Field(0.1, ge=0)
-    """Taken from the reward of a caption that reaches `explore.max_tokens` without ending."""
     explore: Exploring = Exploring()
     """How the samples are drawn."""
 
@@ -97,18 +138,33 @@ class Mixing(Settings):
     def _can_explore(self) -> Self:
         if self.baseline == "others" and self.samples < 2:
             raise ValueError("the baseline `others` needs at least 2 samples")
-        if self.explore.min_tokens > self.explore.max_tokens:
-            raise ValueError("explore.min_tokens is above explore.max_tokens")
         return self
-
-    def _decoding(self, **more: Any) -> Decoding:
-        return Decoding(**self.explore.model_dump(exclude={"method"}), **more)
-
-    def greedy(self) -> Decoding:
-        return self._decoding(beams=1)
 
     def sampling(self, seed: int) -> Decoding:
         if self.explore.method == "top_p":
             return self._decoding(sample=True, candidates=self.samples, seed=seed)
         groups = self.samples + (self.baseline == "greedy")
         return self._decoding(beams=groups, groups=groups, candidates=groups)
+
+    def scored_as(self) -> Decoding | None:
+        """The sampling under which a sample is scored. None is the model's own distribution."""
+        explore = self.explore
+        if explore.method != "top_p" or not (
+            explore.exact or explore.temperature != 1 or explore.no_repeat_ngram
+        ):
+            return None
+        return self._decoding(sample=True, **({} if explore.exact else {"top_p": 1.0, "min_tokens": 0}))
+
+
+class Grouping(Rewarding):
+    samples: int = Field(4, ge=2, le=32)
+    """How many captions to draw for each image. They are its group."""
+    clip: float = Field(0.2, gt=0, lt=1)
+    """A token's probability gains nothing from moving further than this share from the one that drew it."""
+    kl: float = Field(0.04, ge=0)
+    """The weight of the KL divergence from the model that this step starts from. 0 saves a pass."""
+    updates: int = Field(1, ge=1, le=16)
+    """How many optimizer updates learn from each batch of samples."""
+
+    def sampling(self, seed: int) -> Decoding:
+        return self._decoding(sample=True, candidates=self.samples, seed=seed)

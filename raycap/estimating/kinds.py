@@ -8,6 +8,7 @@ from raycap.estimating.configs import config_file, generator_class, transformers
 from raycap.models.pretrained import Source
 from raycap.steps.captions.dmmcs_statistics import DmmcsStatistics
 from raycap.steps.captions.instructblip import AssembleInstructBlip, InstructBlip
+from raycap.steps.captions.vlm import Vlm
 from raycap.steps.concepts.concept_vectors import ConceptVectors
 from raycap.steps.concepts.train_tagger import TrainTagger
 from raycap.steps.core.contract import Step
@@ -42,7 +43,8 @@ _TEXT = _Kind("a text encoder", accepts=lambda config: hasattr(config, "vocab_si
 _KINDS: dict[tuple[type[Step], str], _Kind] = {
     (TrainTagger, "backbone"): _Kind("a timm model", ("timm",)),
     (InstructBlip, "model"): _Kind(
-        "InstructBLIP", accepts=lambda config: config.model_type == "instructblip"
+        "InstructBLIP (another vision-language model takes `use: vlm`)",
+        accepts=lambda config: config.model_type == "instructblip",
     ),
     (AssembleInstructBlip, "vision"): _Kind(
         "a ViT, or a DINOv2 below giant size",
@@ -53,6 +55,7 @@ _KINDS: dict[tuple[type[Step], str], _Kind] = {
     (AssembleInstructBlip, "language"): _Kind(
         "a language model", accepts=lambda config: not _sees(config) and generator_class(config)
     ),
+    (Vlm, "model"): _Kind("a model for transformers", accepts=bool),
     (Embed, "model"): _Kind("a vision encoder", ("timm", "open_clip"), _sees),
     (Rerank, "model"): _Kind(
         "an image-text model", ("open_clip",), lambda config: hasattr(config, "vision_config")
@@ -79,7 +82,16 @@ def wrong_kinds(step: Step, models: Mapping[str, Source]) -> list[str]:
                     faults.append(f"`{setting}` needs {kind.name}, and {models[setting].name} {found}.")
             except InputError as error:
                 faults.append(str(error))
-    return faults + _unknown_architecture(step)
+    return (faults or _untrainable(step, models)) + _unknown_architecture(step)
+
+
+def _untrainable(step: Step, models: Mapping[str, Source]) -> list[str]:
+    if not isinstance(step, Vlm) or "model" not in models:
+        return []
+    from raycap.captions.vlm.loading import unsupported
+
+    reason = unsupported(transformers_config(models["model"]), step)
+    return [f"{models['model'].name} {reason}."] if reason else []
 
 
 def _has_own_loader(step: Step, source: Source) -> bool:

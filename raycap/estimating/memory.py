@@ -118,11 +118,19 @@ def training(
 
 
 def learning_to_write(
-    stack: Stack, prompt: int, written: int, copies: int, size: int, recomputes: bool
+    stack: Stack,
+    prompt: int,
+    written: int,
+    copies: int,
+    size: int,
+    recomputes: bool,
+    reads_once: bool = False,
 ) -> float:
     """The bytes that one prompt with `copies` texts keeps for the backward pass."""
     if stack.has_encoder:
         values = stack.kept(prompt, 0, recomputes) + copies * stack.kept(written, prompt, recomputes)
+    elif reads_once:
+        values = stack.kept(prompt + copies * written, 0, recomputes)
     else:
         values = copies * stack.kept(prompt + written, 0, recomputes)
     # The logits, their log-softmax and its gradient, in fp32.
@@ -131,7 +139,9 @@ def learning_to_write(
 
 def writing(stack: Stack, prompt: int, written: int, beams: int, size: int) -> float:
     """The bytes of one prompt's keys and values, its reading, and a step's scores."""
-    entries = prompt + beams * written if stack.has_encoder else beams * (prompt + written)
+    entries = (
+        prompt + beams * written if stack.has_encoder or stack.shares_prompts else beams * (prompt + written)
+    )
     return (
         size * (2 * stack.layers * stack.cached * entries + stack.layer(prompt) / 2)
         + 3 * 4 * beams * stack.vocabulary

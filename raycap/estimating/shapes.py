@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
 
-from raycap.captions.settings import Lora, QFormer, Recipe
+from raycap.captions.settings import Lora, QFormer, Recipe, Viewing
 from raycap.estimating.configs import count, hollow, hollow_timm, transformers_config, untied
 from raycap.models.pretrained import Source
 
@@ -22,10 +22,13 @@ class Stack:
     """The width of a layer's keys."""
     vocabulary: int = 0
     has_encoder: bool = False
+    shares_prompts: bool = False
+    """Whether its beams decode from one copy of the prompt."""
 
     @classmethod
     def of(cls, config: Any) -> Self:
         """Raises AttributeError for a model that is no transformer."""
+        from raycap.models.decoder_only.attention import LANGUAGE_MODELS
 
         def first(*names: str, otherwise: int) -> int:
             return next((value for name in names if (value := getattr(config, name, None))), otherwise)
@@ -40,6 +43,7 @@ class Stack:
             * first("d_kv", "head_dim", otherwise=width // heads),
             first("vocab_size", otherwise=0),
             bool(getattr(config, "is_encoder_decoder", False)),
+            config.model_type in LANGUAGE_MODELS,
         )
 
     def layer(self, tokens: int, seen: int = 0) -> int:
@@ -73,13 +77,19 @@ class Writer:
 
 
 @dataclass(frozen=True)
-class Blip:
+class Captioning:
     captioner: Writer
-    qformer: Stack
+    across: Stack | None
+    """The layers that look at the vision tokens through cross-attention."""
     queries: int
+    """The tokens that an image adds to the prompt."""
     tower: Stack
     tower_weights: int
     positions: int
+    """The tower's, in one image or tile."""
+    stored: int
+    """The values in an image's vision tokens."""
+    tiles: int = 1
 
 
 @dataclass(frozen=True)
@@ -110,14 +120,14 @@ def _quantisable(language: Any) -> int:
     return sum(each.weight.numel() for each in layers if isinstance(each, Linear))
 
 
-def blip(base: Source | Assembly, recipe: Recipe | None = None, lora: Lora | None = None) -> Blip:
+def blip(base: Source | Assembly, recipe: Recipe | None = None, lora: Lora | None = None) -> Captioning:
     """Without a recipe nothing is trained."""
     config = transformers_config(base) if isinstance(base, Source) else _assembled(base)
     return _blip(config.to_json_string(), recipe, (lora or Lora()).rank)
 
 
 @lru_cache(16)
-def _blip(settings: str, recipe: Recipe | None, rank: int) -> Blip:
+def _blip(settings: str, recipe: Recipe | None, rank: int) -> Captioning:
     import torch
     from transformers import InstructBlipConfig, InstructBlipForConditionalGeneration
 
@@ -134,13 +144,59 @@ def _blip(settings: str, recipe: Recipe | None, rank: int) -> Blip:
             apply_recipe(model, recipe, Lora(rank=rank))
     weights = Weights(count(model), count(model, trained_only=True), _quantisable(model.language_model))
     vision = config.vision_config
-    return Blip(
+    positions = (vision.image_size // vision.patch_size) ** 2 + 1
+    return Captioning(
         Writer(weights, Stack.of(config.text_config)),
         Stack.of(config.qformer_config),
         config.num_query_tokens,
         Stack.of(vision),
         count(whole.vision_model),
-        (vision.image_size // vision.patch_size) ** 2 + 1,
+        positions,
+        positions * vision.hidden_size,
+    )
+
+
+def vlm(
+    source: Source, viewing: Viewing, side: int, recipe: Recipe | None = None, lora: Lora | None = None
+) -> Captioning:
+    """For images of this `side`. Without a recipe nothing is trained."""
+    import torch
+
+    from raycap.captions.vlm.families import without_text
+
+    whole = hollow(source, generates=True)
+    config, total = whole.config, count(whole)
+    model = without_text(whole, viewing).requires_grad_(False)
+    tower_weights, language, vision = total - count(model), Stack.of(config.text_config), config.vision_config
+    if recipe:
+        with torch.device("meta"):
+            model.apply_recipe(recipe, lora or Lora())
+    writer = Writer(
+        Weights(count(model), count(model, trained_only=True), _quantisable(model.language_model)), language
+    )
+    if merged := getattr(vision, "spatial_merge_size", 0):
+        width, tokens = (
+            getattr(vision, "embed_dim", vision.hidden_size),
+            round(side / vision.patch_size / merged) ** 2,
+        )
+        levels = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
+        tower = Stack(vision.depth, width, 4 * width, vision.num_heads, width)
+        return Captioning(
+            writer, None, tokens, tower, tower_weights, tokens * merged**2, tokens * levels * language.width
+        )
+    patches, tower = ((viewing.tile or vision.image_size) // vision.patch_size) ** 2, Stack.of(vision)
+    if config.model_type == "blip":
+        return Captioning(writer, language, 0, tower, tower_weights, patches + 1, (patches + 1) * tower.width)
+    if config.model_type == "idefics2":
+        tokens, tiles = config.perceiver_config.resampler_n_latents, 5
+    else:
+        tokens, tiles = (
+            getattr(config, "mm_tokens_per_image", patches // getattr(config, "scale_factor", 1) ** 2),
+            17,
+        )
+    tiles = tiles if viewing.split_images else 1
+    return Captioning(
+        writer, None, tiles * tokens, tower, tower_weights, patches, tiles * tokens * language.width, tiles
     )
 
 

@@ -19,8 +19,10 @@ from raycap.models.pretrained import Source
 from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.instructblip import AssembleInstructBlip, TinyInstructBlip
 from raycap.steps.captions.train_captioner import TrainCaptioner, taught
+from raycap.steps.captions.train_grpo import TrainGrpo
 from raycap.steps.captions.train_mixer import TrainMixer
-from raycap.steps.captions.vision_tokens import VisionTokens
+from raycap.steps.captions.vision_tokens import VisionTokens, is_vlm
+from raycap.steps.captions.vlm import Vlm
 from raycap.steps.concepts.tag import Tag
 from raycap.steps.concepts.train_tagger import CnnTraining, TrainTagger
 from raycap.steps.core.contract import Node, Step
@@ -100,6 +102,12 @@ def _base(node: Node, facts: Facts) -> Source | Assembly:
     return facts.model(node)
 
 
+def _captioning(tokens: Node, facts: Facts, *recipe: Any) -> shapes.Captioning:
+    if isinstance((base := tokens.input("model")).step, Vlm):
+        return shapes.vlm(facts.model(base), base.step, decoder_of(tokens.input("images")).size, *recipe)
+    return shapes.blip(_base(base, facts), *recipe)
+
+
 @_estimate.register
 def _built(
     step: AssembleInstructBlip | TinyInstructBlip, node: Node, placement: Placement, facts: Facts
@@ -116,20 +124,26 @@ def _vision_tokens(step: VisionTokens, node: Node, placement: Placement, facts: 
     if not step.store:
         return None
     model, size = (
-        shapes.blip(_base(node.input("model"), facts)),
+        _captioning(node, facts),
         memory.value_bytes(step.precision, placement),
     )
-    row = model.positions * model.tower.width * np.dtype(step.dtype).itemsize
-    working = size * min(step.batch(placement, 4), facts.shard_size) * model.tower.layer(model.positions) / 2
+    row = model.stored * np.dtype(step.dtype).itemsize
+    working = (
+        size
+        * min(step.batch(placement, 4), facts.shard_size)
+        * model.tiles
+        * model.tower.layer(model.positions)
+        / 2
+    )
     shards = Estimate(Memory(guessed=3 * facts.shard_size * row), disk=facts.images[node.name] * row)
     return memory.inference(Weights(model.tower_weights), working, size, placement) + shards
 
 
-def _captioner(node: Node, trainer: Step, facts: Facts) -> tuple[shapes.Blip, Weights, int]:
+def _captioner(node: Node, trainer: Step, facts: Facts) -> tuple[shapes.Captioning, Weights, int]:
     """The model, the weights that the step loads, and the tokens of its prompt."""
     tokens = node.input("features")
     recipe = (trainer.recipe, trainer.lora) if isinstance(trainer, TrainCaptioner) else ()
-    model = shapes.blip(_base(tokens.input("model"), facts), *recipe)
+    model = _captioning(tokens, facts, *recipe)
     tower = 0 if cast(VisionTokens, tokens.step).store else model.tower_weights
     prompt, quoting = taught(node if trainer is node.step else node.input("model"))
     quoted = sum(getattr(each.step, "count", 0) for each in node.inputs.get("neighbours", ()))
@@ -153,17 +167,21 @@ def _train_captioner(step: TrainCaptioner, node: Node, placement: Placement, fac
     stack, recomputes = model.captioner.stack, step.train.activation_checkpointing
     written, copies, more = min(step.max_tokens, facts.caption_tokens), 1, Estimate()
     rows = memory.rows_in_a_pass(step.train, placement)
-    if isinstance(step, TrainMixer):
-        written, copies = max(written, step.explore.max_tokens), 1 + step.samples
+    if isinstance(step, TrainMixer | TrainGrpo):
+        written, copies = max(written, step.explore.max_tokens), isinstance(step, TrainMixer) + step.samples
         exploring = Memory(
             guessed=rows * memory.writing(stack, prompt, step.explore.max_tokens, copies, size)
         )
         reward = Memory() if step.reward_resources else _metric_models(node, placement, facts)
-        more = memory.on_device(exploring + reward, placement)
-    row = memory.learning_to_write(stack, prompt, written, copies, size, recomputes)
-    # The Q-Former looks at the image in every second layer.
-    row += size * sum(model.qformer.kept(prompt, seen, recomputes) for seen in (0, model.positions)) / 2
-    nf4, decodes = step.quantize == "nf4", isinstance(step, TrainMixer)
+        starting = Memory(size * weights.trained * (isinstance(step, TrainGrpo) and step.kl > 0))
+        more = memory.on_device(exploring + reward + starting, placement)
+    row = memory.learning_to_write(
+        stack, prompt, written, copies, size, recomputes, is_vlm(node.input("features"))
+    )
+    if model.across:
+        # The Q-Former looks at the image in every second layer.
+        row += size * sum(model.across.kept(prompt, seen, recomputes) for seen in (0, model.positions)) / 2
+    nf4, decodes = step.quantize == "nf4", isinstance(step, TrainMixer | TrainGrpo)
     return memory.training(weights, rows * row, size, step.train, placement, nf4, decodes) + more
 
 
@@ -172,9 +190,9 @@ def _caption(step: Caption, node: Node, placement: Placement, facts: Facts) -> E
     trainer, size = node.input("model").step, memory.value_bytes(step.precision, placement)
     model, weights, prompt = _captioner(node, trainer, facts)
     row = memory.writing(model.captioner.stack, prompt, step.max_tokens, _beams(step), size)
-    row += size * model.positions * model.tower.width
+    row += size * model.stored
     rows, nf4 = min(step.batch(placement, 64), facts.shard_size), getattr(trainer, "quantize", None) == "nf4"
-    shards = Estimate(Memory(guessed=2 * 2 * facts.shard_size * model.positions * model.tower.width))
+    shards = Estimate(Memory(guessed=2 * 2 * facts.shard_size * model.stored))
     return memory.inference(replace(weights, trained=0), rows * row, size, placement, nf4) + shards
 
 
@@ -301,5 +319,5 @@ def _scoring(step: Measured, node: Node, placement: Placement, facts: Facts) -> 
     return memory.process(placement) + memory.on_device(models, placement) if models.total else None
 
 
-# Mixer is both, and is first of all a training.
-_estimate.register(TrainMixer, _train_captioner)
+# These are both, and are first of all trainings.
+_estimate.register(TrainMixer | TrainGrpo, _train_captioner)

@@ -143,7 +143,8 @@ class Loop:
         engine = self.sharded.engine
         self.sharded.set_rate(rate)
         total, sums = torch.zeros((), device=self.device.where), torch.zeros((), dtype=torch.float64)
-        for index, (batch, counts, figures) in enumerate(self._explored(share, step, progress)):
+        updates, passes = self.objective.updates, self._explored(share, step, progress)
+        for index, (batch, counts, figures) in enumerate(list(passes) * updates if updates > 1 else passes):
             sums = sums + torch.tensor(list(figures.values()), dtype=torch.float64) * counts
             seed = np.random.SeedSequence([self.settings.seed, step, index, self.rank])
             torch.manual_seed(int(seed.generate_state(1)[0]))
@@ -155,8 +156,8 @@ class Loop:
             engine.step()
         if figures:
             distributed.all_reduce(sums := sums.to(self.device.where))
-        means = dict(zip(figures, (sums / share.images).tolist(), strict=True))
-        return self._sum_over_workers(total, step + 1), means
+        means = dict(zip(figures, (sums / share.images / updates).tolist(), strict=True))
+        return self._sum_over_workers(total, step + 1) / updates, means
 
     @torch.no_grad()
     def _validate(self) -> float:

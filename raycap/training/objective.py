@@ -27,6 +27,8 @@ class Objective(nn.Module):
     """Validate by `quality`, and not by the loss."""
     explores = False
     """Pass each training batch through `explore` first."""
+    updates = 1
+    """How many optimizer updates a step makes, all on the same explored batch."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

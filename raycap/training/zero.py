@@ -163,7 +163,7 @@ class Sharded:
         for name in self.buffer_names:
             self.engine.module.model.get_buffer(name).copy_(buffers[name])
         for state in self.adam.state.values():
-            state["step"].fill_(steps)
+            state["step"].fill_(steps * self.engine.module.updates)
 
 
 def _hollow_copy(model: nn.Module) -> nn.Module:

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import distributed
 
+from raycap.captions.adapters import fit_frozen_layers
 from raycap.captions.instructblip.captioner import Captioner
-from raycap.captions.instructblip.recipes import apply_recipe, fit_frozen_layers
+from raycap.captions.instructblip.recipes import apply_recipe
 from raycap.captions.instructblip.tower import Tower
 from raycap.captions.mixer import MixerObjective, Target
 from raycap.captions.objective import CaptionObjective

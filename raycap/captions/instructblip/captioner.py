@@ -1,5 +1,6 @@
 """InstructBLIP from its vision tokens on: Q-Former, projection and language model."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +9,18 @@ from torch.nn import functional
 from transformers import AutoConfig, InstructBlipForConditionalGeneration, InstructBlipProcessor
 from transformers.activations import NewGELUActivation
 
+from raycap.captions import protocol
+from raycap.captions.instructblip.recipes import apply_recipe
 from raycap.captions.instructblip.t5_training_pass import decoder_states
 from raycap.captions.instructblip.text import Text
+from raycap.captions.protocol import IGNORED as IGNORED
+from raycap.captions.settings import Lora, Recipe
 from raycap.errors import InputError
+from raycap.models.decoding.generators import stepper_for
+from raycap.models.decoding.stepper import Stepper
+from raycap.models.decoding.t5_layers import encode
 from raycap.models.pretrained import Source, loading
 from raycap.models.views import used_slots
-
-IGNORED = -100
 
 
 class Reading(NamedTuple):
@@ -28,15 +34,24 @@ def instructblip_config(source: Source) -> Any:
     with loading(source.name):
         config = AutoConfig.from_pretrained(source.name, revision=source.revision)
     if config.model_type != "instructblip":
-        raise InputError(f"{source.name} is a {config.model_type} model, not InstructBLIP.")
+        raise InputError(f"{source.name} is a {config.model_type} model, not InstructBLIP. Try `use: vlm`.")
     return config
 
 
-class Captioner(nn.Module):
-    """Holds transformers' own modules under their own names.
+def _whole(source: Source, dtype: torch.dtype | None) -> tuple[Any, Any]:
+    instructblip_config(source)
+    with loading(source.name):
+        processor = InstructBlipProcessor.from_pretrained(source.name, revision=source.revision)
+        model = InstructBlipForConditionalGeneration.from_pretrained(
+            source.name, revision=source.revision, dtype=dtype or "auto"
+        )
+    return model, processor
 
-    With a `tower`, it takes uint8 images where it otherwise takes stored vision tokens.
-    """
+
+class Captioner(protocol.Captioner):
+    """Holds transformers' own modules under their own names."""
+
+    text: Text
 
     def __init__(self, instructblip: Any, text: Text, tower: nn.Module | None = None) -> None:
         super().__init__()
@@ -44,7 +59,9 @@ class Captioner(nn.Module):
         self.qformer = instructblip.qformer
         self.language_projection = instructblip.language_projection
         self.language_model = instructblip.language_model
-        self.text, self.tower, self.checkpoints = text, tower, False
+        self.text, self.tower = text, tower
+        if self.has_encoder:
+            self.start = self.language_model.generation_config.decoder_start_token_id
         for module in self.language_model.modules():
             # The same function in one kernel, where transformers spells it out in eight.
             if isinstance(getattr(module, "act", None), NewGELUActivation):
@@ -53,22 +70,25 @@ class Captioner(nn.Module):
     @classmethod
     def load(cls, source: Source, dtype: torch.dtype | None, tower: nn.Module | None = None) -> "Captioner":
         """With no `dtype`, the weights keep the checkpoint's own, and so stay mapped from its files."""
-        config = instructblip_config(source)
-        with loading(source.name):
-            processor = InstructBlipProcessor.from_pretrained(source.name, revision=source.revision)
-            model = InstructBlipForConditionalGeneration.from_pretrained(
-                source.name, revision=source.revision, dtype=dtype or "auto"
-            )
-        return cls(model, Text(processor.tokenizer, processor.qformer_tokenizer, config), tower)
+        model, processor = _whole(source, dtype)
+        return cls(model, Text(processor.tokenizer, processor.qformer_tokenizer, model.config), tower)
+
+    def published(self, source: Source) -> tuple[Any, Any]:
+        return _whole(source, torch.float32)
+
+    def apply_recipe(self, recipe: Recipe, lora: Lora) -> None:
+        apply_recipe(self, recipe, lora)
 
     @property
     def has_encoder(self) -> bool:
         return bool(self.language_model.config.is_encoder_decoder)
 
     def checkpoint_activations(self) -> None:
-        self.checkpoints = True
-        for part in (self.qformer, self.language_model):
-            part.gradient_checkpointing_enable({"use_reentrant": False})
+        super().checkpoint_activations()
+        self.qformer.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def tokenized(self, images: Tensor, prompts: Sequence[str]) -> dict[str, Tensor]:
+        return self.text.prompts(prompts)
 
     def prefix(
         self,
@@ -109,14 +129,20 @@ class Captioner(nn.Module):
             return Reading(encoder(inputs_embeds=prefix, attention_mask=mask).last_hidden_state, mask)
         return Reading(prefix, mask)
 
-    def forward(self, images: Tensor, labels: Tensor, **prompts: Tensor) -> Tensor:
-        """The negative log-likelihood of each label token, and 0 for padding.
+    @torch.no_grad()
+    def skim(self, images: Tensor, **prompts: Tensor) -> Reading:
+        if self.language_model.config.model_type != "t5":
+            return self.read(images, **prompts)
+        prefix, mask = self.prefix(images, **prompts)
+        return Reading(encode(self.language_model, prefix, mask), mask)
 
-        `labels` may have several rows for each image, one after another, which share its encoder pass.
-        """
-        return self.losses(self.read(images, **prompts), labels)
+    def stepper(self, reading: Reading) -> Stepper:
+        states = (
+            {"encoder_outputs": (reading.states,)} if self.has_encoder else {"inputs_embeds": reading.states}
+        )
+        return stepper_for(self.language_model, states | {"attention_mask": reading.mask}, self.text.ends)
 
-    def losses(self, reading: Reading, labels: Tensor) -> Tensor:
+    def logits(self, reading: Reading, labels: Tensor) -> Tensor:
         model, real = self.language_model, labels != IGNORED
         if model.config.model_type == "t5":
             hidden = decoder_states(model, *reading, labels, real, self.checkpoints)
@@ -127,9 +153,7 @@ class Captioner(nn.Module):
             hidden = self._label_states(*reading, labels)[real]
         if getattr(model.config, "scale_decoder_outputs", False):
             hidden = hidden * model.config.hidden_size**-0.5
-        logits = model.get_output_embeddings()(hidden).float()
-        losses = functional.cross_entropy(logits, labels[real], reduction="none")
-        return losses.new_zeros(labels.shape).masked_scatter(real, losses)
+        return model.get_output_embeddings()(hidden)
 
     def _label_states(self, states: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
         model = self.language_model

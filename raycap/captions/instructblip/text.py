@@ -5,21 +5,21 @@ from typing import Any
 
 from torch import Tensor
 
+from raycap.captions import protocol
+from raycap.captions.protocol import MAX_PROMPT_TOKENS
 from raycap.errors import InputError
 from raycap.models.padding import pad as pad
 from raycap.models.pretrained import require_vocabulary
 
-MAX_PROMPT_TOKENS = 1024
 
-
-class Text:
-    """The two tokenizers of an InstructBLIP model. A token's name in the user's text stays plain text."""
+class Text(protocol.Text):
+    """The two tokenizers of an InstructBLIP model."""
 
     def __init__(self, tokenizer: Any, qformer_tokenizer: Any, config: Any) -> None:
         self.tokenizer, self.qformer_tokenizer = tokenizer, qformer_tokenizer
         self.qformer_limit = config.qformer_config.max_position_embeddings
         # The published Vicuna configs hold wrong end and padding ids. The tokenizer's are right.
-        self.end: int = tokenizer.eos_token_id
+        self.ends = [tokenizer.eos_token_id]
         _check_size("language model", tokenizer, config.text_config.vocab_size)
         _check_size("Q-Former", qformer_tokenizer, config.qformer_config.vocab_size)
 
@@ -30,18 +30,6 @@ class Text:
         qformer = self.qformer_tokenizer(list(prompts), max_length=self.qformer_limit, **options)
         names = ("prompt", "prompt_mask", "qformer_prompt", "qformer_mask")
         return dict(zip(names, (*pad(language["input_ids"]), *pad(qformer["input_ids"])), strict=True))
-
-    def targets(self, captions: Sequence[str], limit: int) -> list[list[int]]:
-        """Tokens to learn. A caption that is cut has no end token, so it does not teach stopping early."""
-        lines = [" ".join(caption.split()) for caption in captions]
-        rows = self.tokenizer(lines, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        return [
-            [*(token for token in row if token != self.end), self.end][:limit] for row in rows["input_ids"]
-        ]
-
-    def caption(self, tokens: Sequence[int]) -> str:
-        known = [token for token in tokens if token < len(self.tokenizer)]
-        return " ".join(self.tokenizer.decode(known, skip_special_tokens=True).split())
 
 
 def _check_size(part: str, tokenizer: Any, table: int) -> None:

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from raycap.models.decoding.rules import merge_ends
 from raycap.models.decoding.stepper import NO_START
+
+
+def cache_argument(model: Any) -> str:
+    """transformers is renaming it."""
+    return "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
 
 
 class CachedStepper:
@@ -23,7 +29,7 @@ class CachedStepper:
         self.start = model.generation_config.decoder_start_token_id if self.has_encoder else NO_START
         self.end, takes = ends[0], signature(model.forward).parameters
         self.options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
-        self.cache_name = "cache" if "cache" in takes else "past_key_values"
+        self.cache_name = cache_argument(model)
         # A model with positions in several dimensions, such as Qwen-VL, counts them itself.
         counts_itself = hasattr(model.base_model, "get_rope_index")
         self.positioned = "position_ids" in takes and not (self.has_encoder or counts_itself)
@@ -44,10 +50,7 @@ class CachedStepper:
             output = self.model(**self._next_inputs(tokens.reshape(-1, 1)), **self.options)
             logits = output.logits.view(*tokens.shape, -1)
         self.cache = output["cache" if "cache" in output else "past_key_values"]
-        if len(self.ends) > 1:
-            ending = logits[..., self.ends].logsumexp(-1)
-            logits[..., self.ends], logits[..., self.end] = -torch.inf, ending
-        return logits
+        return merge_ends(logits, self.ends)
 
     def _next_inputs(self, tokens: Tensor) -> dict[str, Any]:
         source, cache = self.source.flatten(), self.cache

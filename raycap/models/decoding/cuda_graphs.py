@@ -1,5 +1,6 @@
 """Records a function's GPU kernels once, so that they can be launched again without running its Python."""
 
+import logging
 from collections.abc import Callable
 from functools import cache
 
@@ -53,3 +54,16 @@ def cuda_graph(step: Step) -> Step | None:
     except RuntimeError as error:
         recorder.has_failed = not isinstance(error, torch.OutOfMemoryError)
         raise
+
+
+def recorded(record: Callable[[Step], Step | None], step: Step) -> Step | None:
+    """None, with a warning, if the step cannot be recorded."""
+    try:
+        return record(step)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        logging.getLogger(__name__).warning(
+            f"Decoding without a CUDA graph, which could not be recorded: {error}"
+        )
+        return None

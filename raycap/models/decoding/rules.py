@@ -1,5 +1,7 @@
 """Length and repetition rules. Each touches only the tokens it concerns, never the whole vocabulary."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -25,3 +27,11 @@ def apply_rules(
         ngrams = history.unfold(-1, size, 1)
         would_repeat = (ngrams[..., :-1] == history[..., None, length - size + 1 :]).all(-1)
         scores.scatter_add_(-1, ngrams[..., -1], torch.where(would_repeat, -torch.inf, 0.0))
+
+
+def merge_ends(logits: Tensor, ends: Sequence[int]) -> Tensor:
+    """In place, give the first end token the probability of them all."""
+    if len(ends) > 1:
+        ending = logits[..., list(ends)].logsumexp(-1)
+        logits[..., list(ends)], logits[..., ends[0]] = -torch.inf, ending
+    return logits

@@ -31,7 +31,7 @@ def roll_out(
     for step in range(limit):
         logits = decoder.step(history[..., -1]).float()
         apply_rules(logits, history, settings, decoder.end, decoder.start != NO_START)
-        picks = [_draw(_shares(logits[:, :drawn], settings), uniform[rows, :drawn, step])] if drawn else []
+        picks = [_draw(shares_of(logits[:, :drawn], settings), uniform[rows, :drawn, step])] if drawn else []
         picks += [_likeliest(logits[:, drawn:])] if drawn < width else []
         tokens, log_probs = (torch.cat(each, 1) for each in zip(*picks, strict=True))
         totals[rows] += log_probs.masked_fill(ended, 0)
@@ -56,7 +56,7 @@ def roll_out(
     ]
 
 
-def _shares(logits: Tensor, settings: Decoding) -> Tensor:
+def shares_of(logits: Tensor, settings: Decoding) -> Tensor:
     """In proportion to each token's chance of being drawn."""
     logits = logits if settings.temperature == 1 else logits / settings.temperature
     if 0 < settings.top_k < logits.shape[-1]:

@@ -1,5 +1,6 @@
 """`caption`: decodes one or more captions for each image."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any
@@ -10,43 +11,52 @@ from pydantic import Field
 from raycap.captions.settings import Quoting
 from raycap.engine.resources import Placement
 from raycap.models.decoding.settings import key_of
-from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.captions.guided_decoding import Guided
+from raycap.steps.captions.prompt_inputs import Prompting, prompter
 from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
 from raycap.steps.captions.vision_tokens import captioner_input
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
 from raycap.steps.core.runners import Runner
+from raycap.steps.images.decode import decoder_of
 
 # The host memory that a sweep's trial process may fill with encoder outputs.
 READINGS_BYTES = 2**32
+_NAMES = "names.json"
 
 
-class Caption(InferenceStep, Guided):
+class Caption(InferenceStep, Guided, Prompting):
     kind = "caption"
     yields = "captions"
     corrections = (merged_adapters("model"),)
 
-    model: Annotated[str, Input("captioner", "instructblip")]
+    model: Annotated[str, Input("captioner", "instructblip", "vlm")]
     """The step that gives a trained captioner, or a base model."""
     features: Annotated[str, Input("tokens")]
     """The step that gives the vision tokens."""
-    neighbours: Annotated[str | None, Input("neighbours")] = None
-    """A retrieval step, whose captions are quoted in the prompt."""
     prompt: str | None = Field(None, min_length=1)
     """The instruction for the model. By default, the one that it was trained with."""
     quoting: Quoting | None = None
-    """How the neighbours' captions go into the prompt. By default, as in training."""
+    """How the neighbours' captions and the concepts go into the prompt. By default, as in training."""
 
     def check(self, node: Node) -> None:
         super().check(node)
         require_same_base(node)
 
+    @property
+    def fits(self) -> bool:
+        return self.concepts is not None
+
+    def fit(self, context: Context) -> Facts:
+        """Keeps the concepts' names, because `predict` has no corpus."""
+        context.node.fit.write(_NAMES, json.dumps(self.named_in_prompts(context.corpus)).encode())
+        return {}
+
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node = context.node
         inputs = [
             captioner_input(node.input("features")),
-            *node.inputs.get("neighbours", ()),
+            *self.prompt_inputs(node).values(),
             *self.guidance_inputs(node),
         ]
         build = partial(self._load, node, context.placement, context.runner)
@@ -60,8 +70,12 @@ class Caption(InferenceStep, Guided):
             node.input("model"),
             node.input("features"),
         )
-        prompt, quoting = self.prompt or taught(source)[0], self.quoting or taught(source)[1]
-        key = (source.fit.address, repr(tokens.step), device)
+        names, fields = (
+            json.loads(node.fit.read(_NAMES)) if self.concepts else {},
+            list(self.prompt_inputs(node)),
+        )
+        prompt = prompter(self.prompt or taught(source)[0], self.quoting or taught(source)[1], names)
+        key = (source.fit.address, repr(tokens.step), decoder_of(tokens.input("images")).size, device)
         model = runner.kept(key, partial(served, source, tokens, device))
         rows = frozenset(result.name for result in tokens.rows.values())
         readings = runner.kept(
@@ -70,10 +84,8 @@ class Caption(InferenceStep, Guided):
         guide = self.guide(node, model.text.tokenizer, runner)
 
         def compute(ids: list[str], images: np.ndarray, *more: Any) -> list[list[str]]:
-            found, tags = (more[0], more[1:]) if self.neighbours else ([()] * len(ids), more)
-            prompts = [
-                quoting.added_to(prompt, [each.caption for each in neighbours_in(row)]) for row in found
-            ]
+            found, tags = dict(zip(fields, more, strict=False)), more[len(fields) :]
+            prompts = [prompt(**{name: rows[row] for name, rows in found.items()}) for row in range(len(ids))]
             reading = readings.of(ids, lambda: device.put(images), prompts)
             keys = [key_of(key) for key in ids]
             return [

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from raycap.captions.settings import DEFAULT_MODEL, DEFAULT_PROMPT, QFormer
 from raycap.models.pretrained import Source
+from raycap.steps.captions.vlm import Vlm
 from raycap.steps.core.contract import Context, Facts, Model, Node, Product, Step
 from raycap.store.folder import Folder
 
@@ -104,8 +105,8 @@ def _model_folder(node: Node) -> Folder:
 
 @contextmanager
 def source_of(node: Node) -> Iterator[Source]:
-    """Where transformers can load the model of any of these steps from."""
-    if isinstance(node.step, InstructBlip):
+    """Where transformers can load the model of any of these steps from, or of `vlm`."""
+    if isinstance(node.step, InstructBlip | Vlm):
         yield node.models["model"]
         return
     with _model_folder(node).on_disk() as folder:

@@ -1,23 +1,24 @@
-"""`train_captioner`: fine-tunes InstructBLIP with cross-entropy."""
+"""`train_captioner`: fine-tunes a captioner with cross-entropy."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, cast
 
 from pydantic import Field
 
 from raycap.captions.settings import DEFAULT_PROMPT, Lora, Quoting, Recipe
 from raycap.errors import InputError
-from raycap.retrieval.neighbours import neighbours_in
-from raycap.steps.captions.vision_tokens import base_captioner, captioner_input
+from raycap.steps.captions.prompt_inputs import Prompting, prompter
+from raycap.steps.captions.vision_tokens import base_captioner, captioner_input, is_vlm
+from raycap.steps.concepts.knn import Knn
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.corrections import Correction, Stored
+from raycap.steps.core.learner import Learner
 from raycap.steps.core.stored_runs import ROUNDED_START, is_published_in_bf16, ran_in_bf16
 from raycap.steps.core.training import Encode, Labelled, TrainingStep, mapped_weights, train
-from raycap.store.shards import read_all
 from raycap.training.settings import Training
 
 if TYPE_CHECKING:
-    from raycap.captions.instructblip.captioner import Captioner
+    from raycap.captions.protocol import Captioner
     from raycap.models.devices import Device
     from raycap.training.objective import Objective
 
@@ -69,23 +70,37 @@ def merged_adapters(field: str) -> Correction:
     )
 
 
-class TrainCaptioner(TrainingStep):
+def _require_held_out(concepts: Node) -> None:
+    """A tagger is far better on the images that it learnt from, so a captioner would trust it too much."""
+    for source in concepts.lineage():
+        step = source.step
+        learnt = isinstance(step, Learner) and step.learns == "concepts" and "train" in step.fit_splits()
+        if learnt and not isinstance(step, Knn) and step.yields != "concepts":
+            raise InputError(
+                f"its concepts come from '{source.name}', which learnt them from the same images. Take them "
+                "from `knn`, which leaves each image out, from out-of-fold scores by `import_scores`, or "
+                "from `gold_concepts`"
+            )
+
+
+class TrainCaptioner(TrainingStep, Prompting):
     kind = "train_captioner"
     yields = "captioner"
     learns = "captions"
-    corrections = (Correction("rounded-start", "fit", ROUNDED_START, _began_rounded),)
+    corrections: ClassVar[tuple[Correction, ...]] = (
+        Correction("rounded-start", "fit", ROUNDED_START, _began_rounded),
+    )
 
     features: Annotated[str, Input("tokens")]
     """The step that gives the vision tokens."""
     model: Annotated[str | None, Input("captioner")] = None
     """A trained captioner to go on from. By default, the features' base model."""
-    neighbours: Annotated[str | None, Input("neighbours")] = None
-    """A retrieval step, whose captions are quoted in each training prompt."""
     quoting: Quoting = Quoting()
-    """How the neighbours' captions go into the prompt."""
+    """How the neighbours' captions and the concepts go into the prompt."""
     recipe: Recipe = "lora"
     """Which weights are trained. `bridge` is the Q-Former and its projection, `lora` adds adapters on the
-    language model, and `full` adds its layers. `aueb` and `ds4dh` are the papers' choices."""
+    language model, and `full` adds its layers. `aueb` and `ds4dh` are the papers' choices. A `vlm` has
+    no Q-Former, and takes `lora` or `full`."""
     lora: Lora = Lora()
     """The adapters of the recipe `lora`."""
     quantize: Literal["nf4"] | None = None
@@ -105,6 +120,10 @@ class TrainCaptioner(TrainingStep):
 
     def check(self, node: Node) -> None:
         super().check(node)
+        if is_vlm(node.input("features")) and (self.recipe not in ("lora", "full") or self.qformer_rate != 1):
+            raise InputError("a vlm has no Q-Former. Use the recipe `lora` or `full`, and no `qformer_rate`")
+        if self.concepts:
+            _require_held_out(node.input("concepts"))
         if self.model:
             require_same_base(node)
             if getattr(node.input("model").step, "quantize", None) and not self.quantize:
@@ -120,15 +139,15 @@ class TrainCaptioner(TrainingStep):
         return train(context, self, partial(self._objective, context.node), self.examples(context))
 
     def examples(self, context: Context) -> tuple[Labelled, Labelled]:
-        found: dict[str, list[str]] = {}
-        for split in self.fit_splits() if self.neighbours else ():
-            found |= dict(zip(*read_all(context.node.input("neighbours").shards(split)), strict=True))
-
-        prompt, quoting = taught(context.node)
+        node = context.node
+        found = {
+            name: {key: row for split in self.fit_splits() for key, row in source.predictions(split).items()}
+            for name, source in self.prompt_inputs(node).items()
+        }
+        prompt = prompter(*taught(node), self.named_in_prompts(context.corpus))
 
         def example(key: str, caption: str) -> Example:
-            references = [each.caption for each in neighbours_in(found.get(key, ()))]
-            return Example(key, caption, quoting.added_to(prompt, references))
+            return Example(key, caption, prompt(**{name: rows.get(key, ()) for name, rows in found.items()}))
 
         first, second = (
             Labelled(part.shards, {key: example(key, caption) for key, caption in part.labels.items()})
@@ -138,19 +157,19 @@ class TrainCaptioner(TrainingStep):
 
     def _started(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
         """The model before this step's training, with no weight rounded."""
-        from raycap.captions.instructblip.recipes import apply_recipe, merge_into_trained
+        from raycap.captions.adapters import merge_into_trained
 
         if self.model:
             earlier = node.input("model")
-            model = cast(TrainCaptioner, earlier.step)._finished(earlier, tokens, device)
+            model = cast(TrainCaptioner, earlier.step).finished(earlier, tokens, device)
         else:
             model = base_captioner(tokens, device, unrounded=True)
-        apply_recipe(model, self.recipe, self.lora)
+        model.apply_recipe(self.recipe, self.lora)
         merge_into_trained(model)
         return model
 
-    def _finished(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
-        from raycap.captions.instructblip.recipes import finish_lora
+    def finished(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
+        from raycap.captions.adapters import finish_lora
         from raycap.training.objective import adopt_trained
 
         model = self._started(node, tokens, device)
@@ -160,7 +179,7 @@ class TrainCaptioner(TrainingStep):
         return model
 
     def _model(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
-        from raycap.captions.instructblip.recipes import fit_frozen_layers
+        from raycap.captions.adapters import fit_frozen_layers
 
         model = self._started(node, tokens, device)
         fit_frozen_layers(model, device, self.quantize == "nf4")
@@ -181,9 +200,9 @@ class TrainCaptioner(TrainingStep):
         """It computes what training validated, once the device serves it."""
         import torch
 
-        from raycap.captions.instructblip.recipes import fit_frozen_layers, merge_lora
+        from raycap.captions.adapters import fit_frozen_layers, merge_lora
 
-        model = self._finished(node, tokens, device)
+        model = self.finished(node, tokens, device)
         if device.dtype == torch.float32 and not self.quantize and has_adapters(node):
             merge_lora(model)
         fit_frozen_layers(model, device, self.quantize == "nf4")

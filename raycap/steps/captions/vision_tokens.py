@@ -1,4 +1,4 @@
-"""`vision_tokens`: InstructBLIP's frozen vision tower, run once."""
+"""`vision_tokens`: a captioner's frozen vision tower, run once."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.steps.captions.instructblip import source_of
+from raycap.steps.captions.vlm import Vlm
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.images.decode import decoder_of
 
 if TYPE_CHECKING:
-    from raycap.captions.instructblip.captioner import Captioner
+    import torch
+
+    from raycap.captions.protocol import Captioner
     from raycap.models.devices import Device
 
 
@@ -18,8 +22,8 @@ class VisionTokens(InferenceStep):
     kind = "vision_tokens"
     yields = "tokens"
 
-    model: Annotated[str, Input("instructblip")]
-    """The step that gives the InstructBLIP model whose vision tower runs."""
+    model: Annotated[str, Input("instructblip", "vlm")]
+    """The step that gives the model whose vision tower runs."""
     images: Annotated[str, Input("pixels")]
     """The step that gives the pixels."""
     dtype: Literal["float16", "float32"] = "float16"
@@ -46,13 +50,24 @@ class VisionTokens(InferenceStep):
             {"bf16": self.may_be_bf16(context.placement)},
         )
 
-    def _load(self, base: Node, placement: Placement) -> Compute:
+    def tower(self, base: Node, dtype: "torch.dtype") -> "torch.nn.Module":
         from raycap.captions.instructblip.tower import Tower
+        from raycap.captions.vlm.tower import Tower as VlmTower
 
-        device = worker_device(placement, self.precision)
         with source_of(base) as source:
-            tower = device.serve(Tower.load(source, device.dtype, self.dtype))
+            if isinstance(base.step, Vlm):
+                return VlmTower.load(source, base.step, self.dtype)
+            return Tower.load(source, dtype, self.dtype)
+
+    def _load(self, base: Node, placement: Placement) -> Compute:
+        device = worker_device(placement, self.precision)
+        tower = device.serve(self.tower(base, device.dtype))
         return lambda ids, pixels: device.take(tower(device.put(pixels)))
+
+
+def is_vlm(tokens: Node) -> bool:
+    """Whether these tokens are of a `vlm`, and not of InstructBLIP."""
+    return any(isinstance(base.step, Vlm) for base in tokens.inputs.get("model", ()))
 
 
 def captioner_input(tokens: Node) -> Node:
@@ -64,11 +79,13 @@ def base_captioner(tokens: Node, device: "Device", unrounded: bool = False) -> "
     """The model that these tokens belong to, ready for the rows of `captioner_input`."""
     import torch
 
-    from raycap.captions.instructblip.captioner import Captioner
-    from raycap.captions.instructblip.tower import Tower
+    from raycap.captions.instructblip.captioner import Captioner as InstructBlipCaptioner
+    from raycap.captions.vlm.families import load_captioner
 
-    step = cast(VisionTokens, tokens.step)
-    with source_of(tokens.input("model")) as source:
-        tower = None if step.store else Tower.load(source, device.dtype, step.dtype)
-        as_stored = unrounded and device.dtype != torch.float32
-        return Captioner.load(source, None if as_stored else device.dtype, tower)
+    step, base = cast(VisionTokens, tokens.step), tokens.input("model")
+    tower = None if step.store else step.tower(base, device.dtype)
+    dtype = None if unrounded and device.dtype != torch.float32 else device.dtype
+    with source_of(base) as source:
+        if isinstance(base.step, Vlm):
+            return load_captioner(source, base.step, decoder_of(tokens.input("images")).size, dtype, tower)
+        return InstructBlipCaptioner.load(source, dtype, tower)

@@ -37,6 +37,7 @@ Product = Literal[
     "scores",
     "concepts",
     "instructblip",
+    "vlm",
     "captioner",
     "rewriter",
     "statistics",

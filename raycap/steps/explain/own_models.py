@@ -11,7 +11,7 @@ from raycap.errors import InputError
 from raycap.explain.regions import Region, stored
 from raycap.explain.terms import Term
 from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
-from raycap.steps.captions.vision_tokens import captioner_input
+from raycap.steps.captions.vision_tokens import captioner_input, is_vlm
 from raycap.steps.concepts.train_tagger import CnnTraining
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.row_mapping import Compute, map_rows, worker_device
@@ -31,7 +31,7 @@ class Explain(Explaining):
 
     tagger: Annotated[str | None, Input("tagger")] = None
     """The step that trained a CNN tagger, whose activation maps place the concepts."""
-    captioner: Annotated[str | None, Input("captioner", "instructblip")] = None
+    captioner: Annotated[str | None, Input("captioner", "instructblip", "vlm")] = None
     """The step that gives the captioner, whose Q-Former places the caption's words."""
     features: Annotated[str | None, Input("tokens")] = None
     """The step that gives that captioner's vision tokens."""
@@ -52,6 +52,11 @@ class Explain(Explaining):
             raise InputError("`captioner` goes with `features` and `captions`")
         if self.captioner:
             require_same_base(node, "captioner")
+            if is_vlm(node.input("features")):
+                raise InputError(
+                    "it cannot place a vlm's words, because it reads them off InstructBLIP's Q-Former. "
+                    "Leave out `captioner` and `features`, or use explain_vlm to ask the model itself"
+                )
 
     def explain(self, context: Context, split: str) -> Facts:
         node, frames = context.node, {}
@@ -77,7 +82,7 @@ class Explain(Explaining):
 
         source, tokens = node.input("captioner"), node.input("features")
         prompt = self.prompt or taught(source)[0]
-        return WordExplainer(served(source, tokens, device), prompt, self.words, self.sure_from)
+        return WordExplainer(cast(Any, served(source, tokens, device)), prompt, self.words, self.sure_from)
 
     def _load(
         self, node: Node, fields: list[str], frames: Mapping[str, Frames], placement: Placement

@@ -8,7 +8,7 @@ import numpy as np
 
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
-from raycap.steps.captions.vision_tokens import VisionTokens
+from raycap.steps.captions.vision_tokens import VisionTokens, is_vlm
 from raycap.steps.concepts.concept_training import ConceptTraining
 from raycap.steps.core.contract import Context, Facts, Input, Node, RayStep
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
@@ -42,7 +42,7 @@ class EmbedTagger(InferenceStep):
 
 
 class EmbedTokens(RayStep):
-    """The class token of stored vision tokens, which costs no second pass through the tower."""
+    """The class token of stored vision tokens, or a vlm's mean token. The tower does not run again."""
 
     kind = "embed_tokens"
     yields = "embeddings"
@@ -59,8 +59,15 @@ class EmbedTokens(RayStep):
         tokens = context.node.input("features")
         # Tokens from before this fact was recorded get the wider allowance for rounding.
         facts = {"bf16": any(tokens.rows[split].facts.get("bf16", True) for split in splits)}
-        return map_rows(context, splits, [tokens], lambda: _class_tokens, facts=facts)
+        pooled = _mean_tokens if is_vlm(tokens) else _class_tokens
+        return map_rows(context, splits, [tokens], lambda: pooled, facts=facts)
 
 
 def _class_tokens(ids: list[str], tokens: np.ndarray) -> np.ndarray:
     return tokens[:, 0].astype(np.float32)
+
+
+def _mean_tokens(ids: list[str], tokens: np.ndarray) -> np.ndarray:
+    """A study's empty slots are zeros, and do not count."""
+    listed = tokens.reshape(len(tokens), -1, tokens.shape[-1])
+    return listed.sum(1, np.float32) / listed.any(2).sum(1, np.float32)[:, None].clip(1)

@@ -2,8 +2,9 @@ import pytest
 import torch
 from transformers import InstructBlipConfig, InstructBlipForConditionalGeneration, T5Config
 
+from raycap.captions.adapters import merge_lora
 from raycap.captions.instructblip.captioner import Captioner
-from raycap.captions.instructblip.recipes import apply_recipe, merge_lora
+from raycap.captions.instructblip.recipes import apply_recipe
 from raycap.captions.objective import CaptionObjective
 from raycap.captions.settings import Lora
 

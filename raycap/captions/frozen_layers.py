@@ -62,14 +62,27 @@ class Nf4Linear(nn.Module):
         self.code = state.code
 
     def forward(self, input: Tensor) -> Tensor:
-        from bitsandbytes import functional as four_bits
         from bitsandbytes import matmul_4bit
 
-        state = four_bits.QuantState(
-            self.scales.view(torch.float32), self.shape, self.code, _NF4_BLOCK, "nf4", input.dtype
-        )
+        state = self._state(input.dtype)
         output: Tensor = matmul_4bit(input, self.packed.t(), quant_state=state, bias=self.bias)
         return output + _change(self, input) if self.is_adapted else output
+
+    def merged(self) -> nn.Linear:
+        """In fp32."""
+        from bitsandbytes.functional import dequantize_4bit
+
+        layer = nn.Linear(self.shape[1], self.shape[0], device="meta")
+        weight = dequantize_4bit(self.packed, self._state(torch.float32))
+        layer.weight, layer.bias = nn.Parameter(weight, requires_grad=False), self.bias
+        if self.is_adapted:
+            return Adapted(layer, self.get_buffer("down"), self.get_buffer("up")).merged()
+        return layer
+
+    def _state(self, dtype: torch.dtype) -> Any:
+        from bitsandbytes.functional import QuantState
+
+        return QuantState(self.scales.view(torch.float32), self.shape, self.code, _NF4_BLOCK, "nf4", dtype)
 
 
 def _change(layer: Any, inputs: Tensor) -> Tensor:

@@ -1,0 +1,44 @@
+"""Turns a model's logits into those from which sampling drew, so that samples are scored under them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from raycap.models.decoding.rules import apply_rules, merge_ends
+from raycap.models.decoding.sampling import shares_of
+from raycap.models.decoding.settings import Decoding
+from raycap.models.decoding.stepper import NO_START
+
+
+def as_drawn(
+    logits: Tensor, labels: Tensor, real: Tensor, settings: Decoding, start: int, ends: Sequence[int]
+) -> Tensor:
+    """`logits` has a row for each `real` label. A token that was ruled out gets minus infinity."""
+    if settings.repetition_penalty != 1:
+        raise ValueError("Samples that were drawn with a repetition penalty cannot be scored.")
+    if len(ends) > 1:
+        logits = merge_ends(logits.clone(), ends)
+    if settings.min_tokens or settings.no_repeat_ngram:
+        logits = logits.masked_fill(_forbidden(logits, labels, real, settings, start, ends[0]), -torch.inf)
+    if settings.top_k or settings.top_p < 1:
+        # Rounding can put a token that was drawn just outside the nucleus.
+        outside = (shares_of(logits.detach(), settings) == 0).scatter_(1, labels[real][:, None], False)
+        logits = logits.masked_fill(outside, -torch.inf)
+    return logits if settings.temperature == 1 else logits / settings.temperature
+
+
+def _forbidden(
+    logits: Tensor, labels: Tensor, real: Tensor, settings: Decoding, start: int, end: int
+) -> Tensor:
+    forbidden, history = (
+        torch.zeros_like(logits, dtype=torch.bool),
+        functional.pad(labels, (1, 0), value=start),
+    )
+    rows = real.flatten().cumsum(0).view_as(real) - 1
+    for step, alive in enumerate(real.T[: None if settings.no_repeat_ngram else settings.min_tokens]):
+        scores = logits.new_zeros(int(alive.sum()), 1, logits.shape[1])
+        apply_rules(scores, history[alive, None, : step + 1], settings, end, start != NO_START)
+        forbidden[rows[alive, step]] = scores[:, 0].isinf()
+    return forbidden

@@ -1,0 +1,51 @@
+"""Writes a captioner in the forms that transformers and PEFT load without raycap."""
+
+import re
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from raycap.captions.adapters import finish_lora, merge_lora
+from raycap.captions.frozen_layers import Adapted
+from raycap.captions.protocol import Captioner
+from raycap.errors import InputError, RaycapError
+from raycap.models.pretrained import Source
+
+
+def save_merged(model: Captioner, source: Source, folder: Path) -> None:
+    """In fp32, because bf16 would round away most of what the adapters add."""
+    merge_lora(model)
+    whole, processor = model.published(source)
+    weights = {
+        model.published_name(name): each
+        for name, each in model.named_parameters()
+        if not name.startswith("tower.")
+    }
+    if unknown := whole.load_state_dict(weights, strict=False).unexpected_keys:
+        raise RaycapError(f"{source.name} has no weight {unknown[0]}, so this model did not start from it.")
+    whole.generation_config.eos_token_id = model.text.ends
+    whole.save_pretrained(folder)
+    processor.save_pretrained(folder)
+
+
+def save_adapter(model: Captioner, source: Source, folder: Path) -> None:
+    """The adapters of several trainings in a row are one adapter, with the sum of their ranks."""
+    from peft import LoraConfig
+
+    finish_lora(model)
+    layers = {
+        model.published_name(name): each for name, each in model.named_modules() if isinstance(each, Adapted)
+    }
+    if not layers:
+        raise InputError("This captioner has no adapters. Save it merged.")
+    rank, weights = len(next(iter(layers.values())).down), {}
+    for name, layer in layers.items():
+        weights[f"base_model.model.{name}.lora_A.weight"] = layer.down.float().contiguous()
+        weights[f"base_model.model.{name}.lora_B.weight"] = layer.up.float().contiguous()
+    # As a pattern, because PEFT shortens a long list to its last names, which the tower has too.
+    targets = "|".join(map(re.escape, layers))
+    config = LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, revision=source.revision)
+    config.base_model_name_or_path = source.name
+    config.save_pretrained(str(folder))
+    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    model.published(source)[1].save_pretrained(folder)

@@ -1,0 +1,22 @@
+"""`train_grpo`: fine-tunes a captioner on a reward, by comparing the samples of each image."""
+
+from typing import TYPE_CHECKING
+
+from raycap.captions.settings import Grouping
+from raycap.steps.captions.rewarded_training import RewardedTraining
+
+if TYPE_CHECKING:
+    from raycap.captions.protocol import Captioner
+    from raycap.captions.rewarded import Reward
+    from raycap.training.objective import Objective
+
+
+class TrainGrpo(RewardedTraining, Grouping):
+    """Fine-tunes a captioner on a reward with GRPO, which compares the samples of each image."""
+
+    kind = "train_grpo"
+
+    def objective(self, model: "Captioner", reward: "Reward") -> "Objective":
+        from raycap.captions.grpo import GrpoObjective
+
+        return GrpoObjective(model, self, reward, self.qformer_rate)

@@ -1,0 +1,184 @@
+"""Vision-language models in whole jobs."""
+
+import json
+
+import pytest
+import safetensors.numpy
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import raycap
+from raycap.captions.settings import DEFAULT_PROMPT
+from raycap.captions.vlm.chat_text import ChatText
+from raycap.corpus.layouts.discover import open_corpus
+from raycap.corpus.phantoms import write_phantoms
+from raycap.errors import InputError
+from raycap.retrieval.neighbours import neighbours_in
+from tests.steps.captions.test_captioning import rows_of, with_steps
+from tests.tiny_vlms import SIDE, tiny_vlm
+
+TRAIN = {"epochs": 1, "batch_size": 8, "learning_rate": 5e-3}
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    write_phantoms(folder := tmp_path_factory.mktemp("few"), {"train": 16, "valid": 4, "test": 4})
+    return folder
+
+
+def job_of(corpus, model):
+    steps = {
+        "pixels": {"use": "decode", "size": SIDE},
+        "base": {"use": "vlm", "model": model},
+        "vision": {"use": "vision_tokens", "model": "base", "images": "pixels", "dtype": "float32"},
+        "captioner": {"use": "train_captioner", "features": "vision", "max_tokens": 24, "train": TRAIN},
+        "captions": {"use": "caption", "model": "captioner", "features": "vision", "max_tokens": 8},
+    }
+    return {"data": str(corpus), "device": "cpu", "steps": steps}
+
+
+@pytest.fixture
+def job(corpus, tmp_path_factory):
+    return job_of(corpus, tiny_vlm("idefics3", tmp_path_factory))
+
+
+def history_of(run, step):
+    fit = json.loads((run / "run.json").read_text())["steps"][step]["fit"]
+    return json.loads(next(run.rglob(f"{fit}/history.json")).read_text())
+
+
+def grpo(**more):
+    step = {"use": "train_grpo", "features": "vision", "model": "captioner", "samples": 2, "updates": 2}
+    return (
+        step | {"explore": {"max_tokens": 6}, "reward": {"tests.steps.captions.test_vlm_jobs:size": 1}} | more
+    )
+
+
+def size(predictions, references):
+    return [len(each) / 10 for each in predictions]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("qwen3_vl", {"recipe": "full"}), ("gemma3", {"quantize": "nf4"}), ("blip", {"precision": "bf16"})],
+)
+def test_zero_3_with_the_tower_inside_trains_as_zero_1_does_on_stored_tokens(
+    direct, family, changes, corpus, tmp_path_factory, tmp_path
+):
+    job = job_of(corpus, tiny_vlm(family, tmp_path_factory))
+    job["steps"]["captioner"] |= changes
+    job = with_steps(job, rewarded=grpo(train=TRAIN, **changes))
+    for stage in (1, 3):
+        overrides = {f"{step}.train.zero_stage": stage for step in ("captioner", "rewarded")}
+        overrides |= {"vision.store": stage == 1, "vision.precision": changes.get("precision", "auto")}
+        raycap.run(job, out=tmp_path / str(stage), overrides=overrides | {"captions.model": "rewarded"})
+    for step in ("captioner", "rewarded")[: 1 if "precision" in changes else 2]:
+        first, other = (history_of(tmp_path / stage, step)["losses"] for stage in "13")
+        assert first == pytest.approx(other, rel=2e-2 if "precision" in changes else 1e-3, abs=1e-4)
+    assert history_of(tmp_path / "3", "rewarded")["figures"]["kl"][1] != 0
+    assert len(rows_of(tmp_path / "3", "captions")) == 4
+
+
+def test_the_saved_folder_writes_the_runs_captions_with_transformers_alone(direct, job, tmp_path):
+    from raycap.api.pinning import pin
+    from raycap.job.graph import build_graph
+    from raycap.job.spec.schema import validate
+    from raycap.steps.captions.export import save_captioner
+    from raycap.store.folder import Folder
+    from tests.api.test_run import stored
+
+    raycap.run(job, out=tmp_path / "run", overrides={"captions.beams": 1})
+    node = build_graph(validate(job)).nodes["captioner"]
+    pin(Folder(tmp_path / "run"), json.loads((tmp_path / "run/run.json").read_text()), node.lineage())
+    pixels = safetensors.numpy.load_file(
+        next(stored(tmp_path / "run", "pixels", "test").glob("0*.safetensors"))
+    )
+    for adapter in (False, True):
+        save_captioner(node, folder := tmp_path / str(adapter), adapter)
+        model, processor = (
+            kind.from_pretrained(folder) for kind in (AutoModelForImageTextToText, AutoProcessor)
+        )
+        for image, (caption,) in zip(
+            pixels["values"], rows_of(tmp_path / "run", "captions").values(), strict=True
+        ):
+            parts = [
+                {"type": "image", "image": Image.fromarray(image)},
+                {"type": "text", "text": DEFAULT_PROMPT},
+            ]
+            inputs = processor.apply_chat_template(
+                [{"role": "user", "content": parts}],
+                add_generation_prompt=True,
+                tokenize=True,
+                return_dict=True,
+                return_tensors="pt",
+            )
+            with torch.no_grad():
+                tokens = model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
+            assert processor.decode(tokens, skip_special_tokens=True).split() == caption.split()
+
+
+def test_prompts_hold_neighbours_and_held_out_concepts_in_training_and_on_new_images(
+    direct, job, corpus, tmp_path, monkeypatch
+):
+    asked, prompts = [], ChatText.prompts
+    monkeypatch.setattr(
+        ChatText, "prompts", lambda self, texts, images: asked.extend(texts) or prompts(self, texts, images)
+    )
+    job = with_steps(
+        job,
+        embeddings={"use": "embed_tokens", "features": "vision"},
+        similar={"use": "neighbours", "embeddings": "embeddings", "count": 1},
+        scores={"use": "knn", "embeddings": "embeddings", "neighbours": 3},
+        tags={"use": "threshold", "scores": "scores", "value": 0.3},
+    )
+    for step in ("captioner", "captions"):
+        job["steps"][step] |= {"neighbours": "similar", "concepts": "tags"}
+    assert not raycap.run(job, out=tmp_path / "run")["metrics"].get("uses_gold")
+    names = open_corpus(str(corpus)).names
+
+    def expected(split):
+        found = rows_of(tmp_path / "run", "similar", split)
+        return {
+            f"{DEFAULT_PROMPT} It may show: {'; '.join(names[cui] for cui in tags)}. "
+            f"Similar images have these captions:\n1. {neighbours_in(found[key])[0].caption}"
+            for key, tags in rows_of(tmp_path / "run", "tags", split).items()
+        }
+
+    assert set(asked) == expected("train") | expected("valid") | expected("test")
+    asked.clear()
+    raycap.predict(tmp_path / "run", corpus / "test", out=tmp_path / "new")
+    assert set(asked) == expected("test")
+
+
+@pytest.mark.parametrize(
+    ("steps", "changes", "message"),
+    [
+        ({}, {"captioner.recipe": "bridge"}, "a vlm has no Q-Former"),
+        (
+            {
+                "tagger": {"use": "train_tagger", "images": "pixels"},
+                "scores": {"use": "tag", "model": "tagger", "images": "pixels"},
+                "tags": {"use": "threshold", "scores": "scores"},
+            },
+            {"captioner.concepts": "tags"},
+            "'tagger', which learnt them from the same images",
+        ),
+        (
+            {
+                "why": {
+                    "use": "explain",
+                    "captioner": "captioner",
+                    "features": "vision",
+                    "captions": "captions",
+                    "images": "pixels",
+                }
+            },
+            {},
+            "cannot place a vlm's words",
+        ),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_work(job, steps, changes, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        raycap.run(with_steps(job, **steps), out=tmp_path, overrides=changes)
