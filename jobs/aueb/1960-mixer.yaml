@@ -7,6 +7,7 @@ steps:
     features: vision
     recipe: aueb
     alpha: 0.15
+    cut_penalty: 0
     explore: {top_p: 0.95, temperature: 0.6, min_tokens: 5, max_tokens: 60}
     # The flat mean of the six official metrics. UMLS F1 needs your own MedCAT pack.
     reward: {rouge1: &sixth 0.16667, bertscore: *sixth, bleurt: *sixth, similarity: *sixth, umls_f1: *sixth, alignscore: *sixth}

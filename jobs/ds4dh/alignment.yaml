@@ -6,5 +6,5 @@ steps:
     use: train_aligner
     drafts: captions
     model: GanjinZero/biobart-v2-large
-    train: {epochs: 20, learning_rate: 3e-5}
+    train: {epochs: 20, learning_rate: 3e-5, patience: null, keep: last}
   aligned: {use: rewrite, model: aligner, drafts: captions, beams: 3, repetition_penalty: 1.5}

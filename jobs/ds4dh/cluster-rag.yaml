@@ -9,6 +9,7 @@ steps:
     concepts: concepts
     vectors: meanings
     distance: 5
+    weighted: true
     count: 3
     floor: 0.95
     concept_floor: 0.95

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -47,11 +48,17 @@ class TopicIndex:
             self.indexes[topic].add([ids[row] for row in rows], embeddings[rows])
 
     def search(
-        self, ids: Sequence[str], embeddings: np.ndarray, concepts: Sequence[Sequence[str]], count: int
+        self,
+        ids: Sequence[str],
+        embeddings: np.ndarray,
+        concepts: Sequence[Sequence[str]],
+        count: int,
+        weighted: bool = False,
     ) -> list[list[Match]]:
         """The `count` best by reciprocal rank fusion of each topic's `count` nearest, and the fallback's.
 
-        A query with no topic that holds an image gets its nearest of all.
+        `weighted` multiplies each fused score by both similarities, where the concepts' is known. A query
+        with no topic that holds an image gets its nearest of all.
         """
         own = [self._topics_of(each) & self.indexes.keys() for each in concepts]
         asked = [
@@ -66,13 +73,19 @@ class TopicIndex:
                 for rank, (place, similarity) in enumerate(zip(places, similarities.tolist(), strict=True)):
                     fused[row][index.ids[place]] += 1 / (_RANK_OFFSET + rank) if own[row] else 0
                     cosines[row][index.ids[place]] = similarity
-        return [
-            [
-                Match(key, near[key], self._concept_similarity(cuis, self.concepts[key]))
-                for key in sorted(scores, key=lambda key: (-round(scores[key], 12), -near[key]))[:count]
-            ]
-            for scores, near, cuis in zip(fused, cosines, concepts, strict=True)
-        ]
+        return [self._ranked(*each, weighted)[:count] for each in zip(fused, cosines, concepts, strict=True)]
+
+    def _ranked(
+        self, fused: Mapping[str, float], cosines: Mapping[str, float], cuis: Sequence[str], weighted: bool
+    ) -> list[Match]:
+        def rank(match: Match) -> tuple[float, float]:
+            weights = [max(each, 0) for each in match[1:] if weighted and each is not None]
+            return -round(fused[match.id] * prod(weights), 12), -match.similarity
+
+        matches = (
+            Match(key, cosines[key], self._concept_similarity(cuis, self.concepts[key])) for key in fused
+        )
+        return sorted(matches, key=rank)
 
     def _concept_similarity(self, *sides: Sequence[str]) -> float | None:
         known = [[self.vectors[cui] for cui in sorted(set(side)) if cui in self.vectors] for side in sides]

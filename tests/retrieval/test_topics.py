@@ -21,8 +21,8 @@ def test_topics_are_wards_clusters():
 
 
 @settings(max_examples=25)
-@given(st.integers(0, 999), st.integers(1, 5))
-def test_fusion_equals_a_plain_loop(seed, count):
+@given(st.integers(0, 999), st.integers(1, 5), st.booleans())
+def test_fusion_equals_a_plain_loop(seed, count, weighted):
     rng, topics = np.random.default_rng(seed), {"a": 1, "b": 1, "c": 2, "d": 3}
     vectors = {cui: rng.normal(size=3) for cui in topics}
     ids, images = [f"i{row}" for row in range(30)], rng.normal(size=(30, 5)).astype(np.float32)
@@ -32,16 +32,24 @@ def test_fusion_equals_a_plain_loop(seed, count):
         index.add(ids[part], images[part], concepts[part])
     member = [{topics[cui] for cui in own if cui in topics} for own in concepts]
 
-    for query, matches in enumerate(index.search(ids, images, concepts, count)):
+    def by_concepts(query, row):
+        sides = [[vectors[cui] for cui in concepts[each] if cui in vectors] for each in (query, row)]
+        return cosine(*(np.mean(side, 0) for side in sides)) if all(sides) else None
+
+    for query, matches in enumerate(index.search(ids, images, concepts, count, weighted)):
         nearest = sorted(set(range(30)) - {query}, key=lambda row: -cosine(images[query], images[row]))
         lists = [[row for row in nearest if topic in member[row]][:count] for topic in member[query]]
         lists.append([row for row in nearest if not member[row]][:count])
         fused = {row: sum(1 / (60 + own.index(row)) for own in lists if row in own) for row in nearest}
-        expected = (sorted(nearest, key=lambda row: -round(fused[row], 12)) if member[query] else nearest)[
+        found = [row for row in nearest if fused[row]]
+        for row in found if weighted else ():
+            fused[row] *= max(0, cosine(images[query], images[row]))
+            fused[row] *= 1 if by_concepts(query, row) is None else max(0, by_concepts(query, row))
+        expected = (sorted(found, key=lambda row: -round(fused[row], 12)) if member[query] else nearest)[
             :count
         ]
         assert [match.id for match in matches] == [ids[row] for row in expected]
         for match, row in zip(matches, expected, strict=True):
-            sides = [[vectors[cui] for cui in concepts[each] if cui in vectors] for each in (query, row)]
-            by_concepts = cosine(*(np.mean(side, 0) for side in sides)) if all(sides) else None
-            assert match[1:] == pytest.approx((cosine(images[query], images[row]), by_concepts), abs=1e-5)
+            assert match[1:] == pytest.approx(
+                (cosine(images[query], images[row]), by_concepts(query, row)), abs=1e-5
+            )

@@ -1,6 +1,6 @@
 """`concept_vectors`: a pretrained vector for each CUI, from a table or from an encoder of its name."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -17,6 +17,8 @@ class ConceptVectors(Step):
 
     model: Annotated[str, Model()] = "ncbi/MedCPT-Query-Encoder"
     """The text encoder that reads each concept's name: a hub name or a folder."""
+    pooling: Literal["first", "mean"] = "first"
+    """MedCPT is read at its `first` token. A sentence encoder, such as MiniLM, needs the `mean` of all."""
     file: Annotated[str | None, File()] = None
     """A table such as cui2vec's, which is then used in place of the model."""
 
@@ -41,7 +43,8 @@ class ConceptVectors(Step):
                 raise InputError(
                     f"{context.corpus.address} has no cui_mapping.csv, so its concepts have no names."
                 )
-            rows = Rows(list(names), embed_texts(context.node.models["model"], list(names.values())))
+            source = context.node.models["model"]
+            rows = Rows(list(names), embed_texts(source, list(names.values()), self.pooling))
         Shard(context.node.fit, 0, False).write(rows)
         return {"concepts": len(rows.ids)}
 

@@ -34,6 +34,8 @@ class TopicNeighbours(Retriever):
     """The least cosine similarity of a neighbour."""
     concept_floor: float = Field(0.9, ge=-1, le=1)
     """The least cosine between the mean concept vectors of an image and its neighbour."""
+    weighted: bool = False
+    """Multiply each fused rank score by the two similarities, as the paper does and its code does not."""
 
     def fit_ignores(self) -> tuple[str, ...]:
         return ("concepts",)
@@ -83,7 +85,7 @@ class TopicNeighbours(Retriever):
                     for key, similarity, by_concepts in matches
                     if similarity >= self.floor and (by_concepts is None or by_concepts >= self.concept_floor)
                 )
-                for matches in index.search(ids, embeddings, concepts, self.count)
+                for matches in index.search(ids, embeddings, concepts, self.count, self.weighted)
             ]
 
         return compute

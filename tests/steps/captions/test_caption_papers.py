@@ -53,6 +53,7 @@ def shrunk(job, root, tiny, metric_models, url):
             "describe": SHORT | chat,
             "synthesize": SHORT | chat,
             "refine": {"endpoint.url": url},
+            "explain_vlm": {"endpoint.url": url, "terms": "names", "max_failures": 1},
             "rerank": {"model": str(root / "medclip")},
             "dmmcs_statistics": encoder,
             "concept_vectors": encoder,
@@ -67,7 +68,7 @@ def shrunk(job, root, tiny, metric_models, url):
 
 
 def test_there_is_a_job_for_each_row_of_auebs_table_8():
-    runs = {int(path.name.partition("-")[0]) for path in JOBS if path.parent.name == "aueb"}
+    runs = {int(path.name.partition("-")[0]) for path in BUNDLED.glob("aueb/[0-9]*.yaml")}
     assert runs == {1403, 1463, 1724, 1718, 1721, 1723, 1957, 1669, 1954, 1960, 646}
 
 
@@ -98,6 +99,8 @@ def test_a_papers_job_runs(direct, as_official, root, tiny, models, path):  # no
         found = {key: neighbours_in(row) for key, row in rows_of(out, "similar").items()}
         assert any(found.values())
         assert not any("test" in each.id for row in found.values() for each in row)
+    if "boxes" in job["steps"]:
+        assert rows_of(out, "boxes").keys() == written.keys()
     if last == "refined":
         assert {key for key, row in written.items() if row == ["Refined."]} == {
             key for key in found if found[key]
