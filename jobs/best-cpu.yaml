@@ -1,20 +1,20 @@
-# The best recipes found for CPUs. Concepts are a soft vote of a CNN, and of k-NN and a probe on DINOv2.
-# Its weights, the k-NN settings and the caption recipe were chosen on the valid split of a ROCO sample.
+# The best recipes found for CPUs: two frozen encoders, and kernel ridge regression on their embeddings.
 format: 1
-extends: [quick.yaml, parts/agreed.yaml]
+device: cpu
 steps:
-  scores: null
-  cnn: {use: tag, model: tagger, images: pixels}
+  pixels: {use: decode, size: 224}
+  dino: {use: embed, images: pixels, model: facebook/dinov2-small, pooling: both}
+  siglip: {use: embed, images: pixels, model: google/siglip-base-patch16-224, pooling: both}
+  both: {use: join_embeddings, of: [dino, siglip]}
 
-  knn: {use: knn, embeddings: dino, neighbours: 60, temperature: 0.05}
-  probe: {use: train_probe, embeddings: dino, min_count: 3}
-  linear: {use: tag, model: probe, images: dino}
+  scores: {use: kernel_ridge, embeddings: both}
+  concepts: {use: expected_f1, scores: scores}
 
-  mean: {use: blend, of: [cnn, knn, linear], weights: {cnn: 2, knn: 1, linear: 2}}
-  concepts: {scores: mean, search: exact}
+  similar: {use: neighbours, embeddings: both, count: 200}
+  captions: {use: compose, embeddings: both, neighbours: similar}
 
 sweep:
   space:
-    mean.weights.cnn: [0, 0.5, 1, 2]
-    mean.weights.linear: [0, 0.5, 1, 2]
+    scores.sharpness: [1, 2, 4]
+    scores.penalty: [0.5, 1, 2]
   maximize: concepts.f1

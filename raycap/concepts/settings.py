@@ -26,6 +26,19 @@ class Augment(Settings):
     """The chance that an image is sharpened or blurred."""
 
 
+class Focus(Settings):
+    """How the losses `focal` and `asymmetric` turn away from what is learnt already."""
+
+    focal: float = Field(2.0, ge=0)
+    """The focal loss's gamma."""
+    present: float = Field(0.0, ge=0)
+    """The asymmetric loss's gamma for a concept that the image has."""
+    absent: float = Field(4.0, ge=0)
+    """Its gamma for a concept that the image lacks."""
+    margin: float = Field(0.05, ge=0, lt=1)
+    """In the asymmetric loss, an absent concept with a probability below this costs nothing."""
+
+
 class SequenceShape(Settings):
     """The sequence tagger's decoder. The defaults are DS4DH's."""
 

@@ -30,7 +30,10 @@ class Normalise(nn.Module):
 
 def feature_map(backbone: Any, images: Tensor) -> Tensor:
     """A timm model's (N, positions, channels), whichever layout it uses."""
-    features = backbone.forward_features(images)
+    return as_tokens(backbone, backbone.forward_features(images))
+
+
+def as_tokens(backbone: Any, features: Tensor) -> Tensor:
     if features.ndim == 3:
         return features[:, getattr(backbone, "num_prefix_tokens", 0) :]
     if getattr(backbone, "output_fmt", "NCHW") == "NHWC":

@@ -6,13 +6,20 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from raycap.errors import InputError
 from raycap.models.image_text.clip import input_size, open_clip_model
-from raycap.models.pixels import Normalise, feature_map
+from raycap.models.pixels import Normalise, as_tokens
 from raycap.models.pretrained import OPEN_CLIP_CONFIG, Source, config_path, loading
 
-Pooling = Literal["model", "mean"]
+Pooling = Literal["model", "mean", "both"]
+
+
+def _pooled(pooling: Pooling, own: Tensor, mean: Tensor) -> Tensor:
+    if pooling == "both":
+        return torch.cat([functional.normalize(own), functional.normalize(mean)], 1)
+    return own if pooling == "model" else mean
 
 
 class TimmEncoder(nn.Module):
@@ -26,8 +33,10 @@ class TimmEncoder(nn.Module):
         self.normalise = Normalise(config["mean"], config["std"], config["input_size"][-1])
 
     def forward(self, pixels: Tensor) -> Tensor:
-        images = self.normalise(pixels)
-        return self.model(images) if self.pooling == "model" else feature_map(self.model, images).mean(1)
+        features = self.model.forward_features(self.normalise(pixels))
+        return _pooled(
+            self.pooling, self.model.forward_head(features), as_tokens(self.model, features).mean(1)
+        )
 
 
 class TransformersEncoder(nn.Module):
@@ -56,11 +65,10 @@ class TransformersEncoder(nn.Module):
             return self.model.get_image_features(pixel_values=images).pooler_output
         output = self.model(pixel_values=images)
         pooled, states = getattr(output, "pooler_output", None), output.last_hidden_state
-        if self.pooling == "model" and self.has_pooler and pooled is not None:
-            return pooled.flatten(1)
-        if states.ndim == 4:
-            return states.mean((2, 3))
-        return states[:, 0] if self.pooling == "model" else states.mean(1)
+        mean = states.mean((2, 3) if states.ndim == 4 else 1)
+        if self.has_pooler and pooled is not None:
+            return _pooled(self.pooling, pooled.flatten(1), mean)
+        return _pooled(self.pooling, mean if states.ndim == 4 else states[:, 0], mean)
 
 
 class OpenClipEncoder(nn.Module):
@@ -79,7 +87,7 @@ class OpenClipEncoder(nn.Module):
 
 
 def load_encoder(source: Source, pooling: Pooling = "model") -> nn.Module:
-    """A module from uint8 images to vectors. `model` pools as the model does, and `mean` over its tokens."""
+    """A module from uint8 images to vectors. `model` pools as the model does, `mean` over its tokens."""
     with loading(source.name):
         config = config_path(source)
         if config.name == OPEN_CLIP_CONFIG:

@@ -5,6 +5,7 @@ import timm
 import torch
 import transformers as hf
 
+from raycap.concepts.taggers.cnn import CnnTagger, TaggerObjective, load_backbone
 from raycap.errors import InputError
 from raycap.models.pretrained import resolve
 from raycap.retrieval.encoders import load_encoder
@@ -39,6 +40,32 @@ def test_a_transformers_encoder_gives_its_own_embedding(case, tmp_path):
     expected = embed(model, processor(list(pixels.numpy()), return_tensors="pt")["pixel_values"])
     assert torch.allclose(load_encoder(resolve(str(tmp_path))).eval()(pixels), expected, atol=1e-5)
     assert load_encoder(resolve(str(tmp_path)), "mean").eval()(pixels).shape == (2, 16)
+    if case != "clip":
+        parts = [
+            load_encoder(resolve(str(tmp_path)), each).eval()(pixels) for each in ("model", "mean", "both")
+        ]
+        assert torch.allclose(
+            torch.cat([each / each.norm(dim=1, keepdim=True) for each in parts[:2]], 1), parts[2]
+        )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_transformers_encoder_trains_as_a_taggers_backbone(case, tmp_path):
+    model, pixels = CASES[case][0]().eval(), torch.randint(0, 256, (2, 32, 32, 3), dtype=torch.uint8)
+    processor = hf.ViTImageProcessor(size={"height": 32, "width": 32}, image_mean=[0.1, 0.2, 0.3])
+    model.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    vision = getattr(model, "vision_model", model.base_model)
+    states = vision(processor(list(pixels.numpy()), return_tensors="pt")["pixel_values"]).last_hidden_state
+    tagger = CnnTagger(load_backbone(resolve(str(tmp_path))), 3).eval()
+    patches = states.flatten(2).mT if case == "resnet" else states[:, 1:]
+    assert torch.allclose(tagger.feature_map(pixels), patches, atol=1e-5)
+
+    objective = TaggerObjective(tagger, freeze_norm=True)
+    objective(**objective.collate(pixels.numpy(), [[0], [1, 2]])).backward()
+    # DeepSpeed would wait for a gradient that never comes.
+    assert all(each.requires_grad == (each.grad is not None) for each in tagger.parameters())
+    assert sum(each.requires_grad for each in tagger.backbone.parameters()) > 10
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])

@@ -1,5 +1,6 @@
 """AUEB's CNN-FFNN tagger: a timm backbone, learnable GeM pooling and a sigmoid head."""
 
+import json
 from typing import Any, Self
 
 import timm
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from raycap.concepts.settings import Augment
 from raycap.concepts.taggers.augment import augmented
 from raycap.concepts.taggers.multilabel import Loss, MultiLabelObjective
+from raycap.concepts.taggers.transformers_backbone import TransformersBackbone
 from raycap.errors import InputError
 from raycap.models.pixels import Normalise, feature_map
-from raycap.models.pretrained import Source, loading
+from raycap.models.pretrained import Source, config_path, loading
 from raycap.models.views import pooled
 
 
@@ -30,15 +32,27 @@ class GeM(nn.Module):
         return ((peak + (powers - peak[:, None]).exp().mean(1).log()) / exponent).exp().to(features.dtype)
 
 
+def normalise_for(backbone: Any, size: int | None = None) -> Normalise:
+    config = backbone.pretrained_cfg
+    side = config["input_size"][-1] if config.get("fixed_input_size") else size
+    return Normalise(config["mean"], config["std"], side)
+
+
+def freeze_unused(backbone: Any, normalise: Normalise) -> None:
+    """Some backbones keep layers after `forward_features`, which would never get a gradient."""
+    parameters = list(backbone.parameters())
+    output = feature_map(backbone.eval(), normalise(torch.zeros((1, 64, 64, 3), dtype=torch.uint8)))
+    gradients = torch.autograd.grad(output.sum(), parameters, allow_unused=True)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.requires_grad_(gradient is not None)
+
+
 class CnnTagger(nn.Module):
     """Maps uint8 images to one logit for each concept."""
 
     def __init__(self, backbone: Any, concepts: int, size: int | None = None) -> None:
         super().__init__()
-        config = backbone.pretrained_cfg
-        if config.get("fixed_input_size"):
-            size = config["input_size"][-1]
-        self.normalise = Normalise(config["mean"], config["std"], size)
+        self.normalise = normalise_for(backbone, size)
         self.backbone = backbone
         self.pool = GeM(backbone.num_features)
         self.head = nn.Linear(backbone.num_features, concepts)
@@ -55,12 +69,17 @@ class CnnTagger(nn.Module):
 
 
 def load_backbone(source: Source | str) -> Any:
-    """A pretrained timm model from its source, or one with random weights from an architecture's name."""
+    """A pretrained model from its source, or a timm one with random weights from an architecture's name."""
     if isinstance(source, str):
         if not timm.is_model(source):
             raise InputError(f"timm has no architecture named '{source}'.")
         return timm.create_model(source, num_classes=0)
     with loading(source.name):
+        if (
+            "model_type" in (config := json.loads(config_path(source).read_bytes()))
+            and "architecture" not in config
+        ):
+            return TransformersBackbone(source)
         try:
             return timm.create_model(source.timm_name, pretrained=True, num_classes=0)
         except KeyError as error:
@@ -78,16 +97,7 @@ class TaggerObjective(MultiLabelObjective):
     ) -> None:
         super().__init__(model, loss)
         self.freeze_norm, self.head_rate, self.augment = freeze_norm, head_rate, augment or Augment()
-        used = {id(each) for each in self._used_parameters()}
-        for parameter in model.backbone.parameters():
-            parameter.requires_grad_(id(parameter) in used)
-
-    def _used_parameters(self) -> list[Tensor]:
-        """Some backbones keep layers after `forward_features`, which would never get a gradient."""
-        parameters = list(self.model.backbone.parameters())
-        output = self.model.eval().feature_map(torch.zeros((1, 64, 64, 3), dtype=torch.uint8))
-        gradients = torch.autograd.grad(output.sum(), parameters, allow_unused=True)
-        return [each for each, gradient in zip(parameters, gradients, strict=True) if gradient is not None]
+        freeze_unused(model.backbone, model.normalise)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -1,6 +1,7 @@
 """DS4DH's tagger: a small CNN, and a small transformer decoder that writes the CUIs as a sequence."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raycap.concepts.settings import SequenceShape
+from raycap.concepts.taggers.cnn import normalise_for
 from raycap.models.decoding.search import search
 from raycap.models.decoding.settings import Decoding
+from raycap.models.pixels import feature_map
 from raycap.models.views import pooled
 
 PAD, START, END = 0, 1, 2
@@ -72,10 +75,27 @@ class _ImageEncoder(nn.Module):
         return self.widen(mixed.flatten(2))
 
 
-class SequenceTagger(nn.Module):
-    def __init__(self, concepts: int, shape: SequenceShape) -> None:
+class PretrainedEncoder(nn.Module):
+    """A backbone's mean features, spread over as many tokens as the paper's encoder gives."""
+
+    def __init__(self, backbone: Any, width: int) -> None:
         super().__init__()
-        self.encoder = _ImageEncoder(shape.width)
+        self.normalise, self.backbone = normalise_for(backbone), backbone
+        self.narrow = nn.Sequential(
+            nn.LayerNorm(backbone.num_features), nn.Linear(backbone.num_features, _MEMORY_TOKENS * width)
+        )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        features = feature_map(self.backbone, self.normalise(pixels)).mean(1)
+        return self.narrow(features).unflatten(1, (_MEMORY_TOKENS, -1))
+
+
+class SequenceTagger(nn.Module):
+    def __init__(self, concepts: int, shape: SequenceShape, backbone: Any = None) -> None:
+        super().__init__()
+        self.encoder = (
+            _ImageEncoder(shape.width) if backbone is None else PretrainedEncoder(backbone, shape.width)
+        )
         self.tokens = nn.Embedding(concepts + SPECIAL, shape.width)
         self.positions = nn.Embedding(shape.positions, shape.width)
         self.layers = nn.ModuleList(

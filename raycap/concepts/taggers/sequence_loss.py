@@ -10,7 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from raycap.concepts.settings import Augment, SequenceLoss
 from raycap.concepts.taggers.augment import augmented
-from raycap.concepts.taggers.sequence import END, PAD, SPECIAL, START, SequenceTagger
+from raycap.concepts.taggers.cnn import freeze_unused
+from raycap.concepts.taggers.sequence import END, PAD, SPECIAL, START, PretrainedEncoder, SequenceTagger
 from raycap.training.objective import Objective
 
 
@@ -19,8 +20,13 @@ class SequenceObjective(Objective):
 
     fp32_weights = True
 
-    def __init__(self, model: SequenceTagger, loss: SequenceLoss, augment: Augment) -> None:
+    def __init__(
+        self, model: SequenceTagger, loss: SequenceLoss, augment: Augment, backbone_rate: float = 1.0
+    ) -> None:
         super().__init__(model)
+        if isinstance(encoder := model.encoder, PretrainedEncoder):
+            freeze_unused(encoder.backbone, encoder.normalise)
+        self.backbone_rate = backbone_rate
         self.loss, self.augment, self.longest = loss, augment, model.positions.num_embeddings
 
     def tokens(self, target: Sequence[int]) -> list[int]:
@@ -30,6 +36,9 @@ class SequenceObjective(Objective):
 
     def weight(self, target: Sequence[int]) -> int:
         return sum(token != PAD for token in self.tokens(target))
+
+    def rate_scale(self, name: str) -> float:
+        return self.backbone_rate if name.startswith("encoder.backbone.") else 1.0
 
     def collate(self, inputs: np.ndarray, targets: Sequence[Sequence[int]]) -> dict[str, Tensor]:
         labels = pad_sequence([torch.tensor(self.tokens(target)) for target in targets], True, PAD)

@@ -22,17 +22,28 @@ def grow_head(model: CnnTagger, known: Sequence[str], vocabulary: Sequence[str],
 
 
 class AlternatingObjective(TaggerObjective):
-    """An epoch takes the other images, then the modality's. Each set counts only its own labels."""
+    """An epoch takes the other images and then the modality's, in some turns. Each set counts its own labels,
+    and those that at least `counted_from` images have."""
 
-    def __init__(self, model: CnnTagger, modality: int, targets: Targets, **options: Any) -> None:
+    def __init__(
+        self,
+        model: CnnTagger,
+        modality: int,
+        targets: Targets,
+        turns: int = 1,
+        counted_from: int | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(model, **options)
-        self.modality = modality
-        self.occurring = np.zeros((2, model.head.out_features), np.float32)
+        self.modality, self.turns = modality, turns
+        counts = np.zeros((2, model.head.out_features))
         for target in targets:
-            self.occurring[int(modality in target), list(target)] = 1
+            counts[int(modality in target), list(target)] += 1
+        self.occurring = ((counts > 0) | (counts.sum(0) >= (counted_from or np.inf))).astype(np.float32)
 
     def arrange(self, order: list[int], targets: Targets) -> list[int]:
-        return sorted(order, key=lambda row: self.modality in targets[row])
+        sets = [[row for row in order if (self.modality in targets[row]) == own] for own in (False, True)]
+        return [row for turn in range(self.turns) for rows in sets for row in rows[turn :: self.turns]]
 
     def collate(self, inputs: np.ndarray, targets: Targets) -> dict[str, Tensor]:
         counted = self.occurring[[int(self.modality in target) for target in targets]]

@@ -5,9 +5,11 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 from pydantic import Field
 
 from raycap.concepts.matrices import indices_of, vocabulary_of
+from raycap.concepts.settings import Focus
 from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError, suggest
 from raycap.plugins.names import reference_of, registered
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from raycap.training.objective import Objective
 
 _ENOUGH_FOR_BATCH_NORM = 16
+_LOSSES = ("bce", "focal", "asymmetric")
 
 
 def _starved_batch_norm(stored: Stored) -> bool:
@@ -92,23 +95,42 @@ class MultiLabelTraining(ConceptTraining):
     """Trains a model that gives a logit for each concept."""
 
     loss: str = "bce"
-    """`bce` is binary cross-entropy. `module:Name` is a function of your own, of the logits and the gold."""
+    """`bce` is binary cross-entropy. `focal` and `asymmetric` weigh down the concepts that are easy to get
+    right. `module:Name` is a function of your own, of the logits and the gold."""
+    focus: Focus = Focus()
+    """The exponents and margin of `focal` and `asymmetric`."""
+    positive_weight: float = Field(1.0, ge=1)
+    """A concept that an image has weighs the training images without it over those with it, up to this."""
 
     def check(self, node: Node) -> None:
         super().check(node)
-        if self.loss != "bce" and not self._own_loss():
-            known = ["bce", *registered("losses")]
+        if self._own_loss() and self.positive_weight > 1:
+            raise InputError("positive_weight is for raycap's losses. Weigh the concepts within your own")
+        if self.loss not in _LOSSES and not self._own_loss():
+            known = [*_LOSSES, *registered("losses")]
             raise InputError(
                 f"there is no loss '{self.loss}'. {suggest(self.loss, known)} Yours is module:Name"
             )
 
     def _own_loss(self) -> str | None:
+        # An installed plug-in's loss keeps its name, even where raycap has one that is called the same.
         return None if self.loss == "bce" else reference_of("losses", self.loss)
 
     def training_code(self) -> dict[str, str]:
         return super().training_code() | ({self.loss: own} if (own := self._own_loss()) else {})
 
-    def loss_function(self) -> "Loss | None":
+    def loss_function(self, facts: Facts, targets: Sequence[Sequence[int]]) -> "Loss | None":
+        from raycap.concepts.taggers.losses import FocusedLoss, balancing_weights
         from raycap.concepts.taggers.own_parts import OwnLoss
 
-        return OwnLoss(own) if (own := self._own_loss()) else None
+        if own := self._own_loss():
+            return OwnLoss(own)
+        if self.loss == "bce" and self.positive_weight == 1:
+            return None
+        counts = np.bincount([each for row in targets for each in row], minlength=len(facts["vocabulary"]))
+        shape = {
+            "bce": (0.0, 0.0, 0.0),
+            "focal": (self.focus.focal, self.focus.focal, 0.0),
+            "asymmetric": (self.focus.present, self.focus.absent, self.focus.margin),
+        }[self.loss]
+        return FocusedLoss(*shape, balancing_weights(counts, len(targets), self.positive_weight))

@@ -12,7 +12,7 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.steps.concepts.concept_training import ConceptTraining
 from raycap.steps.concepts.concept_vectors import vectors_of
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Model, Node
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
 from raycap.steps.core.training import Labelled
 from raycap.training.settings import Training
@@ -32,6 +32,10 @@ class TrainSequenceTagger(ConceptTraining):
     """The step that gives the pixels."""
     vectors: Annotated[str | None, Input("vectors")] = None
     """A `concept_vectors` step, whose vectors the decoder's table of concepts starts from."""
+    backbone: Annotated[str | None, Model()] = None
+    """A pretrained timm or transformers encoder, in place of the paper's small random one."""
+    backbone_rate: float = Field(0.1, gt=0)
+    """A factor on that encoder's learning rate."""
     decoder: SequenceShape = SequenceShape()
     """The size of the transformer decoder."""
     loss: SequenceLoss = SequenceLoss()
@@ -42,9 +46,11 @@ class TrainSequenceTagger(ConceptTraining):
     """The settings of training: epochs, batch size, learning rate and so on."""
 
     def network(self, node: Node, facts: Facts) -> "SequenceTagger":
+        from raycap.concepts.taggers.cnn import load_backbone
         from raycap.concepts.taggers.sequence import SequenceTagger
 
-        return SequenceTagger(len(facts["vocabulary"]), self.decoder)
+        backbone = load_backbone(node.models["backbone"]) if self.backbone else None
+        return SequenceTagger(len(facts["vocabulary"]), self.decoder, backbone)
 
     def objective(
         self, node: Node, facts: Facts, data: Labelled, targets: Sequence[Sequence[int]]
@@ -58,7 +64,7 @@ class TrainSequenceTagger(ConceptTraining):
             if not known:
                 raise InputError(f"'{self.vectors}' has a vector for none of the training concepts.")
             model.start_from_vectors(known, self.train.seed)
-        return SequenceObjective(model, self.loss, self.augment)
+        return SequenceObjective(model, self.loss, self.augment, self.backbone_rate)
 
 
 class TagSequence(InferenceStep):

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
+import numpy as np
+from pydantic import Field
+
 from raycap.errors import InputError
 from raycap.steps.concepts.train_tagger import CnnTraining, Cui, TrainTagger
-from raycap.steps.core.contract import Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.training import Labelled
 
 if TYPE_CHECKING:
@@ -15,7 +18,7 @@ ULTRASOUND = "C0041618"
 
 
 class GrowTagger(CnnTraining):
-    """The second phase: goes on from a tagger with the modality's images alone, and adds their concepts."""
+    """The second phase: goes on from a tagger with the modality's images, and adds their concepts."""
 
     kind = "grow_tagger"
 
@@ -23,6 +26,9 @@ class GrowTagger(CnnTraining):
     """The step that trained the CNN tagger to go on from."""
     modality: Cui = ULTRASOUND
     """The CUI of the modality to specialise for. By default, ultrasound."""
+    rehearsal: float = Field(0.0, ge=0)
+    """Also train on this many other images for each of the modality's, and validate on all. At 0, the model
+    never sees an image without the modality again, and comes to find it in every image."""
 
     def check(self, node: Node) -> None:
         super().check(node)
@@ -30,7 +36,17 @@ class GrowTagger(CnnTraining):
             raise InputError(f"'{self.model}' is not a CNN tagger")
 
     def uses(self, label: Any) -> bool:
-        return self.modality in label
+        return bool(self.rehearsal) or self.modality in label
+
+    def labelled(self, context: Context, rows: Node) -> tuple[Labelled, Labelled]:
+        train, valid = super().labelled(context, rows)
+        others = sorted(key for key, cuis in train.labels.items() if self.modality not in cuis)
+        if not (own := len(train.labels) - len(others)):
+            raise InputError(f"No training image has the modality {self.modality}.")
+        drawn = np.random.default_rng(self.train.seed).permutation(others)
+        left_out = set(drawn[round(self.rehearsal * own) :].tolist())
+        kept = {key: cuis for key, cuis in train.labels.items() if key not in left_out}
+        return Labelled(train.shards, kept), valid
 
     def describe(self, node: Node, data: Labelled) -> Facts:
         known = node.input("model").fit.facts["vocabulary"]
@@ -49,7 +65,7 @@ class GrowTagger(CnnTraining):
         first = node.input("model")
         model = cast(CnnTraining, first.step).trained(first)
         grow_head(model, first.fit.facts["vocabulary"], facts["vocabulary"], targets)
-        return TaggerObjective(model, **self.options())
+        return TaggerObjective(model, **self.options(facts, targets))
 
 
 class AlternateTagger(TrainTagger):
@@ -57,6 +73,11 @@ class AlternateTagger(TrainTagger):
 
     modality: Cui = ULTRASOUND
     """The CUI of the modality to specialise for. By default, ultrasound."""
+    turns: int = Field(1, ge=1, le=100_000)
+    """How often an epoch goes from the other images to the modality's. With 1, it ends on them alone."""
+    counted_from: int | None = Field(None, ge=1)
+    """A concept that this many training images have is never masked. Without it, nothing teaches the model
+    that a CT is no ultrasound."""
 
     def describe(self, node: Node, data: Labelled) -> Facts:
         facts = super().describe(node, data)
@@ -72,4 +93,5 @@ class AlternateTagger(TrainTagger):
         from raycap.concepts.taggers.specialise import AlternatingObjective
 
         modality = facts["vocabulary"].index(self.modality)
-        return AlternatingObjective(self.started(node, facts, targets), modality, targets, **self.options())
+        model, options = self.started(node, facts, targets), self.options(facts, targets)
+        return AlternatingObjective(model, modality, targets, self.turns, self.counted_from, **options)

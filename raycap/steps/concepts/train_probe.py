@@ -48,4 +48,4 @@ class TrainProbe(MultiLabelTraining):
         model, ids = self.network(node, facts), list(data.labels)
         model.standardise(RowReader(data.shards).read(ids[:: len(ids) // _STANDARDISING_IMAGES + 1]))
         start_from_frequencies(model.head, targets)
-        return MultiLabelObjective(model, self.loss_function())
+        return MultiLabelObjective(model, self.loss_function(facts, targets))

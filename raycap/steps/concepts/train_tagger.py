@@ -31,12 +31,12 @@ class CnnTraining(MultiLabelTraining):
     train: Training = Training(epochs=100, learning_rate=1e-3, schedule="plateau")
     """The settings of training: epochs, batch size, learning rate and so on."""
 
-    def options(self) -> dict[str, Any]:
+    def options(self, facts: Facts, targets: Sequence[Sequence[int]]) -> dict[str, Any]:
         return {
             "freeze_norm": self.freeze_norm,
             "head_rate": self.head_rate,
             "augment": self.augment,
-            "loss": self.loss_function(),
+            "loss": self.loss_function(facts, targets),
         }
 
 
@@ -46,7 +46,8 @@ class TrainTagger(CnnTraining):
     kind = "train_tagger"
 
     backbone: Annotated[str, Model()] = "efficientnet_b0.ra_in1k"
-    """A timm model, as a name or a folder, or your own `module:Name`, which returns a torch module."""
+    """A timm model or a transformers vision encoder, as a name or a folder, or your own `module:Name`, which
+    returns a torch module."""
     pretrained: bool = True
     """If false, the timm model starts from random weights, and nothing is downloaded."""
     size: int | None = Field(None, ge=32, le=2048)
@@ -89,4 +90,4 @@ class TrainTagger(CnnTraining):
     ) -> "Objective":
         from raycap.concepts.taggers.cnn import TaggerObjective
 
-        return TaggerObjective(self.started(node, facts, targets), **self.options())
+        return TaggerObjective(self.started(node, facts, targets), **self.options(facts, targets))

@@ -18,8 +18,9 @@ class Embed(InferenceStep):
     """The step that gives the pixels."""
     model: Annotated[str, Model()]
     """A timm, transformers or open_clip vision encoder: a hub name or a folder."""
-    pooling: Literal["model", "mean"] = "model"
-    """`model` takes the encoder's own pooled vector, and `mean` the mean of its tokens."""
+    pooling: Literal["model", "mean", "both"] = "model"
+    """`model` takes the encoder's own pooled vector, `mean` the mean of its tokens, and `both` the two side
+    by side, each of length 1."""
     across_views: Literal["mean", "max"] = "mean"
     """How the vectors of a study's images become one: their mean, or the largest value in each place."""
 

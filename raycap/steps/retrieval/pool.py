@@ -1,16 +1,18 @@
 """Steps that look up similar images among the labelled ones, and hand on their captions."""
 
 import json
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from raycap.corpus.tables.labels import Task
+from raycap.engine.mapper import Mapper
 from raycap.engine.resources import Resources, Work
 from raycap.errors import InputError
 from raycap.steps.core.contract import Context, Facts, Input, Node, Product, RayStep
 from raycap.steps.core.learner import Learner
+from raycap.steps.core.row_mapping import map_items
 from raycap.store.results import Result
 from raycap.store.shards import RowReader, Rows, Shard
 
@@ -46,11 +48,8 @@ class Retriever(RayStep, Learner):
 
     def keep_pool(self, context: Context) -> Facts:
         """Keeps the captions, and names the stored embeddings."""
-        shards, captions, facts = pool_of(self, context, self.pool)
-        readable = RowReader(shards).places
-        captions = {
-            key: " ".join(text.split()) for key, text in captions.items() if key in readable and text.strip()
-        }
+        captions, facts = readable_pool(self, context, self.pool)
+        captions = {key: " ".join(text.split()) for key, text in captions.items() if text.strip()}
         if not captions:
             raise InputError(f"{context.node.name}: no image of its pool is readable and has a caption.")
         context.node.fit.write(_CAPTIONS, json.dumps(captions).encode())
@@ -70,6 +69,29 @@ def pool_of(
         labels |= more
     bf16 = any(source.rows[split].facts["bf16"] for split in step.fit_splits())
     return list(shards.values()), labels, {"shards": list(shards), "bf16": bf16}
+
+
+def readable_pool(step: Learner, context: Context, parts: Iterable[str]) -> tuple[dict[str, Any], Facts]:
+    """The labels of those of these parts' images that have an embedding, and the facts for `pool_rows`."""
+    shards, labels, facts = pool_of(step, context, parts)
+    readable = RowReader(shards).places
+    return {key: label for key, label in labels.items() if key in readable}, facts
+
+
+class _Once(Mapper[Callable[[], None]]):
+    has_model = False
+
+    def read(self, item: Callable[[], None]) -> None:
+        return None
+
+    def write(self, item: Callable[[], None], inputs: None) -> int:
+        item()
+        return 0
+
+
+def on_a_worker(context: Context, work: Callable[[], None]) -> None:
+    """For a fit that reads the pool's embeddings, which the driver never holds."""
+    map_items(context, _Once(), [work], lambda images: context.stop_if_cancelled())
 
 
 def pool_captions(fit: Result) -> dict[str, str]:

@@ -25,3 +25,12 @@ def test_each_subset_teaches_only_the_labels_that_occur_in_it():
         objective.zero_grad()
         objective(**objective.collate(PIXELS, [targets[row] for row in rows])).backward()
         assert objective.model.head.bias.grad.nonzero().flatten().tolist() == taught
+
+
+def test_turns_spread_the_modality_over_the_epoch_and_a_common_concept_is_never_masked():
+    targets = [[0, 1], [0], [2], [2], [2, 3], [2]]
+    objective = AlternatingObjective(
+        CnnTagger(load_backbone("test_resnet"), 4), 0, targets, 2, 2, freeze_norm=True
+    )
+    assert objective.arrange(list(range(6)), targets) == [2, 4, 0, 3, 5, 1]
+    assert objective.collate(PIXELS, [[0], [2]])["counted"].tolist() == [[1, 1, 1, 0], [1, 0, 1, 1]]

@@ -33,22 +33,28 @@ def predicted(run, step):
     }
 
 
+def facts_of(run, step):
+    return json.loads((stored(run, step, "fit") / "result.json").read_text())["facts"]
+
+
 def test_aueb_run_1980_is_three_votes_of_eight_models(cluster, phantoms, tmp_path, capfd):
     job = read_job(BUNDLED / "aueb-concepts.yaml")
     assert len(build_graph(validate(job)).nodes["run1980"].inputs["of"]) == 8
-    overrides = shrunk(["mc_tagger", "eb0_tagger", "d121_tagger", "cn_tagger"], TINY | SHORT)
-    # Three folds, and the three single backbones alike, so that only four models train.
-    overrides |= {"device": "cpu", "pixels.size": 64, "folds.repeat": 3}
+    overrides = shrunk(["mc_tagger", "eb0_tagger", "extra_tagger", "d121_tagger", "cn_tagger"], TINY | SHORT)
+    # Two folds, and the three single backbones alike, so that only four models train.
+    overrides |= {"device": "cpu", "pixels.size": 64, "folds.repeat": 2}
     overrides |= shrunk(["mc_scores", "eb0_scores"], {"resources": {"workers": 1, "cpus": 1}})
     outcome = raycap.run(job, data=phantoms, out=tmp_path, overrides=overrides)
 
-    members = [predicted(tmp_path, name) for name in ("mc[1]", "mc[2]", "mc[3]", "d121", "cn", "eb0")]
+    members = [predicted(tmp_path, name) for name in ("mc[1]", "mc[2]", "d121", "cn", "extra")]
     for key, cuis in predicted(tmp_path, "run1980").items():
         assert cuis == {
             cui for cui, votes in Counter(c for each in members for c in each[key]).items() if votes >= 3
         }
     for key, cuis in predicted(tmp_path, "run1970").items():
-        assert cuis == set.intersection(*(each[key] for each in members[:3])) | members[-1][key]
+        assert (
+            cuis == set.intersection(*(each[key] for each in members[:2])) | members[2][key] & members[4][key]
+        )
     metrics = outcome["metrics"]
     assert metrics["test"]["f1"] > metrics["test"]["f1_shuffled"] + 0.2
     # What trained on a fold has seen the valid images.
@@ -60,12 +66,13 @@ def test_aueb_run_1980_is_three_votes_of_eight_models(cluster, phantoms, tmp_pat
     dev = set(resplit(open_corpus(phantoms), Resplit()).splits["dev"].ids)
     folds = [
         json.loads((stored(tmp_path, f"folds[{number}]", "fit") / "parts.json").read_text())
-        for number in (1, 2, 3)
+        for number in (1, 2)
     ]
-    assert len({tuple(fold["valid"]) for fold in folds}) == 3
+    assert len({tuple(fold["valid"]) for fold in folds}) == 2
     assert all(
         len({*fold["train"], *fold["valid"], *dev}) == 125 == len(fold["train"]) + 12 + 19 for fold in folds
     )
+    assert facts_of(tmp_path, "extra_tagger")["images"] == 125 - len(dev)
     log = capfd.readouterr().err
     assert log.index("mc_tagger[2]: train_tagger on") < log.index("mc_tagger[1]: done")
 
@@ -83,13 +90,22 @@ def test_a_threshold_cannot_be_tuned_on_images_that_its_model_trained_on(step):
 def test_ultrasound_specialisation(direct, phantoms, tmp_path):
     overrides = shrunk(["others", "masked"], TINY | SHORT) | shrunk(["grown"], SHORT | {"resources.cpus": 1})
     overrides |= {"device": "cpu", "pixels.size": 64, "resplit": None}
+    overrides |= {
+        "steps.rehearsed": {"use": "grow_tagger", "model": "others", "images": "pixels", "rehearsal": 2},
+        **shrunk(["rehearsed"], SHORT),
+        "steps.rehearsed_scores": {"use": "tag", "model": "rehearsed", "images": "pixels", "compile": False},
+        "steps.kept": {"use": "threshold", "scores": "rehearsed_scores"},
+    }
     outcome = raycap.run(BUNDLED / "aueb-ultrasound.yaml", data=phantoms, out=tmp_path, overrides=overrides)
-    first, second = (
-        json.loads((stored(tmp_path, name, "fit") / "result.json").read_text())["facts"]
-        for name in ("others", "grown")
-    )
+    first, second = facts_of(tmp_path, "others"), facts_of(tmp_path, "grown")
     assert set(second["vocabulary"]) - set(first["vocabulary"]) == {"C0041618"}
     assert first["images"] + second["images"] == 101
+    assert facts_of(tmp_path, "rehearsed")["images"] == min(101, 3 * second["images"])
+    called = {
+        name: sum("C0041618" in cuis for cuis in predicted(tmp_path, name).values())
+        for name in ("two_phase", "kept")
+    }
+    assert called["kept"] < 12 < called["two_phase"]
     scores = outcome["metrics"]["steps"]["alternating"]["test"]
     assert scores["f1"] > scores["f1_shuffled"] + 0.1
 

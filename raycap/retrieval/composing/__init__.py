@@ -1,0 +1,1 @@
+"""Writes a caption from the phrases of similar images' captions."""
