@@ -14,7 +14,9 @@ _RESERVED = ("model", "messages", "stream", "n")
 
 
 class Endpoint(Settings):
-    """An OpenAI-compatible server. No message here repeats a value, which may be a misplaced key."""
+    """An OpenAI-compatible server."""
+
+    # No message here repeats a value, which may be a misplaced key.
 
     url: str
     """The server's base address, such as http://127.0.0.1:8000/v1."""

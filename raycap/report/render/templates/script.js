@@ -77,10 +77,10 @@ function meaningOf(box) {
   if (box.method === "modality") return "The modality describes the whole image, so it has no box.";
   if (!box.edges) return ["No place found: no part of the image moved ", step, " towards this term."];
   const meaning = {
-    cam: ["What the tagger ", step, ` relied on most. It gives the concept a probability of ${strength}.`],
+    cam: ["The area that the tagger (step ", step, `) relied on most. It gives the concept a probability of ${strength}.`],
     qformer: [
-      "What the captioner ", step,
-      ` relied on most. Hiding one part of it takes ${Math.round(100 * box.strength)}% off the term's likelihood.`,
+      "The area that the captioner (step ", step,
+      `) relied on most. Hiding one part of it takes ${Math.round(100 * box.strength)}% off the term's likelihood.`,
     ],
     vlm: ["Where the vision-language model of ", step, " says that it is. It gives no strength."],
   }[box.method] ?? ["Placed by ", step, "."];
