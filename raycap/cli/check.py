@@ -107,6 +107,7 @@ def _of_submission(submission: str, data: str | None, gold: str | None, columns:
     unchecked = "Without DATA or --gold, missing and unknown IDs and their order are not checked."
     return report | {
         "notes": [] if data or gold else [unchecked],
+        "warnings": list(map(_line, report["advice"])),
         "errors": list(map(_line, report["findings"])),
     }
 
@@ -120,12 +121,14 @@ def _line(finding: dict[str, Any]) -> str:
 def _show_submission(report: dict[str, Any]) -> None:
     for note in report["notes"]:
         print(f"Note: {note}")
-    for line in report["errors"][:_SHOWN]:
-        print(f"Error: {line}")
-    if len(report["errors"]) > _SHOWN:
-        print(f"--json lists {len(report['errors']):,} faults.")
+    for label, noun in (("warning", "warnings"), ("error", "faults")):
+        for line in (lines := report[f"{label}s"])[:_SHOWN]:
+            print(f"{label.title()}: {line}")
+        if len(lines) > _SHOWN:
+            print(f"--json lists {len(lines):,} {noun}.")
     if not report["errors"]:
-        print(f"No faults found in {report['rows']:,} rows of {report['task']}.")
+        verdict = "The 2026 checker's rules allow the" if report["warnings"] else "No faults found in"
+        print(f"{verdict} {report['rows']:,} rows of {report['task']}.")
 
 
 def _show_corpus(report: dict[str, Any]) -> None:

@@ -8,6 +8,9 @@ from PIL import Image
 
 import raycap
 from raycap.steps.images.decode import Decode
+from tests.corpus.images.test_dicom import dicom
+from tests.corpus.images.test_misread import RAMPS, TWELVE
+from tests.corpus.saving import saved
 
 JOB = {
     "steps": {
@@ -44,3 +47,30 @@ def test_only_a_split_with_a_negative_is_decoded_again_once_and_the_run_says_why
     for pixels in tmp_path.glob("run/steps/decode-*"):
         shutil.rmtree(pixels)
     assert run() == ["pixels"]
+
+
+@pytest.mark.parametrize(
+    ("content", "was_wrong"),
+    [
+        (lambda: dicom(TWELVE, PresentationLUTShape="INVERSE"), True),
+        (RAMPS["HTJ2K"], True),
+        (lambda: dicom(TWELVE, "MONOCHROME1", PresentationLUTShape="INVERSE", PixelPaddingValue=0), False),
+        (lambda: dicom(TWELVE)[:-500], False),
+    ],
+    ids=["misread", "wrongly rejected", "unusual but right", "rightly rejected"],
+)
+def test_only_dicom_files_that_now_give_other_pixels_bring_a_new_fingerprint(
+    tmp_path, direct, monkeypatch, content, was_wrong
+):
+    data = saved(tmp_path / "data", {"a.dcm": content(), "b.dcm": dicom(TWELVE)})
+
+    def stored():
+        raycap.run({"steps": {"pixels": {"use": "decode", "size": 16}}}, data=data, out=tmp_path / "run")
+        return set(tmp_path.glob("run/steps/decode-*"))
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(Decode, "corrections", ())
+        earlier.setattr("raycap.corpus.images.dicom_greys._is_inverse", lambda data: False)
+        earlier.setattr("raycap.corpus.images.dicom_codecs._LABEL", "pillow")
+        before = stored()
+    assert len(stored() - before) == was_wrong

@@ -138,5 +138,8 @@ def _stored(data: Dataset, frame: int) -> tuple[np.ndarray, int]:
         raise Unsupported("a DICOM compression such as video or JPEG XL") from None
     if data.BitsAllocated not in (1, 8, 16, 32, 64):
         raise Unsupported("DICOM pixels that are packed into other than 1, 8, 16, 32 or 64 bits")
-    values, about = decoder.as_array(data, index=frame, decoding_plugin=dicom_codecs.plugin_for(data))
-    return values, int(about.get("bits_stored") or 32)
+    for plugin in dicom_codecs.plugins_for(data):
+        with suppress(RuntimeError):
+            values, about = decoder.as_array(data, index=frame, decoding_plugin=plugin)
+            return values, int(about.get("bits_stored") or 32)
+    raise Unreadable(_DAMAGED)

@@ -20,15 +20,16 @@ DECODER_DEPENDENCIES = dict.fromkeys(
 )
 
 
-def plugin_for(data: Dataset) -> str:
-    """Always the same one, so that the pixels do not depend on what else is installed."""
+def plugins_for(data: Dataset) -> list[str]:
+    """To try in turn. Always the same, so that the pixels do not depend on what else is installed."""
     syntax = data.file_meta.TransferSyntaxUID
     is_deep_colour = data.SamplesPerPixel > 1 and data.get("BitsStored", 8) > 8
-    if syntax == uid.JPEGBaseline8Bit or (
-        syntax in (uid.JPEG2000Lossless, uid.JPEG2000) and not is_deep_colour
-    ):
-        return "pillow"
-    return _LABEL if syntax in DECODER_DEPENDENCIES else ""
+    if syntax == uid.JPEGBaseline8Bit:
+        return ["pillow"]
+    if syntax in (uid.JPEG2000Lossless, uid.JPEG2000) and not is_deep_colour:
+        # Pillow fails on some sound streams, such as a JP2 file that reorders its channels.
+        return ["pillow", _LABEL]
+    return [_LABEL if syntax in DECODER_DEPENDENCIES else ""]
 
 
 def is_available(syntax: str) -> bool:

@@ -17,8 +17,12 @@ _WITHOUT_PIXELS = re.compile(
         (?:88|78|79)\..+                    # structured reports, key objects, measurements
       | (?:9|11|104)\..+                    # waveforms, presentation states, documents
       | 66(?:\.[12356])? | 67 | 4\.2        # raw data, registrations, surfaces, value maps, spectra
-      | 481\.(?:[3-9]|1[0-9]|2[0-2])        # radiotherapy's structures, plans and records
+      | 481\.(?:[3-9]|1[0-9]|2[0-25])       # radiotherapy's structures, plans and records
+      | [89] | 1[01] | 129 | 131            # overlays, curves, tables and displays on their own
+      | (?:68|80|90|91|200|201)\..+         # meshes, visual fields, assessments, annotations, protocols
+      | 77\.1\.5\.3 | 501\.3                # stereo pairings, threat reports
     )
+    | 1\.2\.840\.10008\.5\.1\.4\.(?:3[489]|4[345])\..+  # instructions, layouts, palettes, implants
     | 1\.2\.840\.10008\.1\.3\.10            # a directory
     | 1\.3\.12\.2\.1107\.5\.9\.1            # Siemens' own data
     | 1\.3\.46\.670589\.11\.0\.0\.12\.[124] # Philips' own data

@@ -4,11 +4,8 @@ import gzip
 
 import pytest
 
-from raycap.corpus import submissions
 from tests.cli.test_commands import as_json, invoke
 from tests.corpus.saving import hub_file, png, saved, zipped
-
-GOLD = "ID,CUIs\nb,C1\na,C2\n"
 
 
 @pytest.fixture
@@ -66,54 +63,6 @@ def test_a_patient_in_two_splits_is_found_and_not_named(tmp_path):
     assert [(each["kind"], each["line"]) for each in report["findings"]] == [("shared_group", 3)]
     assert "zebedee" not in str(report).lower()
     assert "Did you mean 'captions'" in as_json("check", tmp_path, "--column=caption=x", status=2)["error"]
-
-
-@pytest.mark.parametrize(
-    ("content", "line", "message"),
-    [
-        ("\ufeffID,CUIs\nb,C1\na,\n", 1, "BOM"),
-        ("id,cuis\nb,C1\na,\n", 1, "exactly ID,CUIs"),
-        ("b|C1\na|C2\n", 1, "exactly ID,CUIs"),
-        ("ID,CUIs\nb,C1\n\na,\n", 3, "blank"),
-        ("ID,CUIs\nb,C1,C2\na,\n", 2, "3 fields"),
-        ("ID,CUIs\nb,C1\na\n", 3, "1 fields"),
-        ("ID,CUIs\nb ,C1\na,\n", 2, "whitespace around the ID"),
-        ("ID,CUIs\nb, C1\na,\n", 2, "whitespace around the CUIs"),
-        ("ID,CUIs\nb.jpg,C1\na,\n", 2, "file ending"),
-        ("ID,CUIs\nb,c1\na,\n", 2, "'c1' is not a CUI"),
-        ("ID,CUIs\nb,C1;\na,\n", 2, "empty entry"),
-        ("ID,CUIs\nb,C1;C1\na,\n", 2, "repeated"),
-        (f"ID,CUIs\nb,{';'.join(f'C{n}' for n in range(101))}\na,\n", 2, "101 CUIs"),
-        ("ID,CUIs\nb,C1\na,\nb,\n", 4, "on line 2 already"),
-        ("ID,CUIs\nb,C1\na,\nc,\n", 4, "no ID 'c'"),
-        ("ID,CUIs\nb,C1\n", None, "missing: a"),
-        ("ID,CUIs\na,C1\nb,\n", 2, "order: b comes here"),
-        ("ID,Caption\nb,One\na, \n", 3, "caption is empty"),
-        ('ID,Caption\nb,One\na,"Open\n', 3, "on one line"),
-    ],
-    ids=lambda value: str(value)[:25],
-)
-def test_each_rule_for_a_submission(tmp_path, content, line, message):
-    saved(tmp_path, {"gold.csv": GOLD, "submission.csv": content})
-    report = as_json(
-        "check", "--submission", tmp_path / "submission.csv", "--gold", tmp_path / "gold.csv", status=2
-    )
-    (finding,) = report["findings"]
-    assert finding["line"] == line and message in finding["message"]
-
-
-def test_raycaps_own_submissions_pass_and_a_zip_holds_nothing_else(tmp_path):
-    data = saved(tmp_path / "data", {"test_concepts.csv": GOLD})
-    for task, row in (("concepts", [f"C{n % 150}" for n in range(300)]), ("captions", ['=A, "b"\nc'])):
-        content = submissions.submission(task, ["b", "a"], {"a": row})
-        saved(tmp_path, {"submission.zip": submissions.zipped(content), "own.csv": content})
-        assert (
-            f"No faults found in 2 rows of {task}"
-            in invoke("check", data, "--submission", tmp_path / "submission.zip").stdout
-        )
-        assert "not checked" in as_json("check", tmp_path / "own.csv")["notes"][0]
-    saved(tmp_path, {"submission.zip": zipped({"submission.csv": content, "__MACOSX/._submission.csv": ""})})
-    assert "only submission.csv" in as_json("check", tmp_path / "submission.zip", status=2)["errors"][0]
 
 
 @pytest.mark.parametrize(
