@@ -9,6 +9,7 @@ import numpy as np
 
 from raycap.corpus.columnar.file_table import FileTable
 from raycap.corpus.columnar.file_table import ImageFile as ImageFile
+from raycap.corpus.columnar.local_stamps import DANGLING as DANGLING
 from raycap.corpus.columnar.natural_order import natural as natural
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.images import basics
@@ -16,15 +17,12 @@ from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit, decode
 from raycap.corpus.layouts.archives import Member, read_member
 from raycap.corpus.layouts.parquet_images import Cell, read_cell
-from raycap.corpus.tables.labels import Origin, Task
+from raycap.corpus.tables.labels import CUI, Origin, Task
 from raycap.errors import InputError, sample
 from raycap.files import fetch, is_local, name_of
 from raycap.storage_retries import StorageError, patiently, reason
 
 T = TypeVar("T")
-
-DANGLING = "dangling"
-"""The stamp of a link that led nowhere when its folder was listed."""
 
 
 def in_stored_order(files: Mapping[str, ImageFile | None], keys: Iterable[str]) -> list[str]:
@@ -103,6 +101,13 @@ class Corpus:
         )
         if self.without_pixels and note not in self.notes:
             self.notes.append(note)
+
+    @property
+    def named_labels(self) -> list[str]:
+        """The labels that are no CUIs."""
+        return sorted(
+            label for label, name in self.names.items() if label == name and not CUI.fullmatch(label)
+        )
 
     def split(self, name: str) -> Split:
         if name not in self.splits:

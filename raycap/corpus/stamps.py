@@ -4,6 +4,7 @@ import os
 from hashlib import md5
 from typing import Any
 
+from raycap.corpus.columnar.local_stamps import INODE, local_stamp
 from raycap.corpus.corpus import DANGLING, ImageFile
 from raycap.files import info_of, is_local, name_of
 from raycap.storage_retries import StorageError
@@ -11,12 +12,6 @@ from raycap.storage_retries import StorageError
 # The Hugging Face hub lists no times, but the hash of each file as its `blob_id`.
 _HASHES = ("ETag", "etag", "md5Hash", "blob_id")
 _LISTED = ("size", "mtime", "created", "LastModified", "updated", *_HASHES)
-_INODE = "#"
-
-
-def local_stamp(stat: os.stat_result) -> str:
-    """Renaming a folder or a link puts another file at a path, and changes neither file's times."""
-    return f"{stat.st_size} {stat.st_mtime_ns:x} {stat.st_ctime_ns:x}{_INODE}{stat.st_ino:x}"
 
 
 def stamped(fs: Any, path: str, info: dict[str, Any]) -> ImageFile:
@@ -43,7 +38,7 @@ def require_unchanged(fs: Any, file: ImageFile, listed_here: bool) -> None:
         same = False
     elif is_local(fs):
         stamps = stamped(fs, file.path, info).stamp, file.stamp
-        same = len({each if listed_here else each.partition(_INODE)[0] for each in stamps}) == 1
+        same = len({each if listed_here else each.partition(INODE)[0] for each in stamps}) == 1
     else:
         # A server gives its times in one form in a listing, and in another for one file.
         hashes = (str(info[key]).strip('"') for key in _HASHES if info.get(key))

@@ -5,9 +5,9 @@ import re
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from io import BytesIO, StringIO
-from itertools import chain
 
-from raycap.corpus.tables.labels import CUI, Task
+from raycap.corpus.tables.concept_cells import has_names
+from raycap.corpus.tables.labels import Task
 from raycap.corpus.tables.rows import cell_text
 
 MAX_CONCEPTS = 100
@@ -36,9 +36,8 @@ def caption_of(candidates: Sequence[str] | None) -> str:
 
 def submission(task: Task, order: Sequence[str], predictions: Mapping[str, Sequence[str]]) -> bytes:
     if task == "concepts":
-        has_names = not all(map(CUI.fullmatch, set(chain.from_iterable(predictions.values()))))
         rows = ((key, _cell(concepts_of(predictions.get(key)))) for key in order)
-        return _csv(("ID", "Labels" if has_names else "CUIs"), rows)
+        return _csv(("ID", "Labels" if has_names(predictions.values()) else "CUIs"), rows)
     return _csv(("ID", "Caption"), ((key, caption_of(predictions.get(key))) for key in order))
 
 

@@ -15,6 +15,7 @@ from raycap.corpus.checks.findings import (
     table_findings,
     unnamed_concepts,
 )
+from raycap.corpus.columnar.arrays import release_unused
 from raycap.corpus.corpus import Corpus, ImageFile, Split
 from raycap.corpus.images.windows import Windows
 from raycap.corpus.layouts.parquet_images import Cell
@@ -22,7 +23,9 @@ from raycap.corpus.layouts.parquet_images import Cell
 
 def table_warnings(corpus: Corpus) -> list[str]:
     """What can be told without opening an image."""
-    return summaries(table_findings(corpus, Places()))
+    warnings = summaries(table_findings(corpus, Places()))
+    release_unused()
+    return warnings
 
 
 def check(

@@ -79,8 +79,8 @@ def table_findings(corpus: Corpus, places: Places) -> Iterator[Finding]:
         yield from _of_split(name, split, places)
     for (first, one), (second, other) in combinations(corpus.splits.items(), 2):
         both, groups = f"{first} and {second}", set((one.groups or {}).values())
-        ids = one.file_table.ids
-        for key in sorted(ids.at(np.flatnonzero(positions(ids.array, other.file_table.ids.array) >= 0))):
+        few, many = sorted((one.file_table.ids, other.file_table.ids), key=len)
+        for key in sorted(many.at(np.flatnonzero(positions(many.array, few.array) >= 0))):
             yield Finding("shared_id", both, key, f"{key} is in {both}", *places.of(other, key))
         for key, group in (other.groups or {}).items():
             if group in groups:

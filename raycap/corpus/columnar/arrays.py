@@ -3,8 +3,9 @@
 `pa.array`, `pa.scalar` and `to_numpy` import pandas, which takes longer than opening a small corpus.
 """
 
+import ctypes
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
@@ -28,10 +29,10 @@ class TextBuilder:
     def __init__(self) -> None:
         self._bytes, self._lengths = bytearray(), array("I", [0])
 
-    def extend(self, values: Sequence[str]) -> None:
-        joined = "".join(values)
-        self._bytes += joined.encode()
-        self._lengths.extend(map(len, values if joined.isascii() else map(str.encode, values)))
+    def extend(self, values: Iterable[str]) -> None:
+        encoded = list(map(str.encode, values))
+        self._bytes += b"".join(encoded)
+        self._lengths.fromlist(list(map(len, encoded)))
 
     def finish(self) -> pa.Array:
         return from_bytes(self._bytes, np.cumsum(self._lengths, dtype=np.int64))
@@ -97,5 +98,7 @@ def _bits(flags: np.ndarray) -> pa.Buffer:
 
 
 def release_unused() -> None:
-    """Arrow keeps the memory that it worked in, which is more than a corpus's tables take."""
+    """Arrow and the C library keep the memory that they worked in, which is more than the tables take."""
     pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -67,7 +67,9 @@ class Column(Mapping[str, T]):
         self.ids, self.cells = ids, cells
         self.rows = np.arange(len(ids), dtype=np.int32) if rows is None else rows
         """Each ID's row among the cells, or -1 if it has no value."""
-        self.order = np.flatnonzero(self.rows >= 0).astype(np.int32) if order is None else order
+        if order is None:
+            order = self.rows if rows is None else np.flatnonzero(rows >= 0).astype(np.int32)
+        self.order = order
         """The places of the IDs that have a value, in the order in which they are iterated."""
 
     @staticmethod
@@ -128,7 +130,9 @@ class Column(Mapping[str, T]):
         kept = self.order[places[self.order] >= 0]
         rows = np.full(len(ids), -1, np.int32)
         rows[places[kept]] = self.rows[kept]
-        return Column(ids, self.cells, rows, places[kept])
+        # A table that is in the order of its IDs needs one array for all three.
+        order = places if np.array_equal(places[kept], places) else places[kept]
+        return Column(ids, self.cells, order if np.array_equal(rows, order) else rows, order)
 
     def _row(self, key: object) -> int:
         place = self.ids.find(key)

@@ -3,7 +3,7 @@
 import os
 import re
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from raycap.corpus.columnar.arrays import (
     texts,
 )
 from raycap.corpus.columnar.column import Column
+from raycap.corpus.columnar.local_stamps import stamp_of
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.layouts.archives import Member
 from raycap.corpus.layouts.parquet_images import Cell
@@ -30,6 +31,7 @@ from raycap.files import name_of
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _ESCAPED = re.compile("\0(.)", re.DOTALL)
 _LOOSE, _MEMBER, _CELL = range(3)
+_FIRST, _SECOND = numbers(np.arange(2))
 
 
 class ImageFile(NamedTuple):
@@ -59,10 +61,13 @@ def shared_start(paths: list[str]) -> str:
 
 
 class FileRows:
-    """The columns path, size and stamp, and six more if any image lies inside another file."""
+    """The columns path, size and stamp, and six more if any image lies inside another file.
 
-    def __init__(self, prefix: str, columns: dict[str, pa.Array]) -> None:
-        self.prefix, self.columns = prefix, columns
+    A listing of a disk has each stamp as three numbers. With `stems`, a path is only its ending.
+    """
+
+    def __init__(self, prefix: str, columns: dict[str, pa.Array], stems: Texts | None = None) -> None:
+        self.prefix, self.columns, self.stems = prefix, columns, stems
 
     @staticmethod
     def of(files: Sequence[ImageFile]) -> "FileRows":
@@ -88,33 +93,71 @@ class FileRows:
         return FileRows(prefix, columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileRows, (self.prefix, self.columns)
+        return FileRows, (self.prefix, self.columns, self.stems)
 
     def one(self, row: int) -> ImageFile:
-        if "kind" in self.columns:
-            return self._file(*(column[row].as_py() for column in self.columns.values()))
-        paths, sizes, stamps = self._direct
-        return ImageFile(self.prefix + unescaped(paths.one(row)), sizes[row], stamps.one(row))
+        return self._file(self._path(row), *(cell(row) for cell in self._readers))
 
     def at(self, rows: np.ndarray) -> list[ImageFile]:
-        return list(map(self._file, *(taken(column, rows).to_pylist() for column in self.columns.values())))
+        return list(map(self._file, *(column.to_pylist() for column in self.whole(rows).values())))
 
-    def only(self, rows: np.ndarray) -> "FileRows":
-        """A copy of these rows, with nulls for -1. The folder that all of them share joins the prefix."""
+    def whole(self, rows: np.ndarray) -> dict[str, pa.Array]:
+        """The columns of these rows, with nulls for -1, and with no path left to its stem."""
         columns = {name: taken(column, rows) for name, column in self.columns.items()}
+        if self.stems is None:
+            return columns
+        parts = taken(self.stems.array, rows), columns.pop("ending").dictionary_decode(), texts(".")[0]
+        return {"path": pc.binary_join_element_wise(*parts), **columns}
+
+    def only(self, rows: np.ndarray, ids: Texts | None = None) -> "FileRows":
+        """A copy of these rows. The folder that all of them share joins the prefix.
+
+        Where the paths are then these `ids` with an ending, only the endings are kept.
+        """
+        columns = self.whole(rows)
         shared = shared_start([each or "" for each in pc.min_max(columns["path"]).as_py().values()])
         if folder := shared[: shared.rfind("/") + 1]:
             columns["path"] = pc.utf8_replace_slice(columns["path"], 0, len(folder), "")
-        return FileRows(self.prefix + unescaped(folder), columns)
+        if ids is None or (endings := _endings(columns["path"], ids.array)) is None:
+            return FileRows(self.prefix + unescaped(folder), columns)
+        del columns["path"]
+        return FileRows(self.prefix + unescaped(folder), {"ending": endings, **columns}, ids)
 
     @cached_property
-    def _direct(self) -> tuple[Texts, memoryview, Texts]:
-        sizes = self.columns["size"]
-        plain = np.frombuffer(sizes.buffers()[1], np.int64, len(sizes), 8 * sizes.offset)
-        return Texts(self.columns["path"]), plain.data, Texts(self.columns["stamp"])
+    def _path(self) -> Callable[[int], str]:
+        if (stems := self.stems) is None:
+            return Texts(self.columns["path"]).one
+        endings, code = self.columns["ending"].dictionary.to_pylist(), _reader(self.columns["ending"].indices)
+        return lambda row: f"{stems.one(row)}.{endings[code(row)]}"
 
-    def _file(self, path: str, size: int, stamp: str, *place: Any) -> ImageFile:
-        return ImageFile(self.prefix + unescaped(path), size, stamp, _inside(*place) if place else None)
+    @cached_property
+    def _readers(self) -> list[Callable[[int], Any]]:
+        return list(map(_reader, list(self.columns.values())[1:]))
+
+    def _file(self, path: str, size: int, stamp: str | int, *more: Any) -> ImageFile:
+        if isinstance(stamp, int):
+            return ImageFile(self.prefix + unescaped(path), size, stamp_of(size, stamp, *more))
+        return ImageFile(self.prefix + unescaped(path), size, stamp, _inside(*more) if more else None)
+
+
+def _reader(column: pa.Array) -> Callable[[int], Any]:
+    """Gives one cell, several times as fast as Arrow does."""
+    if pa.types.is_large_string(column.type):
+        return Texts(column).one
+    if not pa.types.is_integer(column.type):
+        return lambda row: column[row].as_py()
+    return in_numpy(
+        pa.Array.from_buffers(column.type, len(column), [None, column.buffers()[1]], 0, column.offset)
+    ).item
+
+
+def _endings(paths: pa.Array, stems: pa.Array) -> pa.Array | None:
+    """What follows each stem and a dot in its path. None unless every path is of that form."""
+    parts = pc.split_pattern(paths, ".", max_splits=1, reverse=True)
+    if pc.min(pc.list_value_length(parts)).as_py() != 2:
+        return None
+    is_alike = pc.all(pc.equal(pc.list_element(parts, _FIRST), stems)).as_py()
+    return pc.list_element(parts, _SECOND).dictionary_encode() if is_alike else None
 
 
 def _flat(inside: Member | Cell | None) -> tuple[int, str, int, int, bool, int]:
@@ -139,7 +182,11 @@ class FileTable(Column[ImageFile]):
     def __init__(self, ids: Texts, cells: FileRows) -> None:
         """The cells have a row for each ID, which is null where it has no file."""
         has_file = in_numpy(cells.columns["size"].is_valid())
-        super().__init__(ids, cells, np.where(has_file, np.arange(len(ids), dtype=np.int32), -1))
+        super().__init__(
+            ids,
+            cells,
+            None if has_file.all() else np.where(has_file, np.arange(len(ids), dtype=np.int32), -1),
+        )
 
     @staticmethod
     def listing(files: Mapping[str, ImageFile]) -> "FileTable":
@@ -152,22 +199,21 @@ class FileTable(Column[ImageFile]):
 
     @property
     def prefix(self) -> str:
-        """What goes before each path in `table`."""
+        """What goes before each path."""
         return self.cells.prefix
 
     @property
     def table(self) -> pa.Table:
-        """A row for each of the split's IDs, in their order: ID, path, size and stamp, or nulls for no file.
-
-        Further columns say where an image lies in a zip or a Parquet file, if any does. Nothing is copied.
-        """
+        """A row for each ID, in their order: the ID and the columns of `FileRows`, or nulls for no file."""
         return pa.Table.from_arrays(
             [self.ids.array, *self.cells.columns.values()], ["ID", *self.cells.columns]
         )
 
     def picked(self, rows: np.ndarray, ids: Texts | None = None) -> "FileTable":
         """These rows, under other IDs if they are given. -1 stands for no file."""
-        return FileTable(Texts(taken(self.ids.array, rows)) if ids is None else ids, self.cells.only(rows))
+        return FileTable(
+            Texts(taken(self.ids.array, rows)) if ids is None else ids, self.cells.only(rows, ids)
+        )
 
     def where(self, kept: np.ndarray) -> "FileTable":
         return self if kept.all() else self.picked(np.flatnonzero(kept))
@@ -182,10 +228,11 @@ class FileTable(Column[ImageFile]):
 
 
 def joined_files(listings: Iterable[FileTable]) -> FileTable:
+    """Of listings, whose paths are whole."""
     parts = list(listings)
     if len(parts) == 1:
         return parts[0]
-    if not parts or any("kind" in part.cells.columns for part in parts):
+    if not parts or "kind" in parts[0].cells.columns or len({(*part.cells.columns,) for part in parts}) > 1:
         return FileTable.listing({unescaped(name): file for part in parts for name, file in part.items()})
     prefix = shared_start([part.prefix for part in parts])
     columns = [

@@ -8,18 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from raycap.corpus.columnar.arrays import TextBuilder, batches, numbers
+from raycap.corpus.columnar.arrays import BATCH, TextBuilder, batches, numbers
 from raycap.corpus.columnar.file_table import FileRows, FileTable, ImageFile, escaped
+from raycap.corpus.columnar.local_stamps import NO_STAT, packed_stat, stat_columns
 from raycap.corpus.columnar.texts import Texts
-from raycap.corpus.corpus import DANGLING
 from raycap.corpus.layouts.status import Status
-from raycap.corpus.stamps import local_stamp, stamped
+from raycap.corpus.stamps import stamped
 from raycap.files import find, is_local, name_of
 from raycap.storage_retries import patiently
 
 STRAY = re.compile(r"(?:^|/)(?:\.|~\$|__MACOSX(?:/|$))")
-
-_Entry = tuple[str, int, str]
 
 
 def list_files(fs: Any, folder: str) -> Iterator[ImageFile]:
@@ -32,46 +30,52 @@ def listed(fs: Any, prefix: str, name: str, status: Status) -> FileTable:
     shown = name_of(fs, prefix + name)
 
     def walk() -> FileTable:
-        paths, stamps, sizes = TextBuilder(), TextBuilder(), array("q")
         status.doing = f"Listing {shown}"
-        for batch in batches(_on_disk(fs, prefix, name) if is_local(fs) else _on_server(fs, prefix, name)):
-            names, lengths, marks = zip(*batch, strict=True)
-            paths.extend(list(map(escaped, names)))
-            sizes.extend(lengths)
-            stamps.extend(marks)
-            status.doing = f"Listing {shown}: {len(sizes):,} files"
-        columns = {"path": paths.finish(), "size": numbers(np.array(sizes)), "stamp": stamps.finish()}
+        if not is_local(fs):
+            return _on_server(fs, prefix, name)
+        paths, stats, count = TextBuilder(), bytearray(), 0
+        for batch in batches(_on_disk(prefix, name)):
+            names, packed = zip(*batch, strict=True)
+            paths.extend(names if "".join(names).isascii() else map(escaped, names))
+            stats += b"".join(packed)
+            status.doing = f"Listing {shown}: {(count := count + len(batch)):,} files"
+        columns = {"path": paths.finish(), **stat_columns(stats)}
         return FileTable(Texts(columns["path"]), FileRows(prefix, columns))
 
     return patiently(f"list {shown}", walk)
 
 
-def _on_server(fs: Any, prefix: str, name: str) -> Iterator[_Entry]:
+def _on_server(fs: Any, prefix: str, name: str) -> FileTable:
     found = find(fs, folder := (prefix + name).rstrip("/") or "/")
+    paths, stamps, sizes = TextBuilder(), TextBuilder(), array("q")
     while found:
-        path, info = found.popitem()
-        if not STRAY.search(path[len(folder) :]):
-            yield path[len(prefix) :], *stamped(fs, path, info)[1:3]
+        batch = (found.popitem() for _ in range(min(BATCH, len(found))))
+        files = [stamped(fs, path, info) for path, info in batch if not STRAY.search(path[len(folder) :])]
+        paths.extend(escaped(file.path[len(prefix) :]) for file in files)
+        stamps.extend(file.stamp for file in files)
+        sizes.extend(file.size for file in files)
+    columns = {"path": paths.finish(), "size": numbers(np.array(sizes)), "stamp": stamps.finish()}
+    return FileTable(Texts(columns["path"]), FileRows(prefix, columns))
 
 
-def _on_disk(fs: Any, prefix: str, name: str) -> Iterator[_Entry]:
+def _on_disk(prefix: str, name: str) -> Iterator[tuple[str, bytes]]:
     """fsspec's listing takes several times as long, and holds a dict for each file."""
     if not os.path.isdir(top := prefix + name):
         if os.path.lexists(top):
-            yield name, *stamped(fs, top, {"size": 0})[1:3]
+            yield name, packed_stat(os.stat(top)) if os.path.exists(top) else NO_STAT
         return
     due = [(name and f"{name.rstrip('/')}/", [os.path.realpath(top)])]
     while due:
         folder, entered = due.pop()
         for entry in _entries(prefix + folder):
-            if entry.name.startswith((".", "~$")) or entry.name == "__MACOSX":
+            if (own := entry.name).startswith((".", "~$")) or own == "__MACOSX":
                 continue
-            path = folder + entry.name
+            path = folder + own
             if entry.is_dir(follow_symlinks=False):
                 due.append((f"{path}/", entered))
             elif entry.is_symlink() and not os.path.isfile(prefix + path):
                 if not os.path.isdir(prefix + path):
-                    yield path, 0, DANGLING
+                    yield path, NO_STAT
                 elif (target := os.path.realpath(prefix + path)) not in entered:
                     due.append((f"{path}/", [*entered, target]))
             else:
@@ -79,7 +83,7 @@ def _on_disk(fs: Any, prefix: str, name: str) -> Iterator[_Entry]:
                     stat = entry.stat()
                 except (FileNotFoundError, PermissionError):
                     continue
-                yield path, stat.st_size, local_stamp(stat)
+                yield path, packed_stat(stat)
 
 
 def _entries(folder: str) -> Iterator[os.DirEntry[str]]:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +38,11 @@ def label_name(text: str) -> str:
 def is_label(name: str) -> bool:
     """Whether a submission would give the name back as it is."""
     return 0 < len(name) <= MAX_NAME and name.isprintable() and name == label_name(name)
+
+
+def has_names(lists: Iterable[Iterable[str]]) -> bool:
+    """Whether any of these labels is no CUI."""
+    return not all(map(CUI.fullmatch, set(chain.from_iterable(lists))))
 
 
 def flag(cell: str) -> int | None:
@@ -101,6 +107,17 @@ def spell_alike(vocabularies: Sequence[list[str]]) -> None:
     spellings: dict[str, str] = {}
     for names in vocabularies:
         names[:] = [spellings.setdefault(name.casefold(), name) for name in names]
+
+
+def spelled_as(labels: Iterable[str], names: Iterable[str]) -> list[str]:
+    """Each name as the label that it matches in all but letter case, spaces and underscores."""
+
+    def plain(name: str) -> str:
+        return label_name(name.replace("_", " ")).casefold()
+
+    exact = set(labels)
+    spellings = {plain(label): label for label in sorted(exact)}
+    return [name if name in exact else spellings.get(plain(name)) or label_name(name) for name in names]
 
 
 def _cleaned(first_rows: Mapping[str, int], only_cuis: bool, cells: pa.Array) -> list[str]:

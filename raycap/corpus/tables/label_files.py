@@ -53,7 +53,7 @@ def label_file_rows(place: Source, wanted: Wanted) -> Iterator[Rows]:
 @contextmanager
 def _workbook(place: Source, wanted: Wanted) -> Iterator[Rows]:
     """The first sheet that has the header. A formula gives the value that was saved with it."""
-    from openpyxl import load_workbook  # type: ignore[import-untyped]
+    from openpyxl import load_workbook
 
     with open_binary(place) as file, warnings.catch_warnings(action="ignore"):
         with _as_workbook(place):

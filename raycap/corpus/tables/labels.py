@@ -194,16 +194,16 @@ def _gathered(rows: Rows, wanted: Wanted) -> tuple["array[int]", dict[int, pa.Ar
     guesses, marked = wanted.guesses_flags(rows.at), set[int]()
     builders |= {at: TextBuilder() for at in flags if guesses}
     for batch in batches(rows.rows):
-        numbers, fields = zip(*batch, strict=True)
+        fields = list(map(itemgetter(1), batch))
         for at in list(flags) if guesses or not lines else ():
             if not are_flags(distinct := set(map(itemgetter(at), fields))):
                 flags.remove(at)
                 builders.pop(at, None)
             elif any(map(flag, distinct)):
                 marked.add(at)
-        lines.extend(numbers)
+        lines.fromlist(list(map(itemgetter(0), batch)))
         for at, builder in builders.items():
-            builder.extend(list(map(itemgetter(at), fields)))
+            builder.extend(map(itemgetter(at), fields))
     raw = {at: builder.finish() for at, builder in builders.items()}
     return lines, raw, [at for at in flags if at in marked]
 

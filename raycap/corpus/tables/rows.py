@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from io import BytesIO, TextIOWrapper
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
@@ -110,9 +111,9 @@ class Lines:
 
     def __iter__(self) -> Iterator[str]:
         total = 0
-        for number, line in enumerate(iter(lambda: self.file.readline(MAX_ROW + 1), ""), 1):
-            total += len(line)
-            self.in_row += len(line)
+        for number, line in enumerate(iter(partial(self.file.readline, MAX_ROW + 1), ""), 1):
+            total += (length := len(line))
+            self.in_row += length
             if self.in_row > MAX_ROW:
                 raise InputError(f"{self.place}, line {number}: a row has more than {MAX_ROW:,} characters.")
             if total > MAX_CHARACTERS or number > MAX_LINES:
@@ -211,10 +212,11 @@ def _rows(lines: Lines, body: Iterator[str], header: _Header) -> Iterator[Row]:
     # Concepts in the last column may run on into further fields.
     spills = header.at.get("concepts") == [width - 1]
     reader = csv.reader(body, delimiter=header.delimiter, strict=True)
-    place, line = lines.place, header.line + 1
+    place, below_header = lines.place, header.line + 1
+    line = below_header
     try:
         for fields in reader:
-            first, line, lines.in_row = line, header.line + reader.line_num + 1, 0
+            first, line, lines.in_row = line, below_header + reader.line_num, 0
             if len(fields) == width and fields[0].strip():
                 yield first, fields
                 continue
