@@ -24,10 +24,12 @@ class Candidate(str):
     """A caption, which also knows the score by which its decoder ranked it."""
 
     score: float | None
+    is_cut: bool
+    """Whether it reached `max_tokens` before the model had ended it."""
 
-    def __new__(cls, text: str, score: float | None = None) -> Self:
+    def __new__(cls, text: str, score: float | None = None, is_cut: bool = False) -> Self:
         candidate = super().__new__(cls, text)
-        candidate.score = score
+        candidate.score, candidate.is_cut = score, is_cut
         return candidate
 
     @property

@@ -59,7 +59,11 @@ def _columns(node: Node, split: str, rows: Rows) -> dict[str, Any]:
 
     product = node.step.yields
     if product in ("concepts", "captions"):
-        return {product: pa.array(rows.values, pa.list_(pa.string()))}
+        scores = [[getattr(each, "score", None) for each in row] for row in rows.values]
+        columns: dict[str, Any] = {product: pa.array(rows.values, pa.list_(pa.string()))}
+        if any(each is not None for row in scores for each in row):
+            columns["scores"] = pa.array(scores, pa.list_(pa.float64()))
+        return columns
     if node.has_text:
         return {product: pa.array([list(map(json.loads, row)) for row in rows.values])}
     if product == "scores":

@@ -46,11 +46,11 @@ def run(
 
 def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
     (graph, plan), out = workspace.planned(document), workspace.out
-    workspace.progress.warn(doubts := list(cautions.of_job(graph)))
+    workspace.progress.warn(doubts := list(cautions.of_job(graph, plan.job.train_on == "all")))
     executor, rejects = execute(plan, workspace)
     metrics = executor.reading(lambda: outputs.write_metrics(out, document, graph, workspace.corpus))
     written = executor.reading(lambda: outputs.write_predictions(out, graph, workspace.corpus, "test"))
-    workspace.progress.warn(written["warnings"])
+    workspace.progress.warn(afterwards := [*cautions.of_training(graph), *written["warnings"]])
     outputs.write_run(out, document, plan)
     report = executor.reading(lambda: write_report(out, workspace.corpus, force=bool(executor.computed)))
     track(out, document, graph, metrics, workspace.progress)
@@ -59,7 +59,7 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
         "computed": executor.computed,
         "rejects": rejects,
         **written,
-        "warnings": doubts + written["warnings"],
+        "warnings": doubts + afterwards,
         "thresholds": outputs.thresholds_of(graph),
         "metrics": metrics,
         "report": report,

@@ -9,10 +9,11 @@ from raycap.captions.protocol import Captioner, Reading
 from raycap.models.decoding.beam import Guide, Rescorer
 from raycap.models.decoding.search import search
 from raycap.models.decoding.settings import Decoding
+from raycap.records import Candidate
 
 
 class Caption(NamedTuple):
-    text: str
+    text: Candidate
     tokens: list[int]
 
 
@@ -62,7 +63,12 @@ def captions_from(
     rescore: Rescorer | Guide | None = None,
 ) -> list[list[Caption]]:
     found = search(model.stepper(reading), settings, keys, rescore)
-    return [[Caption(model.text.caption(tokens), tokens) for tokens, _ in row] for row in found]
+
+    def caption(tokens: list[int], score: float) -> Caption:
+        is_cut = len(tokens) >= settings.max_tokens and tokens[-1] not in model.text.ends
+        return Caption(Candidate(model.text.caption(tokens), score, is_cut), tokens)
+
+    return [[caption(*each) for each in row] for row in found]
 
 
 def generate_options(settings: Decoding) -> dict[str, Any]:

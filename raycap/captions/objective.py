@@ -38,6 +38,9 @@ class PromptedObjective(Objective):
     def weight(self, target: Any) -> int:
         return len(target.tokens)
 
+    def is_cut(self, target: Any) -> bool:
+        return bool(getattr(target, "tokens", target)[-1] != self.model.text.end)
+
     def forward(self, **batch: Tensor) -> Tensor:
         return self.model(**batch).sum()
 

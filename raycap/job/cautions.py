@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from raycap.corpus.submissions import FALLBACK_CAPTION, is_formula
 from raycap.errors import sample
 from raycap.job.graph import Graph
-from raycap.steps.core.training import TrainingStep
+from raycap.steps.core.training import TrainingStep, cut_warnings
 
 
-def of_job(graph: Graph) -> Iterator[str]:
+def of_job(graph: Graph, trains_on_all: bool = False) -> Iterator[str]:
     for name, node in {node.step_name: node for node in graph.nodes.values()}.items():
-        draws = node.inputs.get("split", ())
-        if isinstance(node.step, TrainingStep) and any(getattr(each.step, "valid", 1) == 0 for each in draws):
+        takes_all = any(getattr(each.step, "valid", 1) == 0 for each in node.inputs.get("split", ()))
+        if isinstance(node.step, TrainingStep) and (takes_all or trains_on_all):
             train = node.step.train
             judging = {
                 "early stopping": train.patience is not None,
@@ -20,10 +20,16 @@ def of_job(graph: Graph) -> Iterator[str]:
             }
             if used := [what for what, is_used in judging.items() if is_used]:
                 yield (
-                    f"{name}: with `valid: 0` it validates on images that it trains on, which misleads "
+                    f"{name}: it validates on images that it trains on, which misleads "
                     f"{' and '.join(used)}. `raycap refit` trains on all images with the choices of a "
                     "finished run."
                 )
+
+
+def of_training(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes.values():
+        if isinstance(node.step, TrainingStep) and node.fitted:
+            yield from cut_warnings(node, node.fit.facts)
 
 
 def of_submission(ids: Sequence[str], uncaptioned: Sequence[str]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from raycap.corpus.checks.describe import table_warnings
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.layouts.discover import open_corpus
-from raycap.corpus.splits import resplit
+from raycap.corpus.splits import pooled, resplit
 from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place, address, is_local
@@ -88,7 +88,12 @@ def corpus_of(job: Job, progress: Progress) -> Corpus:
         progress.say(f"Note: {note}")
     for warning in table_warnings(corpus):
         progress.say(f"Warning: {warning}")
-    return corpus if job.resplit is None else resplit(corpus, job.resplit)
+    drawn = corpus if job.resplit is None else resplit(corpus, job.resplit)
+    if job.train_on == "train":
+        return drawn
+    # valid stays, since training reports its loss there. With `resplit`, dev came from the pool.
+    kept = {name: split for name, split in drawn.splits.items() if name != "dev"}
+    return replace(drawn, splits=kept | {"train": pooled(corpus)})
 
 
 @contextmanager

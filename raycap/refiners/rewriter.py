@@ -16,6 +16,7 @@ from raycap.models.decoding.generators import decode
 from raycap.models.decoding.settings import Decoding
 from raycap.models.padding import pad
 from raycap.models.pretrained import Source, load_tokenizer, loading
+from raycap.records import Candidate
 from raycap.refiners.prompts import one_line
 from raycap.training.objective import Objective
 
@@ -72,10 +73,13 @@ class Rewriter:
     ) -> list[list[str]]:
         """`model` is `self.model`, or training's whole copy of it."""
         self._require_room(settings.max_tokens)
-        return [
-            [one_line(text_of(self.tokenizer, each.tokens, self.ends)) for each in row]
-            for row in decode(model, inputs, settings, keys, self.ends, guide)
-        ]
+
+        def caption(tokens: list[int], score: float) -> str:
+            is_cut = len(tokens) >= settings.max_tokens and tokens[-1] not in self.ends
+            return Candidate(one_line(text_of(self.tokenizer, tokens, self.ends)), score, is_cut)
+
+        found = decode(model, inputs, settings, keys, self.ends, guide)
+        return [[caption(*each) for each in row] for row in found]
 
     def _require_room(self, tokens: int) -> None:
         if self.positions and tokens > self.positions:
@@ -98,6 +102,9 @@ class RewriterObjective(Objective):
 
     def weight(self, target: Pair) -> int:
         return len(target.target)
+
+    def is_cut(self, target: Pair) -> bool:
+        return target.target[-1] != self.rewriter.ends[0]
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **_: Any) -> Tensor:
         logits = self.model(

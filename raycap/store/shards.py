@@ -15,6 +15,7 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from raycap.files import is_local
+from raycap.records import Candidate
 from raycap.stopwatch import phase
 from raycap.storage_retries import patiently
 from raycap.store import checksums
@@ -61,6 +62,10 @@ class Shard(NamedTuple):
                 "ID": pa.array(rows.ids, pa.string()),
                 "values": pa.array(rows.values, pa.list_(pa.string())),
             }
+            if any(isinstance(text, Candidate) for row in rows.values for text in row):
+                for name, kind in (("score", pa.float64()), ("is_cut", pa.bool_())):
+                    marks = [[getattr(text, name, None) for text in row] for row in rows.values]
+                    columns[name] = pa.array(marks, pa.list_(kind))
             self.folder.write(self.name, parquet_bytes(columns))
         else:
             values = np.ascontiguousarray(rows.values)
@@ -83,6 +88,9 @@ class Shard(NamedTuple):
             raise self.damage
         if self.is_text:
             columns = parquet_columns(content)
+            if "score" in columns:
+                marked = zip(columns["values"], columns["score"], columns["is_cut"], strict=True)
+                columns["values"] = [list(map(Candidate, *row)) for row in marked]
             return Rows(columns["ID"], columns["values"])
         return Rows(json.loads(checksums.header_of(content)["__metadata__"]["ids"]), load(content)["values"])
 

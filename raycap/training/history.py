@@ -28,17 +28,22 @@ class History:
     def is_over(self, settings: Training) -> bool:
         epochs = len(self.valid_losses)
         stale = epochs > 0 and settings.patience is not None and epochs - self.best_epoch >= settings.patience
-        return stale or epochs >= settings.epochs
+        return stale or epochs >= settings.last_epoch
 
     def rate(self, step: int, settings: Training) -> float:
         """The learning rate of a step, counted from 0."""
         rate = settings.learning_rate * min(1.0, (step + 1) / max(settings.warmup_steps, 1))
+        for epoch in self.drops(settings):
+            rate *= settings.plateau_factor if epoch <= step // self.steps_per_epoch else 1
         if settings.schedule == "cosine":
             return rate * (1 + math.cos(math.pi * step / (settings.epochs * self.steps_per_epoch))) / 2
-        if settings.schedule == "plateau":
-            best, waited = math.inf, 0
-            for loss in self.valid_losses[: step // self.steps_per_epoch]:
-                best, waited = (loss, 0) if loss < best else (best, waited + 1)
-                if waited >= settings.plateau_patience:
-                    rate, waited = rate * settings.plateau_factor, 0
         return rate
+
+    def drops(self, settings: Training) -> list[int]:
+        """The epochs after which the rate was lowered."""
+        drops, best, waited = list(settings.drops), math.inf, 0
+        for epoch, loss in enumerate(self.valid_losses if settings.schedule == "plateau" else (), 1):
+            best, waited = (loss, 0) if loss < best else (best, waited + 1)
+            if waited >= settings.plateau_patience:
+                drops, waited = [*drops, epoch], 0
+        return drops

@@ -61,6 +61,10 @@ class Objective(nn.Module):
         """How many terms this target adds to the sum: its tokens, say. The loop divides by the total."""
         return 1
 
+    def is_cut(self, target: Any) -> bool:
+        """Whether this target lacks the end of its caption."""
+        return False
+
     def rate_scale(self, name: str) -> float:
         """The factor on the learning rate for this parameter of the model."""
         return 1.0

@@ -37,6 +37,11 @@ class Training(Settings):
     """Stop after this many epochs with no better validation. Null never stops early."""
     keep: Literal["best", "last"] = "best"
     """Which epoch's weights are kept: the `best` on validation, or the `last`."""
+    stop_after: int | None = Field(None, ge=1)
+    """Stop after this epoch, while the schedule still spans `epochs`. `raycap refit` sets it."""
+    drops: tuple[int, ...] = ()
+    """The epochs after which the rate is multiplied by `plateau_factor`. `raycap refit` sets them, in place
+    of the `plateau` schedule."""
     seed: int = Field(0, ge=0)
     """Seeds new weights, the order of the images, dropout and augmentation."""
     accumulation: Annotated[int, SPEED_ONLY] = Field(1, ge=1)
@@ -53,6 +58,10 @@ class Training(Settings):
     """Save a checkpoint after this many optimizer steps, as well as after each epoch."""
     restarts: Annotated[int, SPEED_ONLY] = Field(2, ge=0)
     """How often training may start again from its checkpoint after a worker crashes."""
+
+    @property
+    def last_epoch(self) -> int:
+        return min(self.epochs, self.stop_after or self.epochs)
 
     def heeds_validation(self) -> bool:
         """Whether the weights that are kept can depend on the validation images."""

@@ -8,6 +8,7 @@ from pyarrow import parquet
 
 import raycap
 from raycap.corpus.submissions import caption_of
+from raycap.corpus.tables.labels import read_captions
 from tests.cli.test_commands import as_json, invoke
 from tests.predicting.trained import TAGGER, TAGGING, submission, submitted_rows
 
@@ -69,7 +70,7 @@ def test_predict_takes_files_beside_folders_and_warns_of_formulas(trained, new_f
     assert rows["broken"]["error"] == "empty file"
     assert rows["=1+1"]["names"] == theirs["names"]
     assert rows["=1+1"]["probabilities"] == pytest.approx(theirs["probabilities"], abs=1e-5)
-    (warning,) = outcome["warnings"]
+    warning = outcome["warnings"][-1]
     assert "1 of the IDs as formulas: =1+1" in warning
     refusal = as_json("predict", trained[0], folder, new_files[0], "--out", tmp_path / "out", status=2)
     assert f"Two images have the ID {new_files[0].stem}" in refusal["error"]
@@ -131,3 +132,21 @@ def test_the_version_and_the_short_help():
     assert invoke("--version").stdout == f"raycap {raycap.__version__}\n"
     for shown in (invoke("-h").stdout, invoke("run", "-h").stdout):
         assert "--help" in shown and "bool" not in shown
+
+
+def test_captions_that_are_cut_in_training_are_counted(phantoms, tiny, tmp_path, direct, capsys):
+    from transformers import AutoTokenizer
+
+    steps = {
+        "pixels": TAGGING["pixels"],
+        "base": {"use": "instructblip", "model": tiny["t5"].name},
+        "vision": {"use": "vision_tokens", "model": "base", "images": "pixels"},
+        "captioner": {"use": "train_captioner", "features": "vision", "train": {"epochs": 1}},
+    }
+    tokenizer = AutoTokenizer.from_pretrained(tiny["t5"].name)
+    captions = read_captions(phantoms / "train_captions.csv").values()
+    lengths = sorted(len(tokenizer(each, add_special_tokens=False).input_ids) + 1 for each in captions)
+    steps["captioner"]["max_tokens"] = limit = lengths[50]
+    (warning,) = raycap.run({"device": "cpu", "steps": steps}, data=phantoms, out=tmp_path)["warnings"]
+    assert f"{sum(each > limit for each in lengths)} of 101 training captions are over" in warning
+    assert capsys.readouterr().err.count(warning) == 2

@@ -163,6 +163,11 @@ def _typed_step(given: Any, info: ValidationInfo) -> Any:
     return step.model_validate(given | {"use": name})
 
 
+def _needs_held_out(step: Step) -> bool:
+    splits = step.fit_splits() if step.fits else ()
+    return bool(step.memorises() or "dev" in splits or (splits and "train" not in splits))
+
+
 class Job(Settings):
     format: int = Field(JOB_FORMAT, ge=1)
     """The version of the job format."""
@@ -176,6 +181,8 @@ class Job(Settings):
     """The shares of valid and test, for a corpus with no splits of its own."""
     resplit: Resplit | None = None
     """Pool train and valid, and split them anew into train, valid and dev."""
+    train_on: Literal["train", "all"] = "train"
+    """With `all`, the valid and dev images join the train split, for a final fit. `raycap refit` sets it."""
     device: DeviceName = "auto"
     """Where models run. `auto` takes GPUs if the cluster has any."""
     shard_size: int = Field(128, ge=1, le=65536)
@@ -230,6 +237,17 @@ class Job(Settings):
             raise PydanticCustomError("field", "{aim} is not scored. Add it to the job's `metrics`.", context)
         return self
 
+    @model_validator(mode="after")
+    def _chooses_nothing_on_training_images(self) -> Self:
+        if self.train_on == "train":
+            return self
+        choosing = [f"steps.{name}" for name, step in self.steps.items() if _needs_held_out(step)]
+        choosing += ["sweep"] * bool(self.sweep) + ["score_on"] * bool({"valid", "dev"} & {*self.score_on})
+        if choosing:
+            why = "it needs valid or dev images, and `train_on: all` holds none out"
+            raise PydanticCustomError("field", why, {"field": choosing[0]})
+        return self
+
     @field_validator("steps")
     @classmethod
     def _plain_names(cls, steps: dict[str, Step]) -> dict[str, Step]:
@@ -240,6 +258,7 @@ class Job(Settings):
                 "columns",
                 "holdout",
                 "report",
+                "train_on",
             } or not _STEP_NAME.fullmatch(name):
                 raise ValueError(
                     f"'{name}' cannot name a step. Use letters, digits, _ and -, and no field name of the job"

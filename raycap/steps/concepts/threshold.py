@@ -31,6 +31,8 @@ class Threshold(Combiner, Learner):
     """The step that gives each concept's score."""
     value: float | None = None
     """A fixed threshold. Without it, the threshold is searched for."""
+    per_concept: dict[str, float] = Field(default_factory=dict)
+    """Fixed thresholds by CUI. `value` then serves the other concepts."""
     search: Literal["exact", "grid", "per_label", "shrunk"] = "exact"
     """`exact` finds the best single threshold, and `grid` the best of a grid. `per_label` finds one for each
     concept, and `shrunk` pulls those toward the single one."""
@@ -52,14 +54,20 @@ class Threshold(Combiner, Learner):
         return (self.tune_on,) if self.fits and self.search in ("per_label", "shrunk") else ()
 
     def check(self, node: Node) -> None:
+        if self.per_concept and self.fits:
+            raise InputError("`per_concept` needs a `value` for the concepts that it does not name")
         if not self.fits or self.tune_on != "valid":
             return
         own = node.inputs.get("split", [])
         for learner in node.input("scores").lineage():
             draw = learner.inputs.get("split", [])
-            if isinstance(learner.step, Learner) and (
-                draw != own or any(cast(Split, each.step).valid == 0 for each in draw)
-            ):
+            if any(cast(Split, each.step).valid == 0 for each in draw):
+                raise InputError(
+                    f"'{learner.step_name}' trained on all images, so none is left to tune this threshold "
+                    "on. Run the job without that `split`, and then `raycap refit` the run. Or give this "
+                    "step `tune_on: dev` or a fixed `value`"
+                )
+            if isinstance(learner.step, Learner) and draw != own:
                 raise InputError(
                     f"'{learner.step_name}' trained on images that this threshold would be tuned on. Give "
                     "both the same `split`, or this step `tune_on: dev` or a fixed `value`"
@@ -97,17 +105,25 @@ class Threshold(Combiner, Learner):
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         source = context.node.input("scores")
-        threshold = context.node.fit.facts["threshold"] if self.value is None else self.value
-        return map_rows(context, splits, [source], partial(_cutter, threshold, source.vocabulary(splits[0])))
+        cuis = source.vocabulary(splits[0])
+        return map_rows(context, splits, [source], partial(_cutter, self.limits(context.node, cuis), cuis))
+
+    def limits(self, node: Node, vocabulary: Sequence[str]) -> Any:
+        """One number, or one for each column of the scores."""
+        if self.value is None:
+            return node.fit.facts["threshold"]
+        return (
+            [self.per_concept.get(cui, self.value) for cui in vocabulary] if self.per_concept else self.value
+        )
 
     def tuning_split(self) -> str | None:
         return self.tune_on if self.fits else None
 
     def combines(self) -> bool:
-        return self.split is None or not self.fits
+        return self.split is None if self.fits else not self.per_concept
 
     def lowest_score(self) -> float:
-        return -np.inf if self.value is None else self.value
+        return -np.inf if self.value is None else min([self.value, *self.per_concept.values()])
 
     def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
         if self.value is not None:

@@ -1,9 +1,9 @@
 """Trains any objective on Ray Train, from stored rows and the corpus's labels."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import numpy as np
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _SCRATCH = "scratch"
 _LAPS = "laps"
+_CUT = f"{_SCRATCH}/cut.json"
 
 Encode = Callable[[list[Any]], Sequence[Any]]
 Build = Callable[["Device"], tuple["Objective", Encode]]
@@ -120,17 +121,25 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
     work = partial(_work, step, build, data, context.placement, result, bool(context.on_lap))
     reported = 0
 
+    @cache
+    def cut() -> Facts:
+        """Told at the first step, while the user can still stop a long training."""
+        facts = json.loads(result.read(_CUT, 0)) if result.exists(_CUT) else {}
+        context.progress.warn(cut_warnings(context.node, facts | {"images": count}))
+        return facts
+
     def report_epochs(valid_losses: list[float]) -> None:
         nonlocal reported
         while context.on_epoch and reported < len(valid_losses):
             reported += 1
             context.on_epoch(reported, valid_losses[reported - 1])
 
-    with context.counting(settings.epochs * count) as meter:
+    with context.counting(settings.last_epoch * count) as meter:
 
         def watch(news: tuple[int, float, list[float]] | None) -> None:
             context.stop_if_cancelled()
             if news is not None:
+                cut()
                 steps, loss, valid_losses = news
                 epochs, within = divmod(steps, -(-count // settings.batch_size))
                 note = f"epoch {epochs + bool(within)}, loss {loss:.3f}"
@@ -143,16 +152,26 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
         for name in sorted((laps := result / _SCRATCH / _LAPS).names()):
             for lap in json.loads(laps.read(name)):
                 context.on_lap(Lap(*lap))
+    facts = cut()
     result.remove(_SCRATCH)
     history = History(**json.loads(result.read(HISTORY)))
     valid_loss = history.valid_losses[history.kept_epoch(settings) - 1]
-    return {
+    return facts | {
         "images": count,
         "epochs": len(history.valid_losses),
         "kept_epoch": history.kept_epoch(settings),
         "valid_loss": valid_loss,
         **({"valid_quality": -valid_loss} if history.by_quality else {}),
     }
+
+
+def cut_warnings(node: Node, facts: Facts) -> Iterator[str]:
+    if facts.get("cut"):
+        yield (
+            f"{node.name}: {facts['cut']:,} of {facts['images']:,} training captions are over `max_tokens` "
+            f"({getattr(node.step, 'max_tokens', '?')}), and their ends are never trained on. Raise it to "
+            "learn them whole."
+        )
 
 
 def _work(
@@ -175,6 +194,8 @@ def _work(
     loop = Loop(objective, data[0].examples(encode), data[1].examples(encode), step.train, device, result)
     if loop.rank == 0:
         note_precision(result, used)
+        if cut := sum(map(objective.is_cut, loop.train.targets)):
+            result.write(_CUT, json.dumps({"cut": cut}).encode())
     watch = Stopwatch()
     laps: list[Lap] = []
 

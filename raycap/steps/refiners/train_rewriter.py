@@ -8,19 +8,22 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from raycap.corpus.tables.labels import Task
+from raycap.engine.resources import Resources, Work
 from raycap.errors import InputError
+from raycap.files import address
 from raycap.models.decoding.settings import Decoding
 from raycap.models.pretrained import Source
 from raycap.prompt_templates import fields_of, fill, template_of
 from raycap.refiners.prompts import ALIGN, FUSE, numbered, one_line
-from raycap.steps.core.contract import Context, Facts, Input, Model, Node, Product
+from raycap.steps.core.contract import Context, Facts, File, Input, Model, Node, Product
 from raycap.steps.core.corrections import Correction, Stored
 from raycap.steps.core.row_mapping import join
 from raycap.steps.core.stored_runs import ROUNDED_START, is_published_in_bf16, ran_in_bf16
 from raycap.steps.core.training import Encode, Labelled, TrainingStep, load_weights, train
 from raycap.steps.images.split import Split
+from raycap.store.folder import Folder
 from raycap.store.shards import read_all
-from raycap.training.settings import Training
+from raycap.training.settings import WEIGHTS, Training
 
 if TYPE_CHECKING:
     from raycap.models.devices import Device
@@ -54,6 +57,8 @@ class TrainRewriter(TrainingStep):
     """Learn from the validation images, whose drafts are no better than those of new images."""
     held_out_valid: float = Field(0.1, gt=0, lt=1)
     """With `held_out`, the share of the validation images that still validates."""
+    weights: Annotated[str | None, File()] = None
+    """The `weights.safetensors` of an earlier training, to take as they are. `raycap refit` sets it."""
 
     @field_validator("prompt")
     @classmethod
@@ -72,7 +77,15 @@ class TrainRewriter(TrainingStep):
         """From one image's candidates in each step of `drafts`."""
         raise NotImplementedError
 
+    def needs(self) -> tuple[Work, Resources] | None:
+        return None if self.weights else super().needs()
+
+    def still_reads(self, name: str) -> bool:
+        return name != self.weights
+
     def fit_splits(self) -> tuple[str, ...]:
+        if self.weights:
+            return ()
         return self.corpus_splits("valid") if self.held_out else super().fit_splits()
 
     def memorises(self) -> tuple[str, ...]:
@@ -97,6 +110,10 @@ class TrainRewriter(TrainingStep):
                 )
 
     def fit(self, context: Context) -> Facts:
+        if self.weights:
+            folder, _, name = address(self.weights).rpartition("/")
+            context.node.fit.write(WEIGHTS, Folder(folder).read(name))
+            return {}
         valid = self._examples(context, "valid")
         if self.held_out:
             if len(valid) < 2:

@@ -166,3 +166,18 @@ def test_long_text_is_cut_and_token_names_stay_text(folders):
         rewriter.pairs([("a", "b")], 300)
     with pytest.raises(InputError, match="not an encoder-decoder"):
         Rewriter(Source(folders["llama"]), 1000)
+
+
+def test_the_final_fit_keeps_a_rewriter_that_learnt_from_held_out_images(runs, drafters, folders, tmp_path):
+    aligner = {"use": "train_aligner", "drafts": "mirror", "model": folders["bart"], "held_out": True}
+    runs.run(
+        {
+            "mirror": drafters("mirror"),
+            "aligner": aligner | {"train": {"epochs": 2, "learning_rate": 0.01}},
+            "aligned": {"use": "rewrite", "model": "aligner", "drafts": "mirror", "max_tokens": 4},
+        }
+    )
+    raycap.refit(runs.out, out=tmp_path / "final")
+    assert raycap.read_rows(tmp_path / "final", "aligned") == raycap.read_rows(runs.out, "aligned")
+    (copy,) = (tmp_path / "final").glob("steps/*/weights.safetensors")
+    assert copy.read_bytes() == (runs.result("aligner") / "weights.safetensors").read_bytes()
