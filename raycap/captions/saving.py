@@ -48,4 +48,7 @@ def save_adapter(model: Captioner, source: Source, folder: Path) -> None:
     config.base_model_name_or_path = source.name
     config.save_pretrained(str(folder))
     save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
-    model.published(source)[1].save_pretrained(folder)
+    whole, processor = model.published(source)
+    whole.generation_config.eos_token_id = model.text.ends
+    whole.generation_config.save_pretrained(folder)
+    processor.save_pretrained(folder)

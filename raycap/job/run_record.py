@@ -8,6 +8,8 @@ from typing_extensions import TypedDict
 from raycap.store.folder import Folder, Garbled
 
 RUN = "run.json"
+EXPORTED = "raycap.run"
+"""The store of an export."""
 
 
 class _Source(TypedDict):
@@ -40,6 +42,12 @@ def read_run(run: Folder) -> dict[str, Any]:
     except ValidationError as error:
         first = error.errors()[0]
         raise damaged_run(run, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    if record.get("exported"):
+        # Its paths start at the export's own folder, so that it can be moved.
+        record["job"]["store"] = f"{run.address}/{EXPORTED}"
+        for source in (each for step in record["steps"].values() for each in step["models"].values()):
+            if source["name"].startswith("./"):
+                source["name"] = run.address + source["name"][1:]
     return record
 
 

@@ -1,0 +1,27 @@
+"""`raycap export`."""
+
+from typing import Annotated
+
+import typer
+
+import raycap
+from raycap.cli.shared.options_and_output import Json, print_json, reported
+
+
+def export(
+    run: Annotated[str, typer.Argument(help="The folder of a finished run.")],
+    out: Annotated[str, typer.Option(help="A new folder on this machine.")],
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write a captioner as a PEFT adapter.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a run's models for transformers, timm and ONNX Runtime, in a folder that stands alone."""
+    with reported(as_json):
+        outcome = raycap.export(run, out=out, adapter=adapter)
+    if as_json:
+        print_json(outcome)
+        return
+    for name in outcome["models"]:
+        print(f"{name}: {outcome['out']}/{name}")
+    if outcome["needs"]:
+        print(f"To load it, raycap also needs {', '.join(outcome['needs'])}.")
+    print(f"The export is in {outcome['out']}")

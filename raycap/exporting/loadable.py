@@ -1,0 +1,159 @@
+"""The part of an export that raycap reads: a run's record and results, cut down to what predicting needs."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import raycap
+from raycap.api.unrolled import Unrolled
+from raycap.job.graph import Graph, build_graph
+from raycap.job.own_code import keep_source, outlines_of
+from raycap.job.run_record import EXPORTED, RUN
+from raycap.job.spec.schema import validate
+from raycap.models.pretrained import Source
+from raycap.steps.captions.caption import Caption
+from raycap.steps.captions.train_captioner import taught
+from raycap.steps.core.contract import Node
+from raycap.store.checksums import Damaged
+from raycap.store.folder import Folder
+from raycap.store.results import Result
+from raycap.store.shards import Shard
+
+# What a result's files hold of the corpus.
+_CARRIED = {
+    "captions.json": "captions of training images",
+    "texts.json": "captions of training images",
+    "labels.json": "concepts of training images",
+    "topics.json": "concepts of training images",
+    "words.json": "the words of the training captions",
+    "index.safetensors": "embeddings of training images",
+    "ridge.safetensors": "embeddings of training images",
+    "statistics.safetensors": "the words of the training captions",
+}
+_LEFT_OUT = ("parts.json", "history.json")
+
+
+class Loadable:
+    def __init__(self, record: Mapping[str, Any], graph: Graph, unrolled: Unrolled, folder: Path) -> None:
+        self.record, self.graph, self.unrolled, self.folder = record, graph, unrolled, folder
+        self.steps, self.store = dict(unrolled.steps), folder / EXPORTED
+        self.nodes = {name: node for node, name in unrolled.names.items()}
+        self.inside: dict[str, str] = {}
+        """The steps that take a model from the export's own folder of their name, each with its field."""
+        self.merged: dict[str, Node] = {}
+        """The captioners that have become base models."""
+        self.carries: list[str] = []
+        self.needs: list[str] = []
+
+    def use(self, node: Node, kind: str) -> None:
+        """Have the job read this exported model in place of the one that it was trained from."""
+        name = self.unrolled.names[node]
+        if kind == "timm" and "backbone" in node.models:
+            self.inside[name] = "backbone"
+        elif kind == "rewriter":
+            self.inside[name] = "model"
+        elif kind == "merged":
+            users = [each for each in self.unrolled.names if node in each.inputs.get("model", ())]
+            if all(isinstance(each.step, Caption) or each.step.yields == "captioner" for each in users):
+                self._as_base_model(node, [each for each in users if isinstance(each.step, Caption)])
+
+    def _as_base_model(self, node: Node, users: list[Node]) -> None:
+        names, (prompt, quoting) = self.unrolled.names, taught(node)
+        name, base = names[node], node.input("features").input("model")
+        own = self.steps[names[base]] if base.step.yields == "vlm" else {"use": "instructblip"}
+        self.steps[name], self.inside[name] = own | {"model": f"./{name}"}, "model"
+        self.merged[name] = self.nodes.pop(name)
+        towers = {
+            tokens: self.unrolled.free_name(f"{name}-tokens")
+            for tokens in {each.input("features") for each in users}
+        }
+        for tokens, tower in towers.items():
+            self.steps[tower] = self.steps[names[tokens]] | {"model": name}
+        for user in users:
+            step = self.steps[names[user]]
+            self.steps[names[user]] = step | {
+                "features": towers[user.input("features")],
+                "prompt": step.get("prompt") or prompt,
+                "quoting": quoting.model_dump() if step.get("quoting") is None else step["quoting"],
+            }
+
+    def write(self) -> dict[str, list[str]]:
+        """Returns what it `carries` of the corpus, and what it `needs` from elsewhere."""
+        submit = {task: self.unrolled.names[node] for task, node in self.graph.submitted.items()}
+        if not submit:
+            return {"carries": [], "needs": []}
+        kept = {
+            field: value for field, value in self.record["job"].items() if field in ("format", "shard_size")
+        }
+        document = kept | {"steps": self._read_by(list(submit.values())), "submit": submit}
+        graph = build_graph(job := validate(document), scored=False, checked=False)
+        steps = {name: self._pinned(node) for name, node in graph.nodes.items()}
+        record = {"raycap": raycap.__version__, "exported": True, "job": document, "steps": steps}
+        record |= {"names": self.record.get("names", {}), "own_steps": outlines_of(job)}
+        (top := Folder(self.folder)).write_record(RUN, record)
+        keep_source(top)
+        return {"carries": list(dict.fromkeys(self.carries)), "needs": list(dict.fromkeys(self.needs))}
+
+    def _read_by(self, wanted: list[str]) -> dict[str, Any]:
+        found: set[str] = set()
+        while wanted:
+            if (name := wanted.pop()) not in found:
+                found.add(name)
+                for _, _, link in validate({"steps": {name: self.steps[name]}}).steps[name].links():
+                    wanted += [link] if isinstance(link, str) else link
+        return {name: step for name, step in self.steps.items() if name in found}
+
+    def _pinned(self, node: Node) -> dict[str, Any]:
+        """Its entry in run.json. `contents` is empty, since nothing outside the export is named by a path."""
+        name, was = node.name, self.nodes.get(node.name)
+        models = {field: self._model(was, field) for field in was.models} if was else {}
+        pinned: dict[str, Any] = {"fit": None, "rows": {}, "models": models, "contents": {}}
+        if name in self.inside:
+            models[self.inside[name]] = asdict(Source(f"./{name}"))
+        if was is None:
+            if name in self.merged:
+                # Later steps' fingerprints know the model by this name, so no other model may have it.
+                (fit := Result(self.store / f"merged-{self.merged[name].fit.name}")).commit({}, {}, 0)
+                pinned["fit"] = fit.name
+            return pinned
+        if code := self.record["steps"][was.name].get("code"):
+            pinned["code"] = code
+            self.needs += [f"your code {reference}" for reference in code]
+        self.needs += [f"the file {file}" for file in was.step.file_names() if was.step.still_reads(file)]
+        self.needs += [f"the endpoint of `{name}`"] * was.step.calls_endpoint()
+        return pinned | {"fit": was.fitted and self._copied(was)}
+
+    def _model(self, node: Node, field: str) -> dict[str, Any]:
+        source, name = node.models[field], self.unrolled.names[node]
+        if self.inside.get(name) == field or not node.step.still_reads(field):
+            return asdict(source)
+        if source.revision is not None:
+            self.needs.append(f"the model {source.with_revision}")
+            return asdict(source)
+        inner = f"{EXPORTED}/models/{name}.{field}/{Path(source.name).name}"
+        (self.folder / inner).parent.mkdir(parents=True)
+        (shutil.copyfile if source.is_file else shutil.copytree)(source.name, self.folder / inner)
+        return asdict(Source(f"./{inner}"))
+
+    def _copied(self, node: Node) -> str:
+        fit, copy = node.fit, Result(self.store / node.fit.name)
+        if copy.is_stored:
+            return fit.name
+        if damaged := fit.damaged():
+            raise Damaged(fit.address, damaged[0])
+        for file in fit.own_files():
+            if not file.startswith(("curves/", "result.json", "checkpoint", *_LEFT_OUT)):
+                (target := Path(copy.path, file)).parent.mkdir(parents=True, exist_ok=True)
+                with Folder.local_file(fit, file) as path:
+                    shutil.copyfile(path, target)
+                self.carries += [f"{_CARRIED[file]} (`{node.name}`)"] if file in _CARRIED else []
+        for result, number in fit.facts.get("shards", ()):
+            Shard(Folder(self.store / result), number, False).write(
+                Shard(fit.parent / result, number, False).read()
+            )
+            what = "pixels" if node.step.yields == "captions" else "embeddings"
+            self.carries.append(f"{what} of training images (`{node.name}`)")
+        copy.commit({}, dict(fit.facts), 0)
+        return fit.name
