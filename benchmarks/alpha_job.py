@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import InstructBlipForConditionalGeneration, InstructBlipProcessor, LogitsProcessor
 
-from benchmarks.tag_sides import resized
+from benchmarks.peers.onnx_taggers import resized
 from benchmarks.timing import timed
 from raycap.captions.dmmcs.guide import PENALTY_SCALE, Dmmcs
 from raycap.captions.dmmcs.statistics import Statistics

@@ -1,19 +1,17 @@
-"""One job with eight taggers, against a DataLoader loop over the JPEG files for each."""
+"""`raycap predict` with eight taggers, against a script that decodes each image once for all of them."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.machine import CORES
-from benchmarks.tagging import LOADER, Contest
+from benchmarks.tagging import Contest
 
 MEMBERS = 8
-IMAGES_A_CORE = 256
-REPEATS = 3
+IMAGES_A_CORE = 512
 
 
-def measure(repeats: int = REPEATS) -> dict[str, Any]:
+def measure(repeats: int) -> dict[str, Any]:
     with TemporaryDirectory() as folder:
         contest = Contest(Path(folder), MEMBERS, IMAGES_A_CORE * CORES)
-        peer = contest.tuned("dataloader", LOADER, 64 * CORES)
-        return contest.result(("raycap", {"shard_size": 32}), ("dataloader", peer), repeats)
+        return contest.result({"peer": contest.peer("peer", "script")}, repeats)

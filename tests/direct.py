@@ -23,7 +23,7 @@ def _map_shards(mapper, items, placement, on_shard):
         mapper = _shipped(mapper)
         if items:
             mapper.load()
-        for item in _shipped(items):
+        for item in map(_shipped, items):
             on_shard(mapper.write(item, mapper.read(item)))
 
 
@@ -43,6 +43,8 @@ def without_ray():
     with ExitStack() as patches:
         patches.enter_context(mock.patch.dict(os.environ, alone, GLOO_SOCKET_IFNAME="lo"))
         patches.enter_context(mock.patch.object(Runtime, "cluster", Cluster((Machine(1, 0),))))
+        for in_place in ("may_work_here", "is_own_machine", "is_alone"):
+            patches.enter_context(mock.patch.object(Runtime, in_place, False))
         patches.enter_context(mock.patch("raycap.engine.map.map_shards", _map_shards))
         patches.enter_context(mock.patch("raycap.engine.train.train_on_workers", _train_on_workers))
         yield

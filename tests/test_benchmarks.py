@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import checkpoint, decode, finetune, scst, tag_sides
+from benchmarks import checkpoint, decode, finetune, scst, tag_on_a_gpu
 from benchmarks.alpha_job import Guidance
 from benchmarks.inputs import Inputs
 from benchmarks.taggers import draw_taggers
@@ -56,8 +56,8 @@ def test_tag(tmp_path):
         draw_taggers(tmp_path, 1, inputs.pixels(5, 224)),
         [str(each.file) for each in inputs.first(5)],
     )
-    expected = tag_sides.dataloader(files, weights, batch=2, workers=0, threads=1)
-    np.testing.assert_allclose(tag_sides.raycap_methods(files, weights, 4, 0, "cpu"), expected, atol=1e-4)
+    expected = tag_on_a_gpu.dataloader(weights, 2, 0, "cpu")(files)
+    np.testing.assert_allclose(tag_on_a_gpu.raycap_methods(weights, 4, 0, "cpu")(files), expected, atol=1e-4)
 
 
 @torch.no_grad()

@@ -57,7 +57,9 @@ def manage_store(
         rows = list(pool.map(lambda result: _describe(result, kept, leases, orphaned), results))
     held = [(result, row) for result, row in zip(results, rows, strict=True) if row["files"]]
 
-    needed = {name for user in kept for name in user.needs(unfinished)}
+    needed = (
+        _with_lenders(store, {name for user in kept for name in user.needs(unfinished)}) if free else set()
+    )
 
     def is_needed(name: str) -> bool:
         """Asks again whenever a job has left a note since."""
@@ -65,7 +67,7 @@ def manage_store(
         if noted != (noted := (store / RUNS).files()):
             for user in users_of(store, watch.look()):
                 if user.state == "running" or all(user.notes.key != each.notes.key for each in forgotten):
-                    needed.update(user.needs(unfinished))
+                    needed.update(_with_lenders(store, user.needs(unfinished)))
         return name in needed
 
     spare = ("stored", "damaged", "unfinished") if unfinished else ("stored", "damaged")
@@ -86,6 +88,11 @@ def manage_store(
         "bytes": sum(row["bytes"] for _, row in held),
         "freed_bytes": sum(row["bytes"] for _, row in held if row["freed"]),
     }
+
+
+def _with_lenders(store: Folder, names: set[str]) -> set[str]:
+    """A result that was put together after images were added has its rows in earlier ones."""
+    return names.union(*(Result(f"{store.address}/{name}").lenders for name in names))
 
 
 def _store_at(place: Place) -> Folder:

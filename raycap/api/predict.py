@@ -15,6 +15,7 @@ from raycap.job import outputs
 from raycap.job.graph import Graph, build_graph
 from raycap.job.own_code import recorded_job, require_same_code
 from raycap.job.plan import make_plan
+from raycap.job.predictions import add_probabilities
 from raycap.job.run_folder import writing_to
 from raycap.job.run_record import read_run
 from raycap.job.spec.files import overridden
@@ -61,8 +62,9 @@ def _predict(
     job, graph = pinned_job(finished, record, device)
     corpus = replace(new_images(images, shown), names=record.get("names", {}))
     with open_workspace(out, corpus, address, shown) as workspace:
-        targets = {node: [NEW] for node in graph.submitted.values()}
+        targets = {node: [NEW] for node in (*graph.submitted.values(), *add_probabilities(graph))}
         plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
+        plan.let_pass(targets, ("pixels", "scores"))
         executor, rejects = execute(plan, workspace)
         written = executor.reading(partial(outputs.write_predictions, workspace.out, graph, corpus, NEW))
         shown.warn(written["warnings"])

@@ -38,6 +38,11 @@ def read_rows(run: Place, step: str, split: str = "test", *, max_bytes: int = MA
     result = Result(f"{store_of(folder, record['job']).address}/{steps[step][split]}")
     if not result.is_stored:
         raise InputError(f"{result.address} is gone. Running the job again computes it.")
+    if not result.has_rows:
+        raise InputError(
+            f"The rows of '{step}' for '{split}' went straight to the steps that read them, and were not "
+            f"stored. Add `keep_rows: [{node.step_name}]` to the job, and run it again."
+        )
     if node.step.yields == "metrics":
         return parquet.read_table(pa.BufferReader(result.read(PER_IMAGE)))
     # The record, unlike a listing, still names a shard that has gone missing.

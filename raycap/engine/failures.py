@@ -8,6 +8,10 @@ _LINKS = (*ERROR_CAUSES, "__cause__")
 _LASTING = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
 
 
+class Cancelled(Exception):
+    """Another step failed, or the user interrupted the job."""
+
+
 def explain(error: BaseException, what: str) -> RaycapError:
     """The `RaycapError` inside Ray's wrappers, or one that gives the innermost cause."""
     causes = _causes(error)

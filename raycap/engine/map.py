@@ -1,11 +1,11 @@
-"""The one Ray Data runner: it works through shards on CPU tasks or on a pool of actors."""
+"""The one Ray Data runner: it works through shards on a pool of actors, or on tasks if they are few."""
 
 import gc
 import pickle
 import traceback
-from collections.abc import Callable, Sequence
-from concurrent.futures import wait
-from threading import Event
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from threading import Event, Timer
 from typing import Any
 from uuid import uuid4
 
@@ -14,24 +14,29 @@ import ray
 
 from raycap.engine.background import in_background
 from raycap.engine.cluster.lost_nodes import Shortage
-from raycap.engine.cluster.runtime import Cancelled
+from raycap.engine.cluster.runtime import Cancelled, joined_cluster
 from raycap.engine.crash_notes import few_tries
 from raycap.engine.failures import explain
+from raycap.engine.kept_models import keeping
 from raycap.engine.mapper import Item, Mapper
 from raycap.engine.resources import Placement
 from raycap.errors import RaycapError
 from raycap.plugins.loading import with_code
 
 _POLL_SECONDS = 1
-# Ray Data takes up to 0.2 seconds to give a free worker its next shard. Only an actor can have shards
-# queued, so work without a model gets actors too, from this many shards each.
+# Ray Data takes up to 0.2 seconds to give a free worker its next shard, and only an actor can have shards
+# queued. But an actor is a new process, while tasks run in processes that earlier steps have warmed.
 _MANY_SHARDS = 8
+_SHARDS_FOR_ACTORS = 4
+_WARM_SECONDS = 30
+# Decoding a JPEG takes about 4 ms, and a GPU tags one in a fraction of a millisecond.
+_DECODERS_A_GPU = 32
 
 
 def map_shards(
-    mapper: Mapper[Item], items: Sequence[Item], placement: Placement, on_shard: Callable[[int], None]
+    mapper: Mapper[Item], items: Sequence[Item], placement: Placement, on_shard: Callable[[Any], None]
 ) -> None:
-    """`on_shard` gets each shard's image count as it is stored. It may raise `Cancelled`."""
+    """`on_shard` gets what `write` returns for each shard. It may raise `Cancelled`."""
     if not items:
         return
     # Ray Data goes on with whichever workers are left, but would wait forever for the last one.
@@ -51,9 +56,7 @@ def map_shards(
 
 def _dataset(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) -> Any:
     workers = min(placement.workers, len(items))
-    share = len(items) // workers
-    # A short queue at the end of a short step would leave other actors idle.
-    queued = 4 if share >= _MANY_SHARDS else 2 if share > 2 or placement.gpus else 1
+    share, shipped = len(items) // workers, with_code(mapper)
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
     # One block for each shard: a block is the unit that Ray hands to an actor and retries.
@@ -61,31 +64,39 @@ def _dataset(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) 
         [{"item": pickle.dumps(item), "key": uuid4().hex} for item in items], override_num_blocks=len(items)
     )
     each_shard = {"batch_size": 1, "batch_format": "pyarrow"}
-    if placement.gpus:
-        # Reading runs ahead so that a GPU never waits for storage. It reserves no CPU, because the
-        # actors may hold them all.
-        pool = ray.data.TaskPoolStrategy(size=queued * workers)
-        dataset = dataset.map_batches(
-            _read, fn_args=(with_code(mapper),), compute=pool, num_cpus=0, **each_shard
-        )
-    if mapper.has_model or share >= _MANY_SHARDS:
-        dataset = dataset.map_batches(
-            _Writer,
-            fn_constructor_args=(with_code(mapper),),
-            compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=queued),
-            num_cpus=placement.cpus,
-            num_gpus=placement.gpus,
-            **each_shard,
-        )
-    else:
+    if not placement.gpus and share < (_SHARDS_FOR_ACTORS if mapper.has_model else _MANY_SHARDS):
         pool = ray.data.TaskPoolStrategy(size=workers)
-        dataset = dataset.map_batches(
-            _write, fn_args=(with_code(mapper),), compute=pool, num_cpus=placement.cpus, **each_shard
+        return dataset.map_batches(
+            _write_warm, fn_args=(shipped, uuid4().hex), compute=pool, num_cpus=placement.cpus, **each_shard
         )
-    return dataset
+    if decoders := _decoders(mapper, Placement(workers, placement.cpus, placement.gpus)):
+        pool = ray.data.TaskPoolStrategy(size=decoders)
+        dataset = dataset.map_batches(_read, fn_args=(shipped,), compute=pool, num_cpus=1, **each_shard)
+    # A short queue at the end of a short step would leave other actors idle.
+    actors = ray.data.ActorPoolStrategy(
+        size=workers,
+        max_tasks_in_flight_per_actor=4 if share >= _MANY_SHARDS else 2,
+        max_concurrent_calls_per_actor=2 if placement.gpus else 1,
+        enable_true_multi_threading=True,
+    )
+    return dataset.map_batches(
+        _Writer,
+        fn_constructor_args=(shipped,),
+        compute=actors,
+        num_cpus=placement.cpus,
+        num_gpus=placement.gpus,
+        **each_shard,
+    )
 
 
-def _drain(dataset: Any, on_shard: Callable[[int], None], abandoned: Event) -> Exception | None:
+def _decoders(mapper: Mapper[Any], actors: Placement) -> int:
+    """How many tasks decode for the actors. On CPUs, or with no CPU to spare, the actors do it themselves."""
+    if not (mapper.decodes and actors.gpus):
+        return 0
+    return min(int(joined_cluster().without(actors).cpus), _DECODERS_A_GPU * actors.workers)
+
+
+def _drain(dataset: Any, on_shard: Callable[[Any], None], abandoned: Event) -> Exception | None:
     try:
         for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             for outcome in map(pickle.loads, batch["outcome"].to_pylist()):
@@ -125,22 +136,52 @@ def _read(batch: Any, mapper: Mapper[Any]) -> Any:
 
 
 class _Writer:
-    def __init__(self, mapper: Mapper[Any]) -> None:
-        self.mapper, self.loaded = mapper, False
+    """A GPU's actor takes two calls at once, so it reads its next shard while the model works on this one."""
+
+    def __init__(self, mapper: Mapper[Any], models: dict[Hashable, Any] | None = None) -> None:
+        self.mapper, self.models, self.loaded = mapper, {} if models is None else models, False
+        # torch keeps its threads, its device and its CUDA graphs' state for each thread.
+        self.model_thread = ThreadPoolExecutor(1)
 
     def __call__(self, batch: Any) -> Any:
-        return pa.table({"outcome": _attempt(batch, "write", lambda: self._write(batch))})
+        return pa.table({"outcome": _attempt(batch, "write", lambda: self._read_and_write(batch))})
 
-    def _write(self, batch: Any) -> int:
+    def _read_and_write(self, batch: Any) -> Any:
+        item = _cell(batch, "item")
+        inputs = _cell(batch, "inputs") if "inputs" in batch.column_names else self.mapper.read(item)
+        return self.model_thread.submit(self._write, item, inputs).result()
+
+    def _write(self, item: Any, inputs: Any) -> Any:
         # Loading here, and not on construction, makes a bad model an ordinary failure of the shard.
         if not self.loaded:
-            self.mapper.load()
+            with keeping(self.models):
+                self.mapper.load()
             self.loaded = True
-        item = _cell(batch, "item")
-        return self.mapper.write(
-            item, _cell(batch, "inputs") if "inputs" in batch.column_names else self.mapper.read(item)
-        )
+        return self.mapper.write(item, inputs)
 
 
-def _write(batch: Any, mapper: Mapper[Any]) -> Any:
-    return _Writer(mapper)(batch)
+class _Warm:
+    """What a task leaves in its process for the next: its step's writer, and the models that it loaded."""
+
+    step: str | None = None
+    writer: _Writer | None = None
+    cooling: Timer | None = None
+
+
+def _write_warm(batch: Any, mapper: Mapper[Any], step: str) -> Any:
+    if _Warm.cooling:
+        _Warm.cooling.cancel()
+        _Warm.cooling.join()
+    if _Warm.writer is None or _Warm.step != step:
+        _Warm.step, _Warm.writer = step, _Writer(mapper, _Warm.writer.models if _Warm.writer else None)
+    try:
+        return _Warm.writer(batch)
+    finally:
+        _Warm.cooling = Timer(_WARM_SECONDS, _cool)
+        _Warm.cooling.daemon = True
+        _Warm.cooling.start()
+
+
+def _cool() -> None:
+    _Warm.writer = None
+    gc.collect()

@@ -1,5 +1,6 @@
-"""The work that the Ray Data runner is given."""
+"""The work that a runner is given."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -9,7 +10,11 @@ class Mapper(Generic[Item]):
     """Work on one shard at a time. Ray may repeat a shard after a crash, so `write` must bear that."""
 
     has_model = True
-    """Whether `load` is slow enough that the work needs actors."""
+    """Whether `load` is slow."""
+    decodes = False
+    """Whether `read` decodes images, which takes a CPU of its own."""
+    threaded = False
+    """Whether threads can share it, and spend most of their time outside Python's interpreter lock."""
 
     @property
     def batch_size(self) -> int | None:
@@ -17,12 +22,27 @@ class Mapper(Generic[Item]):
         return None
 
     def load(self) -> None:
-        """Runs once in each actor, or in each task."""
+        """Runs once in each worker's process."""
 
     def read(self, item: Item) -> Any:
-        """Fetch the shard's input. It runs on a CPU and must not need the model."""
+        """Fetch the shard's input. It must not need the model, and may run while another shard is written."""
         raise NotImplementedError
 
-    def write(self, item: Item, inputs: Any) -> int:
-        """Compute and store the shard's output. Returns how many images that covered."""
+    def write(self, item: Item, inputs: Any) -> Any:
+        """Compute and store the shard's output. Returns news for the driver: usually the count of images."""
         raise NotImplementedError
+
+
+class LazyItems(Sequence[Any]):
+    """Makes each item when it is asked for. All at once, a large split's would not fit the driver."""
+
+    def __init__(self, make: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> None:
+        self.make, self.arguments = make, arguments
+
+    def __len__(self) -> int:
+        return len(self.arguments)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return LazyItems(self.make, self.arguments[index])
+        return self.make(*self.arguments[index])

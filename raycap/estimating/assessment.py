@@ -88,7 +88,8 @@ class Assessment:
     def _images(self, node: Node, splits: set[str]) -> int:
         corpus = self.plan.corpus
         to_do = (split for split in splits if split not in node.rows or not node.rows[split].is_stored)
-        return sum(len(corpus.splits[split].ids) for split in to_do if split in corpus.splits)
+        stored = (split for split in to_do if (node, split) not in self.plan.may_pass)
+        return sum(len(corpus.splits[split].ids) for split in stored if split in corpus.splits)
 
     def _judge(self, node: Node) -> None:
         verdict = self.verdicts[node]

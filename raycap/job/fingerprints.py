@@ -1,9 +1,11 @@
 """Says what determines each result. Its fingerprint, and so its folder, follows from that."""
 
 import os
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.layouts.discover import list_files
@@ -13,8 +15,11 @@ from raycap.errors import InputError
 from raycap.files import info_of, locate
 from raycap.models.pretrained import Source, resolve
 from raycap.plugins.loading import code_of, load
+from raycap.progress import Progress
 from raycap.steps.core.contract import Node, Step
 from raycap.store.digests import Digests
+from raycap.store.folder import Folder
+from raycap.store.image_digests import ImageDigests
 from raycap.store.results import fingerprint
 
 Identity = dict[str, Any]
@@ -26,8 +31,15 @@ class Fingerprints:
 
     corpus: Corpus
     digests: Digests
+    progress: Progress | None = None
+    undigested: dict[str, Folder] = field(default_factory=dict)
+    """For each split that has not been read, where the workers leave the digests of its images."""
+    _stands_in: bool = False
     _sources: dict[str, Source] = field(default_factory=dict)
     _known: dict[tuple[str, ...], str] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"progress": None}
 
     def source(self, name: str) -> Source:
         if name not in self._sources:
@@ -54,7 +66,7 @@ class Fingerprints:
         )
         identity["rows"] = self._input_rows(node, split)
         if not identity["rows"]:
-            identity |= {"images": self._images(split), "shard_size": shard_size}
+            identity |= {"images": self.images(split), "shard_size": shard_size}
         if task := node.step.labels_read(node):
             identity["labels"] = self._labels(split, task)
         if node.step.yields == "metrics":
@@ -111,18 +123,31 @@ class Fingerprints:
             return self.digests.of(fs, {file.path[len(path) :]: file for file in list_files(fs, path)})
         return self.digests.of(fs, {"": stamped(fs, path, info)})
 
-    def _images(self, split: str) -> str:
+    def images(self, split: str) -> str:
+        """The token that stands for a split's IDs and their files' content."""
         if ("images", split) not in self._known:
-            part = self.corpus.splits[split]
-            files = {key: part.files.get(key) for key in part.ids}
-            if part.views is not None:
-                files = {
-                    f"{key}\0{place}": file
-                    for key in part.ids
-                    for place, file in enumerate([*part.images_of(key)] or [None])
-                }
-            self._known["images", split] = self.digests.of(self.corpus.fs, files)
+            self._known["images", split] = token = self._image_digests.token(self.corpus.splits[split])
+            if notes := self._image_digests.notes_for(token):
+                self.undigested[split] = notes
         return self._known["images", split]
+
+    def settle(self, split: str) -> None:
+        """Call it once every image of the split has been decoded."""
+        if not self._stands_in and split in self.undigested:
+            del self.undigested[split]
+            self._image_digests.settle(self.corpus.splits[split], self.images(split))
+
+    def earlier_images(self, split: str) -> Iterator[tuple[str, np.ndarray]]:
+        return self._image_digests.earlier(self.images(split))
+
+    def standing_for(self, corpus: Corpus, tokens: Mapping[str, str]) -> "Fingerprints":
+        """The same models and files, with these tokens for the splits' images."""
+        known = self._known | {("images", split): token for split, token in tokens.items()}
+        return replace(self, corpus=corpus, _known=known, _stands_in=True)
+
+    @property
+    def _image_digests(self) -> ImageDigests:
+        return ImageDigests(self.digests, self.corpus.fs, self.progress)
 
     def _labels(self, split: str, task: Task) -> str:
         if (task, split) not in self._known:

@@ -23,6 +23,8 @@ ON_DRIVER = Placement(0, 0, 0)
 
 Targets = Mapping[Node, Iterable[str]]
 """The nodes that are wanted, each with the splits whose rows are."""
+Part = tuple[Node, str]
+"""A node's rows for one split."""
 
 
 @dataclass
@@ -39,9 +41,68 @@ class Plan:
     corrected: dict[Node, set[str]] = field(default_factory=dict)
     """Why what a node has stored is not used."""
     verdicts: Verdicts = field(default_factory=Verdicts)
+    may_pass: dict[Part, list[Node]] = field(default_factory=dict)
+    """The rows that need not be stored, each with the steps that read them."""
+    prints: Fingerprints | None = None
+    is_part: bool = False
+    """Whether its corpus is only the new images of another plan's, which will judge the failures."""
+
+    @property
+    def undigested(self) -> Mapping[str, Folder]:
+        return self.prints.undigested if self.prints else {}
+
+    def let_pass(self, targets: Targets, products: Container[str] = ("pixels",)) -> Self:
+        """Rows of these kinds are not stored where nothing but streamed steps reads them."""
+        readers: dict[Node, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for parent in dict.fromkeys(node.parents):
+                readers[parent].append(node)
+        for node in self.nodes:
+            step = node.step
+            if (
+                step.yields in products
+                and (step.feeds or step.streams)
+                and node.step_name not in self.job.keep_rows
+            ):
+                learnt = {split for each in readers[node] for split in self._learns_from(each, node)}
+                for split in node.rows.keys() - learnt - set(targets.get(node, ())):
+                    own = [each for each in readers[node] if split in each.rows]
+                    if own and all(each.step.streams for each in own):
+                        self.may_pass[node, split] = own
+        return self
+
+    def _learns_from(self, reader: Node, node: Node) -> Iterable[str]:
+        fields = {name for name, group in reader.inputs.items() if node in group}
+        is_fitted_here = reader.fitted is not None and reader.fitted.name in self.identities
+        return reader.step.fit_splits() if is_fitted_here and fields - set(reader.step.fit_ignores()) else ()
+
+    def lacks(self, node: Node, split: str) -> bool:
+        """Rows that have passed are lacking again once a step needs them that cannot read the files."""
+        result, readers = node.rows[split], self.may_pass.get((node, split))
+        if readers is None or (not node.step.feeds and any(self.lacks(each, split) for each in readers)):
+            return not result.has_rows
+        return not result.is_stored
 
     def missing(self, node: Node) -> list[Result]:
-        return [result for result in (node.fitted, *node.rows.values()) if result and not result.is_stored]
+        fit = [node.fitted] if node.fitted and not node.fitted.is_stored else []
+        return fit + [result for split, result in node.rows.items() if self.lacks(node, split)]
+
+    def fed(self, node: Node, split: str) -> list[Node]:
+        """The inputs whose rows its own workers make from the image files."""
+        passing = (each for each in node.parents if each.step.feeds and (each, split) in self.may_pass)
+        return [each for each in passing if not each.rows[split].has_rows]
+
+    def due_splits(self, node: Node) -> list[str]:
+        """Those that it lacks, and that no reader's workers will make on the way."""
+
+        def is_left_to_readers(split: str) -> bool:
+            readers = self.may_pass.get((node, split), ()) if node.step.feeds else ()
+            return any(self.lacks(each, split) for each in readers)
+
+        return [split for split in node.rows if self.lacks(node, split) and not is_left_to_readers(split)]
+
+    def is_due(self, node: Node) -> bool:
+        return bool(node.fitted and not node.fitted.is_stored) or bool(self.due_splits(node))
 
     def place(self, node: Node, cluster: Cluster) -> Placement:
         return place(node, cluster, self.job.device)
@@ -119,7 +180,7 @@ def whole_job(graph: Graph, corpus: Corpus, score_on: Container[str] = ("valid",
 
 def make_plan(job: Job, graph: Graph, targets: Targets, prints: Fingerprints, store: Folder) -> Plan:
     """A node that comes with its fit and models is pinned: it is applied as it is."""
-    plan = Plan(job, prints.corpus, store)
+    plan = Plan(job, prints.corpus, store, prints=prints)
     wanted = demand(graph, targets)
     for node in graph.nodes.values():
         if node not in wanted:

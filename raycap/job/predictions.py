@@ -9,6 +9,7 @@ from raycap.job.graph import Graph
 from raycap.job.rejects import rejects_of
 from raycap.records import Candidate, Concept, Record
 from raycap.steps.core.contract import Node
+from raycap.steps.core.probabilities import Probabilities, columns_of, mean_score
 
 NO_CAPTION = f"The model wrote nothing, so the caption is '{FALLBACK_CAPTION}'"
 
@@ -21,24 +22,34 @@ def scores_behind(node: Node) -> list[Node]:
     return list(dict.fromkeys(each for parent in parents for each in scores_behind(parent)))
 
 
+def add_probabilities(graph: Graph) -> list[Node]:
+    """Adds the step that saves storing the submitted concepts' scores, if they have any, and returns it."""
+    concepts = graph.submitted.get("concepts")
+    added = [Probabilities.of(concepts, scores)] if concepts and (scores := scores_behind(concepts)) else []
+    graph.nodes |= {node.name: node for node in added}
+    return added
+
+
 class Recorder:
     def __init__(self, graph: Graph, names: Mapping[str, str], split: str) -> None:
         self.names = names
         self.captions, self.concepts = graph.submitted.get("captions"), graph.submitted.get("concepts")
-        self.columns = {
-            node: {cui: column for column, cui in enumerate(node.vocabulary(split))}
-            for node in (scores_behind(self.concepts) if self.concepts else ())
-        }
+        self.looked_up = next(
+            (each for each in graph.nodes.values() if each.step.yields == "probabilities"), None
+        )
+        self.scores = scores_behind(self.concepts) if self.concepts and not self.looked_up else []
+        self.columns = [columns_of(node, split) for node in self.scores]
 
     @property
     def nodes(self) -> list[Node]:
         """Those whose rows a record is made of."""
-        return [node for node in (self.captions, self.concepts, *self.columns) if node]
+        return [node for node in (self.captions, self.concepts, self.looked_up, *self.scores) if node]
 
     def record(self, key: str, rows: Mapping[Node, Any], warnings: Sequence[str] = ()) -> Record:
         """`rows` has this image's row in each of `nodes`."""
         cuis = concepts_of(rows[self.concepts]) if self.concepts else []
-        concepts = [Concept(cui, self.names.get(cui), self._probability(cui, rows)) for cui in cuis]
+        pairs = zip(cuis, self._probabilities(cuis, rows), strict=True)
+        concepts = [Concept(cui, self.names.get(cui), probability) for cui, probability in pairs]
         if not self.captions:
             return Record(key, concepts=concepts, warnings=list(warnings))
         candidates = [Candidate(each, getattr(each, "score", None)) for each in rows[self.captions]]
@@ -46,13 +57,11 @@ class Recorder:
         notes = [*warnings, *[NO_CAPTION] * (caption == FALLBACK_CAPTION)]
         return Record(key, caption, candidates, concepts, notes)
 
-    def _probability(self, cui: str, rows: Mapping[Node, Any]) -> float | None:
-        """The mean of several steps' scores. As in a blend, one that lacks the concept gives 0."""
-        scores = [
-            float(rows[node][columns[cui]]) if cui in columns else 0.0
-            for node, columns in self.columns.items()
-        ]
-        return sum(scores) / len(scores) if scores else None
+    def _probabilities(self, cuis: list[str], rows: Mapping[Node, Any]) -> list[float | None]:
+        if self.looked_up:
+            return list(map(float, rows[self.looked_up]))
+        scores = [rows[node] for node in self.scores]
+        return [mean_score(cui, self.columns, scores) if scores else None for cui in cuis]
 
 
 def stored_records(graph: Graph, corpus: Corpus, split: str) -> Iterator[list[Record]]:

@@ -51,9 +51,8 @@ class Workspace:
     def planned(self, document: Mapping[str, Any]) -> tuple[Graph, Plan]:
         """The whole job."""
         graph = build_graph(job := validate(document))
-        return graph, make_plan(
-            job, graph, whole_job(graph, self.corpus, job.score_on), self.prints, self.store
-        )
+        targets = whole_job(graph, self.corpus, job.score_on)
+        return graph, make_plan(job, graph, targets, self.prints, self.store).let_pass(targets)
 
 
 def store_of(run: Folder, job: Mapping[str, Any]) -> Folder:
@@ -113,7 +112,7 @@ def open_workspace(
             raise InputError(f"{folder.address} is a file, and the results need a folder.")
     if shared and (store.address == out.address or store.exists("run.json")):
         raise InputError(f"{shared} is a run's folder, not a store. That run's store is {shared}/{STORE}.")
-    prints = Fingerprints(corpus, Digests(store, remember=not read_only))
+    prints = Fingerprints(corpus, Digests(store, remember=not read_only), progress)
     with TemporaryDirectory() as scratch:
         in_place = is_local(out.fs) and not read_only
         log = Path(out.path if in_place else scratch, LOG)

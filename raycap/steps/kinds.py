@@ -10,6 +10,7 @@ from raycap.errors import InputError, suggest
 from raycap.plugins.loading import load
 from raycap.plugins.names import reference_of, registered
 from raycap.steps.core.contract import Product, Step
+from raycap.steps.core.probabilities import Probabilities
 from raycap.steps.scoring.score import Score
 
 KINDS: dict[str, type[Step]] = {
@@ -17,7 +18,10 @@ KINDS: dict[str, type[Step]] = {
     for module in walk_packages(raycap.steps.__path__, "raycap.steps.")
     if module.name != __name__
     for step in vars(import_module(module.name)).values()
-    if isinstance(step, type) and issubclass(step, Step) and "kind" in vars(step) and step is not Score
+    if isinstance(step, type)
+    and issubclass(step, Step)
+    and "kind" in vars(step)
+    and step not in (Score, Probabilities)
 }
 
 
@@ -40,7 +44,7 @@ def find_kind(use: str) -> tuple[type[Step], str]:
         raise InputError(
             f"{reference} has a field '{taken[0]}', and raycap uses that name itself. Rename it."
         )
-    if getattr(step, "yields", None) not in set(get_args(Product)) - {"metrics"}:
+    if getattr(step, "yields", None) not in set(get_args(Product)) - {"metrics", "probabilities"}:
         raise InputError(f'{reference} must say what it gives, as with `yields = "captions"`.')
     if not re.fullmatch(r"[a-z0-9_]+", step.kind):
         raise InputError(f"The kind of {reference} names folders, so it takes only a-z, 0-9 and _.")

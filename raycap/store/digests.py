@@ -47,7 +47,7 @@ def _digest(fs: Any, files: Mapping[str, ImageFile | None]) -> str:
     with ThreadPoolExecutor(16) as pool:
         for start in range(0, len(order), _CHUNK):
             chunk = order[start : start + _CHUNK]
-            ready.update(zip(chunk, pool.map(partial(_file, fs), map(files.get, chunk)), strict=True))
+            ready.update(zip(chunk, pool.map(partial(file_digest, fs), map(files.get, chunk)), strict=True))
             while due and due[0] in ready:
                 name = due.popleft()
                 whole.update(f"{name}\0{ready.pop(name)}\0".encode())
@@ -55,7 +55,8 @@ def _digest(fs: Any, files: Mapping[str, ImageFile | None]) -> str:
     return whole.hexdigest()
 
 
-def _file(fs: Any, file: ImageFile | None) -> str:
+def file_digest(fs: Any, file: ImageFile | None) -> str:
+    """Empty for a file that cannot be read."""
     if file is None:
         return ""
 

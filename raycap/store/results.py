@@ -17,15 +17,21 @@ from raycap.store import checksums
 from raycap.store.checksums import Damaged
 from raycap.store.folder import PARTIAL, Entry, Folder, Garbled
 from raycap.store.leases import Seen, Ticket, leased
+from raycap.store.shards import REJECTS, Shard, is_lent
 
 RECORD = "result.json"
+PASSED = "passed"
+"""The fact that marks a result whose rows went straight on to other steps, and were not stored."""
+LENDERS = "lenders"
+"""The fact that names the results in which some of its rows lie."""
 # No other step reads these, so a result is whole without them.
 _UNCHECKED = re.compile(
     r"(.*/)?\..*|(curves|scratch)/.*|(result|history)\.json|checkpoint\.safetensors|precision\.\w+"
+    r"|graph-\w+-\w+\.onnx"
 )
 _OWN = re.compile(
     r"[0-9]{6,}\.(safetensors|parquet|json|rejects\.json|notes\.json)|per_image\.parquet|precision\.\w+"
-    r"|(checkpoint|index|statistics|weights)\.safetensors"
+    r"|graph-\w+-\w+\.onnx|(checkpoint|index|statistics|weights)\.safetensors"
     r"|checkpoint-[0-9]+-[0-9a-f]{8}-[-\w]+\.(safetensors|json)"
     r"|(captions|history|labels|names|parts|result|texts|topics)\.json"
     r"|curves/events\.out\.tfevents\.[0-9]+|scratch/.*|(.*/)?\..*\.[0-9a-f]{32}\.partial"
@@ -74,12 +80,27 @@ class Result(Folder):
         record = self.record()
         return record is not None and "damaged" not in record
 
+    @property
+    def has_rows(self) -> bool:
+        record = self.record()
+        return record is not None and "damaged" not in record and PASSED not in record["facts"]
+
+    @property
+    def lenders(self) -> list[str]:
+        return list((self.record() or {}).get("facts", {}).get(LENDERS, ()))
+
     @cached_property
     def facts(self) -> dict[str, Any]:
         """What the step said of its result."""
         if (record := self.record()) is None:
             raise Damaged(self.address, RECORD)
         return _Facts(record["facts"], self.address)
+
+    def noted_rejects(self) -> dict[str, str]:
+        """Why each image that its shards lack could not be read."""
+        with ThreadPoolExecutor(_READERS) as pool:
+            notes = pool.map(self.read, sorted(name for name in self.names() if name.endswith(REJECTS)))
+            return {key: reason for note in notes for key, reason in json.loads(note).items()}
 
     def names(self) -> set[str]:
         # Asked for the names in an empty folder, s3fs lists the whole store.
@@ -191,7 +212,9 @@ class Result(Folder):
                 expected = record.get("crc32", {}).get(name)
                 return expected is not None and not (self.exists(name) and self._crc32(name) == expected)
             try:
-                self.read(name)
+                content = self.read(name)
+                if re.fullmatch(r"[0-9]+\.safetensors", name) and is_lent(content):
+                    Shard(self, int(name.partition(".")[0]), False).read()
             except Damaged:
                 return True
             return False

@@ -4,9 +4,11 @@ import hashlib
 import json
 import math
 import zlib
-from collections.abc import Container, Sequence
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from threading import Lock
 from typing import Any, NamedTuple
@@ -23,10 +25,14 @@ from raycap.store.checksums import Damaged
 from raycap.store.folder import Folder
 from raycap.store.shard_cache import ShardCache
 
+REJECTS = ".rejects.json"
 _TYPES = {"U8": np.uint8, "F16": np.float16, "F32": np.float32}
 # Enough for the header of a shard of the usual size, which then takes one request.
 _HEAD = 2**15
 _DOWNLOADS = 8
+_LENT = "lent"
+# Up to so many rows are fetched one by one, and more by reading their shard whole.
+_FEW_ROWS = 8
 _OPENING_CACHE = Lock()
 
 
@@ -50,6 +56,13 @@ class Shard(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.number:06}.{'parquet' if self.is_text else 'safetensors'}"
+
+    @property
+    def rejects_name(self) -> str:
+        return f"{self.number:06}{REJECTS}"
+
+    def note_rejects(self, reasons: Mapping[str, str]) -> None:
+        self.folder.write(self.rejects_name, json.dumps(reasons).encode())
 
     @phase("write")
     def write(self, rows: Rows) -> None:
@@ -92,11 +105,67 @@ class Shard(NamedTuple):
                 marked = zip(columns["values"], columns["score"], columns["is_cut"], strict=True)
                 columns["values"] = [list(map(Candidate, *row)) for row in marked]
             return Rows(columns["ID"], columns["values"])
-        return Rows(json.loads(checksums.header_of(content)["__metadata__"]["ids"]), load(content)["values"])
+        about = checksums.header_of(content)["__metadata__"]
+        if _LENT in about:
+            return self._gathered(self._holders(about))
+        return Rows(json.loads(about["ids"]), load(content)["values"])
+
+    def borrow(self, holders: Mapping[str, "Shard"]) -> None:
+        """Store, in place of an array's rows, the shard of the same store in which each lies."""
+        places = json.dumps({key: [each.folder.name, each.number] for key, each in holders.items()})
+        content = save({}, {_LENT: places, "ids_crc32": _ids_check(places)})
+        self.folder.write(self.name, checksums.sealed_tensors(content))
+
+    def holders(self) -> dict[str, "Shard"]:
+        """For each row of an array, the shard that has its values. Only the header is read."""
+        try:
+            about = self.header()[1]["__metadata__"]
+            return self._holders(about) if _LENT in about else dict.fromkeys(json.loads(about["ids"]), self)
+        except (FileNotFoundError, ValueError, LookupError):
+            raise self.damage from None
+
+    def header(self) -> tuple[int, dict[str, Any]]:
+        """Where its values start, and what comes before."""
+        head = self.folder.read(self.name, 0, _HEAD)
+        start = checksums.header_size(head)
+        return start, checksums.header_of(
+            head if start <= len(head) else self.folder.read(self.name, 0, start)
+        )
+
+    def _holders(self, about: Mapping[str, str]) -> dict[str, "Shard"]:
+        if about.get("ids_crc32") != _ids_check(about[_LENT]):
+            raise self.damage
+        store = self.folder.parent.address
+        return {
+            key: Shard(_folder(f"{store}/{name}"), number, False)
+            for key, (name, number) in json.loads(about[_LENT]).items()
+        }
+
+    def _gathered(self, holders: Mapping[str, "Shard"]) -> Rows:
+        found: dict[str, np.ndarray] = {}
+        try:
+            for holder, count in Counter(holders.values()).items():
+                keys = [key for key in holders if holders[key] == holder]
+                part = (
+                    holder.read().take(keys).values if count > _FEW_ROWS else RowReader([holder]).read(keys)
+                )
+                found.update(zip(keys, part, strict=True))
+        except (Damaged, KeyError):
+            # Only this shard's result belongs to the job, and can be computed again.
+            raise self.damage from None
+        return Rows(list(holders), np.stack([found[key] for key in holders]))
 
     @property
     def damage(self) -> Damaged:
         return Damaged(self.folder.address, self.name)
+
+
+# Shards are equal only if they have the same folder object.
+_folder = lru_cache(4096)(Folder)
+
+
+def is_lent(content: bytes) -> bool:
+    return _LENT in checksums.header_of(content).get("__metadata__", ())
 
 
 def _each(values: np.ndarray) -> list[np.ndarray]:
@@ -164,26 +233,41 @@ class RowReader:
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         with ThreadPoolExecutor(16) as pool:
-            layouts = list(pool.map(self._layout, shards))
-        self.places = {
-            key: (shard, layout, row)
-            for shard, layout in zip(shards, layouts, strict=True)
-            for row, key in enumerate(layout.ids)
-        }
-        pairs = zip(shards, layouts, strict=True)
-        self._remote = [(shard, layout) for shard, layout in pairs if not is_local(shard.folder.fs)]
+            own = dict(zip(shards, pool.map(self._layout, shards), strict=True))
+            lent = {shard: each for shard, each in own.items() if isinstance(each, dict)}
+            self._borrowers = {holder: shard for shard, each in lent.items() for holder in each.values()}
+            held = dict(zip(self._borrowers, pool.map(self._lent_layout, self._borrowers), strict=True))
+        rows = {shard: {key: row for row, key in enumerate(each.ids)} for shard, each in held.items()}
+        self.places: dict[str, tuple[Shard, _Layout, int]] = {}
+        for shard, found in own.items():
+            if isinstance(found, _Layout):
+                held[shard] = found
+                self.places |= {key: (shard, found, row) for row, key in enumerate(found.ids)}
+            elif all(key in rows[holder] for key, holder in found.items()):
+                self.places |= {
+                    key: (holder, held[holder], rows[holder][key]) for key, holder in found.items()
+                }
+            else:
+                raise shard.damage
+        self._lent = {key: shard for shard, each in lent.items() for key in each}
+        self._remote = [(shard, layout) for shard, layout in held.items() if not is_local(shard.folder.fs)]
         self._numbers = {shard: number for number, (shard, _) in enumerate(self._remote)}
         self._has_read = False
         self._cache: ShardCache | None = None
 
+    def _lent_layout(self, holder: Shard) -> _Layout:
+        with suppress(Damaged):
+            if isinstance(layout := self._layout(holder), _Layout):
+                return layout
+        raise self._borrowers[holder].damage
+
     @staticmethod
-    def _layout(shard: Shard) -> _Layout:
+    def _layout(shard: Shard) -> _Layout | dict[str, Shard]:
+        """For a shard that has borrowed its rows, their holders."""
         try:
-            head = shard.folder.read(shard.name, 0, _HEAD)
-            start = checksums.header_size(head)
-            header = checksums.header_of(
-                head if start <= len(head) else shard.folder.read(shard.name, 0, start)
-            )
+            start, header = shard.header()
+            if _LENT in header["__metadata__"]:
+                return shard._holders(header["__metadata__"])
             values, about, checks = header["values"], header["__metadata__"], None
             if about.keys() != {"ids"}:
                 checks = np.frombuffer(bytes.fromhex(about["row_crc32"]), ">u4").reshape(values["shape"][0])
@@ -254,7 +338,7 @@ class RowReader:
             content = shard.folder.read(shard.name, start, end) if isinstance(piece, Exception) else piece
             values = np.frombuffer(content, layout.dtype).reshape(layout.shape)
         except (FileNotFoundError, ValueError):
-            raise shard.damage from None
+            raise self._lent.get(key, shard).damage from None
         if layout.checks is not None and layout.checks[row] != _row_check(key, values):
-            raise shard.damage
+            raise self._lent.get(key, shard).damage
         return values

@@ -10,7 +10,7 @@ from raycap.api.run import complete
 from raycap.corpus.submissions import MAX_CONCEPTS
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place
-from raycap.job.executor import waiting_for
+from raycap.job.execution.making import waiting_for
 from raycap.job.outputs import SWEEP_BEST, SWEEP_RESULTS, SWEEP_SUMMARY
 from raycap.job.plan import Plan
 from raycap.job.run_folder import writing_to

@@ -34,7 +34,7 @@ def test_any_steps_rows_come_as_a_table(trained):
     for row, chosen in zip(scores.to_pylist(), tags["concepts"].to_pylist(), strict=True):
         assert {cui for cui in limits if row[cui] >= limits[cui]} == set(chosen)
     assert raycap.read_rows(run, "features", "train").num_rows == 101
-    assert raycap.read_rows(run, "pixels")["pixels"].type.shape == [32, 32, 3]
+    assert raycap.read_rows(run, "pixels", "train")["pixels"].type.shape == [32, 32, 3]
     assert raycap.read_rows(run, "similar")["neighbours"][0][0]["id"].as_py().startswith("phantom_train")
     per_image = raycap.read_rows(run, "captions:score")["rouge1"].to_numpy()
     assert per_image.mean() == pytest.approx(outcome["metrics"]["test"]["rouge1"])
@@ -45,7 +45,7 @@ def test_any_steps_rows_come_as_a_table(trained):
     [
         ({"step": "score"}, "Did you mean 'scores'"),
         ({"step": "captions", "split": "train"}, "applied to test, and not to 'train'"),
-        ({"step": "pixels", "max_bytes": 1000}, "raise max_bytes"),
+        ({"step": "pixels", "split": "train", "max_bytes": 1000}, "raise max_bytes"),
     ],
 )
 def test_rows_that_cannot_be_given_are_refused(trained, arguments, message):

@@ -59,7 +59,12 @@ def test_stored_results_hold_no_pickle_and_no_checkpoint(finished):
     files = [
         path for path in (finished[0] / "steps").rglob("*") if path.is_file() and path.parent.name != "curves"
     ]
-    assert {path.suffix for path in files if path.stat().st_size} == {".json", ".parquet", ".safetensors"}
+    assert {path.suffix for path in files if path.stat().st_size} == {
+        ".json",
+        ".onnx",
+        ".parquet",
+        ".safetensors",
+    }
     assert {path.name for path in files if not path.stat().st_size} == {"precision.fp32"}
     assert "checkpoint.safetensors" not in {path.name for path in files}
 

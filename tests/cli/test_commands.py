@@ -106,7 +106,7 @@ def test_bad_input_exits_with_2_and_one_line(arguments):
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
 
 
-def test_the_demo_starts_its_own_quiet_ray_and_beats_a_constant_guess(tmp_path):
+def test_the_demo_is_quiet_and_beats_a_constant_guess(tmp_path):
     from raycap.corpus.tables.labels import read_captions, read_concepts
     from raycap.metrics.concept_f1 import f1
     from raycap.metrics.rouge import rouge1

@@ -46,13 +46,21 @@ def run(mapper, placement):
     return sorted(counts)
 
 
-def test_actors_that_share_a_gpu_and_hold_every_cpu_load_once_and_are_fed_by_tasks(tmp_path):
+def test_actors_that_share_a_gpu_and_hold_every_cpu_load_once_and_read_their_own_shards(tmp_path):
     assert run(Recorder(tmp_path), Placement(2, 1, 0.5)) == list(range(12))
     loads = (tmp_path / "loads").read_text().split()
     assert len(loads) == len(set(loads)) <= 2
     for shard in tmp_path.glob("*.shard"):
         reader, writer, gpus = shard.read_text().split()
-        assert (reader in loads, writer in loads, gpus) == (False, True, "0")
+        assert (reader, writer in loads, gpus) == (writer, True, "0")
+
+
+def test_spare_cpus_decode_for_a_gpu(tmp_path):
+    mapper = Recorder(tmp_path)
+    mapper.decodes = True
+    assert run(mapper, Placement(1, 1, 1)) == list(range(12))
+    pairs = [shard.read_text().split()[:2] for shard in tmp_path.glob("*.shard")]
+    assert all(reader != writer for reader, writer in pairs)
 
 
 def test_a_killed_actor_loses_no_shard(tmp_path):

@@ -123,7 +123,7 @@ class Case:
 
     def start(self, *assignments, verb="run", embedded=False, env=None):
         arguments = [verb, "job.yaml", "--out", self.out, *(f"--set={each}" for each in assignments)]
-        arguments += [] if embedded else ["--address", self.lab.cluster.address]
+        arguments += ["--address", "local" if embedded else self.lab.cluster.address]
         own = self.lab.env if embedded else self.lab.cluster.env
         self.commands.append(Command(arguments, os.environ | own | (env or {}), self.folder))
         return self.commands[-1]

@@ -13,11 +13,12 @@ from tests.corpus.images.test_misread import RAMPS, TWELVE
 from tests.corpus.saving import saved
 
 JOB = {
+    "keep_rows": ["pixels"],  # As the releases before the correction did.
     "steps": {
         "pixels": {"use": "decode", "size": 16},
         "tagger": {"use": "train_tagger", "images": "pixels", "backbone": "test_resnet", "pretrained": False},
         "scores": {"use": "tag", "model": "tagger", "images": "pixels", "compile": False},
-    }
+    },
 }
 SHORT = {"tagger.train": {"epochs": 1}, "tagger.size": 64}
 

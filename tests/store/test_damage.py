@@ -131,7 +131,8 @@ def test_mending_does_not_retry_the_failed_rows_of_sound_shards(direct, job, unb
 
 def test_a_record_cut_short_counts_as_not_written(direct, job, unbroken, copy, seen):
     truncate(stored(copy, "scores", "test") / "result.json")
-    truncate(next((copy / "steps/digests").iterdir()))
+    for memo in (*copy.glob("steps/digests/*.json"), *copy.glob("steps/digests/images/*")):
+        truncate(memo)
     assert (run(job, copy)["computed"], seen, answers(copy)) == (["scores"], {}, answers(unbroken))
 
 

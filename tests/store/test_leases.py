@@ -10,7 +10,7 @@ from threading import Barrier, Event
 
 import pytest
 
-from raycap.job import executor
+from raycap.job.execution import making
 from raycap.store import lease_holders
 from raycap.store.folder import Folder
 from raycap.store.leases import TERM, Lease, Lost, Watch, leased
@@ -159,12 +159,12 @@ def test_a_worker_cannot_write_once_its_drivers_lease_is_gone(tmp_path):
 
 def two_jobs(job, store, outs, monkeypatch):
     """The first to begin the fit stays in it until the other waits for its lease."""
-    waited, waiting_for = Event(), executor.waiting_for
+    waited, waiting_for = Event(), making.waiting_for
 
     def noting(name, *others):
         return lambda other: (name == "scores" and waited.set(), waiting_for(name, *others)(other))
 
-    monkeypatch.setattr(executor, "waiting_for", noting)
+    monkeypatch.setattr(making, "waiting_for", noting)
     kinds.hooks.append(lambda kind, ids: kind == "fit" and waited.wait(60))
     with ThreadPoolExecutor() as pool:
         outcomes = list(pool.map(lambda out: run(job, out, store=store), outs))

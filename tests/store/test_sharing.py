@@ -109,7 +109,7 @@ def test_what_raycap_did_not_write_is_never_removed(store, tmp_path):
         path.write_text("mine")
     before = stamps(elsewhere)
     assert freed(store, "--free", "--unfinished", "--forget", tmp_path / "a", "--forget", tmp_path / "b")
-    left = {path for path in stamps(store) if path.parent.name != "digests"}
+    left = {path for path in stamps(store) if "digests" not in path.parts}
     assert (left, stamps(elsewhere)) == (set(theirs), before)
     assert "is not a store" in as_json("store", tmp_path, "--free", status=2)["error"]
     assert "Add --free" in as_json("store", store, "--unfinished", status=2)["error"]

@@ -15,6 +15,8 @@ from typing import Any, Self
 
 from raycap.engine import ray_internals
 from raycap.engine.cluster.logs import diverted
+from raycap.engine.failures import Cancelled as Cancelled
+from raycap.engine.local import cores
 from raycap.engine.resources import Cluster
 from raycap.environment import variables
 from raycap.errors import InputError, RaycapError
@@ -117,7 +119,7 @@ def joined_ray(address: str, **options: Any) -> Iterator[None]:
 
 
 class Runtime:
-    """Starts Ray on first need, so a job whose steps are all stored never pays for it.
+    """Starts Ray on first need, so a job that is stored or small never pays for it.
 
     A Ray that the caller has started is used as it is, and left running.
     """
@@ -125,7 +127,7 @@ class Runtime:
     def __init__(self, address: str | None = None, log: Path | None = None) -> None:
         self.address, self.log = address or os.environ.get("RAY_ADDRESS"), log
         self.cancelled = Event()
-        self._open = ExitStack()
+        self._open, self._embedded, self._hushed = ExitStack(), False, False
 
     def __enter__(self) -> Self:
         return self
@@ -134,18 +136,50 @@ class Runtime:
         self.cancelled.set()
         self._open.close()
 
+    @property
+    def may_work_here(self) -> bool:
+        """`--address local` asks for Ray, however small the work."""
+        return self.address != "local"
+
+    @property
+    def is_own_machine(self) -> bool:
+        """Whether all the work is done on this machine, with or without an embedded Ray."""
+        return self.address is None and (self._embedded or not _has_ray())
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it is done here, and Ray has not been started."""
+        return self.address is None and not _has_ray()
+
+    def hush(self) -> None:
+        """From here on, what libraries print goes to the log."""
+        if not self._hushed:
+            self._hushed = True
+            self._open.enter_context(variables(_ALWAYS))
+            if self.log is not None:
+                self._open.enter_context(diverted(self.log))
+
+    def start(self) -> Cluster:
+        """The first call must come from the main thread, with which an embedded Ray's processes end."""
+        return self.cluster
+
     @cached_property
     def cluster(self) -> Cluster:
-        if self.log is not None:
-            self._open.enter_context(diverted(self.log))
+        self.hush()
         # Ray reads some of its settings on import, so the first import is left to what starts it.
-        if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
-            embedded = self.address in (None, "local")
-            self._open.enter_context(embedded_ray() if embedded else joined_ray(str(self.address)))
+        if not _has_ray():
+            self._embedded = self.address in (None, "local")
+            self._open.enter_context(
+                embedded_ray(cores()) if self._embedded else joined_ray(str(self.address))
+            )
         # Steps run side by side on threads, and Ray's libraries import each other in circles.
         for module in ("map", "train", "tune"):
             import_module(f"raycap.engine.{module}")
         return joined_cluster()
+
+
+def _has_ray() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 def joined_cluster() -> Cluster:
@@ -156,7 +190,3 @@ def joined_cluster() -> Cluster:
 
     alive = [machine_of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
     return Cluster.of(alive, autoscaler_limits())
-
-
-class Cancelled(Exception):
-    """Another step failed, or the user interrupted the job."""

@@ -18,7 +18,7 @@ from pydantic_core import PydanticCustomError
 from raycap.corpus.splits import Holdout, Resplit
 from raycap.corpus.tables.columns import Columns
 from raycap.engine.resources import DeviceName, Resources
-from raycap.errors import InputError
+from raycap.errors import InputError, suggest
 from raycap.job.rejects import MAX_REJECTS
 from raycap.job.spec.report_settings import Report
 from raycap.metrics.registry import (
@@ -191,6 +191,9 @@ class Job(Settings):
     """The share of a split's images that may be unreadable before the job stops."""
     steps: dict[str, Annotated[Step, BeforeValidator(_typed_step)]] = Field(min_length=1, max_length=500)
     """Each step, by a name of your choice."""
+    keep_rows: list[str] = Field(default_factory=list)
+    """Steps whose rows are always stored. Otherwise pixels that nothing trains on go straight to the steps
+    that read them, and so do scores in `raycap predict`."""
     submit: Submit = Submit()
     """The steps whose predictions are submitted. By default, the last of each kind that reads no gold
     labels."""
@@ -248,6 +251,13 @@ class Job(Settings):
             raise PydanticCustomError("field", why, {"field": choosing[0]})
         return self
 
+    @model_validator(mode="after")
+    def _keeps_own_steps(self) -> Self:
+        for name in set(self.keep_rows) - self.steps.keys():
+            why = f"there is no step '{name}'. {suggest(name, self.steps)}"
+            raise PydanticCustomError("field", "{why}", {"field": "keep_rows", "why": why})
+        return self
+
     @field_validator("steps")
     @classmethod
     def _plain_names(cls, steps: dict[str, Step]) -> dict[str, Step]:
@@ -259,6 +269,7 @@ class Job(Settings):
                 "holdout",
                 "report",
                 "train_on",
+                "keep_rows",
             } or not _STEP_NAME.fullmatch(name):
                 raise ValueError(
                     f"'{name}' cannot name a step. Use letters, digits, _ and -, and no field name of the job"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from raycap.job.executor import TIMED
+from raycap.job.execution.making import TIMED
 from raycap.job.finished_run import Finished
 from raycap.report.render.page import Timing
 from raycap.steps.core.contract import Node

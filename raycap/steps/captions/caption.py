@@ -15,7 +15,7 @@ from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.captions.prompt_inputs import Prompting, prompter
 from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
 from raycap.steps.captions.vision_tokens import captioner_input
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
 from raycap.steps.core.runners import Runner
 from raycap.steps.images.decode import decoder_of
@@ -52,6 +52,10 @@ class Caption(InferenceStep, Guided, Prompting):
         context.node.fit.write(_NAMES, json.dumps(self.named_in_prompts(context.corpus)).encode())
         return {}
 
+    def shares(self, node: Node) -> tuple[str, Node]:
+        return self.kind, node.input("model")
+
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node = context.node
         inputs = [

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.steps.captions.instructblip import source_of
 from raycap.steps.captions.vlm import Vlm
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
 from raycap.steps.images.decode import decoder_of
 
@@ -37,6 +37,11 @@ class VisionTokens(InferenceStep):
     def may_import_torch(self) -> bool:
         return False
 
+    @property
+    def streams(self) -> bool:
+        return self.store and super().streams
+
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         if not self.store:
             return {split: {} for split in splits}

@@ -11,7 +11,7 @@ from raycap.concepts.cells import Cells
 from raycap.concepts.matrices import widened
 from raycap.concepts.votes import blend
 from raycap.steps.core.combiner import Ensemble
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
 from raycap.steps.core.row_mapping import Compute, map_rows
 
 
@@ -25,6 +25,7 @@ class Blend(Ensemble):
     def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
         return blend(inputs, self.weights_of(node))
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         members = context.node.inputs["of"]
         vocabularies = [member.vocabulary(splits[0]) for member in members]

@@ -12,7 +12,7 @@ from raycap.concepts.expected import best_expected_sets
 from raycap.concepts.matrices import concept_lists
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Combiner
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
 from raycap.steps.core.row_mapping import Compute, map_rows
 
 
@@ -33,6 +33,7 @@ class ExpectedF1(Combiner):
     def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
         return self._choose(cells.as_matrix(inputs[0])).ravel()
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         source = context.node.input("scores")
         return map_rows(context, splits, [source], partial(self._chooser, source.vocabulary(splits[0])))

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from raycap.concepts.matrices import indices_of, vocabulary_of
 from raycap.errors import InputError
-from raycap.steps.core.contract import Context, Facts
+from raycap.steps.core.contract import Context, Facts, streamed
 from raycap.steps.core.row_mapping import Compute, map_rows
 from raycap.steps.retrieval.pool import readable_pool
 from raycap.steps.retrieval.regression import Regression, regression_in
@@ -30,6 +30,7 @@ class KernelRidge(Regression):
         self.regress(context, pool, dict(zip(labels, rows, strict=True)), len(vocabulary))
         return {"vocabulary": vocabulary, "images": len(labels)}
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         fit, source = context.node.fit, context.node.input("embeddings")
         facts = {"vocabulary": fit.facts["vocabulary"]}

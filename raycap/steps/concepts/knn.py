@@ -11,7 +11,7 @@ from pydantic import Field
 from raycap.concepts.matrices import indices_of, vocabulary_of
 from raycap.concepts.taggers.knn import neighbour_scores
 from raycap.errors import InputError
-from raycap.steps.core.contract import Context, Facts, Input, RayStep
+from raycap.steps.core.contract import Context, Facts, Input, RayStep, streamed
 from raycap.steps.core.learner import Learner
 from raycap.steps.core.row_mapping import Compute, map_rows
 from raycap.steps.retrieval.pool import copy_similarity, exact_index, pool_of
@@ -44,6 +44,7 @@ class Knn(RayStep, Learner):
         context.node.fit.write(_LABELS, json.dumps(labels).encode())
         return {"vocabulary": vocabulary, **facts}
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         fit, source = context.node.fit, context.node.input("embeddings")
         build = partial(self._load, fit, context.placement.threads, copy_similarity(context.node))

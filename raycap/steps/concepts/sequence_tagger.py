@@ -12,7 +12,7 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.steps.concepts.concept_training import ConceptTraining
 from raycap.steps.concepts.concept_vectors import vectors_of
-from raycap.steps.core.contract import Context, Facts, Input, Model, Node
+from raycap.steps.core.contract import Context, Facts, Input, Model, Node, streamed
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
 from raycap.steps.core.training import Labelled
 from raycap.training.settings import Training
@@ -82,6 +82,7 @@ class TagSequence(InferenceStep):
     min_concepts: int = Field(0, ge=0)
     """The fewest concepts to write for an image."""
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         build = partial(self._load, context.node.input("model"), context.placement)
         return map_rows(

@@ -1,6 +1,7 @@
 """`tag`: each concept's probability for each image."""
 
 import shutil
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from threading import Lock
@@ -10,15 +11,18 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY
 from raycap.steps.concepts.concept_training import ConceptTraining
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
 from raycap.steps.images.decode import decoder_of
+from raycap.store.folder import Folder
+from raycap.training.settings import WEIGHTS
 
 # Images for each actor from which compiling, which takes about a minute, saves more than it costs.
 COMPILE_FROM_CPU = 15_000
 COMPILE_FROM_GPU = 500_000
 # The exporter keeps its state in the process.
 _ONE_EXPORT = Lock()
+_GRAPH_VERSION = 1
 
 
 class Tag(InferenceStep):
@@ -39,6 +43,10 @@ class Tag(InferenceStep):
         if given is not own and "embeddings" in (given.step.yields, own.step.yields):
             raise InputError(f"'{tagger.name}' was trained on '{own.name}', and cannot read '{given.name}'")
 
+    def shares(self, node: Node) -> tuple[str, Node]:
+        return self.kind, node.input("images")
+
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         tagger, placement = context.node.input("model"), context.placement
         is_cnn = context.node.input("images").step.yields == "pixels"
@@ -47,16 +55,28 @@ class Tag(InferenceStep):
         build: Callable[[], Compute] = partial(
             self._load, tagger, placement, batch, images // placement.workers
         )
-        if is_cnn and (graph := self._graph(context)):
+        if graph := is_cnn and self._graph(context):
             build, batch = partial(_on_onnx, graph, placement.threads), self.batch_size or context.shard_size
         facts = {"vocabulary": tagger.fit.facts["vocabulary"]}
-        return map_rows(context, splits, [context.node.input("images")], build, batch, facts)
+        return map_rows(context, splits, [context.node.input("images")], build, batch, facts, bool(graph))
 
     def _graph(self, context: Context) -> bytes | None:
         """The tagger for ONNX Runtime, where that serves. The driver exports it, once for all actors."""
         tagger, pixels = context.node.input("model"), decoder_of(context.node.input("images"))
         if self.compile != "auto" or self.precision == "bf16" or context.placement.gpus:
             return None
+        # Exporting takes seconds, most of them to import torch, so the graph is kept with the weights.
+        start = f"graph-{pixels.size}v{_GRAPH_VERSION}w{zlib.crc32(tagger.fit.read(WEIGHTS)):08x}-"
+        for name in tagger.fit.names():
+            if name.startswith(start) and name == _name(start, graph := Folder.read(tagger.fit, name)):
+                return graph
+        exported = self._exported(context, tagger, pixels.size)
+        if exported and tagger.fit.parent.address == context.store.address:
+            tagger.fit.write(_name(start, exported), exported)
+        return exported
+
+    @staticmethod
+    def _exported(context: Context, tagger: Node, size: int) -> bytes | None:
         with _ONE_EXPORT:
             import torch
 
@@ -65,7 +85,7 @@ class Tag(InferenceStep):
             with torch.random.fork_rng(devices=[]):
                 model = cast(ConceptTraining, tagger.step).trained(tagger)
             try:
-                return exported(model, pixels.size)
+                return exported(model, size)
             except NotExported as reason:
                 context.progress.say(
                     f"{context.node.name}: on torch, since ONNX Runtime fails on it: {reason}"
@@ -87,6 +107,10 @@ class Tag(InferenceStep):
         )
         scorer = Scorer(model, device, batch if self.compiles(placement, images) else None)
         return lambda ids, pixels: scorer.start(pixels)
+
+
+def _name(start: str, graph: bytes) -> str:
+    return f"{start}{zlib.crc32(graph):08x}.onnx"
 
 
 def _on_onnx(graph: bytes, threads: int) -> Compute:

@@ -14,7 +14,7 @@ from raycap.concepts.shrinkage import shrunk_thresholds
 from raycap.concepts.thresholds import best_threshold, f1_curve
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Combiner
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
 from raycap.steps.core.learner import Learner
 from raycap.steps.core.row_mapping import Compute, map_rows
 from raycap.steps.images.split import Split
@@ -103,6 +103,7 @@ class Threshold(Combiner, Learner):
             "grid_f1": curve,
         }
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         source = context.node.input("scores")
         cuis = source.vocabulary(splits[0])

@@ -13,7 +13,7 @@ from raycap.concepts.matrices import concept_lists, gold_of, vocabulary_of
 from raycap.concepts.votes import Rule, tally, vote
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Ensemble
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
 from raycap.steps.core.row_mapping import Compute, map_rows
 
 
@@ -43,6 +43,7 @@ class Vote(Ensemble):
     def ranks(self, node: Node, inputs: Sequence[np.ndarray]) -> np.ndarray:
         return tally(inputs, self.weights_of(node))
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         return map_rows(
             context, splits, context.node.inputs["of"], partial(self._voter, self.weights_of(context.node))

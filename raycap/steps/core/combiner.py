@@ -14,6 +14,7 @@ from raycap.steps.core.contract import Input, Node, RayStep
 
 class Combiner(RayStep):
     work: ClassVar[Work] = "tasks"
+    follows = True
 
     def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
         """What `apply` would give in these cells, from its inputs' values in them."""

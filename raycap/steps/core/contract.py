@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from os import PathLike
 from threading import Event
-from typing import Annotated, Any, ClassVar, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, cast
 
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.tables.labels import Task
 from raycap.engine.cluster.runtime import Cancelled, Runtime
+from raycap.engine.mapper import Mapper
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.models.pretrained import Source
 from raycap.plugins.names import is_reference
@@ -44,10 +45,12 @@ Product = Literal[
     "neighbours",
     "captions",
     "explanations",
+    "probabilities",
     "metrics",
 ]
-_TEXT: tuple[Product, ...] = ("concepts", "neighbours", "captions", "explanations")
+_TEXT: tuple[Product, ...] = ("concepts", "neighbours", "captions", "explanations", "probabilities")
 Facts = dict[str, Any]
+Apply = TypeVar("Apply", bound=Callable[..., Any])
 OnEpoch = Callable[[int, float], None]
 Compute = Callable[..., Any]
 """Takes a batch's IDs and then each input's values. Returns a list or an array, with a row for each ID.
@@ -69,6 +72,24 @@ class Model(Unhashed):
 
 class File(Unhashed):
     """Marks a field that names the user's files. Their content counts, and their place does not."""
+
+
+def by_image(apply: Apply) -> Apply:
+    """Marks an `apply` in which an image's row depends on no other image of the split.
+
+    Its rows are then kept when images are added, changed or removed.
+    """
+    vars(apply)["by_image"] = True
+    return apply
+
+
+def streamed(apply: Apply) -> Apply:
+    """Marks an `apply` that is `by_image`, and does nothing but hand all its splits to one `map_rows`.
+
+    Its inputs' rows then need not be stored.
+    """
+    vars(apply)["streamed"] = True
+    return by_image(apply)
 
 
 class Step(Settings):
@@ -97,6 +118,8 @@ class Step(Settings):
     """Whether it writes text with a model that a sweep's process can keep from one trial to the next."""
     searches: ClassVar[bool] = False
     """Whether its `fit` may run a search of its own on Ray."""
+    follows: ClassVar[bool] = False
+    """Whether it is so light that it can run in the worker of the step before it, on any thread."""
 
     use: Annotated[str, SPEED_ONLY]
     """The kind of step, or `module:Name` for one of your own."""
@@ -124,6 +147,26 @@ class Step(Settings):
     @property
     def applies(self) -> bool:
         return type(self).apply is not Step.apply
+
+    @property
+    def streams(self) -> bool:
+        return hasattr(type(self).apply, "streamed")
+
+    @property
+    def is_by_image(self) -> bool:
+        return hasattr(type(self).apply, "by_image")
+
+    @property
+    def feeds(self) -> bool:
+        return type(self).feed is not Step.feed
+
+    def feed(self, context: Context) -> Feed:
+        """For a step that reads the image files: how another step's worker makes its rows."""
+        raise NotImplementedError
+
+    def shares(self, node: Node) -> Hashable | None:
+        """Streamed steps that give the same value run in one worker, and share what it decodes or loads."""
+        return None
 
     def fit_splits(self) -> tuple[str, ...]:
         """The splits whose labels and input rows `fit` reads."""
@@ -271,7 +314,12 @@ class Node:
 
     def vocabulary(self, split: str) -> list[str]:
         """The concept of each column of its scores."""
-        return list((self.promised or self.rows[split].facts)["vocabulary"])
+        return list(self.facts(split)["vocabulary"])
+
+    def facts(self, split: str) -> Facts:
+        if self.step.feeds and not self.rows[split].is_stored:
+            return {}
+        return self.rows[split].facts if self.promised is None else self.promised
 
     @property
     def has_text(self) -> bool:
@@ -305,6 +353,18 @@ class Stage:
     """None if `build` loads no model."""
     fallible: bool = False
     """Whether each row comes as an `Outcome`, which may tell of a failure."""
+    threaded: bool = False
+    """See `Mapper`."""
+
+
+class Feed(NamedTuple):
+    mapper: Mapper[Any]
+    """Its `read` gives the rows."""
+    item: Callable[[str, Shard, bool], Any]
+    """Takes a split, the shard that the rows would be, and whether to note its rejects even if it has none.
+
+    That note then shows that the shard has been read.
+    """
 
 
 @dataclass(frozen=True)
@@ -325,6 +385,10 @@ class Context:
     """Set while the step only waits for its workers, and so imports nothing on the driver."""
     on_stage: Callable[[Stage], None] | None = None
     """If it is set, `map_rows` hands over its work instead of doing it."""
+    undigested: Mapping[str, Folder] = field(default_factory=dict)
+    """For each split that the driver has not read, where the workers leave the digests of its images."""
+    is_part: bool = False
+    """Whether the splits are only the new images of larger ones, so that a share of them says little."""
 
     @contextmanager
     def counting(self, total: int) -> Iterator[Meter]:

@@ -32,6 +32,7 @@ class Correction(NamedTuple):
     why: str
     """What was wrong, for the user. It follows "is computed again, because"."""
     affects: Callable[[Stored], bool]
+    """Where rows have passed and were not stored, it must judge by the files alone."""
 
 
 @dataclass

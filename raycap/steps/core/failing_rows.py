@@ -46,7 +46,7 @@ def map_fallibly(
     for split in splits:
         _forget_failures(node, split)
 
-    budget = _Budget(node.name, share, sizes)
+    budget = _Budget(node.name, 1 if context.is_part else share, sizes)
     run_missing(
         context,
         splits,

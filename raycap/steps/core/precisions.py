@@ -1,6 +1,6 @@
 """Records the number format that a result's workers used. Under `auto`, only they know it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -11,14 +11,27 @@ PRECISION = "precision"
 _chosen: ContextVar[set[str] | None] = ContextVar("chosen", default=None)
 
 
-@contextmanager
-def watching_precision() -> Iterator[set[str]]:
-    """Goes around the loading of a model, and collects what `chose` is told meanwhile."""
-    token = _chosen.set(found := set[str]())
-    try:
-        yield found
-    finally:
-        _chosen.reset(token)
+class PrecisionNotes:
+    """The number formats of one worker's model."""
+
+    def __init__(self) -> None:
+        self._used: set[str] = set()
+        self._noted: set[str] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Goes around the loading of the model, and collects what `chose` is told meanwhile."""
+        token = _chosen.set(self._used)
+        try:
+            yield
+        finally:
+            _chosen.reset(token)
+
+    def leave_in(self, result: Folder) -> None:
+        """Call it before anything is stored that was computed in them."""
+        if result.address not in self._noted:
+            note_precision(result, self._used)
+            self._noted.add(result.address)
 
 
 def chose(precision: str) -> None:
@@ -26,8 +39,7 @@ def chose(precision: str) -> None:
         found.add(precision)
 
 
-def note_precision(result: Folder, used: set[str]) -> None:
-    """Call it before anything is stored that was computed in them."""
+def note_precision(result: Folder, used: Iterable[str]) -> None:
     for precision in used:
         result.write(f"{PRECISION}.{precision}", b"")
 

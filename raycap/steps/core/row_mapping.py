@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from raycap.engine.mapper import Mapper
+from raycap.engine.mapper import LazyItems, Mapper
 from raycap.engine.resources import Placement, Work
 from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision
 from raycap.steps.core.batching import Batches
 from raycap.steps.core.contract import Compute as Compute
 from raycap.steps.core.contract import Context, Facts, Node, RayStep, Stage
-from raycap.steps.core.precisions import chose, note_precision, watching_precision
+from raycap.steps.core.precisions import PrecisionNotes, chose
 from raycap.steps.core.timed_mapper import Timed
 from raycap.store.shards import Rows, Shard
 
@@ -69,14 +69,12 @@ class ShardReader(Mapper[ShardWork]):
         return self.batches.size if self.has_model else None
 
     def load(self) -> None:
-        with watching_precision() as self.precisions:
+        self.precision = PrecisionNotes()
+        with self.precision.watching():
             self.compute = self.build()
-        self.noted: set[str] = set()
 
     def store(self, output: Shard, rows: Rows) -> None:
-        if output.folder.address not in self.noted:
-            note_precision(output.folder, self.precisions)
-            self.noted.add(output.folder.address)
+        self.precision.leave_in(output.folder)
         output.write(rows)
 
     def read(self, item: ShardWork) -> list[Rows]:
@@ -86,17 +84,18 @@ class ShardReader(Mapper[ShardWork]):
 @dataclass
 class _RowMapper(ShardReader):
     has_model: bool
+    threaded: bool
 
     def write(self, item: ShardWork, inputs: list[Rows]) -> int:
-        compute, ids = self.compute, inputs[0].ids
-        outputs = [output for _, output in self.batches.map(compute, inputs)]
-        if item.output.is_text:
-            self.store(item.output, Rows(ids, list(chain(*outputs))))
-        else:
-            self.store(
-                item.output, Rows(ids, np.concatenate(outputs) if outputs else np.zeros(0, np.float32))
-            )
+        self.store(item.output, computed_rows(self.batches, self.compute, inputs, item.output.is_text))
         return item.images
+
+
+def computed_rows(batches: Batches, compute: Compute, inputs: Sequence[Rows], is_text: bool) -> Rows:
+    outputs = [output for _, output in batches.map(compute, inputs)]
+    if is_text:
+        return Rows(inputs[0].ids, list(chain(*outputs)))
+    return Rows(inputs[0].ids, np.concatenate(outputs) if outputs else np.zeros(0, np.float32))
 
 
 def join(inputs: Sequence[Rows]) -> list[Rows]:
@@ -113,14 +112,16 @@ def map_rows(
     build: Callable[[], Compute],
     batch_size: int | None = None,
     facts: Facts | None = None,
+    threaded: bool = False,
 ) -> dict[str, Facts]:
-    """With a `batch_size`, `build` loads a model, once in each actor. Without, it runs on CPU tasks."""
+    """With a `batch_size`, `build` loads a model, once in each worker. For `threaded`, see `Mapper`."""
+    threaded = threaded or context.node.step.follows
     if context.on_stage:
         context.node.promised = facts or {}
-        context.on_stage(Stage(inputs, build, batch_size))
+        context.on_stage(Stage(inputs, build, batch_size, threaded=threaded))
     else:
         batches = Batches(context.node.name, batch_size or context.shard_size)
-        mapper = _RowMapper(build, batches, batch_size is not None)
+        mapper = _RowMapper(build, batches, batch_size is not None, threaded)
         run_missing(context, splits, mapper, paired_with(context, splits, inputs))
     return {split: facts or {} for split in splits}
 
@@ -163,7 +164,7 @@ def run_missing(
             if shard.name in stored:
                 done += len(context.shard_ids(split, shard.number))
             else:
-                items.append(work(split, shard))
+                items.append((split, shard))
     total = sum(len(context.corpus.splits[split].ids) for split in splits)
     with context.counting(total) as meter:
 
@@ -172,7 +173,12 @@ def run_missing(
             meter.update(done := done + images)
             context.stop_if_cancelled()
 
-        map_items(context, mapper, items, on_shard)
+        map_items(context, mapper, LazyItems(work, items), on_shard)
+    require_written(context, splits)
+
+
+def require_written(context: Context, splits: Sequence[str]) -> None:
+    node = context.node
     for split in splits:
         if not node.rows[split].names() >= {shard.name for shard in node.shards(split)}:
             raise InputError(

@@ -14,7 +14,7 @@ from raycap.errors import InputError
 from raycap.models.pretrained import Source
 from raycap.plugins.loading import blamed_on
 from raycap.retrieval.neighbours import neighbours_in
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
 
 if TYPE_CHECKING:
@@ -100,6 +100,7 @@ class RowStep(InferenceStep):
         if self.yields == "pixels" and not reads_it:
             raise InputError(f"{self.use} yields pixels, so it needs pixels as an input")
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node, placement = context.node, context.placement
         columns = {each: each.vocabulary(splits[0]) for each in node.parents if each.step.yields == "scores"}
@@ -109,7 +110,7 @@ class RowStep(InferenceStep):
             facts["vocabulary"] = _cuis(self.use, next(iter(columns.values())) if own is None else own)
             require_distinct(facts["vocabulary"], "concepts", f"The vocabulary of {self.use}")
         elif self.yields == "embeddings":
-            rounded = any(rows.facts.get("bf16") for each in node.parents for rows in each.rows.values())
+            rounded = any(each.facts(splits[0]).get("bf16") for each in node.parents)
             facts["bf16"] = rounded or (self._loads and self.may_be_bf16(placement))
         elif self.yields == "pixels":
             facts["rejects"] = {}

@@ -28,7 +28,7 @@ class Timed(Mapper[Any]):
             watch.seconds["read"] -= watch.seconds["decode"]
         return rows, watch
 
-    def write(self, item: Any, inputs: tuple[Any, Stopwatch]) -> Lap:  # type: ignore[override]
+    def write(self, item: Any, inputs: tuple[Any, Stopwatch]) -> Lap:
         rows, watch = inputs
         with watch.running():
             images = self.inner.write(item, rows)

@@ -14,7 +14,7 @@ from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision
 from raycap.steps.core.contract import Context, Facts, Node, RayStep
 from raycap.steps.core.learner import Learner
-from raycap.steps.core.precisions import note_precision, watching_precision
+from raycap.steps.core.precisions import PrecisionNotes
 from raycap.steps.core.row_mapping import worker_device
 from raycap.stopwatch import Lap, Stopwatch
 from raycap.store.results import Result
@@ -115,8 +115,6 @@ class Labelled:
 
 def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labelled, Labelled]) -> Facts:
     """Leaves the kept epoch's trained weights in the step's result."""
-    from raycap.engine.train import train_on_workers
-
     result, settings, count = context.node.fit, step.train, len(data[0].labels)
     work = partial(_work, step, build, data, context.placement, result, bool(context.on_lap))
     reported = 0
@@ -147,7 +145,7 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
                 meter.update(epochs * count + within * settings.batch_size, note)
                 report_epochs(valid_losses)
 
-        train_on_workers(work, context.placement, (result / _SCRATCH).address, settings.restarts, watch)
+        context.runner.train(work, context.placement, (result / _SCRATCH).address, settings.restarts, watch)
     if context.on_lap:
         for name in sorted((laps := result / _SCRATCH / _LAPS).names()):
             for lap in json.loads(laps.read(name)):
@@ -187,13 +185,13 @@ def _work(
 
     from raycap.training.loop import Loop
 
-    with watching_precision() as used:
+    with (precision := PrecisionNotes()).watching():
         device = worker_device(placement, step.precision)
     torch.manual_seed(step.train.seed)
     objective, encode = build(device)
     loop = Loop(objective, data[0].examples(encode), data[1].examples(encode), step.train, device, result)
     if loop.rank == 0:
-        note_precision(result, used)
+        precision.leave_in(result)
         if cut := sum(map(objective.is_cut, loop.train.targets)):
             result.write(_CUT, json.dumps({"cut": cut}).encode())
     watch = Stopwatch()
@@ -221,5 +219,6 @@ def mapped_weights(result: Result) -> dict[str, Any]:
     """A training step's weights, which take memory only as they are read."""
     from safetensors.torch import load_file
 
+    # A remote file's copy is removed here, and on POSIX systems its mapping outlives its name.
     with result.local_file(WEIGHTS) as path:
         return load_file(path)

@@ -14,7 +14,7 @@ from raycap.explain.frames import frame_of, size_of
 from raycap.explain.regions import WHOLE, Box
 from raycap.explain.terms import SCISPACY, Term, TermFinder, scispacy_version
 from raycap.files import locate
-from raycap.steps.core.contract import Context, Facts, Input, Node, Product
+from raycap.steps.core.contract import Context, Facts, Input, Node, Product, by_image
 from raycap.steps.core.row_mapping import InferenceStep
 from raycap.steps.images.decode import Decode, decoder_of
 
@@ -77,6 +77,7 @@ class Explaining(InferenceStep):
         context.node.fit.write(NAMES, json.dumps(names).encode())
         return {"scispacy": scispacy}
 
+    @by_image
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         # One at a time, since an ID names a file only within its split.
         return {split: self.explain(context, split) for split in splits}

@@ -1,11 +1,11 @@
-"""`decode`: image files to square uint8 arrays, once, on CPU tasks."""
+"""`decode`: image files to square uint8 arrays, on CPUs."""
 
-import json
 import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +19,14 @@ from raycap.corpus.images.windows import Windows
 from raycap.corpus.stamps import matches_listed_hash, require_unchanged
 from raycap.engine.mapper import Mapper
 from raycap.files import is_local, locate
-from raycap.steps.core.contract import Context, Facts, Node, RayStep
+from raycap.steps.core.contract import Context, Facts, Feed, Node, RayStep, by_image
 from raycap.steps.core.row_mapping import run_missing
 from raycap.steps.images.misread_files import MISREAD_FILES
 from raycap.steps.images.negative_tiffs import NEGATIVE_TIFFS
+from raycap.store.folder import Folder
+from raycap.store.image_digests import leave_note
 from raycap.store.shards import Rows, Shard
 
-_REJECTS = ".rejects.json"
 # An object store answers each request slowly, and many at once.
 _REQUESTS = 8
 
@@ -63,20 +64,23 @@ class Decode(RayStep):
             raise Unreadable("no image file")
         return decode(read(files[0]), self.size, self.shape, self.draft, self.window)
 
+    @by_image
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        def work(split: str, output: Shard) -> _Files:
-            part, ids = context.corpus.splits[split], context.shard_ids(split, output.number)
-            return _Files({key: part.images_of(key) for key in ids}, self.slots(part), output)
+        item = self.feed(context).item
+        decoder = _Decoder(context.corpus.address, self)
+        run_missing(context, splits, decoder, lambda split, output: item(split, output, False))
+        return {split: {"rejects": context.node.rows[split].noted_rejects()} for split in splits}
 
-        run_missing(context, splits, _Decoder(context.corpus.address, self), work)
-        facts = {}
-        for split in splits:
-            result = context.node.rows[split]
-            lists = [
-                json.loads(result.read(name)) for name in sorted(result.names()) if name.endswith(_REJECTS)
-            ]
-            facts[split] = {"rejects": {key: reason for each in lists for key, reason in each.items()}}
-        return facts
+    def feed(self, context: Context) -> Feed:
+        def item(split: str, output: Shard, always_notes: bool) -> _Files:
+            part, ids = context.corpus.splits[split], context.shard_ids(split, output.number)
+            files = {key: part.images_of(key) for key in ids}
+            is_study = part.views is not None
+            return _Files(
+                files, self.slots(part), output, always_notes, context.undigested.get(split), is_study
+            )
+
+        return Feed(_Feeder(_Decoder(context.corpus.address, self)), item)
 
 
 def decoder_of(pixels: Node) -> Decode:
@@ -88,6 +92,10 @@ class _Files(NamedTuple):
     files: dict[str, Sequence[ImageFile]]
     slots: int | None
     output: Shard
+    always_notes: bool
+    digests: Folder | None
+    """Where to note the digests of the files, if the driver has not read them."""
+    is_study: bool
 
 
 @dataclass
@@ -96,6 +104,7 @@ class _Decoder(Mapper[_Files]):
     step: Decode
     listed_on: str = field(default_factory=socket.gethostname)
     has_model = False
+    decodes = threaded = True
 
     def read(self, item: _Files) -> tuple[Rows, dict[str, str]]:
         fs, _ = locate(self.address)
@@ -103,9 +112,12 @@ class _Decoder(Mapper[_Files]):
         pixels = np.empty((len(item.files), *slots, side, side, 3), np.uint8)
         rows = {key: row for row, key in enumerate(item.files)}
         unsure = {file.path: file for files in item.files.values() for file in files}
+        digests: dict[ImageFile, str] = {}
 
         def content_of(file: ImageFile) -> bytes:
             content = image_content(fs, file)
+            if item.digests:
+                digests[file] = sha256(content).hexdigest()
             if not file.inside and not is_local(fs) and matches_listed_hash(file, content):
                 unsure.pop(file.path, None)
             return content
@@ -124,6 +136,13 @@ class _Decoder(Mapper[_Files]):
             # The shard is stored under the fingerprint of the files as they were listed.
             here = self.listed_on == socket.gethostname()
             list(each(partial(require_unchanged, fs, listed_here=here), unsure.values()))
+        if item.digests:
+            whole = {
+                key: files for key, files in item.files.items() if all(file in digests for file in files)
+            }
+            leave_note(
+                item.digests, {key: [digests[each] for each in whole[key]] for key in whole}, item.is_study
+            )
         rejects = {key: reason for key in item.files if (reason := reasons[key])}
         ids = [key for key in item.files if key not in rejects]
         return Rows(ids, pixels[[rows[key] for key in ids]] if rejects else pixels), rejects
@@ -132,6 +151,17 @@ class _Decoder(Mapper[_Files]):
         rows, rejects = inputs
         # The shard goes last, because its presence marks the work as done.
         if rejects:
-            item.output.folder.write(f"{item.output.number:06}{_REJECTS}", json.dumps(rejects).encode())
+            item.output.note_rejects(rejects)
         item.output.write(rows)
         return len(item.files)
+
+
+@dataclass
+class _Feeder(Mapper[_Files]):
+    decoder: _Decoder
+
+    def read(self, item: _Files) -> Rows:
+        rows, rejects = self.decoder.read(item)
+        if item.always_notes:
+            item.output.note_rejects(rejects)
+        return rows

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from raycap.engine.resources import Placement
 from raycap.models.pretrained import Source
-from raycap.steps.core.contract import Context, Facts, Input, Model
+from raycap.steps.core.contract import Context, Facts, Input, Model, Node, streamed
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
 
 
@@ -24,6 +24,10 @@ class Embed(InferenceStep):
     across_views: Literal["mean", "max"] = "mean"
     """How the vectors of a study's images become one: their mean, or the largest value in each place."""
 
+    def shares(self, node: Node) -> tuple[str, Node]:
+        return self.kind, node.input("images")
+
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         build = partial(self._load, context.node.models["model"], context.placement)
         facts = {"bf16": self.may_be_bf16(context.placement)}

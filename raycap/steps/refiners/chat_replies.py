@@ -12,7 +12,7 @@ from raycap.models.decoding.settings import Decoding, key_of
 from raycap.refiners.prompts import caption_in
 from raycap.settings import Unhashed
 from raycap.steps.captions.guided_decoding import Guided
-from raycap.steps.core.contract import Context, Facts, Node, Product
+from raycap.steps.core.contract import Context, Facts, Node, Product, by_image
 from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly
 from raycap.steps.core.runners import Runner
 from raycap.steps.refiners.chat_backend import Chatting
@@ -54,6 +54,7 @@ class Asking(Replying, Guided):
         """Runs once on each worker."""
         raise NotImplementedError
 
+    @by_image
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node = context.node
         fields = [name for name in ("drafts", "neighbours", "tags", "images") if name in node.inputs]

@@ -16,7 +16,7 @@ from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import needs_concept_names, needs_images, needs_models, needs_references
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.settings import Precision
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
 from raycap.steps.scoring.metric_settings import Measured
 
@@ -64,6 +64,7 @@ class Consensus(InferenceStep, Measured):
         context.node.fit.write(_TEXTS, json.dumps(self.also_reads(context.corpus)).encode())
         return {}
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node = context.node
         texts = json.loads(node.fit.read(_TEXTS)) if self.fits else {"references": ()}

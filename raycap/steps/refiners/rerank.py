@@ -7,7 +7,7 @@ from typing import Annotated
 from raycap.engine.resources import Placement
 from raycap.models.image_text.settings import MatcherKind
 from raycap.models.pretrained import Source
-from raycap.steps.core.contract import Context, Facts, Input, Model
+from raycap.steps.core.contract import Context, Facts, Input, Model, streamed
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
 
 
@@ -24,6 +24,7 @@ class Rerank(InferenceStep):
     model_kind: MatcherKind = "auto"
     """Which loader reads the model. `auto` tells it from the model's name and files."""
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node = context.node
         build = partial(self._load, node.models["model"], context.placement)

@@ -11,7 +11,7 @@ from raycap.errors import InputError
 from raycap.models.chat.messages import EMPTY
 from raycap.models.decoding.settings import key_of
 from raycap.steps.captions.guided_decoding import Guided
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, by_image
 from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly
 from raycap.steps.core.row_mapping import InferenceStep, worker_device
 from raycap.steps.core.runners import Runner
@@ -34,6 +34,7 @@ class Rewrite(InferenceStep, Guided):
         if learnt != given:
             raise InputError(f"'{model.name}' reads the drafts of {learnt} step(s), not {given}")
 
+    @by_image
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node = context.node
         inputs = [*node.inputs["drafts"], *self.guidance_inputs(node)]

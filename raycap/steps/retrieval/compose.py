@@ -13,7 +13,7 @@ from raycap.corpus.submissions import FALLBACK_CAPTION
 from raycap.errors import InputError
 from raycap.retrieval.composing.sentence import compose, worths_in
 from raycap.retrieval.neighbours import neighbours_in
-from raycap.steps.core.contract import Context, Facts, Input
+from raycap.steps.core.contract import Context, Facts, Input, streamed
 from raycap.steps.core.row_mapping import Compute, map_rows
 from raycap.steps.retrieval.pool import readable_pool
 from raycap.steps.retrieval.regression import Regression, regression_in
@@ -56,6 +56,7 @@ class Compose(Regression):
         context.node.fit.write(_WORDS, json.dumps(words).encode())
         return {"images": len(worths), "words": len(words)}
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         inputs = [context.node.input("embeddings"), context.node.input("neighbours")]
         return map_rows(context, splits, inputs, partial(self._load, context.node.fit), context.shard_size)

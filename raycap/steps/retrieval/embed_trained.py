@@ -10,7 +10,7 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.steps.captions.vision_tokens import VisionTokens, is_vlm
 from raycap.steps.concepts.concept_training import ConceptTraining
-from raycap.steps.core.contract import Context, Facts, Input, Node, RayStep
+from raycap.steps.core.contract import Context, Facts, Input, Node, RayStep, streamed
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
 
 
@@ -29,6 +29,7 @@ class EmbedTagger(InferenceStep):
         if cast(ConceptTraining, node.input("model").step).rows_field != "images":
             raise InputError(f"'{self.model}' is a probe, and has no features of its own")
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node, placement = context.node, context.placement
         build = partial(self._load, node.input("model"), placement)
@@ -55,10 +56,11 @@ class EmbedTokens(RayStep):
         if not cast(VisionTokens, node.input("features").step).store:
             raise InputError(f"it reads stored tokens, and '{self.features}' has `store: false`")
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         tokens = context.node.input("features")
         # Tokens from before this fact was recorded get the wider allowance for rounding.
-        facts = {"bf16": any(tokens.rows[split].facts.get("bf16", True) for split in splits)}
+        facts = {"bf16": any(tokens.facts(split).get("bf16", True) for split in splits)}
         pooled = _mean_tokens if is_vlm(tokens) else _class_tokens
         return map_rows(context, splits, [tokens], lambda: pooled, facts=facts)
 

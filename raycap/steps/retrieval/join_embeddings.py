@@ -10,7 +10,7 @@ from safetensors.numpy import load, save
 
 from raycap.errors import InputError
 from raycap.retrieval.centring import centred_units, mean_of
-from raycap.steps.core.contract import Context, Facts, Input, RayStep
+from raycap.steps.core.contract import Context, Facts, Input, RayStep, streamed
 from raycap.steps.core.row_mapping import Compute, map_rows
 from raycap.steps.retrieval.pool import on_a_worker
 from raycap.store.results import Result
@@ -44,9 +44,10 @@ class JoinEmbeddings(RayStep):
         on_a_worker(context, work)
         return {}
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         sources = context.node.inputs["of"]
-        bf16 = any((each.promised or each.rows[splits[0]].facts).get("bf16") for each in sources)
+        bf16 = any(each.facts(splits[0]).get("bf16") for each in sources)
         return map_rows(context, splits, sources, partial(_joiner, context.node.fit), facts={"bf16": bf16})
 
 

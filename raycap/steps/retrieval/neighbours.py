@@ -12,7 +12,7 @@ from raycap.engine.resources import Placement, Resources, Work
 from raycap.extras import FAISS_GPU_BUILDS
 from raycap.retrieval.neighbours import Neighbour, stored
 from raycap.retrieval.settings import Indexing
-from raycap.steps.core.contract import Context, Facts
+from raycap.steps.core.contract import Context, Facts, streamed
 from raycap.steps.core.row_mapping import Compute, map_items, map_rows
 from raycap.steps.retrieval.pool import Retriever, copy_similarity, exact_index, pool_captions, pool_rows
 from raycap.store.results import Result
@@ -42,6 +42,7 @@ class Neighbours(Retriever):
             map_items(context, builder, [context.node.fit], lambda images: context.stop_if_cancelled())
         return facts
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node = context.node
         build = partial(self._load, node.fit, context.placement, copy_similarity(node))

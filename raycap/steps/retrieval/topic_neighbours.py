@@ -14,7 +14,7 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.retrieval.neighbours import Neighbour, stored
 from raycap.steps.concepts.concept_vectors import vectors_of
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
 from raycap.steps.core.row_mapping import Compute, map_rows
 from raycap.steps.retrieval.pool import Retriever, copy_similarity, pool_captions, pool_rows
 
@@ -60,6 +60,7 @@ class TopicNeighbours(Retriever):
         context.node.fit.write(_TOPICS, json.dumps({"topics": topics, "concepts": concepts}).encode())
         return facts | {"topics": len(set(topics.values()))}
 
+    @streamed
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node = context.node
         build = partial(self._load, node, context.placement, copy_similarity(node))

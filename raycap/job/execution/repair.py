@@ -55,6 +55,11 @@ class Mender:
                 "Check the storage, and that every node sees the same folder."
             )
         node, result = own[damage.folder]
+        passing = [part for part in self.plan.may_pass if part[0].rows[part[1]].address == result.address]
+        for part in passing:
+            del self.plan.may_pass[part]
+        if passing and not result.has_rows:
+            return node  # A step has read rows that were not stored, and now they will be.
         # One damaged file is reason to read them all, and cheaper than a new start for each.
         self._reopen(node, result, lambda: None, damage.name)
         return node

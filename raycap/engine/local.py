@@ -1,0 +1,129 @@
+"""Does work in the calling process, where Ray would take longer to start than it could save."""
+
+import math
+import os
+import sys
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from raycap.engine.failures import Cancelled, explain
+from raycap.engine.mapper import Mapper
+from raycap.engine.resources import Placement
+from raycap.environment import variables
+from raycap.errors import RaycapError
+
+REPAYS_SECONDS = 60
+"""Ray and its workers take 10 to 20 seconds to start. Work with more than this left gains from them."""
+# Threads that keep this share of their cores busy are not waiting for the interpreter lock.
+_BUSY = 0.75
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+def cores() -> int:
+    """Those that this process may use, under a scheduler's affinity and a container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count, math.ceil(int(quota) / int(period)))
+    return count
+
+
+def may_have_gpus() -> bool:
+    return any(map(os.path.exists, _GPU_DRIVERS))
+
+
+@contextmanager
+def as_a_worker(what: str) -> Iterator[None]:
+    """Failures read as a worker's do, and torch's threads and random state stay the caller's."""
+    torch = sys.modules.get("torch")
+    before = torch and (torch.get_num_threads(), torch.get_rng_state())
+    try:
+        yield
+    except (RaycapError, Cancelled):
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        raise explain(error, what) from error
+    finally:
+        if torch and before:
+            torch.set_num_threads(before[0])
+            torch.set_rng_state(before[1])
+
+
+def map_on_threads(
+    mapper: Mapper[Any],
+    items: Sequence[Any],
+    placement: Placement,
+    on_item: Callable[[Any], None],
+    may_stop: bool,
+) -> Sequence[Any]:
+    """A thread for each worker, for a loaded mapper. Returns the items that processes would do faster."""
+    threads, flying = min(placement.workers, len(items)), deque[Future[Any]]()
+    began, used = time.monotonic(), time.process_time()
+
+    def work(item: Any) -> Any:
+        return mapper.write(item, mapper.read(item))
+
+    def is_held_back(done: int) -> bool:
+        seconds = time.monotonic() - began
+        idles = time.process_time() - used < _BUSY * seconds * threads
+        return threads > 1 and done >= 4 * threads and idles and _repays(seconds, done, len(items))
+
+    pool, started = ThreadPoolExecutor(threads), 0
+    try:
+        while started < len(items) and not (may_stop and is_held_back(started - len(flying))):
+            flying.append(pool.submit(work, items[started]))
+            started += 1
+            if len(flying) >= 2 * threads:
+                on_item(flying.popleft().result())
+        while flying:
+            on_item(flying.popleft().result())
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return items[started:]
+
+
+def map_in_turn(
+    mapper: Mapper[Any], items: Sequence[Any], placement: Placement, on_item: Callable[[Any], None]
+) -> Sequence[Any]:
+    """One worker with all the placement's cores, for a loaded mapper. Returns the items left to several."""
+    if (torch := sys.modules.get("torch")) and not placement.gpus:
+        torch.set_num_threads(max(1, int(placement.workers * placement.cpus)))
+    began = time.monotonic()
+    for done, item in enumerate(items, 1):
+        on_item(mapper.write(item, mapper.read(item)))
+        may_share = min(placement.workers, len(items) - done) > 1
+        if may_share and _repays(time.monotonic() - began, done, len(items)):
+            return items[done:]
+    return ()
+
+
+def _repays(seconds: float, done: int, total: int) -> bool:
+    return seconds / done * (total - done) > REPAYS_SECONDS
+
+
+def can_train_here() -> bool:
+    """Not if the caller has a process group of its own."""
+    distributed = sys.modules.get("torch.distributed")
+    return not (distributed and distributed.is_initialized())
+
+
+def train_here(work: Callable[[Callable[[Any], None]], None], watch: Callable[[Any], None]) -> None:
+    """`train_on_workers` for one worker on CPUs. Its process group opens no port beyond loopback."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": loopback}
+    with variables(alone | {"DS_ACCELERATOR": "cpu"}):
+        from torch import distributed
+
+        with as_a_worker("Training"):
+            distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+            try:
+                work(watch)
+            finally:
+                distributed.destroy_process_group()
