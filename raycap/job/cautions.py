@@ -32,12 +32,14 @@ def of_training(graph: Graph) -> Iterator[str]:
             yield from cut_warnings(node, node.fit.facts)
 
 
-def of_submission(ids: Sequence[str], uncaptioned: Sequence[str]) -> Iterator[str]:
+def of_submission(ids: Sequence[str], uncaptioned: Sequence[str], cut: Sequence[str]) -> Iterator[str]:
     if uncaptioned:
         yield (
             f"The model wrote nothing for {len(uncaptioned):,} of {len(ids):,} images, which are submitted "
             f"as '{FALLBACK_CAPTION}': {sample(uncaptioned)}"
         )
+    if cut:
+        yield f"{len(cut):,} of {len(ids):,} captions reached `max_tokens`, and were cut off: {sample(cut)}"
     if formulas := list(filter(is_formula, ids)):
         yield (
             f"A spreadsheet would run {len(formulas):,} of the IDs as formulas: {sample(formulas)}. A "

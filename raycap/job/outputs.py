@@ -12,7 +12,7 @@ from raycap.job.controls import controls_of
 from raycap.job.graph import TASKS, Graph
 from raycap.job.own_code import digests_of, keep_source, outlines_of
 from raycap.job.plan import Plan
-from raycap.job.predictions import NO_CAPTION, predictions_table, stored_records
+from raycap.job.predictions import CUT, NO_CAPTION, predictions_table, stored_records
 from raycap.job.rejects import rejects_of
 from raycap.job.run_folder import PREDICTIONS, set_submissions_aside
 from raycap.job.run_record import RUN as RUN
@@ -59,17 +59,19 @@ def write_predictions(out: Folder, graph: Graph, corpus: Corpus, split: str) -> 
         set_submissions_aside(out)
         return {"submissions": written, "predictions": None, "warnings": []}
     uncaptioned: list[str] = []
+    cut: list[str] = []
 
     def counted() -> Iterator[list[Record]]:
         for records in stored_records(graph, corpus, split):
             uncaptioned.extend(record.id for record in records if NO_CAPTION in record.warnings)
+            cut.extend(record.id for record in records if CUT in record.warnings)
             yield records
 
     out.write(PREDICTIONS, predictions_table(counted()))
     return {
         "submissions": written,
         "predictions": f"{out.address}/{PREDICTIONS}",
-        "warnings": list(cautions.of_submission(corpus.splits[split].ids, uncaptioned)),
+        "warnings": list(cautions.of_submission(corpus.splits[split].ids, uncaptioned, cut)),
     }
 
 

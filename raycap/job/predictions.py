@@ -12,6 +12,7 @@ from raycap.steps.core.contract import Node
 from raycap.steps.core.probabilities import Probabilities, columns_of, mean_score
 
 NO_CAPTION = f"The model wrote nothing, so the caption is '{FALLBACK_CAPTION}'"
+CUT = "The caption reached max_tokens, and was cut off"
 
 
 def scores_behind(node: Node) -> list[Node]:
@@ -52,9 +53,12 @@ class Recorder:
         concepts = [Concept(cui, self.names.get(cui), probability) for cui, probability in pairs]
         if not self.captions:
             return Record(key, concepts=concepts, warnings=list(warnings))
-        candidates = [Candidate(each, getattr(each, "score", None)) for each in rows[self.captions]]
+        candidates = [
+            each if isinstance(each, Candidate) else Candidate(each) for each in rows[self.captions]
+        ]
         caption = caption_of(candidates)
         notes = [*warnings, *[NO_CAPTION] * (caption == FALLBACK_CAPTION)]
+        notes += [CUT for each in candidates[:1] if each.is_cut]
         return Record(key, caption, candidates, concepts, notes)
 
     def _probabilities(self, cuis: list[str], rows: Mapping[Node, Any]) -> list[float | None]:
@@ -92,6 +96,7 @@ def predictions_table(shards: Iterator[list[Record]]) -> bytes:
             "ID": text,
             "caption": text,
             "candidates": texts,
+            "scores": pa.list_(pa.float32()),
             "concepts": texts,
             "names": texts,
             "probabilities": pa.list_(pa.float32()),
@@ -108,6 +113,7 @@ def _row(record: Record) -> dict[str, Any]:
         "ID": record.id,
         "caption": record.caption,
         "candidates": record.candidates,
+        "scores": [each.score for each in record.candidates],
         "concepts": record.concepts,
         "names": [each.name for each in record.concepts],
         "probabilities": [each.probability for each in record.concepts],

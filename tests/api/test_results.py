@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from pyarrow import parquet
+from transformers import AutoTokenizer
 
 import raycap
 from raycap.corpus.submissions import caption_of
@@ -25,6 +26,20 @@ def test_the_table_of_predictions_has_the_submissions_rows(trained):
     for row in rows.values():
         assert len(row["names"]) == len(row["probabilities"]) == len(row["concepts"])
         assert len(row["candidates"]) == 2
+
+
+def test_captions_keep_their_scores_and_those_cut_off_are_counted(trained, new_files):
+    run, outcome = trained
+    stored, records = table_of(run), raycap.load(run).predict(new_files)
+    n_best = {row["ID"]: row["scores"] for row in raycap.read_rows(run, "captions").to_pylist()}
+    for record in records:
+        scores = [each.score for each in record.candidates]
+        assert scores == sorted(scores, reverse=True) == pytest.approx(stored[record.id]["scores"], abs=1e-4)
+        assert scores == pytest.approx(n_best[record.id], abs=1e-4)
+    tokenizer = AutoTokenizer.from_pretrained(next(run.glob("steps/tiny_instructblip-*/model")))
+    long = [each.id for each in records if len(tokenizer.tokenize(each.caption)) >= 16]
+    assert len(long) > 0 and long == [each.id for each in records if each.warnings]
+    assert f"{len(long)} of 24 captions reached `max_tokens`" in outcome["warnings"][-1]
 
 
 def test_any_steps_rows_come_as_a_table(trained):
@@ -135,8 +150,6 @@ def test_the_version_and_the_short_help():
 
 
 def test_captions_that_are_cut_in_training_are_counted(phantoms, tiny, tmp_path, direct, capsys):
-    from transformers import AutoTokenizer
-
     steps = {
         "pixels": TAGGING["pixels"],
         "base": {"use": "instructblip", "model": tiny["t5"].name},
