@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from logging.handlers import BufferingHandler
 from typing import Any
 
@@ -11,94 +13,69 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raycap.captions.instructblip.t5_training_pass import decoder_states
 from raycap.checkup.comparison import compared
+from raycap.checkup.decoders import BEAMS, T5, Decoder, Llama, Recorder
 from raycap.checkup.findings import Finding, attempted, failure
+from raycap.concepts.taggers.cnn import CnnTagger, load_backbone
+from raycap.concepts.taggers.multilabel import Scorer
 from raycap.models.decoding.cuda_graphs import Step, cuda_graph
 from raycap.models.decoding.generators import GRAPHS
-from raycap.models.decoding.t5 import T5Stepper
-from raycap.models.decoding.t5_graphed import GraphedT5Stepper, release_buffers
+from raycap.models.decoding.t5_graphed import release_buffers
 from raycap.models.devices import Device
 from raycap.models.packed_linear import Products
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
-_BEAMS = 3
 
 
-class _Decoding:
-    """A T5 with a batch whose tokens and parents are fixed, so that a near tie cannot part two searches."""
-
-    def __init__(self, device: Device) -> None:
-        from transformers import T5Config, T5ForConditionalGeneration
-
-        rows, steps, layers, heads = (32, 32, 12, 12) if device.where.type == "cuda" else (4, 8, 2, 4)
-        config = T5Config(
-            vocab_size=2048,
-            d_model=64 * heads,
-            d_ff=160 * heads,
-            num_layers=1,
-            num_decoder_layers=layers,
-            num_heads=heads,
-            feed_forward_proj="gated-gelu",
-            decoder_start_token_id=0,
-        )
-        self.model = device.serve(T5ForConditionalGeneration(config))
-        self.encoded = torch.randn(rows, 48, config.d_model).to(device.where, device.dtype)
-        self.mask = (torch.arange(48) < torch.randint(32, 49, (rows, 1))).long().to(device.where)
-        self.tokens = torch.randint(2, config.vocab_size, (steps, rows, _BEAMS)).to(device.where)
-        self.parents = torch.randint(_BEAMS, (steps, rows, _BEAMS)).to(device.where)
-
-    def by(self, stepper: T5Stepper) -> Tensor:
-        """The last step's logits, which depend on all the steps before."""
-        stepper.begin(_BEAMS, len(self.tokens))
-        for tokens, parents in zip(self.tokens, self.parents, strict=True):
-            logits = stepper.step(tokens)
-            stepper.follow(parents)
-        return logits
-
-    def by_stepper(self) -> Tensor:
-        return self.by(T5Stepper(self.model, self.encoded, self.mask))
-
-    def by_transformers(self) -> Tensor:
-        encoded, mask = (each.repeat_interleave(_BEAMS, 0) for each in (self.encoded, self.mask))
-        first, cache = torch.arange(0, len(mask), _BEAMS, device=mask.device)[:, None], None
-        for tokens, parents in zip(self.tokens, self.parents, strict=True):
-            output = self.model(
-                encoder_outputs=(encoded,),
-                attention_mask=mask,
-                decoder_input_ids=tokens.view(-1, 1),
-                past_key_values=cache,
-                use_cache=True,
-            )
-            cache = output.past_key_values
-            cache.reorder_cache((first + parents).flatten())
-        return output.logits.view(*tokens.shape, -1)
-
-
-def t5_decoding(device: Device) -> Finding:
-    batch = _Decoding(device)
+def decoding(device: Device, kind: type[Decoder]) -> Finding:
+    batch = kind(device)
     return compared(batch.by_stepper, batch.by_transformers, "transformers", _TOLERANCE[device.dtype])
 
 
-def cuda_graphs(device: Device, record: Callable[[Step], Step | None] = cuda_graph) -> Finding:
-    batch = _Decoding(device)
-    replays: list[Step | None] = []
+def cuda_graphs(device: Device, kind: type[Decoder], record: Recorder = cuda_graph) -> Finding:
+    def insisting(step: Step) -> Step:
+        if (replay := record(step)) is None:
+            raise RuntimeError("an earlier recording has failed on this GPU")
+        return replay
 
-    def graphed() -> Tensor:
-        logits = batch.by(stepper := GraphedT5Stepper(batch.model, batch.encoded, batch.mask, record))
-        replays.extend(stepper.buffers.replays.values())
-        return logits
-
+    batch = kind(device)
     try:
         with _warnings() as logged:
+            graphed = partial(batch.by_stepper, insisting)
             found = compared(graphed, batch.by_stepper, "plain launches", _TOLERANCE[device.dtype])
     finally:
         release_buffers()
     if found.status == "failed":
         return Finding("failed", f"{found.detail}. Turn graphs off with {GRAPHS}=0.", found.figures)
-    if not all(replays):
-        why = "; ".join(dict.fromkeys(each.getMessage() for each in logged))
-        return Finding("warning", why or "a graph could not be recorded", found.figures)
-    return found
+    return _unless_it_fell_back(found, logged)
+
+
+def t5_training(device: Device) -> Finding:
+    """The pass that leaves out the captions' padding, by its states and their gradient."""
+    batch = T5(device)
+    model, encoded, labels = batch.model, batch.states.requires_grad_(), batch.tokens[..., 0].T
+    lengths = torch.randint(1, labels.shape[1] + 1, (len(labels), 1), device=device.where)
+    labels = labels.masked_fill(~(real := torch.arange(labels.shape[1], device=device.where) < lengths), -100)
+    weights = torch.randn(int(real.sum()), encoded.shape[2]).to(encoded)
+
+    def plain() -> Tensor:
+        given = model.prepare_decoder_input_ids_from_labels(labels)
+        return model.decoder(given, None, encoded, batch.mask, use_cache=False).last_hidden_state[real]
+
+    @torch.enable_grad()
+    def with_gradient(states_of: Callable[[], Tensor]) -> Tensor:
+        (gradient,) = torch.autograd.grad(((states := states_of()) * weights).sum(), encoded)
+        return torch.cat([each.detach().flatten() for each in (states, gradient)])
+
+    fast = partial(decoder_states, model, encoded, batch.mask, labels, real)
+    tolerance = _TOLERANCE[device.dtype]
+    return compared(partial(with_gradient, fast), partial(with_gradient, plain), "transformers", tolerance)
+
+
+def _unless_it_fell_back(found: Finding, logged: list[logging.LogRecord]) -> Finding:
+    why = "; ".join(dict.fromkeys(each.getMessage() for each in logged))
+    return Finding("warning", why, found.figures) if why and found.status != "failed" else found
 
 
 @contextmanager
@@ -115,12 +92,12 @@ def triton_attention(device: Device) -> Finding:
     """Late in a search, where beams share all but their last few ancestors."""
     rows, heads, steps, width = 128, 32, 64, 64
     like: dict[str, Any] = {"device": device.where, "dtype": device.dtype}
-    queries = torch.randn(rows, _BEAMS, heads, width, **like).transpose(1, 2) / width**0.5
-    keys, values = torch.randn(2, rows, heads, steps * _BEAMS, width, **like)
-    ancestors = torch.randint(_BEAMS, (rows, _BEAMS, steps), device=device.where)
+    queries = torch.randn(rows, BEAMS, heads, width, **like).transpose(1, 2) / width**0.5
+    keys, values = torch.randn(2, rows, heads, steps * BEAMS, width, **like)
+    ancestors = torch.randint(BEAMS, (rows, BEAMS, steps), device=device.where)
     ancestors[..., :-4] = ancestors[:, :1, :-4].clone()
-    hidden = functional.one_hot(ancestors, _BEAMS).flatten(-2)[:, None] == 0
-    mask = torch.randn(rows, heads, _BEAMS, steps * _BEAMS, **like).masked_fill(hidden, -torch.inf)
+    hidden = functional.one_hot(ancestors, BEAMS).flatten(-2)[:, None] == 0
+    mask = torch.randn(rows, heads, BEAMS, steps * BEAMS, **like).masked_fill(hidden, -torch.inf)
     try:
         from raycap.models.decoding.beam_attention import attend
 
@@ -163,15 +140,32 @@ def packed_linear(device: Device) -> Finding:
     )
 
 
+def _tagger(images: int) -> tuple[CnnTagger, np.ndarray]:
+    model = CnnTagger(load_backbone("efficientnet_b0"), 100)
+    pixels = (
+        np.random.default_rng(0).integers(0, 256, (images, 8, 8, 3), np.uint8).repeat(16, 1).repeat(16, 2)
+    )
+    # Without the images' own statistics in batch norm, random weights give every image the same logits.
+    torch.optim.swa_utils.update_bn([torch.tensor(pixels)], model)
+    return model, pixels
+
+
+def compiled_tagger(device: Device) -> Finding:
+    """In fp32, since a random network magnifies bf16's rounding past any tolerance."""
+    (model, pixels), exact = _tagger(32), Device(device.where, torch.float32)
+    plain, compiled = Scorer(model, exact), Scorer(deepcopy(model), exact, len(pixels))
+    with _warnings() as logged:
+        found = compared(lambda: compiled(pixels), lambda: plain(pixels), "the uncompiled tagger", 1e-2)
+    if found.status == "failed":
+        return Finding("failed", f"{found.detail}. Give `tag` the setting `compile: false`.", found.figures)
+    return _unless_it_fell_back(found, logged)
+
+
 def onnx_runtime(device: Device) -> Finding:
-    from raycap.concepts.taggers.cnn import CnnTagger, load_backbone
     from raycap.concepts.taggers.onnx_export import TOLERANCE, NotExported, exported
     from raycap.concepts.taggers.onnx_scorer import OnnxScorer
 
-    model = CnnTagger(load_backbone("efficientnet_b0"), 100)
-    pixels = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8).repeat(16, 1).repeat(16, 2)
-    # Without the images' own statistics in batch norm, random weights give every image the same logits.
-    torch.optim.swa_utils.update_bn([torch.tensor(pixels)], model)
+    model, pixels = _tagger(4)
     try:
         scorer = OnnxScorer(exported(device.serve(model), pixels.shape[1]), torch.get_num_threads())
     except NotExported as error:
@@ -192,9 +186,13 @@ def check_fast_paths(gpu: bool) -> dict[str, Finding]:
     return {
         "packed linear layers": run(packed_linear, False),
         "ONNX Runtime": run(onnx_runtime, False),
-        "T5 decoding": run(t5_decoding, gpu),
+        "T5 decoding": run(partial(decoding, kind=T5), gpu),
+        "T5 training pass": run(t5_training, gpu),
+        "decoder-only decoding": run(partial(decoding, kind=Llama), gpu),
         "pinned transfers": run(pinned_transfers, True),
         "Triton attention": run(triton_attention, True),
+        "compiled tagger": run(compiled_tagger, True),
         # Last, because a recording that fails can leave the GPU unusable to this process.
-        "CUDA graphs": run(cuda_graphs, True),
+        "CUDA graphs": run(partial(cuda_graphs, kind=T5), True),
+        "decoder-only CUDA graphs": run(partial(cuda_graphs, kind=Llama), True),
     }

@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ import torch
 import raycap
 from raycap.checkup import doctor, fast_paths, versions
 from raycap.checkup.collective import spanning
+from raycap.checkup.decoders import T5, Llama
 from raycap.checkup.findings import Finding
 from raycap.checkup.gpus import check_gpus
 from raycap.engine.cluster import remote_calls
 from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.resources import Machine, Placement
+from raycap.models.decoder_only.stepper import SharedPromptStepper
 from raycap.models.decoding.t5 import T5Stepper
 from raycap.models.devices import Device
 from tests.cli.test_commands import invoke
@@ -70,31 +73,59 @@ def test_without_ray_the_fast_paths_are_still_checked(monkeypatch):
     checks = by_check(json.loads(json.dumps(outcome, allow_nan=False)))
     assert [name for name, each in checks.items() if each["status"] == "failed"] == ["Ray"]
     assert not outcome["healthy"]
-    for name in ("ONNX Runtime", "T5 decoding"):
-        assert 0 < checks[name]["figures"]["error"] < 1e-4
+    for name in ("ONNX Runtime", "T5 decoding", "T5 training pass", "decoder-only decoding"):
+        assert 0 <= checks[name]["figures"]["error"] < 1e-4
     assert checks["CUDA graphs"]["status"] == "skipped"
 
 
 @torch.no_grad()
 def test_a_fast_path_that_gives_a_wrong_result_fails(monkeypatch):
     monkeypatch.setattr(T5Stepper, "follow", lambda self, parents: None)
-    assert fast_paths.t5_decoding(CPU).status == "failed"
+    assert fast_paths.decoding(CPU, T5).status == "failed"
+    monkeypatch.setattr(SharedPromptStepper, "follow", lambda self, parents: None)
+    assert fast_paths.decoding(CPU, Llama).status == "failed"
+    states = fast_paths.decoder_states
+    monkeypatch.setattr(
+        fast_paths, "decoder_states", lambda *given: states(*given[:2], given[2] * 0 + 1, *given[3:])
+    )
+    assert fast_paths.t5_training(CPU).status == "failed"
 
 
 @torch.no_grad()
-def test_a_graph_that_is_not_recorded_warns_and_one_that_replays_wrongly_fails():
+def test_a_tagger_that_cannot_be_compiled_runs_as_it_is_with_a_warning(monkeypatch):
+    def no_compiler(graph, inputs):
+        raise RuntimeError("no C compiler")
+
+    tagger = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, 3))
+    monkeypatch.setattr(fast_paths, "_tagger", lambda images: (tagger, torch.randn(images, 2, 2, 3).numpy()))
+    compiling = partial(torch.compile, backend=no_compiler)
+    monkeypatch.setattr(torch, "compile", lambda model, **options: compiling(model))
+    found = fast_paths.compiled_tagger(CPU)
+    assert (found.status, found.figures["error"]) == (
+        "warning",
+        0,
+    ) and "without torch.compile" in found.detail
+    monkeypatch.setattr(torch, "compile", lambda model, **options: lambda batch: -model(batch))
+    assert "compile: false" in fast_paths.compiled_tagger(CPU).detail
+
+
+@pytest.mark.parametrize("kind", [T5, Llama])
+@torch.no_grad()
+def test_a_graph_that_is_not_recorded_warns_and_one_that_replays_wrongly_fails(kind):
     def refuse(step):
         raise RuntimeError("no capture here")
 
-    assert fast_paths.cuda_graphs(CPU, lambda step: step).figures["error"] < 1e-4
-    refused = fast_paths.cuda_graphs(CPU, refuse)
+    assert fast_paths.cuda_graphs(CPU, kind, lambda step: step).figures["error"] < 1e-4
+    refused = fast_paths.cuda_graphs(CPU, kind, refuse)
     assert (refused.status, "no capture here" in refused.detail) == ("warning", True)
+
+    assert fast_paths.cuda_graphs(CPU, kind, lambda step: None).status == "warning"
 
     def stale(step):
         step()
         return lambda: None
 
-    wrong = fast_paths.cuda_graphs(CPU, stale)
+    wrong = fast_paths.cuda_graphs(CPU, kind, stale)
     assert (wrong.status, "RAYCAP_CUDA_GRAPHS=0" in wrong.detail) == ("failed", True)
 
 

@@ -1,5 +1,6 @@
 """What the CNN tagger and the linear probe share: a sigmoid head, its loss, and its use."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -53,7 +54,7 @@ class Scorer:
     def __init__(self, model: nn.Module, device: Device, compiled_batch: int | None = None) -> None:
         self.device, self.compiled_batch = device, compiled_batch
         served: Any = device.serve(model)
-        served.to(memory_format=torch.channels_last)
+        self.plain = served.to(memory_format=torch.channels_last)
         # Freezing folds batch norm into the convolutions and packs their weights once.
         self.model = (
             torch.compile(served, dynamic=False, options={"freezing": True}) if compiled_batch else served
@@ -71,7 +72,13 @@ class Scorer:
 
     def _logits(self, batch: Tensor) -> Tensor:
         if not (size := self.compiled_batch):
-            return self.model(batch)
+            return self.plain(batch)
         # A short batch is padded, since another shape would be compiled anew.
         padded = functional.pad(batch, (0, 0) * (batch.ndim - 1) + (0, -len(batch) % size))
-        return torch.cat([self.model(part) for part in padded.split(size)])[: len(batch)]
+        try:
+            return torch.cat([self.model(part) for part in padded.split(size)])[: len(batch)]
+        except torch._dynamo.exc.TorchDynamoException as error:
+            reason = str(error).strip().partition("\n")[0]
+            logging.getLogger("raycap").warning("Tagging without torch.compile, which failed: %s", reason)
+            self.compiled_batch = None
+            return self.plain(batch)

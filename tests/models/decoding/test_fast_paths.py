@@ -138,8 +138,7 @@ def test_later_batches_replay_the_same_recordings_and_smaller_ones_as_rows_end(o
 
     assert check(slice(8)) == 1
     so_far = check(slice(8))
-    assert so_far > 2
-    assert check(slice(8)) == so_far
+    assert check(slice(8)) == so_far > 2
     check(slice(3, 6), length=4)
     with torch.no_grad():
         model.lm_head.weight.mul_(1.5)
