@@ -1,13 +1,13 @@
 """The images that a command is given: folders, zips, Parquet files and single files, in any mix."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from typing import Any
 
 from raycap.corpus.corpus import Corpus, ImageFile, Split, natural
-from raycap.corpus.layouts.discover import NEW, open_images
-from raycap.corpus.layouts.listing import last
+from raycap.corpus.layouts.discover import NEW, Studies, open_images
+from raycap.corpus.layouts.listing import kind_of, last
 from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import image_id
 from raycap.errors import InputError, sample
@@ -24,7 +24,8 @@ def places_of(images: Place | Sequence[Place]) -> list[str]:
     return list(map(str, places))
 
 
-def new_images(images: Place | Sequence[Place], progress: Progress) -> Corpus:
+def new_images(images: Place | Sequence[Place], progress: Progress, studies: Studies | None = None) -> Corpus:
+    """With `studies`, the images of a folder or zip are grouped into those."""
     places = places_of(images)
     fs, collections, singles = locate(places[0])[0], [], []
     for place in places:
@@ -34,25 +35,43 @@ def new_images(images: Place | Sequence[Place], progress: Progress) -> Corpus:
         if not (info := info_of(fs, path)):
             raise InputError(f"{place} does not exist.")
         if info["type"] == "directory" or fs.isdir(path) or path.lower().endswith((".zip", ".parquet")):
-            collections.append(open_images(place))
+            collections.append(open_images(place, studies=studies))
         else:
             singles.append(stamped(fs, path, info))
+    if singles:
+        collections.append(_of_files(fs, address(places[0]), singles, bool(studies)))
     for note in (note for corpus in collections for note in corpus.notes):
         progress.say(f"Note: {note}")
     if others := [name for corpus in collections for name in corpus.splits[NEW].unlisted]:
         progress.say(
             f"Warning: {len(others):,} files are of no image type that raycap reads: {sample(others)}"
         )
-    if len(places) == 1 and collections:
-        return collections[0]
-    files: dict[str, ImageFile] = {}
-    listed = (pair for corpus in collections for pair in corpus.splits[NEW].files.items())
-    for key, file in (*listed, *_named(fs, singles)):
-        if (first := files.setdefault(key, file)) != file:
-            raise InputError(f"Two images have the ID {key}: {first.shown(fs)} and {file.shown(fs)}.")
+    parts = [corpus.splits[NEW] for corpus in collections]
     passed_over = [name for corpus in collections for name in corpus.without_pixels]
-    split = Split(sorted(files, key=natural), files)
-    return Corpus(address(places[0]), fs, {NEW: split}, without_pixels=passed_over)
+    if not any(part.ids for part in parts):
+        raise InputError(f"These are DICOM objects with no pixels, such as reports: {sample(passed_over)}.")
+    if len(collections) == 1:
+        return collections[0]
+    rows = ((key, part.images_of(key)) for part in parts for key in part.ids)
+    return Corpus(address(places[0]), fs, {NEW: _split(fs, rows, bool(studies))}, without_pixels=passed_over)
+
+
+def _of_files(fs: Any, place: str, files: Sequence[ImageFile], as_studies: bool) -> Corpus:
+    passed_over = {file for file in files if kind_of(fs, file) == "without pixels"}
+    named = _named(fs, [file for file in files if file not in passed_over])
+    split = _split(fs, ((key, [file]) for key, file in named), as_studies)
+    notes = ["Each file is taken for a study of its own. Give a folder for several."] * as_studies
+    return Corpus(place, fs, {NEW: split}, {}, notes, [file.shown(fs) for file in passed_over])
+
+
+def _split(fs: Any, rows: Iterable[tuple[str, Sequence[ImageFile]]], as_studies: bool) -> Split:
+    views: dict[str, Sequence[ImageFile]] = {}
+    for key, files in rows:
+        if (first := views.setdefault(key, files)[0]) != files[0]:
+            noun = "studies" if as_studies else "images"
+            raise InputError(f"Two {noun} have the ID {key}: {first.shown(fs)} and {files[0].shown(fs)}.")
+    firsts = {key: files[0] for key, files in views.items()}
+    return Split(sorted(views, key=natural), firsts, views=views if as_studies else None)
 
 
 def _named(fs: Any, files: Sequence[ImageFile]) -> Iterator[tuple[str, ImageFile]]:

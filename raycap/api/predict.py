@@ -8,7 +8,7 @@ from typing import Any
 from raycap.api.new_images import new_images, places_of
 from raycap.api.pinning import pin, require_same_models
 from raycap.api.run import execute
-from raycap.corpus.layouts.discover import NEW
+from raycap.corpus.layouts.discover import NEW, Studies
 from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import outputs
@@ -60,7 +60,8 @@ def _predict(
     shown: Progress,
 ) -> dict[str, Any]:
     job, graph = pinned_job(finished, record, device)
-    corpus = replace(new_images(images, shown), names=record.get("names", {}))
+    studies = Studies(job.columns, record["study_depth"]) if "study_depth" in record else None
+    corpus = replace(new_images(images, shown, studies), names=record.get("names", {}))
     with open_workspace(out, corpus, address, shown) as workspace:
         targets = {node: [NEW] for node in (*graph.submitted.values(), *add_probabilities(graph))}
         plan = make_plan(job, graph, targets, workspace.prints, workspace.store)

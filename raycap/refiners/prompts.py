@@ -14,6 +14,9 @@ _TASK = (
 SYNTHESIZE = _EVIDENCE + _DRAFT + _TASK
 MULTISYNTHESIZE = _EVIDENCE + "Concepts detected in this image: {tags}\n\n" + _DRAFT + _TASK
 WITH_NEIGHBOURS_IMAGES = "This image is the first one shown. The others are the similar images, in order.\n\n"
+STUDY_WITH_NEIGHBOURS = (
+    "This study's images are the first {} shown. Each other is of a similar one, in order.\n\n"
+)
 
 REFINE = (
     _EVIDENCE

@@ -11,12 +11,12 @@ from raycap.captions.protocol import IGNORED, Captioner
 from raycap.captions.settings import Lora, Recipe, Viewing
 from raycap.captions.vlm.chat_text import ChatText
 from raycap.captions.vlm.loading import load_whole, name_of
-from raycap.captions.vlm.tower import present
 from raycap.models.decoder_only.attention import OWN
 from raycap.models.decoder_only.passes import Prompts, label_states
 from raycap.models.decoding.generators import shared_prompt_stepper
 from raycap.models.decoding.stepper import Stepper
 from raycap.models.pretrained import Source
+from raycap.models.views import used_slots
 
 
 class VlmCaptioner(Captioner):
@@ -56,7 +56,7 @@ class VlmCaptioner(Captioner):
     def vision_tokens(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """(studies, slots, tokens, width), and which slots hold an image."""
         rows = self.studies(rows)
-        return rows if self.tower is None else self.tower.eval()(rows), present(rows)
+        return rows if self.tower is None else self.tower.eval()(rows), used_slots(rows)
 
 
 class ChatCaptioner(VlmCaptioner):
@@ -70,7 +70,7 @@ class ChatCaptioner(VlmCaptioner):
         self.language_model.config._attn_implementation = OWN
 
     def tokenized(self, images: Tensor, prompts: Sequence[str]) -> dict[str, Tensor]:
-        return self.text.prompts(prompts, present(self.studies(images)).sum(1).tolist())
+        return self.text.prompts(prompts, used_slots(self.studies(images)).sum(1).tolist())
 
     def read(self, images: Tensor, **prompts: Tensor) -> Prompts:
         tokens, slots = self.vision_tokens(images)

@@ -10,13 +10,7 @@ from raycap.captions.settings import Viewing
 from raycap.captions.vlm.loading import load_whole, name_of
 from raycap.errors import InputError
 from raycap.models.pretrained import Source
-
-
-def present(rows: Tensor) -> Tensor:
-    """(studies, slots): which slots hold an image. Empty ones are zeros and come last, but never first."""
-    filled = rows.flatten(2).any(2).bool()
-    filled[:, 0] = True
-    return filled.flip(1).cumsum(1).flip(1) > 0
+from raycap.models.views import for_each_view
 
 
 class Tower(nn.Module):
@@ -40,11 +34,7 @@ class Tower(nn.Module):
 
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Tensor:
-        if pixels.ndim == 4:
-            return self._stored(self._tokens(pixels))
-        slots = present(pixels)
-        tokens = self._stored(self._tokens(pixels[slots]))
-        return tokens.new_zeros(*slots.shape, *tokens.shape[1:]).index_put_((slots,), tokens)
+        return for_each_view(lambda images: self._stored(self._tokens(images)), pixels)
 
     def _tokens(self, pixels: Tensor) -> Tensor:
         images = [[image] for image in pixels.permute(0, 3, 1, 2)]

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from raycap.corpus.corpus import Corpus, image_content
 from raycap.corpus.images.basics import Unreadable
-from raycap.corpus.images.views import STUDY_VIEWS, decode_views
+from raycap.corpus.images.views import STUDY_VIEWS, decode_views, views_in
 from raycap.corpus.images.windows import Windows
 from raycap.errors import InputError
 from raycap.files import Place, locate
@@ -63,4 +63,4 @@ def _tiles(
     for name, key in rows:
         with suppress(Unreadable):
             views = decode_views(corpus.splits[name].images_of(key), read, slots, SIDE, "pad", window=window)
-            yield from (((name, key), view) for slot, view in enumerate(views) if not slot or view.any())
+            yield from (((name, key), view) for view in views_in(views))

@@ -72,8 +72,11 @@ def check(
 
 def _describe(split: Split, unreadable: int) -> dict[str, Any]:
     concepts, captions = list((split.concepts or {}).values()), list((split.captions or {}).values())
+    sizes = {"images": len(split.ids)}
+    if split.views is not None:
+        sizes = {"studies": len(split.ids), "images": sum(map(len, split.views.values()))}
     return {
-        "images": len(split.ids),
+        **sizes,
         "unreadable": unreadable,
         "concept_rows": len(concepts),
         "distinct_concepts": len({cui for cuis in concepts for cui in cuis}),

@@ -29,6 +29,10 @@ _WITHOUT_PIXELS = re.compile(
     """,
     re.VERBOSE,
 )
+# The tags of Rows and of the pixels, in either byte order, or a deflated file, which would hide them.
+_SIGNS_OF_PIXELS = re.compile(
+    rb"\x28\0\x10\0|\0\x28\0\x10|\xe0\x7f[\x08\x09\x10]\0|\x7f\xe0\0\x10|1\.2\.840\.10008\.1\.2\.1\.99"
+)
 
 
 def has_preamble(head: bytes) -> bool:
@@ -39,10 +43,22 @@ def is_dicom(head: bytes) -> bool:
     return has_preamble(head) or bool(_BARE_DICOM.match(head))
 
 
-def holds_no_pixels(head: bytes) -> bool:
-    """Whether it is a DICOM object of a class that never has any, such as a structured report."""
+def _class_of(head: bytes) -> bytes:
     named = _SOP_CLASS.search(head[:HEAD]) if is_dicom(head) else None
-    return bool(named and _WITHOUT_PIXELS.fullmatch(named[1]))
+    return named[1] if named else b""
+
+
+def is_of_private_class(head: bytes) -> bool:
+    """Whether it is a DICOM object that only its maker knows, and only its whole content tells about."""
+    name = _class_of(head)
+    return bool(name) and not name.startswith(b"1.2.840.10008.") and not _WITHOUT_PIXELS.fullmatch(name)
+
+
+def holds_no_pixels(content: bytes) -> bool:
+    """Whether it is a DICOM object such as a report. Of all but a private class, the head will do."""
+    if is_of_private_class(content):
+        return not _SIGNS_OF_PIXELS.search(content)
+    return bool(_WITHOUT_PIXELS.fullmatch(_class_of(content)))
 
 
 def is_gzip(head: bytes) -> bool:

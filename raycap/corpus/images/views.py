@@ -57,6 +57,11 @@ def decode_views(
     return row
 
 
+def views_in(row: np.ndarray) -> list[np.ndarray]:
+    """The images in a decoded row, whether it has slots or is one image."""
+    return [row] if row.ndim == 3 else [view for slot, view in enumerate(row) if not slot or view.any()]
+
+
 def stacks_of(count: int, content: Callable[[int], bytes]) -> list[Sequence[View]]:
     """The slices of each series, multi-frame file or volume, in order. Any other image is a stack of one."""
     stacks: dict[Hashable, list[View]] = defaultdict(list)

@@ -5,8 +5,8 @@ import posixpath
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow.compute as pc
@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from raycap.corpus.columnar.arrays import BATCH, in_numpy, matching
 from raycap.corpus.columnar.file_table import FileTable, escaped, joined_files
 from raycap.corpus.columnar.texts import Texts
-from raycap.corpus.corpus import ImageFile, content_of, read_listed
+from raycap.corpus.corpus import ImageFile, content_of, image_content, read_listed
 from raycap.corpus.images.basics import Unreadable
-from raycap.corpus.images.signatures import HEAD, PREAMBLE, holds_no_pixels, is_dicom
+from raycap.corpus.images.signatures import HEAD, PREAMBLE, holds_no_pixels, is_dicom, is_of_private_class
 from raycap.corpus.layouts.archives import Member, member_head, members_of
 from raycap.corpus.layouts.status import Status
 from raycap.corpus.layouts.walking import STRAY, listed
@@ -149,23 +149,28 @@ class Tree:
             for start in range(0, len(unsure), BATCH):
                 self.status.doing = f"Telling DICOM images from other files: {start:,} of {len(unsure):,}"
                 batch = files.cells.at(rows := unsure[start : start + BATCH])
-                for row, file, head in zip(rows, batch, each(self._head, batch), strict=True):
-                    if is_dicom(head):
-                        is_image[row], is_other[row] = True, False
-                    if holds_no_pixels(head):
-                        is_image[row] = False
+                for row, file, kind in zip(rows, batch, each(partial(kind_of, self.fs), batch), strict=True):
+                    if kind != "other":
+                        is_image[row], is_other[row] = kind == "dicom", False
+                    if kind == "without pixels":
                         self.without_pixels.add(self.shown(file))
         return files.where(is_image), files.in_dict(is_other)
 
-    def _head(self, file: ImageFile) -> bytes:
-        def read() -> bytes:
-            if isinstance(file.inside, Member):
-                return member_head(self.fs, file.path, file.inside, HEAD)
-            return fetch(self.fs, file.path, 0, min(HEAD, file.size))
 
-        with suppress(Unreadable):
-            return read_listed(self.fs, file, read) if file.size > PREAMBLE else b""
-        return b""
+def kind_of(fs: Any, file: ImageFile) -> Literal["dicom", "without pixels", "other"]:
+    """By its first bytes. Only a DICOM object of a maker's own class is read whole."""
+
+    def read() -> bytes:
+        if isinstance(file.inside, Member):
+            return member_head(fs, file.path, file.inside, HEAD)
+        return fetch(fs, file.path, 0, min(HEAD, file.size))
+
+    head = b""
+    with suppress(Unreadable):
+        head = read_listed(fs, file, read) if file.size > PREAMBLE else b""
+        if holds_no_pixels(image_content(fs, file) if is_of_private_class(head) else head):
+            return "without pixels"
+    return "dicom" if is_dicom(head) else "other"
 
 
 def _without_runs(files: FileTable) -> FileTable:

@@ -11,6 +11,7 @@ from raycap.corpus.columnar.arrays import taken
 from raycap.corpus.columnar.file_table import FileTable
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.corpus import Split
+from raycap.corpus.images.views import STUDY_VIEWS
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.file_roles import label_stem
 from raycap.corpus.layouts.image_ids import Images, own_names
@@ -45,10 +46,15 @@ def new_studies(assembly: Assembly, images: Images, others: Files, depth: int) -
 
 
 def count_of_studies(splits: Collection[Split]) -> str:
-    images = sum(len(views) for split in splits for views in (split.views or {}).values())
-    return (
-        f"The study is the unit: {sum(len(split.ids) for split in splits):,} studies have {images:,} images."
-    )
+    sizes = [len(views) for split in splits for views in (split.views or {}).values()]
+    studies, large = sum(len(split.ids) for split in splits), sum(size > STUDY_VIEWS for size in sizes)
+    said = f"The study is the unit: {studies:,} studies have {sum(sizes):,} images."
+    if large:
+        said += (
+            f" {large:,} have more than {STUDY_VIEWS}, up to {max(sizes):,}. Models see {STUDY_VIEWS} of "
+            "each, unless `decode` sets `views`."
+        )
+    return said
 
 
 def group_unlabelled(assembly: Assembly, split: Split) -> None:

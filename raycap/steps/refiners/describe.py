@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from raycap.corpus.images.views import views_in
 from raycap.models.chat.messages import Request
 from raycap.prompt_templates import fill, template_of
 from raycap.refiners.prompts import DESCRIBE
@@ -20,4 +21,4 @@ class Describe(Asking):
     """The request for a caption."""
 
     def question(self, node: Node) -> Question:
-        return lambda row: Request(fill(self.prompt), [row["images"]])
+        return lambda row: Request(fill(self.prompt), views_in(row["images"]))

@@ -6,10 +6,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from raycap.corpus.corpus import Corpus
+from raycap.corpus.images.views import views_in
 from raycap.errors import InputError
 from raycap.models.chat.messages import Request
 from raycap.prompt_templates import fields_of, fill, template_of
-from raycap.refiners.prompts import MULTISYNTHESIZE, SYNTHESIZE, WITH_NEIGHBOURS_IMAGES, listed
+from raycap.refiners.prompts import (
+    MULTISYNTHESIZE,
+    STUDY_WITH_NEIGHBOURS,
+    SYNTHESIZE,
+    WITH_NEIGHBOURS_IMAGES,
+    listed,
+)
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.refiners.chat_replies import Question, Row
@@ -77,13 +84,15 @@ class Synthesize(WithReferences):
         default = MULTISYNTHESIZE if self.tags else SYNTHESIZE
 
         def request(row: Row) -> Request:
-            images = [row["images"]] if self.images else []
+            images = views_in(row["images"]) if self.images else []
+            own = len(images)
             for neighbour in neighbours_in(row["neighbours"][: self.neighbour_images]):
                 # After a gap, the images would no longer line up with the numbered captions.
                 if neighbour.id not in pixels.places:
                     break
-                images.append(pixels.read([neighbour.id])[0])
-            prompt = self.prompt or WITH_NEIGHBOURS_IMAGES * (len(images) > 1) + default
+                images.append(views_in(pixels.read([neighbour.id])[0])[0])
+            which = WITH_NEIGHBOURS_IMAGES if own == 1 else STUDY_WITH_NEIGHBOURS.format(own)
+            prompt = self.prompt or which * (len(images) > own) + default
             tags = listed(names[cui] for cui in row.get("tags", ()) if cui in names)
             return Request(fill(prompt, **self.values(row), tags=tags), images)
 

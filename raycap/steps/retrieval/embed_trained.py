@@ -39,7 +39,7 @@ class EmbedTagger(InferenceStep):
     def _load(self, tagger: Node, placement: Placement) -> Compute:
         device = worker_device(placement, self.precision)
         model = device.serve(cast(ConceptTraining, tagger.step).trained(tagger))
-        return lambda ids, pixels: model.pool(model.feature_map(device.put(pixels))).float().cpu().numpy()
+        return lambda ids, pixels: model.embedding(device.put(pixels)).float().cpu().numpy()
 
 
 class EmbedTokens(RayStep):
@@ -66,7 +66,7 @@ class EmbedTokens(RayStep):
 
 
 def _class_tokens(ids: list[str], tokens: np.ndarray) -> np.ndarray:
-    return tokens[:, 0].astype(np.float32)
+    return tokens[:, 0].astype(np.float32) if tokens.ndim == 3 else _mean_tokens(ids, tokens[:, :, 0])
 
 
 def _mean_tokens(ids: list[str], tokens: np.ndarray) -> np.ndarray:

@@ -141,9 +141,14 @@ def test_read_image_keeps_colour_and_names_what_it_cannot_open(tmp_path):
 def test_a_listing_finds_bare_files_and_counts_objects_with_no_pixels(tmp_path, pack):
     files = {"IM1": dicom(TWELVE), "IM2": RAMPS["bare and implicit"](), "IM3": RAMPS["bare and explicit"]()}
     files |= {"SR1": without_pixels(), "plan.dcm": without_pixels(uid.RTPlanStorage)}
+    # Of a maker's own class, which may or may not hold an image.
+    files |= {
+        "IM4": dicom(TWELVE, SOPClassUID="1.2.840.113619.4.30"),
+        "raw": without_pixels("1.2.840.113619.4.30"),
+    }
     corpus = open_images(saved(tmp_path, {"all.zip": zipped(files)} if pack else files))
-    assert corpus.splits["new"].ids == ["IM1", "IM2", "IM3"] and not corpus.splits["new"].unlisted
-    assert "Passed over 2 DICOM objects with no pixels" in corpus.notes[0]
+    assert corpus.splits["new"].ids == ["IM1", "IM2", "IM3", "IM4"] and not corpus.splits["new"].unlisted
+    assert "Passed over 3 DICOM objects with no pixels" in corpus.notes[0]
 
 
 def test_no_class_of_images_is_passed_over():
