@@ -12,8 +12,9 @@ import numpy as np
 
 import raycap
 from benchmarks.inputs import SOURCE, Inputs
-from benchmarks.taggers import BACKBONE, FEW, SIZE, draw_taggers, store_taggers, tagging_job
+from benchmarks.taggers import BACKBONE, FEW, SIZE, draw_taggers, store_taggers, tagger, tagging_job
 from benchmarks.timing import in_turns, python
+from raycap.concepts.taggers.onnx_export import exported
 
 DAFT = Path(__file__).parent.parent / "build" / "daft"
 """Daft needs an older pyarrow than raycap is tested with, so `make build/daft` installs it apart."""
@@ -27,7 +28,9 @@ class Contest:
         self.files = self.inputs.corpus({"test": images}) / "test"
         self.submissions: dict[str, Path] = {}
         self.run = self.finished("fp32")
-        self.graphs = sorted(map(str, self.run.glob("steps/*/graph-*.onnx")))
+        self.graphs = [str(each.with_suffix(".onnx")) for each in self.weights]
+        for weights, graph in zip(self.weights, self.graphs, strict=True):
+            Path(graph).write_bytes(exported(tagger(weights), SIZE))
 
     def finished(self, precision: str) -> Path:
         """A run that has these taggers as if it had trained them."""

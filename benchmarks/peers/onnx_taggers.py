@@ -35,7 +35,7 @@ def _session(graph: str) -> Any:
 
 def concepts(graphs: Graphs, pixels: np.ndarray) -> str:
     logits = np.concatenate([_session(each).run(None, {"pixels": pixels[None]})[0] for each in graphs])
-    scores = (1 / (1 + np.exp(-logits))).mean(0)
+    scores = (0.5 + 0.5 * np.tanh(logits / 2)).mean(0)
     return ";".join(f"C{column:07}" for column in np.flatnonzero(scores >= 0.5))
 
 

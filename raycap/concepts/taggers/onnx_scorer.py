@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 PIXELS = "pixels"
+IMAGES = "images"
+"""The input of a graph that `for_batches` has made, in place of PIXELS."""
 
 
 class OnnxScorer:
@@ -19,14 +21,24 @@ class OnnxScorer:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self.session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        self.pool = ThreadPoolExecutor(threads)
+        self.takes_batches = self.session.get_inputs()[0].name == IMAGES
+        self.threads, self.pool = threads, ThreadPoolExecutor(threads)
 
     def logits(self, image: np.ndarray) -> np.ndarray:
         """Of a study's images, the highest for each concept."""
         if image.ndim == 4:
             return np.max([self.logits(view) for slot, view in enumerate(image) if not slot or view.any()], 0)
-        return self.session.run(None, {PIXELS: image[None]})[0][0]
+        given = {IMAGES: image[None, None]} if self.takes_batches else {PIXELS: image[None]}
+        return self.session.run(None, given)[0][0]
+
+    def _logits_of(self, pixels: np.ndarray) -> np.ndarray:
+        if self.takes_batches and pixels.ndim == 4:
+            return self.session.run(None, {IMAGES: pixels[:, None]})[0]
+        return np.stack(list(map(self.logits, pixels)))
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
         """Concept probabilities."""
-        return np.exp(-np.logaddexp(0, -np.stack(list(self.pool.map(self.logits, pixels)))))
+        parts = np.array_split(pixels, min(self.threads, len(pixels)))
+        # With one part, the callers may be threads that share this scorer.
+        logits = np.concatenate(list((self.pool.map if len(parts) > 1 else map)(self._logits_of, parts)))
+        return np.exp(-np.logaddexp(0, -logits))

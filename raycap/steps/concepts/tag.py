@@ -22,7 +22,7 @@ COMPILE_FROM_CPU = 15_000
 COMPILE_FROM_GPU = 500_000
 # The exporter keeps its state in the process.
 _ONE_EXPORT = Lock()
-_GRAPH_VERSION = 1
+_GRAPH_VERSION = 2
 
 
 class Tag(InferenceStep):
@@ -80,12 +80,13 @@ class Tag(InferenceStep):
         with _ONE_EXPORT:
             import torch
 
+            from raycap.concepts.taggers.onnx_batches import for_batches
             from raycap.concepts.taggers.onnx_export import NotExported, exported
 
             with torch.random.fork_rng(devices=[]):
                 model = cast(ConceptTraining, tagger.step).trained(tagger)
             try:
-                return exported(model, size)
+                return for_batches(exported(model, size))
             except NotExported as reason:
                 context.progress.say(
                     f"{context.node.name}: on torch, since ONNX Runtime fails on it: {reason}"

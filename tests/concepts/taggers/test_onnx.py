@@ -12,6 +12,7 @@ import torch
 
 import raycap
 from benchmarks.taggers import draw_taggers, store_taggers, tagger, tagging_job
+from raycap.concepts.taggers.onnx_batches import for_batches
 from raycap.concepts.taggers.onnx_export import NotExported, exported
 from raycap.concepts.taggers.onnx_scorer import OnnxScorer
 from raycap.store.folder import Folder
@@ -26,6 +27,10 @@ def test_scores_are_those_of_torch(tmp_path, backbone):
     expected, graph = model(torch.tensor(PIXELS)).sigmoid().numpy(), exported(model, 64)
     assert np.ptp(expected, axis=0).max() > 0.005
     np.testing.assert_allclose(OnnxScorer(graph, threads=3)(PIXELS), expected, atol=2e-5)
+    batched = OnnxScorer(for_batches(graph), threads=2)
+    assert batched.takes_batches
+    np.testing.assert_array_equal(batched(PIXELS), OnnxScorer(graph)(PIXELS))
+    np.testing.assert_array_equal(batched(PIXELS[None, :2])[0], batched(PIXELS[:2]).max(0))
     if backbone == "efficientnet_b0":
         assert [node.op_type for node in onnx.load_from_string(graph).graph.node].count("Resize") >= 16
 
@@ -55,8 +60,8 @@ def test_the_step_gives_the_same_scores_on_either_and_falls_back_to_torch(
     direct, phantoms, tmp_path, monkeypatch, capsys
 ):
     job, weights = tagging_job(1, "test_resnet", 64), draw_taggers(tmp_path, 1, PIXELS, "test_resnet")
-    calls, logits = [], OnnxScorer.logits
-    monkeypatch.setattr(OnnxScorer, "logits", lambda *given: calls.append(1) or logits(*given))
+    calls, logits = [], OnnxScorer.__call__
+    monkeypatch.setattr(OnnxScorer, "__call__", lambda *given: calls.append(1) or logits(*given))
 
     def scores(out, **overrides):
         calls.clear()
@@ -68,7 +73,7 @@ def test_the_step_gives_the_same_scores_on_either_and_falls_back_to_torch(
     plain, used = scores(tmp_path / "plain", **{"scores.compile": False})
     assert not used
     fast, used = scores(tmp_path / "fast")
-    assert used == 1 + 101 + 24 + 24
+    assert used == 3
     np.testing.assert_allclose(fast, plain, atol=2e-5)
     monkeypatch.setattr(torch.onnx, "export", lambda *given, **options: 1 / 0)
     assert np.array_equal(scores(tmp_path / "fallen")[0], plain)

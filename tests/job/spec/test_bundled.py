@@ -40,9 +40,12 @@ def test_a_copy_is_the_same_job_and_points_to_its_schema(name, tmp_path):
 def test_a_copy_never_replaces_an_edited_file(tmp_path):
     assert as_json("jobs", "quick", "--copy", ".") == as_json("jobs", "quick", "--copy", ".")
     (tmp_path / "quick.yaml").write_text("mine")
-    assert "quick.yaml exists and differs" in as_json("jobs", "best-cpu", "--copy", ".", status=2)["error"]
+    assert (
+        "quick.yaml exists and differs"
+        in as_json("jobs", "compare-captions", "--copy", ".", status=2)["error"]
+    )
     assert (tmp_path / "quick.yaml").read_text() == "mine"
-    assert not (tmp_path / "best-cpu.yaml").exists()
+    assert not (tmp_path / "compare-captions.yaml").exists()
     assert "Cannot write" in as_json("jobs", "demo", "--copy", "quick.yaml", status=2)["error"]
 
 
