@@ -68,8 +68,8 @@ def _of_corpus(data: str, columns: "Columns", sheet: str | None, windows: list[s
             f"The contact sheet is a PNG file, so --sheet must end in .png, and {sheet} does not."
         )
     window = windows_from([_window(each) for each in windows] or None)
-    corpus = open_corpus(data, columns, bear_repeats=True)
-    with Progress().meter("check", sum(len(split.ids) for split in corpus.splits.values())) as meter:
+    corpus = open_corpus(data, columns, bear_repeats=True, say=(progress := Progress()).say)
+    with progress.meter("check", sum(len(split.ids) for split in corpus.splits.values())) as meter:
         report = checks.check(corpus, meter.update, window)
     if sheet:
         blank = [(each["split"], each["subject"]) for each in report["findings"] if each["kind"] == "blank"]

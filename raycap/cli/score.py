@@ -34,8 +34,7 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Score a submission as the challenge's evaluator does. By default, by the metrics that need no model."""
-    from raycap.metrics.intervals import bootstrap_interval
-    from raycap.metrics.scoring import means
+    from raycap.metrics.scoring import interval_of, means
     from raycap.metrics.submission_files import Marking
     from raycap.progress import Progress
 
@@ -47,7 +46,7 @@ def score(
     if as_json and not intervals:
         print_json(means(scores))
         return
-    bounds = {name: bootstrap_interval(each) for name, each in scores.items()}
+    bounds = {name: interval_of(name, each) for name, each in scores.items()}
     if as_json:
         print_json({**means(scores), "intervals": bounds})
     else:

@@ -64,6 +64,16 @@ def best_threshold(scores: np.ndarray, gold: np.ndarray, sizes: np.ndarray | Non
     return threshold_taking(values[taken - 1] if taken else np.inf, values if taken < len(values) else scores)
 
 
+def macro_f1_thresholds(scores: np.ndarray, gold: np.ndarray, sizes: np.ndarray | None = None) -> np.ndarray:
+    """For each concept, the threshold of its own best F1. One that no image has gets the global threshold."""
+    scores, gold, sizes = checked(scores, gold, sizes)
+    thresholds = np.full(scores.shape[1], best_threshold(scores, gold, sizes))
+    for column in np.flatnonzero(gold.any(axis=0)):
+        # An image's F1 is over its concepts, as a concept's is over its images.
+        thresholds[column] = best_threshold(scores[None, :, column], gold[None, :, column])
+    return thresholds
+
+
 def best_cut(values: np.ndarray, gains: np.ndarray) -> tuple[int, float]:
     """How many of the descending `values` to take, never parting equal ones, and their summed gain."""
     totals = np.concatenate([[0.0], np.cumsum(gains)])

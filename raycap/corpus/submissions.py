@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from io import BytesIO, StringIO
 
-from raycap.corpus.tables.concept_cells import has_names
 from raycap.corpus.tables.labels import Task
 from raycap.corpus.tables.rows import cell_text
 
@@ -34,10 +33,13 @@ def caption_of(candidates: Sequence[str] | None) -> str:
     return f" {caption}" if is_formula(caption) else caption or FALLBACK_CAPTION
 
 
-def submission(task: Task, order: Sequence[str], predictions: Mapping[str, Sequence[str]]) -> bytes:
+def submission(
+    task: Task, order: Sequence[str], predictions: Mapping[str, Sequence[str]], has_names: bool = False
+) -> bytes:
+    """With `has_names`, the concepts are labels of any name, and not only CUIs."""
     if task == "concepts":
         rows = ((key, _cell(concepts_of(predictions.get(key)))) for key in order)
-        return _csv(("ID", "Labels" if has_names(predictions.values()) else "CUIs"), rows)
+        return _csv(("ID", "Labels" if has_names else "CUIs"), rows)
     return _csv(("ID", "Caption"), ((key, caption_of(predictions.get(key))) for key in order))
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.tables.labels import Task
 from raycap.job.graph import TASKS, Graph
-from raycap.metrics.controls.blind import blind_captions, blind_concepts
+from raycap.metrics.controls.blind import blind_captions, blind_concepts, blind_labels
 from raycap.metrics.intervals import bootstrap_interval
 from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import IMAGE_GAIN, is_built_on_words
-from raycap.metrics.scoring import as_submitted, means, metrics_for, per_image
+from raycap.metrics.scoring import as_submitted, interval_of, label_metrics, means, metrics_for, per_image
 from raycap.steps.core.contract import Node
 from raycap.steps.core.training import TrainingStep
 
@@ -56,13 +56,18 @@ def _blind(task: Task, corpus: Corpus, scorers: list[Node]) -> tuple[dict[str, A
         sets = blind_concepts(
             ordered, [train.manual[key] for key in sorted(train.manual or ()) if train.manual]
         )
+        results = [result for each in scorers for result in each.rows.values()]
+        further = [
+            name for name in label_metrics(True) if any(name in each.facts["metrics"] for each in results)
+        ]
+        sets |= blind_labels(ordered) if further else {}
         for split in splits:
             gold, manual = corpus.labels(split, task), corpus.splits[split].manual
             scores[split] = {
-                name: per_image([name], dict.fromkeys(gold, sets[name]), gold, manual)[name]
-                for name in metrics_for(task, manual is not None)
+                name: per_image([name], dict.fromkeys(gold, sets.get(name, [])), gold, manual)[name]
+                for name in [*metrics_for(task, manual is not None), *further]
             }
-        return {name: sets[name] for each in scores.values() for name in each}, scores
+        return {name: sets[name] for each in scores.values() for name in each if name in sets}, scores
     measured = next(result for each in scorers for result in each.rows.values()).facts["metrics"]
     panel = PanelRecipe(
         list(filter(is_built_on_words, measured)), concept_names=list(corpus.names.values())
@@ -79,7 +84,7 @@ def _by_split(scores: Mapping[str, Scores]) -> dict[str, Any]:
     return {
         "scores": {split: means(each) for split, each in scores.items()},
         "intervals": {
-            split: {name: bootstrap_interval(values) for name, values in each.items()}
+            split: {name: interval_of(name, values) for name, values in each.items()}
             for split, each in scores.items()
         },
     }

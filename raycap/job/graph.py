@@ -7,6 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError, suggest
 from raycap.job.spec.schema import Job
+from raycap.metrics.registry import of_labels_in
 from raycap.steps.core.contract import Input, Node, Step
 from raycap.steps.kinds import scoring_step
 
@@ -67,6 +68,9 @@ def build_graph(job: Job, scored: bool = True, checked: bool = True) -> Graph:
 
 
 def _scorer(job: Job, node: Node) -> Step:
+    aim = job.sweep.maximize.partition(".")[2] if job.sweep else ""
+    if node.step.yields == "concepts" and of_labels_in([*job.metrics, aim]):
+        return scoring_step(node.name, by_label=True)
     if node.step.yields != "captions" or not job.metrics:
         return scoring_step(node.name)
     return scoring_step(

@@ -41,7 +41,8 @@ def write_submissions(out: Folder, graph: Graph, corpus: Corpus, split: str) -> 
     for task in TASKS:
         if task in graph.submitted and split in corpus.splits:
             order = corpus.splits[split].submission_order(task)
-            content = submissions.submission(task, order, graph.submitted[task].predictions(split))
+            predictions = graph.submitted[task].predictions(split)
+            content = submissions.submission(task, order, predictions, bool(corpus.named_labels))
             if out.exists(name := f"{task}/submission.csv") and out.read(name, 0) != content:
                 set_submissions_aside(out, (task,))
             out.write(name, content)
@@ -96,6 +97,9 @@ def write_metrics(out: Folder, document: Mapping[str, Any], graph: Graph, corpus
             metrics.setdefault(split, {}).update(values)
     metrics |= {"submitted": {task: node.name for task, node in graph.submitted.items()}, "steps": steps}
     metrics |= {"intervals": intervals, "uses_gold": uses_gold(graph)}
+    scored = graph.scorers[tagger.name].rows if (tagger := graph.submitted.get("concepts")) else {}
+    if labels := {split: each.facts["labels"] for split, each in scored.items() if "labels" in each.facts}:
+        metrics["labels"] = labels
     sweep = out.read_record(SWEEP_SUMMARY) if out.exists(SWEEP_SUMMARY) else None
     metrics |= controls_of(
         graph, corpus, sweep if sweep and sweep["winner"] == fingerprint(document) else None

@@ -9,18 +9,10 @@ from raycap.job.graph import Graph
 from raycap.job.rejects import rejects_of
 from raycap.records import Candidate, Concept, Record
 from raycap.steps.core.contract import Node
-from raycap.steps.core.probabilities import Probabilities, columns_of, mean_score
+from raycap.steps.core.probabilities import Probabilities, columns_of, mean_score, scores_behind
 
 NO_CAPTION = f"The model wrote nothing, so the caption is '{FALLBACK_CAPTION}'"
 CUT = "The caption reached max_tokens, and was cut off"
-
-
-def scores_behind(node: Node) -> list[Node]:
-    """The steps whose scores these concepts were chosen by: one for a threshold, and several for a vote."""
-    if node.step.yields == "scores":
-        return [node]
-    parents = node.parents if node.step.yields == "concepts" else []
-    return list(dict.fromkeys(each for parent in parents for each in scores_behind(parent)))
 
 
 def add_probabilities(graph: Graph) -> list[Node]:

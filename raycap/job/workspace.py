@@ -82,7 +82,7 @@ def default_out(job: JobSource) -> str:
 def corpus_of(job: Job, progress: Progress) -> Corpus:
     if job.data is None:
         raise InputError("The job names no corpus. Give --data, or set `data` in the job file.")
-    corpus = open_corpus(job.data, job.columns, job.holdout)
+    corpus = open_corpus(job.data, job.columns, job.holdout, say=progress.say)
     for note in corpus.notes:
         progress.say(f"Note: {note}")
     for warning in table_warnings(corpus):

@@ -74,6 +74,17 @@ class Pooled(Metric):
 
 
 @dataclass(frozen=True, kw_only=True)
+class OfLabels(Metric):
+    """A concept metric of a whole split. A job reports these where the labels have names, or on request."""
+
+    task: str = "concepts"
+    shares: Callable[[Any, Sequence[Any]], np.ndarray]
+    """Gives a number for each image, whose mean is the score."""
+    ranks: bool = False
+    """Whether it takes each label's scores, and not each image's chosen labels."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Gain(Metric):
     """A caption's score against its own image, less its mean score against the others."""
 

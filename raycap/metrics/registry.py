@@ -6,9 +6,9 @@ from importlib import import_module
 from pathlib import Path
 
 from raycap.errors import InputError, suggest
-from raycap.metrics import concept_f1
+from raycap.metrics import by_label, concept_f1
 from raycap.metrics.concept_names import NameFinder
-from raycap.metrics.metric import Computed, Figure, Gain, Mean, Metric, Pooled, Supplies
+from raycap.metrics.metric import Computed, Figure, Gain, Mean, Metric, OfLabels, Pooled, Supplies
 from raycap.metrics.ngrams.bleu import SentenceBleu, bleu4_shares
 from raycap.metrics.ngrams.cider import Cider
 from raycap.metrics.overlap import Overlap
@@ -81,6 +81,10 @@ METRICS: dict[str, Metric] = {
         Metric(name="f1", task="concepts", per_image=concept_f1.f1),
         Metric(name="f1_secondary", task="concepts", per_image=concept_f1.f1_secondary, manual=True),
         Metric(name="f1_masked", task="concepts", per_image=concept_f1.f1_masked, official=False),
+        OfLabels(name="macro_f1", shares=by_label.macro_f1),
+        OfLabels(name="micro_f1", shares=by_label.micro_f1),
+        OfLabels(name="macro_auroc", shares=by_label.macro_auroc, ranks=True),
+        OfLabels(name="macro_average_precision", shares=by_label.macro_average_precision, ranks=True),
         Computed(name="rouge1", load=lambda *_: Rouge1(), per_image=rouge1),
         Computed(name="rouge_l", load=lambda *_: RougeL()),
         Computed(name="cider", load=lambda *_: Cider(), needs_references=True),
@@ -144,6 +148,10 @@ def gains_in(names: Iterable[str]) -> list[Gain]:
 
 def pooled_in(names: Iterable[str]) -> list[Pooled]:
     return [each for each in map(find_metric, names) if isinstance(each, Pooled)]
+
+
+def of_labels_in(names: Iterable[str]) -> list[OfLabels]:
+    return [each for each in map(METRICS.get, names) if isinstance(each, OfLabels)]
 
 
 def is_built_on_words(name: str) -> bool:

@@ -7,7 +7,10 @@ import numpy as np
 
 from raycap.corpus.submissions import caption_of, concepts_of
 from raycap.errors import InputError, sample
-from raycap.metrics.registry import METRICS, metric_named
+from raycap.metrics.by_label import Columns
+from raycap.metrics.intervals import bootstrap_interval
+from raycap.metrics.metric import OfLabels
+from raycap.metrics.registry import METRICS, metric_named, of_labels_in
 
 
 def metrics_for(task: str, has_manual: bool) -> list[str]:
@@ -17,6 +20,10 @@ def metrics_for(task: str, has_manual: bool) -> list[str]:
         for name, each in METRICS.items()
         if each.per_image and each.task == task and (has_manual or not each.manual)
     ]
+
+
+def label_metrics(has_scores: bool) -> list[str]:
+    return [each.name for each in of_labels_in(METRICS) if has_scores or not each.ranks]
 
 
 def require_metrics(names: Collection[str], task: str, has_manual: bool) -> None:
@@ -45,16 +52,25 @@ def per_image(
     predicted: Mapping[str, Any],
     gold: Mapping[str, Any],
     manual: Mapping[str, Any] | None = None,
+    columns: Columns | None = None,
 ) -> dict[str, np.ndarray]:
-    """Each metric's scores, in the order of `gold`."""
+    """Each metric's scores, in the order of `gold`. `columns` has each label's scores, in that order too."""
     require_same_ids(predicted, gold)
     ordered = [predicted[key] for key in gold]
     truth = {False: list(gold.values()), True: [(manual or {}).get(key, ()) for key in gold]}
-    return {
-        each.name: each.per_image(ordered, truth[each.manual])
-        for each in map(metric_named, names)
-        if each.per_image
-    }
+    scores = {}
+    for each in map(metric_named, names):
+        if isinstance(each, OfLabels):
+            scores[each.name] = each.shares((columns or {}) if each.ranks else ordered, truth[False])
+        elif each.per_image:
+            scores[each.name] = each.per_image(ordered, truth[each.manual])
+    return scores
+
+
+def interval_of(name: str, scores: np.ndarray) -> list[float] | None:
+    """Resampling the shares of a rare label may stray past 0 or 1."""
+    interval = bootstrap_interval(scores)
+    return np.clip(interval, 0, 1).tolist() if interval and of_labels_in([name]) else interval
 
 
 def means(scores: Mapping[str, np.ndarray]) -> dict[str, float | None]:

@@ -11,6 +11,7 @@ from raycap.corpus.corpus import Corpus, load_image
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.layouts.discover import NEW, open_images
 from raycap.corpus.tables.columns import USUAL, Columns
+from raycap.corpus.tables.concept_cells import has_names, spell_alike
 from raycap.corpus.tables.labels import (
     Task,
     read_captions,
@@ -23,7 +24,7 @@ from raycap.errors import InputError, sample, suggest
 from raycap.files import Place
 from raycap.metrics import registry
 from raycap.metrics.panel import Panel, PanelRecipe
-from raycap.metrics.scoring import metrics_for, per_image, require_metrics, require_same_ids
+from raycap.metrics.scoring import label_metrics, metrics_for, per_image, require_metrics, require_same_ids
 from raycap.metrics.settings import MetricModels
 from raycap.models.pretrained import resolve
 from raycap.plugins.loading import read_anew
@@ -63,6 +64,9 @@ class Marking:
             require_same_ids(table, truth)
         if task == "concepts":
             manual = read_concepts(self.manual, self.columns) if self.manual else None
+            if has_names(truth.values()):
+                spell_alike([labels for table in (truth, *tables) for labels in table.values()])
+                names += [] if self.metrics else label_metrics(has_scores=False)
             return [per_image(names, table, truth, manual) for table in tables]
         images = self._images(truth) if registry.needs_images(names) else None
         panel = self._panel(names, list(truth.values()))
@@ -88,6 +92,11 @@ class Marking:
         profiles = registry.PROFILES | ({"official": tuple(official)} if task == "concepts" else {})
         names = [name for given in self.metrics or official for name in profiles.get(given, [given])]
         require_metrics(names, task, bool(self.manual))
+        if ranking := [each.name for each in registry.of_labels_in(names) if each.ranks]:
+            raise InputError(
+                f"{ranking[0]} needs each label's score, which a submission lacks. A run reports it, also "
+                "for a table of your own scores that its step `import_scores` reads."
+            )
         return names if task == "concepts" else registry.reported(names)
 
     def _images(self, truth: Mapping[str, str]) -> Corpus:

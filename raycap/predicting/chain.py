@@ -59,9 +59,17 @@ class Chain:
     """Loads the models of the `targets` and of all that they read. The nodes must be pinned."""
 
     def __init__(
-        self, targets: Sequence[Node], placement: Callable[[Node], Placement], shard_size: int
+        self,
+        targets: Sequence[Node],
+        placement: Callable[[Node], Placement],
+        shard_size: int,
+        names: dict[str, str],
     ) -> None:
-        corpus, store, runner = Corpus("", None, {NEW: Split([], {})}), _Forgetful(_NOWHERE), _Sharing()
+        corpus, store, runner = (
+            Corpus("", None, {NEW: Split([], {})}, names),
+            _Forgetful(_NOWHERE),
+            _Sharing(),
+        )
         self.decoders: dict[Node, Decode] = {}
         stages: dict[Node, Stage] = {}
         runtime, quiet = Runtime(), Progress(shown=False)

@@ -45,7 +45,9 @@ class Predictor:
             work, asked = node.step.needs() or ("tasks", None)
             return Placement(1, cpus, float(gpu and work != "tasks" and not (asked and asked.gpus == 0)))
 
-        self._chain = Chain(list(graph.submitted.values()), placement, job.shard_size)
+        self._chain = Chain(
+            list(graph.submitted.values()), placement, job.shard_size, record.get("names", {})
+        )
         self._recorder = Recorder(graph, record.get("names", {}), NEW)
         self._at_once, self._turn, self._pool = job.shard_size, Lock(), ThreadPoolExecutor(cpus)
 

@@ -9,6 +9,7 @@ from raycap.cli.shared.options_and_output import print_json, print_table, report
 from raycap.errors import sample
 
 _SIZES = ("host_memory", "gpu_memory", "disk")
+_MOST_LABELS = 30
 
 
 def run_and_show(
@@ -118,11 +119,23 @@ def _show_metrics(metrics: dict[str, Any]) -> None:
                 rows.append([step, name, *(scores.get(split, {}).get(name) for split in splits)])
     if rows:
         print_table(("step", "metric", *splits), rows)
+    if labelled := [split for split in splits if split in metrics.get("labels", ())]:
+        _show_labels(labelled[-1], metrics["labels"][labelled[-1]])
     for split in splits:
         if chosen := [step for step, marks in metrics.get("chosen_on", {}).items() if split in marks]:
             print(f"Settings were chosen on {split}, which flatters these scores there: {sample(chosen)}")
     if ceilings := [step for step in metrics.get("uses_gold", ()) if step in steps]:
         print(f"Built on gold labels, and so only a ceiling: {', '.join(ceilings)}")
+
+
+def _show_labels(split: str, labels: dict[str, dict[str, Any]]) -> None:
+    figures = ("support", "precision", "recall", "f1", "auroc", "average_precision")
+    commonest = sorted(labels, key=lambda label: -labels[label]["support"])[:_MOST_LABELS]
+    print_table(
+        (f"label, on {split}", *figures), ([each, *map(labels[each].get, figures)] for each in commonest)
+    )
+    if len(labels) > _MOST_LABELS:
+        print(f"These are the commonest labels. metrics.json has all {len(labels):,}.")
 
 
 def _threshold(found: float | list[float]) -> str:

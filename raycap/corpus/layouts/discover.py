@@ -102,10 +102,17 @@ def _best_reading(tree: Tree, columns: Columns, holdout: Holdout, bear_repeats: 
     if isinstance(usual, InputError):
         if isinstance(wide, Corpus) and _is_labelled(wide):
             return wide
-        raise wide if isinstance(wide, InputError) else usual
+        if isinstance(wide, InputError):
+            raise wide
+        empty = [
+            origin.file for split in wide.splits.values() for origin in split.origins if not origin.lines
+        ]
+        raise InputError(f"{empty[0]} has no rows below its header.") if empty else usual
     if isinstance(wide, InputError):
         usual.notes = list(dict.fromkeys([*usual.notes, f"Passed over: {wide}"]))
-    elif not _is_labelled(usual) and _is_labelled(wide):
+    elif not _is_labelled(usual) and not _is_labelled(wide):
+        usual.notes = wide.notes
+    elif not _is_labelled(usual):
         files = sample({origin.file: 0 for split in wide.splits.values() for origin in split.origins})
         usual.notes.append(f"Passed over: no ID in {files} names an image or a folder of images.")
     return usual

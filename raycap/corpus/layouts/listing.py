@@ -125,6 +125,10 @@ class Tree:
         images, others = self._sorted[name, with_runs]
         return images, dict(others)
 
+    def has_listed(self, name: str) -> bool:
+        """Whether `sort` has met what is below one of the `names`."""
+        return any(each in ("", name) for each, _ in self._sorted)
+
     def shown(self, file: ImageFile) -> str:
         return file.shown(self.fs)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from raycap.corpus.corpus import Split
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.listing import last
+from raycap.corpus.tables.columns import study_column
 from raycap.corpus.tables.labels import TASKS
 from raycap.errors import sample
 
@@ -29,21 +30,40 @@ def unread(assembly: Assembly, splits: Mapping[str, Split]) -> Iterator[str]:
             )
     told = " ".join(assembly.notes)
     names = [
-        name
-        for name, file in assembly.met.items()
-        if _MAY_HOLD_LABELS.search(lower := last(name).lower())
-        and not _PAPERWORK.search(lower)
-        and assembly.tree.shown(file) not in assembly.used
-        and name not in told
+        name for name in _unused(assembly) if not _PAPERWORK.search(last(name).lower()) and name not in told
     ]
     is_one_for_each = 2 * len(names) >= sum(len(split.ids) for split in splits.values()) > 4
     if tasks and not is_one_for_each:
         names = [name for name in names if _NAMED_FOR_LABELS.search(name.lower())]
     if names:
-        advice = "Name their column with `columns`" if tasks else "Save them as a CSV table"
-        yield f"These files may hold labels, and are not read: {sample(names)}. {advice} if they do."
+        yield (
+            f"These files may hold labels, and are not read: {sample(names)}. If they do, save them as CSV "
+            "tables, such as train_captions.csv with the columns ID and Caption."
+        )
+    origins = (origin for split in splits.values() if split.views is None for origin in split.origins)
+    for name in dict.fromkeys(filter(None, (study_column(origin.header) for origin in origins))):
+        if name.lower() not in (
+            each.lower() for each in (assembly.columns.id, assembly.columns.group) if each
+        ):
+            yield (
+                f"Each image is a row of its own. To take a study's images together, set "
+                f"`columns.study` to {name}."
+            )
     if not tasks and (classes := _classes(assembly, splits)):
         yield f"If the folders {sample(classes)} are named for labels, set `columns.concepts` to folder."
+
+
+def _unused(assembly: Assembly) -> Iterator[str]:
+    """Also what lies at the top, where a folder was not even listed."""
+    tree = assembly.tree
+    for name, file in assembly.met.items():
+        if _MAY_HOLD_LABELS.search(name.lower()) and tree.shown(file) not in assembly.used:
+            yield name
+    for name in (name for name in tree.names if not tree.has_listed(name) and name not in assembly.met):
+        if _MAY_HOLD_LABELS.search(name.lower()) or (
+            "." not in name and _NAMED_FOR_LABELS.search(name.lower())
+        ):
+            yield name
 
 
 def _setting(task: str, columns: list[str]) -> str:

@@ -151,6 +151,10 @@ class WideColumns(Columns):
     is_wide: ClassVar[bool] = True
 
 
+def study_column(header: Iterable[str]) -> str | None:
+    return next((name for name in header if _plain(name) in _WIDER["study"][0]), None)
+
+
 def has(header: Iterable[str], most: int = 40) -> str:
     """The sentence that ends an error about a table."""
     names = [name.strip()[:60] for name in header if name.strip()]

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +16,10 @@ from raycap.corpus.tables.columns import Uncertain
 
 CUI = re.compile(r"C[0-9]+")
 MAX_NAME = 200
-_FLAGS = {"1": 1, "true": 1, "yes": 1, "-1": -1, "\N{MINUS SIGN}1": -1, "0": 0, "false": 0, "no": 0}
-_BLANK = ("", "nan", "na", "n/a", "null")
+BLANK = ("", "nan", "na", "n/a", "null")
+_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0} | dict.fromkeys(BLANK, 0)
+_NUMBERS: dict[float, int] = {1: 1, 0: 0, -1: -1}
+_AS_PYTHON = str.maketrans(",\N{MINUS SIGN}", ".-")
 _LISTED_CUI = re.compile(r"""[^;,|\s\[\]'"]+""")
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _CLEAN_CUIS = r"^(C[0-9]+(;C[0-9]+)*)?$"
@@ -31,7 +34,7 @@ class CellFault(ValueError):
 
 def label_name(text: str) -> str:
     """With single spaces and no separator of a list. A CUI is in upper case."""
-    name = " ".join(text.replace(";", ",").replace("|", ",").split())
+    name = " ".join(normalize("NFC", text).replace(";", ",").replace("|", ",").split())
     return name.upper() if CUI.fullmatch(name.upper()) else name
 
 
@@ -48,7 +51,10 @@ def has_names(lists: Iterable[Iterable[str]]) -> bool:
 def flag(cell: str) -> int | None:
     """1, 0 or -1, and None for a cell that holds something else."""
     text = cell.strip().lower()
-    return 0 if text in _BLANK else _FLAGS.get(re.sub(r"[.,]0*$", "", text))
+    try:
+        return _WORDS[text] if text in _WORDS else _NUMBERS.get(float(text.translate(_AS_PYTHON)))
+    except ValueError:
+        return None
 
 
 def are_flags(cells: Iterable[str]) -> bool:
@@ -151,4 +157,4 @@ def _names_in(cell: str, separator: re.Pattern[str]) -> list[str]:
         names = [single or double for single, double in _QUOTED.findall(cell)] or cell[1:-1].split(",")
     else:
         names = separator.split(cell)
-    return [name for name in map(label_name, names) if name.lower() not in _BLANK]
+    return [name for name in map(label_name, names) if name.lower() not in BLANK]

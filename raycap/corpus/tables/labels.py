@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +17,15 @@ from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.layouts.parquet_images import Cell
 from raycap.corpus.tables.columns import CUI_HEADERS, USUAL, Columns, Role, has
 from raycap.corpus.tables.columns import ID_HEADERS as ID_HEADERS
+from raycap.corpus.tables.concept_cells import (
+    BLANK,
+    CellFault,
+    are_flags,
+    flag,
+    flagged_concepts,
+    listed_concepts,
+)
 from raycap.corpus.tables.concept_cells import CUI as CUI
-from raycap.corpus.tables.concept_cells import CellFault, are_flags, flag, flagged_concepts, listed_concepts
 from raycap.corpus.tables.label_files import label_file_rows, reader_of
 from raycap.corpus.tables.parquet import is_parquet, parquet_rows
 from raycap.corpus.tables.rows import DELIMITERS as DELIMITERS
@@ -151,7 +158,7 @@ def read_table(
     """A table with IDs and at least one of the `values`. A repeated ID is noted in its origin."""
     wanted = Wanted(columns, "id", values, extras)
     with _opened(place, wanted) as (rows, cells):
-        lines, raw, flags = _gathered(rows, wanted)
+        lines, raw, flags, spoilt = _gathered(rows, wanted)
         images = list(cells) if cells else None
     at = dict(rows.at)
     if flags and wanted.guesses_flags(at):
@@ -163,6 +170,13 @@ def read_table(
     table = Table(origin, {}, images, [*rows.notes], _spare(rows, at, flags, columns))
     if flags and at.get("concepts") is flags:
         table.notes.append(f"These columns of {place} are read as labels: {_names(rows, flags)}.")
+    for name, line, cell in spoilt:
+        table.notes.append(
+            f"{origin.at(line)}: the column '{name}' holds '{cell[:40]}', so it is not read as a label."
+        )
+    if not lines:
+        table.notes.append(f"{place} has no rows below its header.")
+    raw |= {position: _study_keys(raw[position]) for position in at.get("study", ())}
     try:
         origin.keys = _checked_ids(raw[at[key][0]])
         if (kept := _first_of_each(origin)) is not None:
@@ -187,11 +201,20 @@ def _opened(place: Source, wanted: Wanted) -> Iterator[tuple[Rows, Iterator[Cell
             yield rows, None
 
 
-def _gathered(rows: Rows, wanted: Wanted) -> tuple["array[int]", dict[int, pa.Array], list[int]]:
-    """Each row's line, the cells of the columns in use, and the other columns that hold only 1, 0 and -1."""
+class _Gathered(NamedTuple):
+    lines: "array[int]"
+    raw: dict[int, pa.Array]
+    """The cells of the columns in use."""
+    flags: list[int]
+    """The other columns that hold only 1, 0 and -1."""
+    spoilt: list[tuple[str, int, str]]
+    """Those that mostly do: the name, and the line and content of a cell that does not."""
+
+
+def _gathered(rows: Rows, wanted: Wanted) -> _Gathered:
     lines, builders = array("I"), {at: TextBuilder() for each in rows.at.values() for at in each}
     flags = [at for at, name in enumerate(rows.names) if at not in builders and _may_be_label(name, wanted)]
-    guesses, marked = wanted.guesses_flags(rows.at), set[int]()
+    guesses, marked, spoilt = wanted.guesses_flags(rows.at), set[int](), list[Any]()
     builders |= {at: TextBuilder() for at in flags if guesses}
     for batch in batches(rows.rows):
         fields = list(map(itemgetter(1), batch))
@@ -199,13 +222,18 @@ def _gathered(rows: Rows, wanted: Wanted) -> tuple["array[int]", dict[int, pa.Ar
             if not are_flags(distinct := set(map(itemgetter(at), fields))):
                 flags.remove(at)
                 builders.pop(at, None)
+                odd = [(rows.names[at], line, row[at]) for line, row in batch if flag(row[at]) is None]
+                is_mostly_flags = 2 * len(odd) <= len(batch) and any(
+                    flag(cell) is not None for cell in distinct - {""}
+                )
+                spoilt += odd[:1] if guesses and (lines or is_mostly_flags) else ()
             elif any(map(flag, distinct)):
                 marked.add(at)
         lines.fromlist(list(map(itemgetter(0), batch)))
         for at, builder in builders.items():
             builder.extend(map(itemgetter(at), fields))
     raw = {at: builder.finish() for at, builder in builders.items()}
-    return lines, raw, [at for at in flags if at in marked]
+    return _Gathered(lines, raw, [at for at in flags if at in marked], spoilt)
 
 
 def _may_be_label(name: str, wanted: Wanted) -> bool:
@@ -226,6 +254,12 @@ def _spare(
 
 def _names(rows: Rows, positions: Sequence[int]) -> str:
     return sample((rows.names[position] for position in positions), 40)
+
+
+def _study_keys(cells: pa.Array) -> pa.Array:
+    """pandas writes 7 as 7.0 where a key is missing. Images whose study is N/A are not of one study."""
+    cells = pc.replace_substring_regex(pc.utf8_trim_whitespace(cells), r"^([0-9]+)\.0$", r"\1")
+    return pc.replace_substring_regex(cells, f"(?i)^(?:{'|'.join(filter(None, BLANK))})$", "")
 
 
 def _checked_ids(cells: pa.Array) -> pa.Array:

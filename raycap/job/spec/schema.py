@@ -26,6 +26,7 @@ from raycap.metrics.registry import (
     find_metric,
     is_always_scored,
     metric_named,
+    of_labels_in,
     reported,
     require_caption_metrics,
 )
@@ -199,7 +200,7 @@ class Job(Settings):
     labels."""
     metrics: list[str] = Field(default_factory=list)
     """Further metrics or profiles, for every step that yields captions. A metric may be your own
-    `module:Name`."""
+    `module:Name`. With `macro_f1` or the like, CUIs are scored label by label too."""
     metric_models: MetricModels = MetricModels()
     """The model behind each metric that needs one."""
     metric_resources: Resources = Resources()
@@ -235,7 +236,8 @@ class Job(Settings):
         except InputError as error:
             raise PydanticCustomError("field", "{why}", {"field": "metrics", "why": str(error)}) from None
         aim = self.sweep.maximize.partition(".")[2] if self.sweep else ""
-        if find_metric(aim) and not is_always_scored(aim) and aim not in self.further_metrics:
+        is_scored = is_always_scored(aim) or of_labels_in([aim]) or aim in self.further_metrics
+        if find_metric(aim) and not is_scored:
             context = {"field": "sweep.maximize", "aim": aim}
             raise PydanticCustomError("field", "{aim} is not scored. Add it to the job's `metrics`.", context)
         return self

@@ -1,6 +1,6 @@
 """The best prediction that is the same for every image. A score means little until it beats this one's."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
@@ -40,6 +40,15 @@ def blind_concepts(
     }
     kept = [own for each in _some(manual or [()], _TO_FIT) if (own := SECONDARY_CONCEPTS.intersection(each))]
     return found | {"f1_secondary": GoldSets(kept).best(MAX_CONCEPTS) or best}
+
+
+def blind_labels(gold: Sequence[Collection[str]]) -> dict[str, list[str]]:
+    """By metric, the labels that score best on these images. No label's F1 is harmed by predicting it."""
+    counts = Counter(label for labels in gold for label in set(labels))
+    commonest = sorted(counts, key=lambda label: (-counts[label], label))[:MAX_CONCEPTS]
+    hits = np.cumsum([0, *(counts[label] for label in commonest)])
+    scores = hits / np.maximum(len(gold) * np.arange(len(hits)) + counts.total(), 1)
+    return {"macro_f1": commonest, "micro_f1": commonest[: scores.argmax()]}
 
 
 def blind_words(captions: Sequence[str]) -> str:

@@ -61,6 +61,7 @@ def page_of(
         concepts=concepts,
         names=run.corpus.names,
         taught=Counter(chain.from_iterable(taught.values())) if taught else None,
+        rankings=_rankings(metrics, concepts.split) if concepts else {},
         words=words,
         gallery=gallery_of(run, judged, mistakes, ids, settings.images) if private else None,
         rejects=faults.rejected(run),
@@ -68,6 +69,11 @@ def page_of(
         timings=timings_of(run),
     )
     return page if private else _without_texts(page)
+
+
+def _rankings(metrics: Mapping[str, Any], split: str) -> dict[str, Any]:
+    labels = metrics.get("labels", {}).get(split, {})
+    return labels if any(each["auroc"] is not None for each in labels.values()) else {}
 
 
 def _without_texts(page: Page) -> Page:

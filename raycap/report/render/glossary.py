@@ -13,6 +13,13 @@ _MEANINGS = {
     "f1_secondary": "F1 against the manual labels, on 15 concepts of modality and anatomy only.",
     "f1_masked": "F1 after a prediction is cut to the length of a short gold list, where that helps. It is "
     "not official, and never below F1.",
+    "macro_f1": "Each label's F1 over all images, averaged over the labels in the gold, so that a rare label "
+    "counts as much as a common one.",
+    "micro_f1": "The F1 of all labels of all images together.",
+    "macro_auroc": "The chance that an image with a label scores higher for it than one without, averaged "
+    "over the labels. Guessing gives 0.5.",
+    "macro_average_precision": "The area under each label's curve of precision and recall, averaged over the "
+    "labels. Guessing gives the share of the images that have the label.",
     "distinct_concepts": "How many different concepts were predicted at all.",
     "concepts_per_image": "How many concepts were predicted for an image, on average.",
     "rouge1": "The F1 of the words that prediction and gold share, in any order, from 0 to 1. It hardly "

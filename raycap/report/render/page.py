@@ -116,6 +116,8 @@ class Page:
     names: Mapping[str, str]
     taught: Counter[str] | None
     """Each concept's images in train."""
+    rankings: Mapping[str, Mapping[str, Any]]
+    """Each label's figures in metrics.json, where its scores were ranked."""
     words: Mistakes | None
     gallery: Gallery | None
     rejects: Faults

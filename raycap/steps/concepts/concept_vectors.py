@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from raycap.corpus.corpus import Corpus
+from raycap.corpus.tables.concept_cells import spelled_as
 from raycap.corpus.tables.matrices import read_matrix, require_distinct
 from raycap.errors import InputError
 from raycap.steps.core.contract import Context, Facts, File, Model, Node, Step
@@ -29,12 +30,14 @@ class ConceptVectors(Step):
         return False
 
     def also_reads(self, corpus: Corpus) -> Any:
-        return None if self.file else corpus.names
+        return (corpus.named_labels or None) if self.file else corpus.names
 
     def fit(self, context: Context) -> Facts:
         if self.file:
             matrix = read_matrix(self.file)
-            rows = Rows([cui.upper() for cui in matrix.rows], matrix.values)
+            named = context.corpus.named_labels
+            cuis = spelled_as(named, matrix.rows) if named else [cui.upper() for cui in matrix.rows]
+            rows = Rows(cuis, matrix.values)
             require_distinct(rows.ids, "CUIs", self.file)
         else:
             from raycap.retrieval.texts import embed_texts

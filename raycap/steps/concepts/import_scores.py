@@ -1,16 +1,18 @@
 """`import_scores`: score matrices from the user's own models."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
 
 from raycap.concepts.matrices import widened
+from raycap.corpus.corpus import Corpus
+from raycap.corpus.tables.concept_cells import spelled_as
 from raycap.corpus.tables.labels import CUI, image_id
 from raycap.corpus.tables.matrices import read_matrix, require_distinct
 from raycap.errors import InputError, sample
-from raycap.steps.core.contract import Context, Facts, File, Step
+from raycap.steps.core.contract import Context, Facts, File, Node, Step
 from raycap.steps.core.given_rows import store_given_rows
 from raycap.store.shards import Rows
 
@@ -26,20 +28,24 @@ class ImportScores(Step):
     def may_import_torch(self) -> bool:
         return False
 
+    def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
+        return corpus.named_labels or None
+
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        rows, vocabulary = self._read()
+        rows, vocabulary = self._read(context.corpus.named_labels)
         store_given_rows(context, splits, rows, sample(self.files))
         return {split: {"vocabulary": vocabulary} for split in splits}
 
-    def _read(self) -> tuple[Rows, list[str]]:
+    def _read(self, named: Sequence[str]) -> tuple[Rows, list[str]]:
         ids: list[str] = []
         parts, vocabulary = [], None
         for file in self.files:
             matrix = read_matrix(file)
-            cuis = [column.upper() for column in matrix.columns]
-            if wrong := [cui for cui in cuis if not CUI.fullmatch(cui)]:
-                raise InputError(f"{file}: these columns are not CUIs: {sample(wrong)}.")
-            require_distinct(cuis, "CUIs", file)
+            cuis = spelled_as(named, matrix.columns)
+            if wrong := [cui for cui in cuis if cui not in named and not CUI.fullmatch(cui)]:
+                wanted = f"among the corpus's labels ({sample(named, 40)})" if named else "CUIs"
+                raise InputError(f"{file}: these columns are not {wanted}: {sample(wrong)}.")
+            require_distinct(cuis, "labels" if named else "CUIs", file)
             vocabulary = vocabulary or sorted(cuis)
             if differing := sorted(set(cuis) ^ set(vocabulary)):
                 raise InputError(f"{file} and {self.files[0]} do not both have the CUIs {sample(differing)}.")

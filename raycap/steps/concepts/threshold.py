@@ -11,7 +11,7 @@ from raycap.concepts.cells import Cells
 from raycap.concepts.matrices import Gold, concept_lists, gold_of
 from raycap.concepts.per_label import per_label_thresholds
 from raycap.concepts.shrinkage import shrunk_thresholds
-from raycap.concepts.thresholds import best_threshold, f1_curve
+from raycap.concepts.thresholds import best_threshold, f1_curve, macro_f1_thresholds
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Combiner
 from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
@@ -32,10 +32,11 @@ class Threshold(Combiner, Learner):
     value: float | None = None
     """A fixed threshold. Without it, the threshold is searched for."""
     per_concept: dict[str, float] = Field(default_factory=dict)
-    """Fixed thresholds by CUI. `value` then serves the other concepts."""
-    search: Literal["exact", "grid", "per_label", "shrunk"] = "exact"
+    """Fixed thresholds by CUI or label name. `value` then serves the other concepts."""
+    search: Literal["exact", "grid", "per_label", "shrunk", "macro_f1"] = "exact"
     """`exact` finds the best single threshold, and `grid` the best of a grid. `per_label` finds one for each
-    concept, and `shrunk` pulls those toward the single one."""
+    concept, and `shrunk` pulls those toward the single one. All of these maximise the F1 of each image.
+    `macro_f1` gives each concept the threshold of its own best F1, which suits rare labels."""
     grid_step: float = Field(0.01, ge=1e-4, le=0.5)
     """The spacing of the thresholds that `grid` tries."""
     folds: int = Field(5, ge=2, le=100)
@@ -51,7 +52,7 @@ class Threshold(Combiner, Learner):
         return self.corpus_splits(self.tune_on)
 
     def memorises(self) -> tuple[str, ...]:
-        return (self.tune_on,) if self.fits and self.search in ("per_label", "shrunk") else ()
+        return (self.tune_on,) if self.fits and self.search in ("per_label", "shrunk", "macro_f1") else ()
 
     def check(self, node: Node) -> None:
         if self.per_concept and self.fits:
@@ -88,6 +89,8 @@ class Threshold(Combiner, Learner):
             return self._best_of_grid(f1_curve(scores, *gold, self._grid()))
         if self.search == "per_label":
             return {"threshold": per_label_thresholds(scores, *gold).tolist()}
+        if self.search == "macro_f1":
+            return {"threshold": macro_f1_thresholds(scores, *gold).tolist()}
         if self.search == "shrunk":
             thresholds, strength = shrunk_thresholds(scores, *gold, folds=self.folds)
             return {"threshold": thresholds.tolist(), "strength": strength if np.isfinite(strength) else None}

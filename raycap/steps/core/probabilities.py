@@ -34,6 +34,14 @@ class Probabilities(RayStep):
         return map_rows(context, splits, node.parents, partial(_look_up, columns))
 
 
+def scores_behind(node: Node) -> list[Node]:
+    """The steps whose scores these concepts were chosen by: one for a threshold, and several for a vote."""
+    if node.step.yields == "scores":
+        return [node]
+    parents = node.parents if node.step.yields == "concepts" else []
+    return list(dict.fromkeys(each for parent in parents for each in scores_behind(parent)))
+
+
 def columns_of(scores: Node, split: str) -> dict[str, int]:
     return {cui: column for column, cui in enumerate(scores.vocabulary(split))}
 

@@ -1,6 +1,6 @@
 """The short way to write a step: one method, from a batch of its inputs to a row for each image."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,7 +10,7 @@ import numpy as np
 from raycap.corpus.tables.labels import CUI
 from raycap.corpus.tables.matrices import require_distinct
 from raycap.engine.resources import Placement, Resources, Work
-from raycap.errors import InputError
+from raycap.errors import InputError, suggest
 from raycap.models.pretrained import Source
 from raycap.plugins.loading import blamed_on
 from raycap.retrieval.neighbours import neighbours_in
@@ -104,21 +104,27 @@ class RowStep(InferenceStep):
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         node, placement = context.node, context.placement
         columns = {each: each.vocabulary(splits[0]) for each in node.parents if each.step.yields == "scores"}
+        named = frozenset(context.corpus.named_labels)
         facts: Facts = {}
         if self.yields == "scores":
             own = self.vocabulary()
-            facts["vocabulary"] = _cuis(self.use, next(iter(columns.values())) if own is None else own)
+            given = next(iter(columns.values())) if own is None else own
+            facts["vocabulary"] = _concepts(self.use, given, named)
             require_distinct(facts["vocabulary"], "concepts", f"The vocabulary of {self.use}")
         elif self.yields == "embeddings":
             rounded = any(each.facts(splits[0]).get("bf16") for each in node.parents)
             facts["bf16"] = rounded or (self._loads and self.may_be_bf16(placement))
         elif self.yields == "pixels":
             facts["rejects"] = {}
-        build = partial(self._build, node, placement, [columns.get(each) for each in node.parents], facts)
+        build = partial(
+            self._build, node, placement, [columns.get(each) for each in node.parents], facts, named
+        )
         size = self.batch(placement, _CPU_BATCH) if self._loads else None
         return map_rows(context, splits, node.parents, build, size, facts)
 
-    def _build(self, node: Node, placement: Placement, columns: list[Any], facts: Facts) -> Compute:
+    def _build(
+        self, node: Node, placement: Placement, columns: list[Any], facts: Facts, named: Collection[str]
+    ) -> Compute:
         model = None
         if self._loads:
             device = worker_device(placement, self.precision)
@@ -145,18 +151,18 @@ class RowStep(InferenceStep):
                     f"{self.use} must return a row for each of its {len(ids)} images, not {rows!r:.80}."
                 )
             if self.yields in ("captions", "concepts"):
-                return [self._texts(row) for row in rows]
+                return [self._texts(row, named) for row in rows]
             return self._array(rows, inputs.get("pixels"), facts)
 
         return compute
 
-    def _texts(self, row: Any) -> list[str]:
+    def _texts(self, row: Any, named: Collection[str]) -> list[str]:
         texts = [row] if isinstance(row, str) else row
         if not isinstance(texts, list | tuple | np.ndarray) or not all(
             isinstance(each, str) for each in texts
         ):
             raise InputError(f"{self.use} must give each image a string or a list of them, not {row!r:.80}.")
-        return _cuis(self.use, texts) if self.yields == "concepts" else list(map(str, texts))
+        return _concepts(self.use, texts, named) if self.yields == "concepts" else list(map(str, texts))
 
     def _array(self, rows: Any, pixels: np.ndarray | None, facts: Facts) -> np.ndarray:
         if hasattr(rows, "detach"):
@@ -178,7 +184,10 @@ def _opened(product: str, rows: Any) -> Any:
     return list(map(neighbours_in, rows)) if product == "neighbours" else rows
 
 
-def _cuis(step: str, names: Any) -> list[str]:
-    if wrong := [name for name in names if not CUI.fullmatch(name)]:
-        raise InputError(f"{step} gave the concept {wrong[0]!r:.40}, which is not a CUI: C and then digits.")
+def _concepts(step: str, names: Any, named: Collection[str]) -> list[str]:
+    if wrong := [name for name in names if name not in named and not CUI.fullmatch(name)]:
+        wanted = (
+            f"a label of the corpus. {suggest(wrong[0], named)}" if named else "a CUI: C and then digits."
+        )
+        raise InputError(f"{step} gave the concept {wrong[0]!r:.40}, which is not {wanted}")
     return list(map(str, names))

@@ -7,15 +7,17 @@ import numpy as np
 from pydantic import Field
 
 from raycap.corpus.corpus import Corpus
+from raycap.corpus.tables.concept_cells import has_names
 from raycap.corpus.tables.labels import Task
 from raycap.engine.resources import Resources, Work
-from raycap.metrics.intervals import bootstrap_interval
+from raycap.metrics.by_label import label_table
 from raycap.metrics.metric import Mean, Pooled
 from raycap.metrics.panel import with_means
 from raycap.metrics.registry import METRICS, needs_models, pooled_in
-from raycap.metrics.scoring import as_submitted, means, metrics_for, per_image
+from raycap.metrics.scoring import as_submitted, interval_of, label_metrics, means, metrics_for, per_image
 from raycap.settings import SPEED_ONLY
 from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.scoring.label_scores import score_columns
 from raycap.steps.scoring.metric_settings import Measured
 from raycap.steps.scoring.score_on_actors import score_on_pool
 from raycap.store.shards import parquet_bytes
@@ -35,6 +37,8 @@ class Score(Measured):
     """The step whose concepts or captions are scored."""
     metrics: list[str] = Field(default_factory=list)
     """Caption metrics beside those that are always scored."""
+    by_label: bool = False
+    """Whether CUIs are scored label by label too, as labels with names always are."""
     resources: Annotated[Resources, SPEED_ONLY] = Resources()
     """The actors for metrics that need a model."""
 
@@ -74,11 +78,16 @@ class Score(Measured):
     def _score(self, context: Context, split: str, predicted: dict[str, Any], further: Scores) -> Facts:
         task, manual = context.node.input("predictions").task, context.corpus.splits[split].manual
         gold, always = context.corpus.labels(split, task), metrics_for(task, manual is not None)
+        columns, facts = None, {}
+        if task == "concepts" and (self.by_label or has_names(gold.values())):
+            columns = score_columns(context.node.input("predictions"), split, list(gold))
+            always += label_metrics(has_scores=columns is not None)
+            facts["labels"] = label_table([*predicted.values()], [*gold.values()], columns)
         names = [*always, *self.metrics]
         pooled = {
             each.name: each.shares([*predicted.values()], [*gold.values()]) for each in pooled_in(names)
         }
-        scores = with_means(names, per_image(always, predicted, gold, manual) | further | pooled)
+        scores = with_means(names, per_image(always, predicted, gold, manual, columns) | further | pooled)
         context.node.rows[split].write(PER_IMAGE, parquet_bytes({"ID": list(gold), **scores}))
 
         # A control: every image gets another image's prediction, as if the images had been shuffled.
@@ -89,7 +98,8 @@ class Score(Measured):
         if task == "concepts":
             metrics["distinct_concepts"] = len({cui for cuis in predicted.values() for cui in cuis})
             metrics["concepts_per_image"] = sum(map(len, predicted.values())) / len(predicted)
-        return {"metrics": metrics, "intervals": {name: bootstrap_interval(scores[name]) for name in names}}
+        intervals = {name: interval_of(name, scores[name]) for name in names}
+        return {"metrics": metrics, "intervals": intervals, **facts}
 
 
 def _submitted(context: Context, split: str) -> dict[str, Any]:

@@ -1,0 +1,127 @@
+"""Metrics that are taken label by label: macro and micro F1, AUROC and average precision.
+
+Each is given as a number for each image whose mean is the metric: the metric plus that image's first-order
+influence on it. So intervals and paired tests can treat it as they do any mean.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from raycap.metrics.concept_f1 import Sets
+
+Columns = Mapping[str, np.ndarray]
+"""By label, each image's score."""
+
+_Z = 1.959964
+
+
+def macro_f1(predicted: Sets, gold: Sets) -> np.ndarray:
+    """Over the labels that the gold has. NaN if it has none."""
+    pairs = zip(_flags(predicted, labels := _labels_in(gold)), _flags(gold, labels), strict=True)
+    return _mean((_f1(own & true, own.astype(int) + true) for own, true in pairs), len(gold))
+
+
+def micro_f1(predicted: Sets, gold: Sets) -> np.ndarray:
+    pairs = [(set(own), set(true)) for own, true in zip(predicted, gold, strict=True)]
+    sizes = np.array([len(own) + len(true) for own, true in pairs])
+    hits = np.array([len(own & true) for own, true in pairs])
+    return _f1(hits, sizes) if sizes.any() else np.full(len(gold), np.nan)
+
+
+def macro_auroc(scores: Columns, gold: Sets) -> np.ndarray:
+    return _mean((auroc(*pair) for pair in _rankable(scores, gold)), len(gold))
+
+
+def macro_average_precision(scores: Columns, gold: Sets) -> np.ndarray:
+    return _mean((average_precision(*pair) for pair in _rankable(scores, gold)), len(gold))
+
+
+def auroc(scores: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """A tie counts as a half. The influences are DeLong's."""
+    ranks, positives, negatives = _ranked(scores, true)
+    below = (np.cumsum(negatives) - negatives / 2) / negatives.sum()
+    above = 1 - (np.cumsum(positives) - positives / 2) / positives.sum()
+    area, share = below @ positives / positives.sum(), true.mean()
+    return np.asarray(
+        area + np.where(true, (below[ranks] - area) / share, (above[ranks] - area) / (1 - share))
+    )
+
+
+def average_precision(scores: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """The mean precision at the score of each positive image, with no interpolation."""
+    ranks, positives, negatives = _ranked(scores, true)
+    hits, chosen = (np.cumsum(each[::-1])[::-1] for each in (positives, positives + negatives))
+    precision = hits / chosen
+    mean = precision @ positives / positives.sum()
+    lowered, raised = np.cumsum(positives * precision / chosen), np.cumsum(positives / chosen)
+    return np.asarray(mean + (true * (precision - mean + raised)[ranks] - lowered[ranks]) / true.mean())
+
+
+def label_table(predicted: Sets, gold: Sets, scores: Columns | None) -> dict[str, dict[str, Any]]:
+    """The figures of each label that the gold has or that is predicted. None stands for 0 divided by 0."""
+    labels, table = _labels_in([*predicted, *gold]), {}
+    for label, own, true in zip(labels, _flags(predicted, labels), _flags(gold, labels), strict=True):
+        hits, chosen, support = int((own & true).sum()), int(own.sum()), int(true.sum())
+        table[label] = {
+            "support": support,
+            "precision": hits / chosen if chosen else None,
+            "recall": hits / support if support else None,
+            "f1": 2 * hits / (chosen + support),
+        } | _of_ranking(None if scores is None else _column(scores, label, len(gold)), true)
+    return table
+
+
+def _of_ranking(scores: np.ndarray | None, true: np.ndarray) -> dict[str, Any]:
+    if scores is None or true.all() or not true.any():
+        return dict.fromkeys(("auroc", "auroc_interval", "average_precision"))
+    shares, interval = auroc(scores, true), None
+    area = float(np.clip(shares.mean(), 0, 1))
+    if 1 < true.sum() < len(true) - 1:
+        variance = sum(shares[side].var(ddof=1) * side.sum() for side in (true, ~true)) / len(true) ** 2
+        interval = np.clip(area + _Z * np.sqrt(variance) * np.array([-1, 1]), 0, 1).tolist()
+    mean_precision = float(np.clip(average_precision(scores, true).mean(), 0, 1))
+    return {"auroc": area, "auroc_interval": interval, "average_precision": mean_precision}
+
+
+def _f1(hits: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    score = 2 * hits.sum() / sizes.sum()
+    return np.asarray(score + (2 * hits - score * sizes) / sizes.mean())
+
+
+def _mean(shares: Iterator[np.ndarray], images: int) -> np.ndarray:
+    total, count = np.zeros(images), 0
+    for each in shares:
+        total, count = total + each, count + 1
+    return total / count if count else total + np.nan
+
+
+def _labels_in(sets: Sets) -> list[str]:
+    return sorted({label for labels in sets for label in labels})
+
+
+def _flags(sets: Sequence[Collection[str]], labels: Sequence[str]) -> Iterator[np.ndarray]:
+    """Which images have each label, one label at a time."""
+    rows: dict[str, list[int]] = {}
+    for row, own in enumerate(sets):
+        for label in own:
+            rows.setdefault(label, []).append(row)
+    return (np.bincount(rows.get(label, []), minlength=len(sets)) > 0 for label in labels)
+
+
+def _column(scores: Columns, label: str, images: int) -> np.ndarray:
+    """A label that the model does not know ties every image."""
+    return scores[label] if label in scores else np.zeros(images)
+
+
+def _rankable(scores: Columns, gold: Sets) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The labels that some images have and others lack."""
+    pairs = zip(labels := _labels_in(gold), _flags(gold, labels), strict=True)
+    return ((_column(scores, label, len(gold)), true) for label, true in pairs if not true.all())
+
+
+def _ranked(scores: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each image's place among the distinct scores, lowest first, and the images of each class at each."""
+    ranks = np.unique(scores, return_inverse=True)[1]
+    return ranks, np.bincount(ranks, true), np.bincount(ranks, ~true)
