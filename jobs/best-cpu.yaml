@@ -10,7 +10,7 @@ steps:
   scores: {use: kernel_ridge, embeddings: both}
   concepts: {use: expected_f1, scores: scores}
 
-  similar: {use: neighbours, embeddings: both, count: 200}
+  similar: {use: neighbours, embeddings: both, count: 400}
   captions: {use: compose, embeddings: both, neighbours: similar}
 
 sweep:

@@ -17,9 +17,18 @@ steps:
 
   base: {use: assemble_instructblip, vision: facebook/dinov2-small, language: google/flan-t5-small}
   vision: {use: vision_tokens, model: base, images: pixels}
-  captioner:
-    use: train_captioner
+  # The new Q-Former first learns to see, which needs no pass of the language model.
+  bridge:
+    use: train_joint
     features: vision
+    recipe: bridge
+    losses: {caption: 0, concepts: 1, words: 1}
+    train: {epochs: 4, batch_size: 16, learning_rate: 5e-4, warmup_steps: 20, schedule: cosine, zero_stage: 1}
+  captioner:
+    use: train_joint
+    model: bridge
+    features: vision
+    losses: {caption: 1, concepts: 1, words: 1}
     recipe: full
     qformer_rate: 0.2
     train:

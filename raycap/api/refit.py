@@ -114,7 +114,8 @@ def _thresholds(node: Node) -> dict[str, Any]:
 def _epochs(node: Node, step: TrainingStep) -> dict[str, Any]:
     """The kept epoch is the last, and each epoch has the learning rate that it had."""
     history, was = History(**json.loads(node.fit.read(HISTORY))), step.train
-    last = history.kept_epoch(was)
+    if not (last := history.kept_epoch(was)):
+        raise InputError(f"{node.name} kept the model that it started from. Take it out of the job first.")
     train: dict[str, Any] = {"stop_after": last, "patience": None, "keep": "last"}
     if was.schedule == "plateau":
         train |= {"schedule": "constant", "drops": [epoch for epoch in history.drops(was) if epoch < last]}

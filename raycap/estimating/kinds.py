@@ -10,6 +10,7 @@ from raycap.steps.captions.dmmcs_statistics import DmmcsStatistics
 from raycap.steps.captions.instructblip import AssembleInstructBlip, InstructBlip
 from raycap.steps.captions.vlm import Vlm
 from raycap.steps.concepts.concept_vectors import ConceptVectors
+from raycap.steps.concepts.sequence_tagger import TrainSequenceTagger
 from raycap.steps.concepts.train_tagger import TrainTagger
 from raycap.steps.core.contract import Step
 from raycap.steps.images.embed import Embed
@@ -40,8 +41,10 @@ def _infers(config: Any) -> bool:
 
 
 _TEXT = _Kind("a text encoder", accepts=lambda config: hasattr(config, "vocab_size"))
+_BACKBONE = _Kind("a timm model or a transformers vision encoder", ("timm",), _sees)
 _KINDS: dict[tuple[type[Step], str], _Kind] = {
-    (TrainTagger, "backbone"): _Kind("a timm model", ("timm",)),
+    (TrainTagger, "backbone"): _BACKBONE,
+    (TrainSequenceTagger, "backbone"): _BACKBONE,
     (InstructBlip, "model"): _Kind(
         "InstructBLIP (another vision-language model takes `use: vlm`)",
         accepts=lambda config: config.model_type == "instructblip",

@@ -101,14 +101,16 @@ def training(
     sharded = whole - weights.quantisable * _NF4_BYTES * nf4 if stage == 3 else 0
     gathered = sharded if decodes and (workers > 1 or settings.offload) else 0
     # The fp32 weights, both of Adam's moments, and the gradients in fp32 during a step.
-    optimizer = 16 * trained / workers
+    optimizer = (20 if settings.average else 16) * trained / workers
     gradients = size * trained / (1 if stage == 1 else workers)
     movable = optimizer + sharded / workers + (0 if stage == 1 else gradients)
     resident = whole - sharded + gathered + (gradients if stage == 1 else 0)
     bucket = size * min(trained, _LARGEST_BUCKET)
     state = Estimate(Memory(movable)) if settings.offload else on_device(Memory(movable), placement)
     # A checkpoint has the fp32 weights and both moments, and the last one goes once the next is whole.
-    stored = Estimate(disk=4 * trained, checkpoints=2 * 12 * trained, weights=weights)
+    stored = Estimate(
+        disk=4 * trained, checkpoints=2 * (16 if settings.average else 12) * trained, weights=weights
+    )
     return (
         stored
         + process(placement, trains=True)

@@ -11,7 +11,7 @@ from raycap.captions.settings import QFormer
 from raycap.corpus.corpus import Corpus
 from raycap.engine.resources import Placement
 from raycap.estimating import memory, shapes
-from raycap.estimating.configs import config_file, parameters_of, transformers_config
+from raycap.estimating.configs import config_file, count, hollow, parameters_of, transformers_config
 from raycap.estimating.memory import Estimate, Memory
 from raycap.estimating.shapes import Assembly, Stack, Weights
 from raycap.models.decoding.settings import Decoding
@@ -196,12 +196,27 @@ def _caption(step: Caption, node: Node, placement: Placement, facts: Facts) -> E
     return memory.inference(replace(weights, trained=0), rows * row, size, placement, nf4) + shards
 
 
+def _transformers_backbone(source: Source, side: int) -> shapes.Backbone:
+    whole = hollow(source)
+    model = getattr(whole, "vision_model", whole)
+    if model is None or not isinstance(patch := getattr(model.config, "patch_size", None), int):
+        raise Unknown
+    stack, positions = _stack(model.config), (side // patch) ** 2
+    return shapes.Backbone(
+        count(model), stack.width, stack.kept(positions, 0, False), stack.layer(positions) / 2
+    )
+
+
 def _tagger(node: Node, facts: Facts) -> tuple[shapes.Backbone, Weights]:
     first = next((each for each in reversed(node.lineage()) if isinstance(each.step, TrainTagger)), None)
     if first is None or (step := cast(TrainTagger, first.step)).backbone in step.own_code():
         raise Unknown
     source = facts.model(first, "backbone") if step.pretrained else step.backbone
-    model = shapes.backbone(source, step.size or decoder_of(node.input("images")).size)
+    side = step.size or decoder_of(node.input("images")).size
+    if isinstance(source, Source) and (config_file(source) or (None,))[0] == "transformers":
+        model = _transformers_backbone(source, side)
+    else:
+        model = shapes.backbone(source, side)
     total = model.weights + model.features + (model.features + 1) * facts.concepts
     return model, Weights(total, total)
 

@@ -28,6 +28,7 @@ from raycap.training.zero import MASTER, MOMENTS, Sharded
 
 _INDEX = "pieces/index"
 _FIGURES = "history/figures/"
+_START = "history/start_loss"
 _LONGEST_POLL_SECONDS = 2.0
 _LAST_CHANCE_SECONDS = 20
 
@@ -63,6 +64,7 @@ class Checkpoints:
     def __init__(self, workspace: Workspace, sharded: Sharded, history: History, settings: Training) -> None:
         self.workspace, self.sharded, self.history, self.settings = workspace, sharded, history, settings
         self.rank, self.world = distributed.get_rank(), distributed.get_world_size()
+        self.kinds = tuple(dict.fromkeys([MASTER, sharded.kept_kind, *MOMENTS]))
         self.latest: Save | None = None
         self.kept: Save | None = None
         """The save that holds the kept epoch's weights, unless `WEIGHTS` does already."""
@@ -82,6 +84,7 @@ class Checkpoints:
             saved = load_file(path)
         self.history.losses = saved["history/losses"].tolist()
         self.history.valid_losses = saved["history/valid_losses"].tolist()
+        self.history.start_loss = saved[_START].item() if _START in saved else None
         self.history.figures = {
             name.removeprefix(_FIGURES): each.tolist()
             for name, each in saved.items()
@@ -98,8 +101,8 @@ class Checkpoints:
         the optimizer allocate its moments."""
         self._restore(MASTER)
         idle_step()
-        for moment in MOMENTS:
-            self._restore(moment)
+        for kind in self.kinds[1:]:
+            self._restore(kind)
         buffers = load(self.workspace.read(self.latest.buffers)) if self.latest else self._whole
         self.sharded.restore(buffers, len(self.history.losses))
         self._whole = {}
@@ -125,10 +128,11 @@ class Checkpoints:
         """
         history = History(**asdict(self.history))
         name = f"checkpoint-{len(history.losses)}-{self._attempt}"
-        # Once training is over, only the weights that are kept will be read again.
-        kinds = (MASTER,) * keep if history.is_over(self.settings) else (MASTER, *MOMENTS)
+        # Before the first step and after the last, only the weights that are kept will be read again.
+        goes_on = history.losses and not history.is_over(self.settings)
+        kinds = self.kinds if goes_on else (self.sharded.kept_kind,) * keep
         state = {kind: self.sharded.fragments(kind) for kind in kinds}
-        own = pieces.cut(state[MASTER]) if state else []
+        own = pieces.cut(state[kinds[0]]) if state else []
         files = {
             _piece(name, kind, self.rank, number): (fragments, spans)
             for kind, fragments in state.items()
@@ -161,14 +165,14 @@ class Checkpoints:
     def _commit(self, history: History, latest: Save | None, kept: Save | None) -> None:
         curves = {"history/losses": history.losses, "history/valid_losses": history.valid_losses}
         curves |= {_FIGURES + name: values for name, values in history.figures.items()}
+        curves |= {} if history.start_loss is None else {_START: [history.start_loss]}
         tensors = {name: torch.tensor(values, dtype=torch.float64) for name, values in curves.items()}
         index = json.dumps({"latest": latest and vars(latest), "kept": kept and vars(kept)})
         tensors[_INDEX] = torch.frombuffer(bytearray(index.encode()), dtype=torch.uint8)
         self.workspace.write(CHECKPOINT, save(tensors))
         self.latest, self.kept = latest, kept
-        needed = (latest.files(MASTER, *MOMENTS) if latest else set()) | (
-            kept.files(MASTER) if kept else set()
-        )
+        needed = latest.files(*self.kinds) if latest else set()
+        needed |= kept.files(self.sharded.kept_kind) if kept else set()
         stale = [name for name in self.workspace.names() - needed if re.fullmatch(PIECES, name)]
         pieces.in_lanes(self.workspace.remove, stale)
 
@@ -194,6 +198,7 @@ class Checkpoints:
             return
         if self.kept:
             buffers = self.workspace.read(self.kept.buffers)
-            pieces.join(self.workspace, WEIGHTS, self.kept.pieces(MASTER), self.sharded.shapes, buffers)
+            kept = self.kept.pieces(self.sharded.kept_kind)
+            pieces.join(self.workspace, WEIGHTS, kept, self.sharded.shapes, buffers)
         self.workspace.write(HISTORY, json.dumps(asdict(self.history)).encode())
         self._commit(self.history, None, None)

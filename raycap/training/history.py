@@ -16,6 +16,8 @@ class History:
     figures: dict[str, list[float]] = field(default_factory=dict)
     """What else the objective reports, with a mean for each optimizer step."""
     by_quality: bool = False
+    start_loss: float | None = None
+    """That of validation before the first step, if the starting model may be kept."""
 
     @property
     def best_epoch(self) -> int:
@@ -23,7 +25,13 @@ class History:
         return self.valid_losses.index(min(self.valid_losses)) + 1
 
     def kept_epoch(self, settings: Training) -> int:
-        return self.best_epoch if settings.keep == "best" else len(self.valid_losses)
+        """0 is the starting model."""
+        if self.start_loss is not None and self.start_loss <= min(self.valid_losses):
+            return 0
+        return len(self.valid_losses) if settings.keep == "last" else self.best_epoch
+
+    def kept_loss(self, settings: Training) -> float:
+        return [self.start_loss or 0.0, *self.valid_losses][self.kept_epoch(settings)]
 
     def is_over(self, settings: Training) -> bool:
         epochs = len(self.valid_losses)

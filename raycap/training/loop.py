@@ -80,6 +80,9 @@ class Loop:
 
     def _train(self, on_step: Callable[[History], None]) -> None:
         history, settings = self.history, self.settings
+        if settings.keep == "best_or_start" and not history.losses:
+            history.start_loss = self._validate()
+            self.save(keep=True)
         while not history.is_over(settings):
             epoch = len(history.valid_losses)
             order = batches.epoch_order(len(self.train.targets), settings.seed, epoch)
@@ -93,12 +96,14 @@ class Loop:
                 for name, value in figures.items():
                     history.figures.setdefault(name, []).append(value)
                 history.losses.append(loss)
+                self.sharded.update_average(len(history.losses))
                 self.own_images += len(range(self.rank, share.images, self.world))
                 if (step + 1) % settings.checkpoint_steps == 0 and (step + 1) % history.steps_per_epoch:
                     self.save(keep=False)
                 self.checkpoints.check()
                 on_step(history)
-            history.valid_losses.append(self._validate())
+            with self.sharded.averaged():
+                history.valid_losses.append(self._validate())
             self.save(keep=history.kept_epoch(settings) == epoch + 1)
             on_step(history)
 

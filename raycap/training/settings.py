@@ -35,8 +35,12 @@ class Training(Settings):
     """The epochs with no better validation after which the `plateau` schedule lowers the rate."""
     patience: int | None = Field(3, ge=1)
     """Stop after this many epochs with no better validation. Null never stops early."""
-    keep: Literal["best", "last"] = "best"
-    """Which epoch's weights are kept: the `best` on validation, or the `last`."""
+    keep: Literal["best", "last", "best_or_start"] = "best"
+    """Which epoch's weights are kept: the `best` on validation, or the `last`. `best_or_start` also validates
+    the model that training starts from, and keeps that if no epoch beats it."""
+    average: float = Field(0.0, ge=0, lt=1)
+    """Validate and keep a moving average of the weights (EMA), with this decay for each step, such as 0.99.
+    0 keeps the weights themselves."""
     stop_after: int | None = Field(None, ge=1)
     """Stop after this epoch, while the schedule still spans `epochs`. `raycap refit` sets it."""
     drops: tuple[int, ...] = ()
@@ -66,4 +70,4 @@ class Training(Settings):
     def heeds_validation(self) -> bool:
         """Whether the weights that are kept can depend on the validation images."""
         chooses = self.keep == "best" or self.patience is not None or self.schedule == "plateau"
-        return chooses and self.epochs > 1
+        return self.keep == "best_or_start" or (chooses and self.epochs > 1)

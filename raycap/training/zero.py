@@ -16,6 +16,7 @@ from raycap.training.pieces import Fragment
 from raycap.training.settings import Training
 
 MASTER = "weights"
+AVERAGE = "average"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -52,6 +53,16 @@ class Sharded:
         self.engine, *_ = deepspeed.initialize(model=objective, optimizer=self.adam, config=config)
         if exact:
             self.overwrite(MASTER, exact)
+        self.decay = settings.average
+        self._average = {
+            name: Fragment(start, values.clone())
+            for name, (start, values) in (self.fragments(MASTER) if self.decay else {}).items()
+        }
+
+    @property
+    def kept_kind(self) -> str:
+        """The state that is training's result."""
+        return AVERAGE if self.decay else MASTER
 
     def _place(self, objective: Objective, settings: Training, config: dict[str, Any]) -> None:
         """Cast, move and shard one parameter at a time. DeepSpeed would do each to the whole model, which
@@ -128,6 +139,33 @@ class Sharded:
             for own in self.twin.parameters():
                 own.data = own.new_empty(0)
 
+    def update_average(self, steps: int) -> None:
+        """The steps so far weigh 1 in all, so the weights that training started from do not linger."""
+        for name, (_, values) in (self.fragments(MASTER) if self.decay else {}).items():
+            self._average[name].values.lerp_(values, (1 - self.decay) / (1 - self.decay**steps))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Meanwhile the model computes with the moving average, if there is one."""
+        if self.decay:
+            self._compute_with(AVERAGE)
+        yield
+        if self.decay:
+            self._compute_with(MASTER)
+
+    @torch.no_grad()
+    def _compute_with(self, kind: str) -> None:
+        fragments = self.fragments(kind)
+        self.engine.empty_partition_cache()
+        for name, parameter in self.trainable.items():
+            whole = torch.zeros(self.shapes[name].numel(), device=self.device.where)
+            if name in fragments:
+                start, values = fragments[name]
+                whole[start : start + len(values)] = values
+            distributed.all_reduce(whole)
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+                parameter.copy_(whole.view(self.shapes[name]))
+
     def set_rate(self, rate: float) -> None:
         for group, scale in zip(self.adam.param_groups, self.scales, strict=True):
             group["lr"] = rate * scale
@@ -145,7 +183,9 @@ class Sharded:
         return {name: model.get_buffer(name).to("cpu", copy=True).contiguous() for name in self.buffer_names}
 
     def fragments(self, kind: str) -> dict[str, Fragment]:
-        """Of the fp32 weights, or of a moment. The optimizer has moments only after its first step."""
+        """Of the fp32 weights, their average or a moment. There are moments only after the first step."""
+        if kind == AVERAGE:
+            return self._average
         if kind != MASTER:
             internals.link_all_moments(self.engine)
         return {

@@ -39,7 +39,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("step", "setting", "right", "wrong", "said"),
     [
-        ({"use": "train_tagger", **PIXELS}, "backbone", "resnet", "vit", "needs a timm model"),
+        ({"use": "train_tagger", **PIXELS}, "backbone", "resnet", "bert", "needs a timm model or"),
+        ({"use": "train_tagger", **PIXELS}, "backbone", "vit", "t5", "needs a timm model or"),
         ({"use": "instructblip"}, "model", "xl", "t5", "needs InstructBLIP"),
         ({"use": "assemble_instructblip", "language": "gpt2"}, "vision", "vit", "resnet", "is for timm"),
         ({"use": "assemble_instructblip", "vision": "vit"}, "language", "gpt2", "vit", "a language model"),

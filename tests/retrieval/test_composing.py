@@ -12,13 +12,19 @@ CAPTIONS = [
     "Chest radiograph demonstrates an opacity in the left lower lobe with a right effusion.",
     "Coronal MRI of the brain showing a 3 cm cyst in the pons, as in Figure 2.",
     "Ultrasound image showing a stone in the right kidney",
-]
+] * 2
 
 
 def test_phrases_of_several_captions_make_the_wanted_one():
     wanted = "Axial CT of the abdomen showing a stone in the right kidney (arrow)."
     assert compose(CAPTIONS, worths_in(wanted)) == [wanted]
-    assert rouge1(CAPTIONS, [wanted] * 4).max() < 0.8
+    assert rouge1(CAPTIONS, [wanted] * 8).max() < 0.8
+
+
+def test_a_phrase_that_only_one_caption_has_is_not_used():
+    odd = "Axial CT of the abdomen showing a mass in the tank."
+    assert "tank" not in compose([*CAPTIONS, odd], worths_in(odd))[0]
+    assert compose([*CAPTIONS, odd, odd], worths_in(odd)) == [odd]
 
 
 def test_what_was_true_of_one_patient_only_is_dropped():
@@ -32,8 +38,8 @@ def test_whatever_the_worths_it_writes_sentences_that_repeat_nothing(worths):
     sentences = compose(CAPTIONS, worths, 3)
     assert len(set(sentences)) == 3
     for sentence in sentences:
-        assert re.fullmatch(r"(Axial|Chest|Coronal|Ultrasound) .* (showing|demonstrates) an? .*\.", sentence)
-        words = [word for word in words_of(sentence) if word not in ("the", "of", "a", "an")]
+        assert re.fullmatch(r"(Axial|Chest|Coronal|Ultrasound) .*(showing|demonstrates) an? .*\.", sentence)
+        words = [word for word in words_of(sentence) if word not in ("the", "of", "a", "an", "in")]
         assert len(set(words)) == len(words)
         assert not {"left", "right"} <= set(words)
 

@@ -57,6 +57,10 @@ SCENARIOS = {
         }
         for stage in (2, 3)
     },
+    **{
+        f"averaged{stage}": {"train": {"zero_stage": stage, "average": 0.8, "keep": "best_or_start"}}
+        for stage in (2, 3)
+    },
     "unclipped": {"train": {"clip": 0}},
     "recomputed_activations": {"train": {"activation_checkpointing": True, "zero_stage": 3}},
     "llama": {"model": "llama", "train": {"zero_stage": 3}},
@@ -80,6 +84,8 @@ RESUMES = {
     "lora_bf16": {"recipe": "lora", "precision": "bf16", "train": RESUMED},
     "lora_offloaded": {"recipe": "lora", "precision": "bf16", "train": RESUMED | {"offload": True}},
     "batch_norm": {"model": "tagger", "train": RESUMED},
+    "averaged": {"model": "tagger", "freeze_norm": True, "train": RESUMED | {"average": 0.8}},
+    "spoilt": {"train": RESUMED | {"keep": "best_or_start", "learning_rate": 1, "zero_stage": 3}},
 }
 MIXED = {"mixer": True, "recipe": "bridge"}
 SCENARIOS |= {

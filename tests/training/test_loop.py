@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from raycap.training.history import History
 from raycap.training.objective import load_trained
@@ -73,7 +75,7 @@ def plain(name, models):
         for name, each in trained.items()
     ]
     optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay)
-    losses, valid_losses = [], []
+    losses, valid_losses, visited = [], [], []
     for epoch in range(settings.epochs):
         order = np.random.default_rng([settings.seed, epoch]).permutation(ROWS)
         for start in range(0, ROWS, settings.batch_size):
@@ -84,7 +86,13 @@ def plain(name, models):
                 torch.nn.utils.clip_grad_norm_(trained.values(), settings.clip)
             optimizer.step()
             losses.append(loss.item())
-        valid_losses.append(mean_loss(objective.eval(), valid, range(ROWS)).item())
+            visited.append(parameters_to_vector(trained.values()).detach())
+        shares = settings.average ** torch.arange(len(visited)).flip(0)
+        validated = deepcopy(objective).eval()
+        vector_to_parameters(
+            shares / shares.sum() @ torch.stack(visited), map(validated.model.get_parameter, trained)
+        )
+        valid_losses.append(mean_loss(validated, valid, range(ROWS)).item())
     return losses + valid_losses
 
 
@@ -99,6 +107,8 @@ def losses_of(result):
         *("unclipped", "recomputed_activations", "llama", "paper", "pixels", "tagger", "other_stage"),
         "shared_norm",
         "shared_norm3",
+        "averaged2",
+        "averaged3",
     ],
 )
 def test_two_workers_give_the_losses_of_one_plain_process(results, models, name):
@@ -127,13 +137,22 @@ def test_a_run_resumes_on_another_number_of_workers(results, root, models):
     assert losses_of(alone["other_workers"]) == pytest.approx(losses_of(results["stage2"]), rel=2e-5)
 
 
-@pytest.mark.parametrize("name", ["lora3", "paper", "batch_norm", "early", "last"])
+@pytest.mark.parametrize("name", ["lora3", "paper", "batch_norm", "early", "last", "averaged", "averaged3"])
 def test_the_exported_weights_give_the_kept_validation_loss_without_deepspeed(results, root, models, name):
     objective, _, valid, _ = build(SCENARIOS[name], models)
     load_trained(objective.model, load_file(root / name / WEIGHTS))
     loss = mean_loss(objective.eval(), valid, range(ROWS)).item()
     losses = results[name]["valid_losses"]
     assert loss == pytest.approx(losses[-1] if name == "last" else min(losses), rel=1e-5)
+
+
+def test_the_starting_model_is_kept_if_every_epoch_is_worse(results, root, models):
+    objective, _, valid, _ = build(SCENARIOS["spoilt"], models)
+    start, kept = objective.model.state_dict(), load_file(root / "spoilt_resumed" / WEIGHTS)
+    loss = mean_loss(objective.eval(), valid, range(ROWS)).item()
+    assert results["spoilt_resumed"]["start_loss"] == pytest.approx(loss, rel=1e-5)
+    assert loss < min(results["spoilt_resumed"]["valid_losses"])
+    torch.testing.assert_close(kept, {name: start[name] for name in kept}, rtol=0, atol=0)
 
 
 def test_a_checkpoint_holds_each_trained_value_once_and_no_frozen_weight(results, root, models):

@@ -30,14 +30,17 @@ class Training(NamedTuple):
 
 def training_summary(step: str, history: Mapping[str, Any], kept: int | None, by_quality: bool) -> Training:
     last = history["losses"][-history["steps_per_epoch"] :]
-    valid = [-loss if by_quality else loss for loss in history["valid_losses"]]
+    start, *valid = (
+        -loss if by_quality and loss else loss
+        for loss in (history.get("start_loss"), *history["valid_losses"])
+    )
     return Training(
         step,
         training_charts(step, history, kept, by_quality),
         len(valid),
         kept,
         float(np.mean(last)) if last else None,
-        valid[kept - 1] if kept and kept <= len(valid) else None,
+        [start, *valid][kept] if kept is not None and kept <= len(valid) else None,
         valid[-1] if valid else None,
         by_quality,
     )
@@ -49,6 +52,7 @@ def training_charts(step: str, history: Mapping[str, Any], kept: int | None, by_
     valid, across = np.array(history["valid_losses"], float), Axis("epoch", whole=steps >= 2 * per_epoch)
     epochs = np.arange(1, len(valid) + 1)
     note = f"The line marks epoch {kept} of {len(valid)}, whose weights are kept." if kept else ""
+    note = "No epoch beat the starting model, which is kept." if kept == 0 else note
 
     def smoothed(name: str, values: Sequence[float]) -> Series:
         # A figure that begins later than the losses still ends with them.

@@ -12,7 +12,7 @@ from raycap.metrics.registry import needs_images
 from raycap.models.decoding.settings import key_of
 from raycap.settings import SPEED_ONLY
 from raycap.steps.captions.train_captioner import Example, TrainCaptioner
-from raycap.steps.core.contract import Context, Facts, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.row_mapping import worker_device
 from raycap.steps.core.training import Encode, train
 from raycap.steps.scoring.metric_settings import Measured
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 class RewardedTraining(TrainCaptioner, Measured):
     reward: dict[str, float] = Field({"rouge1": 1.0}, min_length=1)
     """The weight of each metric in the reward. A metric may be your own `module:Name`."""
+    reward_images: Annotated[str | None, Input("pixels")] = None
+    """The step whose pixels an image-text metric sees. By default, those that the captioner sees."""
     reward_resources: Annotated[Resources | None, SPEED_ONLY] = None
     """Actors of their own for the reward's metrics. Without them, each training worker loads the metrics."""
     train: Training = Training(epochs=3, learning_rate=5e-6, clip=1.0)
@@ -46,7 +48,7 @@ class RewardedTraining(TrainCaptioner, Measured):
     def fit(self, context: Context) -> Facts:
         node, data = context.node, self.examples(context)
         panel = self.panel(context, [example.caption for example in data[0].labels.values()])
-        pixels = node.input("features").input("images")
+        pixels = node.input("reward_images") if self.reward_images else node.input("features").input("images")
         shown = [shard for split in self.fit_splits() for shard in pixels.shards(split)]
         reward: Callable[..., Reward] = partial(
             self._reward, panel, shown if needs_images(self.reward) else []

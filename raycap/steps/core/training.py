@@ -153,7 +153,7 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
     facts = cut()
     result.remove(_SCRATCH)
     history = History(**json.loads(result.read(HISTORY)))
-    valid_loss = history.valid_losses[history.kept_epoch(settings) - 1]
+    valid_loss = history.kept_loss(settings)
     return facts | {
         "images": count,
         "epochs": len(history.valid_losses),

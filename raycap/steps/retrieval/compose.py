@@ -29,7 +29,9 @@ class Compose(Regression):
 
     neighbours: Annotated[str, Input("neighbours")]
     """The retrieval step whose captions give the phrases. It should find a few hundred."""
-    contrast: float = Field(0.2, ge=0, le=1)
+    penalty: float = Field(2.0, ge=1e-3)
+    """The ridge. A higher one pulls every word's worth toward its mean over the training images."""
+    contrast: float = Field(0.1, ge=0, le=1)
     """The share of a word's worth for the average image that is taken off its worth for this one. A higher
     one trades ROUGE-1 for the image gain."""
     words: int = Field(2000, ge=1, le=20_000)
