@@ -103,7 +103,7 @@ class Course:
 
 
 @contextmanager
-def course(scale: Scale, device: Device, trained: int, held_out: int) -> Iterator[Course]:
+def course(scale: Scale, device: Device, trained: int, held_out: int, side: int = 224) -> Iterator[Course]:
     """Inside a process group of one, which DeepSpeed needs."""
     alone = {
         "RANK": "0",
@@ -119,7 +119,7 @@ def course(scale: Scale, device: Device, trained: int, held_out: int) -> Iterato
         inputs, count = Inputs(Path(folder)), trained + held_out
         captions = [each.caption for each in inputs.first(count)]
         texts = [each.caption for each in inputs.examples]
-        yield Course(scale, device, inputs.pixels(count, 224), captions, held_out, texts, Path(folder))
+        yield Course(scale, device, inputs.pixels(count, side), captions, held_out, texts, Path(folder))
 
 
 def best_passes(rate: Callable[[Training], float], settings: Training, choices: Sequence[int]) -> Training:

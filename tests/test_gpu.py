@@ -9,11 +9,13 @@ from safetensors.torch import load_file
 
 from benchmarks.taggers import draw_taggers, tagger
 from raycap.concepts.taggers.multilabel import Scorer
+from raycap.models.decoder_only.graphed import GraphedStepper
 from raycap.models.decoding.generators import stepper_for
 from raycap.models.decoding.search import search
 from raycap.models.decoding.settings import Decoding
 from raycap.models.decoding.t5_graphed import GraphedT5Stepper
 from raycap.models.devices import Device
+from tests.models.decoder_only.test_steppers import KINDS, ragged, random_decoder
 from tests.models.decoding.attention import kernel_error
 from tests.models.decoding.test_search import END, ours, prompts, random_t5, tokens_of
 from tests.training.scenarios import SCENARIOS, build, run
@@ -76,6 +78,18 @@ def test_cuda_graphs_write_the_cpus_tokens_batch_after_batch(decoding, caplog):
     assert len(stepper.buffers.replays) > 1
     assert all(stepper.buffers.replays.values())
     assert stepper.has_kernel, caplog.text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_decoder_only_models_graph_writes_the_cpus_tokens(kind):
+    model, inputs, decoding = random_decoder(kind, 1), ragged(16), Decoding(max_tokens=20)
+    expected = tokens_of(search(stepper_for(model, inputs, [END]), decoding, range(16)))
+    Device.choose(True, "fp32").serve(model)
+    for _ in range(2):
+        stepper = stepper_for(model, {name: each.cuda() for name, each in inputs.items()}, [END])
+        assert tokens_of(search(stepper, decoding, range(16))) == expected
+        assert isinstance(stepper, GraphedStepper)
+        assert stepper.replay
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])

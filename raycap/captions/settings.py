@@ -46,7 +46,7 @@ class Viewing(Settings):
     """Let SmolVLM or Idefics cut an image into tiles beside the whole, for up to 17 times the work."""
     tile: int | None = Field(None, ge=1)
     """The side in pixels at which SmolVLM or Idefics3 sees an image or a tile. By default, the model's own.
-    Half the side takes about a fifth of the tower's work, and gives a quarter of the tokens."""
+    Half the side takes about a quarter of the time, but the model sees far less."""
 
 
 class Quoting(Settings):

@@ -34,7 +34,7 @@ class Tower(nn.Module):
 
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Tensor:
-        return for_each_view(lambda images: self._stored(self._tokens(images)), pixels)
+        return self._stored(for_each_view(self._tokens, pixels))
 
     def _tokens(self, pixels: Tensor) -> Tensor:
         images = [[image] for image in pixels.permute(0, 3, 1, 2)]

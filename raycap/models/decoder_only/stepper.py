@@ -4,7 +4,9 @@ A row's beams are the few tokens of one sequence. Their keys are appended side b
 when a beam goes on from another, only its mask changes.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from raycap.models.decoder_only.passes import Prompts, states_of, tree_of
 from raycap.models.decoding.cached import cache_argument
 from raycap.models.decoding.rules import merge_ends
 from raycap.models.decoding.stepper import NO_START
+from raycap.models.packed_linear import Products
 
 
 class Prefill(NamedTuple):
@@ -84,6 +87,19 @@ class Ancestry:
         self.seen[rows] = self.seen[rows].take_along_dim(parents[..., None], 1)
 
 
+@contextmanager
+def _by_packed_weights(products: Products) -> Iterator[None]:
+    """Inside, transformers' own layers multiply by them."""
+    layers = [layer for layer in products.packed if "forward" not in vars(layer)]
+    for layer in layers:
+        vars(layer)["forward"] = partial(products, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
 class SharedPromptStepper:
     """A `Stepper`. A chat model may have several end tokens. They act as one, the first."""
 
@@ -108,6 +124,7 @@ class SharedPromptStepper:
         self.ancestry, self.written = Ancestry(mask, beams, steps - 1), 0
         for place, each in enumerate(self.cache):
             self.cache[place] = functional.pad(each, (0, 0, 0, (steps - 1) * beams)).contiguous()
+        self.products = Products([*self.decoder.modules(), self.head], len(mask) * beams)
         return len(mask)
 
     @torch.no_grad()
@@ -139,9 +156,9 @@ class SharedPromptStepper:
             return mixed.reshape(rows, heads, beams, -1).transpose(1, 2)
 
         positions = (self.positions + step).expand_as(tokens)
-        with own_attention(self.decoder):
+        with own_attention(self.decoder), _by_packed_weights(self.products):
             output = self.decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
-        return self.head(output.last_hidden_state)
+            return self.head(output.last_hidden_state)
 
     def follow(self, parents: Tensor) -> None:
         self.ancestry.follow(parents)

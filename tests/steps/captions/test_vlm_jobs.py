@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import safetensors.numpy
 import torch
@@ -13,8 +14,11 @@ from raycap.captions.settings import DEFAULT_PROMPT
 from raycap.captions.vlm.chat_text import ChatText
 from raycap.corpus.layouts.discover import open_corpus
 from raycap.corpus.phantoms import write_phantoms
+from raycap.corpus.tables.labels import read_captions
 from raycap.errors import InputError
+from raycap.job.spec.files import overridden, read_job
 from raycap.retrieval.neighbours import neighbours_in
+from tests.models.image_text.checkpoints import siglip
 from tests.steps.captions.test_captioning import rows_of, with_steps
 from tests.tiny_vlms import SIDE, tiny_vlm
 
@@ -61,7 +65,11 @@ def size(predictions, references):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("qwen3_vl", {"recipe": "full"}), ("gemma3", {"quantize": "nf4"}), ("blip", {"precision": "bf16"})],
+    [
+        ("qwen3_vl", {"recipe": "full"}),
+        pytest.param("gemma3", {"quantize": "nf4"}, marks=pytest.mark.slow),
+        pytest.param("blip", {"precision": "bf16"}, marks=pytest.mark.slow),
+    ],
 )
 def test_zero_3_with_the_tower_inside_trains_as_zero_1_does_on_stored_tokens(
     direct, family, changes, corpus, tmp_path_factory, tmp_path
@@ -78,6 +86,62 @@ def test_zero_3_with_the_tower_inside_trains_as_zero_1_does_on_stored_tokens(
         assert first == pytest.approx(other, rel=2e-2 if "precision" in changes else 1e-3, abs=1e-4)
     assert history_of(tmp_path / "3", "rewarded")["figures"]["kl"][1] != 0
     assert len(rows_of(tmp_path / "3", "captions")) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "family"), [("vlm-cpu", "idefics3"), ("medgemma", "gemma3"), ("vlm-retrieval", "qwen3_vl")]
+)
+def test_a_bundled_job_captions_every_image_with_tiny_models(
+    direct, name, family, corpus, tmp_path_factory, tmp_path
+):
+    (encoder := tmp_path / "siglip").mkdir()
+    siglip(encoder)
+    briefly = {"train.epochs": 1, "train.batch_size": 16, "train.accumulation": 1, "resources.workers": 1}
+    small = {
+        "decode": {"size": SIDE},
+        "vlm": {"model": tiny_vlm(family, tmp_path_factory)},
+        "embed": {"model": str(encoder)},
+        "train_captioner": briefly | {"max_tokens": 12},
+        "train_grpo": briefly | {"explore.max_tokens": 6},
+        "caption": {"min_tokens": 3, "max_tokens": 6},
+    }
+    job = read_job(name)
+    changes = {
+        f"{step}.{setting}": value
+        for step, settings in job["steps"].items()
+        for setting, value in small.get(settings["use"], {}).items()
+    }
+    job = overridden(job, changes | {"device": "cpu", "data": str(corpus)})
+    if "rewarded" in job["steps"]:
+        job["steps"]["rewarded"]["reward"] = {"rouge1": 1}
+    raycap.run(job, out=tmp_path / "run")
+    written = {key: row[0] for key, row in rows_of(tmp_path / "run", "captions").items()}
+    assert read_captions(tmp_path / "run/captions/submission.csv").keys() == written.keys()
+    assert len(written) == 4
+    assert all(written.values())
+
+
+def test_mixer_trains_it_and_dmmcs_steers_it(direct, job, tmp_path):
+    names = open_corpus(job["data"]).names
+    vectors = tmp_path / "words.vec"
+    words = sorted({"ct", "scan", "head", "nodule", "chest", *" ".join(names.values()).lower().split()})
+    rows = np.random.default_rng(0).normal(size=(len(words), 4))
+    lines = [" ".join([word, *map(str, row)]) for word, row in zip(words, rows, strict=True)]
+    vectors.write_text("\n".join([f"{len(words)} 4", *lines]))
+    caption = job["steps"]["captions"] | {"model": "captioner", "min_tokens": 8, "beams": 8}
+    guide = {"statistics": "statistics", "tags": "gold"}
+    job = with_steps(
+        job,
+        gold={"use": "gold_concepts"},
+        statistics={"use": "dmmcs_statistics", "file": str(vectors), "format": "text"},
+        captions=caption,
+        unsteered=caption | {"dmmcs": guide | {"alpha": 0}},
+        steered=caption | {"dmmcs": guide | {"alpha": 0.9}},
+    )
+    job["steps"]["captioner"] |= {"use": "train_mixer", "alpha": 0.5, "explore": {"max_tokens": 6}}
+    raycap.run(job, out=(run := tmp_path / "run"))
+    assert history_of(run, "captioner")["figures"]["alpha"] == [0.5, 0.5]
+    assert rows_of(run, "unsteered") == rows_of(run, "captions") != rows_of(run, "steered")
 
 
 def test_the_saved_folder_writes_the_runs_captions_with_transformers_alone(direct, job, tmp_path):

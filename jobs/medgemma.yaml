@@ -1,0 +1,38 @@
+# Fine-tunes MedGemma-4B with LoRA and then with GRPO, for GPUs.
+# Its weights are gated: accept their terms on the hub, and set HF_TOKEN.
+format: 1
+steps:
+  pixels: {use: decode, size: 896}
+
+  # For Qwen-VL, name Qwen/Qwen3-VL-8B-Instruct. Its tokens grow with `pixels.size`: 448 gives 196.
+  base: {use: vlm, model: google/medgemma-4b-it}
+  # ROCOv2's tokens take 105 GB. With `store: false` they are recomputed in every epoch.
+  vision: {use: vision_tokens, model: base, images: pixels}
+
+  captioner:
+    use: train_captioner
+    features: vision
+    train:
+      epochs: 3
+      batch_size: 64
+      accumulation: 8
+      learning_rate: 2e-4
+      warmup_steps: 100
+      schedule: cosine
+      activation_checkpointing: true
+  supervised: &decoding
+    use: caption
+    model: captioner
+    features: vision
+    min_tokens: 10
+    no_repeat_ngram: 3
+
+  rewarded:
+    use: train_grpo
+    model: captioner
+    features: vision
+    reward: {rouge1: 0.5, bertscore: 0.5}
+    samples: 4
+    updates: 3
+    train: {epochs: 1, batch_size: 32, accumulation: 4, learning_rate: 1e-5, activation_checkpointing: true}
+  captions: {<<: *decoding, model: rewarded}
