@@ -22,6 +22,7 @@ __all__ = [
     "read_rows",
     "refit",
     "run",
+    "serve",
     "submit",
     "sweep",
 ]
@@ -39,6 +40,7 @@ _COMMANDS = {
     "read_rows": "raycap.api.read_rows",
     "refit": "raycap.api.refit",
     "run": "raycap.api.run",
+    "serve": "raycap.serving.serve",
     "submit": "raycap.submitting.submit",
     "sweep": "raycap.sweeping.sweep",
 }

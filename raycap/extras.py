@@ -13,6 +13,7 @@ EXTRAS = {
     "nf4": ["bitsandbytes>=0.48"],
     "open-clip": ["open-clip-torch>=3.0"],
     "s3": ["s3fs"],
+    "serve": ["fastapi-offline>=1.7", "python-multipart>=0.0.20", "ray[serve]>=2.61,<2.62"],
     "smolvlm2": ["num2words"],
     "umls": ["medcat[spacy]>=2.0"],
     "wandb": ["wandb"],

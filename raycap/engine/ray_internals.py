@@ -34,6 +34,7 @@ NAMES = {
     "cluster config": "ray._private.state:state.get_cluster_config",
     "kuberay types": f"{_KUBERAY}.autoscaling_config:_generate_available_node_types_from_ray_cr_spec",
     "kubernetes": f"{_KUBERAY}.node_provider:KubernetesHttpApiClient",
+    "replica's port": "ray.serve._private.replica:add_port_to_grpc_server",
     "trainer": "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer",
     "callbacks": "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer._create_default_callbacks",
     "cleaner": "ray.train.v2.api.data_parallel_trainer:PlacementGroupCleanerCallback",
@@ -110,6 +111,15 @@ def without_api_server() -> Any:
     AWS which cloud this is.
     """
     return _replaced("node's api server", lambda *arguments, **options: None)
+
+
+def keep_replica_on_loopback() -> None:
+    """Call it as a Serve replica starts, which then opens a gRPC port that it would bind on every interface.
+
+    raycap's calls do not use that port.
+    """
+    add = find("replica's port")
+    _replace("replica's port", lambda server, address: add(server, "127.0.0.1:0"))
 
 
 def with_api_server_changed(flag: str, env: Mapping[str, str]) -> Any:

@@ -1,5 +1,6 @@
 """Turns each form in which a program may hold an image into the content of a file, with an ID."""
 
+from collections.abc import Sequence
 from hashlib import sha256
 from io import BytesIO
 from os import PathLike
@@ -16,13 +17,19 @@ from raycap.corpus.tables.labels import image_id
 from raycap.errors import InputError
 from raycap.files import Place, info_of, locate
 
-Given = Place | bytes | bytearray | memoryview | Image.Image | np.ndarray
+Picture = Place | bytes | bytearray | memoryview | Image.Image | np.ndarray
+Given = Picture | list[Picture] | tuple[Picture, ...]
 
 
 class Content(NamedTuple):
     id: str
-    file: bytes
+    file: bytes | tuple[bytes, ...]
+    """Several are the images of one study."""
     error: str | None = None
+
+    @property
+    def files(self) -> tuple[bytes, ...]:
+        return self.file if isinstance(self.file, tuple) else (self.file,)
 
 
 def is_one_image(given: object) -> bool:
@@ -33,6 +40,8 @@ def is_one_image(given: object) -> bool:
 
 def content_of(image: Given) -> Content:
     """An image with no name is called by its digest, so what is sampled for it depends on no other image."""
+    if isinstance(image, list | tuple):
+        return study_of(list(map(content_of, image)))
     is_path = isinstance(image, str | PathLike)
     key = id_of(str(image)) if is_path else ""
     try:
@@ -40,6 +49,15 @@ def content_of(image: Given) -> Content:
     except Unreadable as reason:
         return Content(key, b"", str(reason))
     return Content(key or sha256(content).hexdigest()[:16], content)
+
+
+def study_of(images: Sequence[Content], key: str | None = None) -> Content:
+    """By default, it has the ID of its first image."""
+    errors = (
+        f"image {place} of {len(images)}: {each.error}" for place, each in enumerate(images, 1) if each.error
+    )
+    files = tuple(file for each in images for file in each.files)
+    return Content(key or next((each.id for each in images), ""), files, next(errors, None))
 
 
 def id_of(path: str) -> str:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from raycap.api.predict import pinned_job, record_of
+from raycap.corpus.corpus import Split
 from raycap.corpus.images.basics import Unreadable
-from raycap.corpus.images.decode import decode
 from raycap.corpus.layouts.discover import NEW
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
@@ -24,6 +24,8 @@ from raycap.predicting.given_images import Content, Given, content_of, is_one_im
 from raycap.records import Record
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
+
+_SINGLES, _STUDIES = Split([], {}), Split([], {}, views={})
 
 
 def load(run: Place, *, device: str = "auto", threads: int | None = None) -> "Predictor":
@@ -52,7 +54,7 @@ class Predictor:
         self._at_once, self._turn, self._pool = job.shard_size, Lock(), ThreadPoolExecutor(cpus)
 
     def predict(self, images: Iterable[Given], *, keep_going: bool = False) -> list[Record]:
-        """A record for each path, bytes, PIL image or array, in their order.
+        """A record for each path, bytes, PIL image or array, in their order. A list of them is one study.
 
         An unreadable image is an error. With `keep_going`, its record says why instead.
         """
@@ -80,23 +82,27 @@ class Predictor:
             for place, reason in enumerate(decoded)
             if isinstance(reason, str)
         }
-        if sound := [place for place in range(len(contents)) if place not in records]:
-            ids = [contents[place].id for place in sound]
+        sound = [place for place in range(len(contents)) if place not in records]
+        # A study's row has another shape than a single image's.
+        singles = [place for place in sound if isinstance(contents[place].file, bytes)]
+        for alike in filter(None, (singles, [place for place in sound if place not in singles])):
+            ids = [contents[place].id for place in alike]
             pixels = {
-                node: np.stack([decoded[place][node] for place in sound]) for node in self._chain.decoders
+                node: np.stack([decoded[place][node] for place in alike]) for node in self._chain.decoders
             }
             with self._turn:
                 rows, failures = self._chain.rows(ids, pixels)
-            for row, place in enumerate(sound):
+            for row, place in enumerate(alike):
                 own = {node: rows[node][row] for node in self._recorder.nodes}
                 records[place] = self._recorder.record(ids[row], own, failures[row])
         return [records[place] for place in range(len(contents))]
 
     def _decoded(self, content: Content) -> dict[Node, np.ndarray] | str:
         """The pixels for each decoding step, or why there are none."""
+        kind = _SINGLES if isinstance(content.file, bytes) else _STUDIES
         try:
             return content.error or {
-                node: decode(content.file, step.size, step.shape, step.draft)
+                node: step.row(content.files, bytes, step.slots(kind))
                 for node, step in self._chain.decoders.items()
             }
         except Unreadable as reason:

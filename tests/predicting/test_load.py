@@ -12,7 +12,7 @@ from PIL import Image
 import raycap
 from raycap.corpus.images.decode import decode
 from raycap.predicting.given_images import content_of
-from tests.predicting.trained import submitted_rows
+from tests.predicting.trained import TAGGER, TAGGING, submitted_rows
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +97,19 @@ def test_an_unreadable_image_is_an_error_or_a_record_and_harms_no_other(trained,
     with pytest.raises(raycap.InputError, match="not int"):
         model.predict([3])
     assert model.predict([]) == []
+
+
+def test_a_list_of_images_is_a_study_whose_scores_are_the_highest_of_its_images(
+    phantoms, new_files, tmp_path, direct
+):
+    steps = TAGGING | {"tagger": TAGGER | {"train": {"epochs": 1}}}
+    steps["tags"] = {"use": "threshold", "scores": "scores", "value": 0}
+    raycap.run({"device": "cpu", "steps": steps}, data=phantoms, out=tmp_path)
+    given = [new_files[0], new_files[:2], new_files[1], [new_files[0], b""]]
+    *sound, bad = raycap.load(tmp_path).predict(given, keep_going=True)
+    one, both, other = ({cui: cui.probability for cui in each.concepts} for each in sound)
+    assert one != other and both == pytest.approx({cui: max(one[cui], other[cui]) for cui in one})
+    assert bad.error == "image 2 of 2: empty file"
 
 
 def test_it_imports_no_ray_and_writes_nothing(trained, new_files):

@@ -1,0 +1,1 @@
+"""Answers HTTP requests with a finished run's predictions."""

@@ -1,0 +1,175 @@
+"""The routes, the queue and the batching, in front of a stand-in that says each file's content back."""
+
+import asyncio
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from threading import Event
+from unittest import mock
+
+import pytest
+import requests
+
+import raycap
+from raycap.engine.replicas import ReplicaDied
+from raycap.records import Record
+from raycap.serving.app import web_app
+from raycap.serving.limits import Limits
+from raycap.serving.serve import answering
+
+
+class Echo:
+    def __init__(self):
+        self.batches, self.open, self.deaths, self.replicas = [], Event(), 0, 1
+        self.open.set()
+
+    async def __call__(self, contents):
+        files = [b"+".join(each.files) for each in contents]
+        self.batches.append(files)
+        await asyncio.to_thread(self.open.wait)
+        if b"fatal" in files or self.deaths:
+            self.deaths = max(0, self.deaths - 1)
+            raise ReplicaDied
+        return [
+            Record(key, error="not an image") if file == b"bad" else Record(key, file[:20].decode())
+            for (key, *_), file in zip(contents, files, strict=True)
+        ]
+
+
+@contextmanager
+def server(token=None, **limits):
+    model, limits = (
+        Echo(),
+        Limits(**{"replicas": 1, "batch_size": 8, "queue": 64, "max_upload_mb": 4} | limits),
+    )
+    app = web_app(model, lambda: model.replicas, limits, "127.0.0.1", token)
+    with socket.create_server(("127.0.0.1", 0)) as listener, answering(app, listener):
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}", model
+        finally:
+            model.open.set()
+
+
+def send(url, *files, **options):
+    parts = [("images", (f"scan{number}.png", file)) for number, file in enumerate(files)]
+    return requests.post(f"{url}/predict", files=parts, timeout=60, **options)
+
+
+def captions(answer):
+    return [each["caption"] for each in answer.json()["predictions"]]
+
+
+def await_queued(url, count):
+    deadline = time.monotonic() + 60
+    while requests.get(f"{url}/health").json()["queued"] != count:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_form_or_a_bare_body_is_answered_in_order_and_never_put_on_a_disk():
+    with server() as (url, _), mock.patch("tempfile.SpooledTemporaryFile.rollover") as spilled:
+        answer = send(url, b"one", b"2" * 2**21)
+        assert captions(answer) == ["one", "2" * 20]
+        assert [each["id"] for each in answer.json()["predictions"]] == ["scan0", "scan1"]
+        assert captions(requests.post(f"{url}/predict", data=b"bare")) == ["bare"]
+        (study,) = send(url, b"front", b"side", params={"study": "s1"}).json()["predictions"]
+        assert (study["id"], study["caption"]) == ("s1", "front+side")
+        assert not spilled.called
+
+
+def test_concurrent_requests_share_batches_and_a_bad_one_harms_no_other():
+    files = [b"bad", b"fatal", *(b"%d" % number for number in range(14))]
+    with server() as (url, model), ThreadPoolExecutor(len(files)) as pool:
+        model.open.clear()
+        model.deaths = 2
+        pending = [pool.submit(send, url, file) for file in files]
+        await_queued(url, len(files))
+        model.open.set()
+        bad, fatal, *sound = (each.result() for each in pending)
+        assert list(map(captions, sound)) == [[file.decode()] for file in files[2:]]
+        assert (bad.status_code, bad.json()["detail"]) == (422, "scan0 cannot be read: not an image.")
+        assert fatal.status_code == 500
+        assert max(map(len, model.batches)) == 8
+
+
+def test_a_full_queue_answers_503_and_recovers():
+    with server(queue=3) as (url, model), ThreadPoolExecutor(1) as pool:
+        model.open.clear()
+        first = pool.submit(send, url, b"a", b"b")
+        await_queued(url, 2)
+        refused = send(url, b"c", b"d")
+        assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
+        model.open.set()
+        assert captions(first.result()) == ["a", "b"]
+        assert captions(send(url, b"c", b"d", b"e")) == ["c", "d", "e"]
+        assert "Too many files" in send(url, *[b"f"] * 4).json()["detail"]
+
+
+def test_large_uploads_fill_the_queue_sooner_and_go_in_small_batches():
+    with mock.patch.object(Limits, "queue_bytes", 5000), server(max_upload_mb=0.002) as (url, model):
+        model.open.clear()
+        with ThreadPoolExecutor(3) as pool:
+            pending = [pool.submit(send, url, b"a" * 1200) for _ in range(3)]
+            await_queued(url, 3)
+            refused = send(url, b"b" * 1200)
+            model.open.set()
+        assert [each.result().status_code for each in pending] == [200] * 3 and refused.status_code == 503
+        assert list(map(len, model.batches)) == [1] * 3
+
+
+def test_what_is_too_large_or_no_upload_is_refused():
+    with server(max_upload_mb=0.01) as (url, model):
+        assert send(url, bytes(20_000)).status_code == 413
+        assert requests.post(f"{url}/predict", data=iter([bytes(8_000)] * 3)).status_code == 413
+        assert "holds no file" in requests.post(f"{url}/predict", files={"images": (None, "scan.png")}).text
+        broken = {"Content-Type": "multipart/form-data; boundary=x"}
+        assert requests.post(f"{url}/predict", data=b"no form", headers=broken).status_code == 400
+        assert model.batches == []
+        await_queued(url, 0)
+
+
+def test_a_token_guards_predictions_and_without_one_only_loopbacks_names_are_answered():
+    with server("open sesame") as (url, _):
+        given = [{}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer open sesame"}]
+        assert [send(url, b"a", headers=each).status_code for each in given] == [401, 401, 200]
+    with server() as (url, _):
+        assert send(url, b"a", headers={"Host": "other.example"}).status_code == 400
+
+
+def test_health_and_a_page_that_needs_no_internet():
+    with server() as (url, model):
+        assert requests.get(f"{url}/health").json() == {"status": "ok", "replicas": 1, "queued": 0}
+        model.replicas = 0
+        assert requests.get(f"{url}/health").status_code == 503
+        page = requests.get(f"{url}/docs").text
+        assert "swagger-ui" in page and "://" not in page
+        described = requests.get(f"{url}/openapi.json").json()["paths"]["/predict"]["post"]
+        assert "multipart/form-data" in described["requestBody"]["content"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"host": "0.0.0.0"}, "needs a token. Set RAYCAP_TOKEN"),
+        ({"host": ""}, "needs a token"),
+        ({"replicas": 0}, "replicas: Input should be greater"),
+        ({}, "is not a finished run"),
+    ],
+)
+def test_a_server_that_should_not_start_is_refused(tmp_path, monkeypatch, options, message):
+    monkeypatch.delenv("RAYCAP_TOKEN", raising=False)
+    with pytest.raises(raycap.InputError, match=message):
+        raycap.serve(tmp_path, **options)
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "raycap.serving.app", None)
+    with pytest.raises(raycap.InputError, match=r"Install raycap\[serve\]"):
+        raycap.serve(tmp_path)
+
+
+def test_a_port_in_use_is_told(trained):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(raycap.InputError, match="in use"):
+        raycap.serve(trained[0], port=taken.getsockname()[1])
