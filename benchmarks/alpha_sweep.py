@@ -1,13 +1,11 @@
-"""`raycap.sweep` over 16 values of DMMCS's alpha, against a decoding job for each.
+"""`raycap sweep` over DMMCS's alpha, against one process that loops over the alphas with its model loaded.
 
-The model is that of jobs/quick.yaml before training, so every caption is made to run to 32 tokens. raycap's
-time is the whole sweep, from JPEG files and with Ray's start. The peer's jobs all do the same work, so it is
-timed on two of them. Both sides find the model and the DMMCS statistics made.
+Both are whole commands that begin with JPEG files, and find the model and the DMMCS statistics made. The peer
+keeps the encoder's output, as raycap does. raycap also stores every caption, and writes a report.
 """
 
 import json
 import shutil
-import statistics
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,80 +13,50 @@ from typing import Any
 from pyarrow import parquet
 
 import raycap
+from benchmarks.captioning import LENGTH, MODEL, captioning_job, fit_of, order_of
 from benchmarks.inputs import SOURCE, Inputs
-from benchmarks.taggers import opened, planned
-from benchmarks.timing import apart, in_turns, timed
-from raycap.job.executor import Executor
+from benchmarks.timing import TURNS, apart, in_turns, python, timed
 from raycap.steps.captions.dmmcs_statistics import STATISTICS
 
-ALPHAS = [round(0.03 * number, 2) for number in range(1, 17)]
-DECODING = {"beams": 5, "min_tokens": 32, "max_tokens": 32}
-IMAGES = 64
-REPEATS = 3
-JOB = {
-    "device": "cpu",
-    "steps": {
-        "pixels": {"use": "decode"},
-        "base": {"use": "assemble_instructblip"},
-        "vision": {"use": "vision_tokens", "model": "base", "images": "pixels", "dtype": "float32"},
-        "statistics": {"use": "dmmcs_statistics"},
-        "tags": {"use": "gold_concepts"},
-        "captions": {
-            "use": "caption",
-            "model": "base",
-            "features": "vision",
-            "dmmcs": {"statistics": "statistics", "tags": "tags"},
-            **DECODING,
-        },
-    },
-    "shard_size": 32,
-    "sweep": {"space": {"captions.dmmcs.alpha": ALPHAS}, "maximize": "captions.rouge1"},
-}
+ALPHAS = [0.1, 0.2, 0.3, 0.4]
+DECODING = {"beams": 5, **LENGTH}
+IMAGES = 16
 
 
-def measure(repeats: int = REPEATS) -> dict[str, Any]:
+def measure(repeats: int = TURNS) -> dict[str, Any]:
+    job = captioning_job(
+        DECODING | {"dmmcs": {"statistics": "statistics", "tags": "tags"}},
+        statistics={"use": "dmmcs_statistics"},
+        tags={"use": "gold_concepts"},
+    )
+    sweep = {"space": {"captions.dmmcs.alpha": ALPHAS}, "maximize": "captions.rouge1"}
     with TemporaryDirectory() as scratch:
         inputs, made, out = Inputs(Path(scratch)), Path(scratch, "made"), Path(scratch, "run")
-        data, fits = inputs.corpus({"train": len(inputs.examples), "valid": IMAGES}), {}
-        with opened(JOB, data, made) as (graph, workspace):
-            for step in ("base", "statistics"):
-                Executor(
-                    planned(JOB, graph, workspace, step, ()), workspace.runtime, workspace.progress
-                ).run()
-                fits[step] = Path(graph.nodes[step].fit.path)
-        order = {"data": data, "model": fits["base"] / "model", "statistics": fits["statistics"] / STATISTICS}
-        ours: dict[float, float] = {}
-        theirs: dict[float, float] = {}
-        working: list[float] = []
+        raycap.run(job, data=inputs.corpus({"train": 64, "valid": 1}), out=made, progress=False)
+        data, plain = inputs.corpus({"train": 64, "valid": IMAGES}), {}
+        (file := Path(scratch, "job.yaml")).write_text(json.dumps(job | {"data": str(data), "sweep": sweep}))
+        order = {"data": data, "statistics": fit_of(made, "statistics") / STATISTICS, "alphas": ALPHAS}
 
-        def job(alpha: float, batch: int) -> float:
-            seconds, found = timed(
-                apart, "alpha_job", order | {"decoding": DECODING, "alpha": alpha, "batch": batch}
-            )
-            theirs[alpha] = found["rouge1"]
-            working.append(found["seconds"] / seconds)
-            return seconds
-
-        def sweep() -> float:
+        def ours() -> float:
             shutil.rmtree(out, ignore_errors=True)
-            shutil.copytree(made, out)
-            seconds, outcome = timed(raycap.sweep, JOB, data=data, out=out)
-            for row in parquet.read_table(outcome["sweep"]["results"]).to_pylist():
-                ours[json.loads(str(row["captions.dmmcs.alpha"]))] = row["score"]
+            for step in ("base", "statistics"):
+                shutil.copytree(fit := fit_of(made, step), out / fit.relative_to(made))
+            return len(ALPHAS) * IMAGES / python("-m", "raycap", "sweep", file, "--out", out)[0]
+
+        def theirs() -> float:
+            seconds, scores = timed(apart, "peers.captioning", order_of(made, DECODING) | order)
+            plain.update(zip(ALPHAS, scores, strict=True))
             return len(ALPHAS) * IMAGES / seconds
 
-        batch = min((16, 32), key=lambda size: job(ALPHAS[0], size))
-        sides = {
-            "raycap": sweep,
-            "peer": lambda: 2 * IMAGES / sum(job(alpha, batch) for alpha in ALPHAS[3::9]),
-        }
-        result = in_turns(sides, repeats, "captions_per_second")
-    if (difference := max(abs(ours[alpha] - score) for alpha, score in theirs.items())) > 2e-3:
+        result = in_turns({"raycap": ours, "peer": theirs}, repeats, "captions_per_second")
+        rows = parquet.read_table(out / "sweep/results.parquet").to_pylist()
+    if (difference := max(abs(row["score"] - plain[row["captions.dmmcs.alpha"]]) for row in rows)) > 2e-3:
         raise AssertionError(f"The sides' ROUGE-1 differ by {difference:.1e}.")
     return result | {
-        "ratio_without_the_peers_imports": round(result["ratio"] * statistics.median(working), 2),
-        "rouge1": {alpha: {"raycap": ours[alpha], "peer": score} for alpha, score in theirs.items()},
-        "peer_batch_size": batch,
+        "peer": "a loop over the alphas in one process, with transformers' batched generate",
+        "largest_difference_of_rouge1": difference,
+        "alphas": len(ALPHAS),
         "images": IMAGES,
+        "model": MODEL,
         "inputs": SOURCE,
     }

@@ -1,131 +1,86 @@
-"""raycap's beam search against transformers' batched `generate`, each at its best batch size.
+"""raycap's beam search against CTranslate2's: fp32 against fp32, and int8 against int8.
 
-Flan-T5-small restates real captions, so that outputs end at the lengths that captions do. Its input is
-cut to 48 tokens, which is InstructBLIP's 32 queries and an instruction. Both sides run the encoder.
-On a GPU the model is Flan-T5-XL with random weights, which seldom end a caption before its 80th token.
+Flan-T5 restates real captions, so that outputs end at the lengths that captions do. Both sides run the
+encoder, take all inputs as one batch, and have their models loaded. The settings are DS4DH's, as far as both
+sides mean the same by them: there is no repetition penalty, and the search stops early.
 """
 
-import os
 import statistics
 from functools import partial
 from operator import eq
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from benchmarks.timing import in_turns, timed
-from benchmarks.xl import FULL, Scale, flan_t5, t5_config
-from raycap.captions.generate import generate_options
-from raycap.captions.instructblip.tiny import learnt_tokenizer
-from raycap.corpus.phantoms import draw_phantom
-from raycap.corpus.tables.labels import read_captions
+from benchmarks import decode_on_gpu
+from benchmarks.inputs import SOURCE, captions
+from benchmarks.timing import TURNS, in_turns, lowest_of, timed
+from raycap.metrics.rouge import rouge1
 from raycap.models.decoding.generators import decode
 from raycap.models.decoding.settings import Decoding
 from raycap.models.devices import Device
-from raycap.models.padding import pad
 
-MODEL = "google/flan-t5-small"
-DS4DH = Decoding(beams=3, min_tokens=5, max_tokens=80, repetition_penalty=1.5, no_repeat_ngram=3)
-INPUTS = 128
-INPUT_TOKENS = 48
-BATCH_SIZES = (16, 32, 64, 128)
-GPU_INPUTS = 256
-GPU_BATCH_SIZES = (128, 256)
-REPEATS = 3
-EVERY = 4
-"""One at a time, `generate` is timed on every fourth input, and on a GPU on two in all."""
+INPUTS = {"google/flan-t5-small": 64, "google/flan-t5-base": 24}
+SETTINGS = Decoding(beams=3, min_tokens=5, max_tokens=80, no_repeat_ngram=3, early_stopping=True)
 
 
-def captions(count: int) -> tuple[str, list[str]]:
-    if shared := os.environ.get("RAYCAP_SHARED"):
-        return "ROCO captions", list(read_captions(f"{shared}/data/roco-sample/valid_captions.csv").values())[
-            :count
-        ]
-    rng = np.random.default_rng(0)
-    drawn = [" ".join(draw_phantom(rng).caption for _ in range(rng.integers(1, 4))) for _ in range(count)]
-    return "synthetic captions, because RAYCAP_SHARED is not set", drawn
+def _rows(name: str, texts: list[str], repeats: int, folder: Path) -> dict[str, Any]:
+    from benchmarks.peers.ctranslate import Translator, convert
+
+    convert(name, folder)
+    tokenizer, rows = AutoTokenizer.from_pretrained(name), {}
+    options = {"truncation": True, "max_length": decode_on_gpu.INPUT_TOKENS}
+    prompts = [f"Repeat this text: {text}" for text in texts]
+    outputs: dict[tuple[str, str], list[list[int]]] = {}
+
+    def ours(model: Any, given: list[str]) -> list[list[int]]:
+        batch = tokenizer(given, padding=True, return_tensors="pt", **options)
+        found = decode(model, batch, SETTINGS, range(len(given)), [tokenizer.eos_token_id])
+        return [row[0].tokens for row in found]
+
+    def theirs(translator: Translator, given: list[str]) -> list[list[int]]:
+        return translator(tokenizer(given, **options)["input_ids"], SETTINGS)
+
+    def rate(key: tuple[str, str], work: Any) -> float:
+        seconds, outputs[key] = timed(work, prompts)
+        return len(prompts) / seconds
+
+    for precision in ("fp32", "int8"):
+        model = Device.choose(False, precision).serve(AutoModelForSeq2SeqLM.from_pretrained(name))
+        peer = Translator(folder, tokenizer, precision, torch.get_num_threads())
+        works = {"raycap": partial(ours, model), "peer": partial(theirs, peer)}
+        for work in works.values():
+            work(prompts[:3])
+        sides = {side: partial(rate, (side, precision), work) for side, work in works.items()}
+        rows[f"{name} in {precision}"] = in_turns(sides, repeats, "captions_per_second") | {
+            "captions": len(texts),
+            "outputs": {
+                side: _described(outputs[side, precision], outputs["raycap", "fp32"], tokenizer, texts)
+                for side in sides
+            },
+        }
+    return rows
 
 
-def ours(model: Any, batch: Any) -> list[list[int]]:
-    found = decode(model, batch, DS4DH, range(len(batch["input_ids"])), [model.config.eos_token_id])
-    return [row[0].tokens for row in found]
-
-
-def theirs(model: Any, batch: Any) -> list[list[int]]:
-    end, rows = model.config.eos_token_id, model.generate(**batch, **generate_options(DS4DH))[:, 1:].tolist()
-    return [row[: row.index(end) + 1] if end in row else row for row in rows]
-
-
-def _loss(model: Any, batch: Any, written: list[list[int]]) -> float:
-    """By transformers' own forward pass."""
-    return round(float(model(**batch, labels=pad(written, -100)[0].to(model.device)).loss), 4)
-
-
-def _on_cpus() -> tuple[Any, Any, str]:
-    return AutoModelForSeq2SeqLM.from_pretrained(MODEL).eval(), AutoTokenizer.from_pretrained(MODEL), MODEL
-
-
-def _random(device: Device, scale: Scale, texts: list[str]) -> tuple[Any, Any, str]:
-    tokenizer = learnt_tokenizer(texts, "$A </s>")
-    torch.manual_seed(0)
-    with device.where:
-        model = flan_t5(t5_config(scale, len(tokenizer)))
-    return device.serve(model), tokenizer, f"the language model of {scale}"
+def _described(written: list[list[int]], exact: list[list[int]], tokenizer: Any, texts: list[str]) -> Any:
+    return {
+        "same_as_raycap_in_fp32": sum(map(eq, written, exact)),
+        "mean_tokens": round(statistics.fmean(map(len, written)), 1),
+        "rouge1_against_the_input": round(
+            float(rouge1(tokenizer.batch_decode(written, skip_special_tokens=True), texts).mean()), 4
+        ),
+    }
 
 
 @torch.inference_mode()
-def measure(
-    device: Device | None = None, scale: Scale = FULL, inputs: int | None = None, repeats: int = REPEATS
-) -> dict[str, Any]:
-    on_gpu = device is not None and device.where.type == "cuda"
-    inputs = inputs or (GPU_INPUTS if on_gpu else INPUTS)
-    source, texts = captions(inputs)
-    sizes = GPU_BATCH_SIZES if on_gpu else [size for size in BATCH_SIZES if size < 2 * max(inputs, 16)]
-    prompts = [f"Repeat this text: {text}" for text in texts[:inputs]]
-    model, tokenizer, name = _random(device, scale, prompts) if device else _on_cpus()
-    options = {"padding": True, "truncation": True, "max_length": INPUT_TOKENS, "return_tensors": "pt"}
-    outputs: dict[str, list[list[int]]] = {}
-
-    def rate(side: str, size: int, every: int = 1) -> float:
-        decoder, own = ours if side == "raycap" else theirs, prompts[::every]
-
-        def batch(at: int) -> list[list[int]]:
-            return decoder(model, tokenizer(own[at : at + size], **options).to(model.device))
-
-        seconds, outputs[side] = timed(lambda: [row for at in range(0, len(own), size) for row in batch(at)])
-        return len(own) / seconds
-
-    by_size, sides = {}, {}
-    for side in ("raycap", "peer"):
-        rate(side, 2, inputs // 2)
-        for size in sizes if on_gpu and side == "raycap" else ():
-            rate(side, size), rate(side, size)  # It records its graphs, once for all later batches.
-        by_size[side] = {size: round(rate(side, size), 2) for size in sizes}
-        sides[side] = partial(rate, side, max(by_size[side], key=by_size[side].__getitem__))
-    result = in_turns(
-        sides | {"one_at_a_time": partial(rate, "one", 1, inputs // 2 if on_gpu else EVERY)},
-        repeats,
-        "captions_per_second",
-    )
-    rates, same = result["captions_per_second"], sum(map(eq, outputs["raycap"], outputs["peer"]))
-    if model.dtype == torch.float32 and same < 0.95 * inputs:
-        raise AssertionError(f"Only {same} of {inputs} outputs are the same.")
-    # In bf16, rounding sends a search among near-equal tokens another way. It must end as well.
-    given = tokenizer(prompts, **options).to(model.device)
-    losses = {side: _loss(model, given, outputs[side]) for side in ("raycap", "peer")}
-    if abs(losses["raycap"] / losses["peer"] - 1) > 0.02:
-        raise AssertionError(f"The outputs are not as likely as each other: their losses are {losses}.")
-    return result | {
-        "ratio_to_one_at_a_time": round(rates["raycap"] / rates["one_at_a_time"], 2),
-        "by_batch_size": by_size,
-        "identical_outputs": f"{same} of {inputs}",
-        "loss_of_outputs": losses,
-        "mean_output_tokens": {
-            side: round(statistics.fmean(map(len, each)), 1) for side, each in outputs.items()
-        },
-        "inputs": source,
-        "model": name,
-        "threads": torch.get_num_threads(),
-    }
+def measure(device: Device | None = None, repeats: int = TURNS) -> dict[str, Any]:
+    if device:
+        return decode_on_gpu.race(device, repeats)
+    rows = {}
+    for name, count in INPUTS.items():
+        with TemporaryDirectory() as folder:
+            rows |= _rows(name, captions(count), repeats, Path(folder, "converted"))
+    return lowest_of(rows) | {"peer": "CTranslate2", "inputs": SOURCE, "threads": torch.get_num_threads()}

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from benchmarks.decode import INPUT_TOKENS, MODEL
-from benchmarks.timing import timed
+from benchmarks.decode_on_gpu import INPUT_TOKENS
+from benchmarks.timing import TURNS, in_turns, timed
 from raycap.captions.dmmcs.guide import Dmmcs
 from raycap.captions.dmmcs.statistics import learn
 from raycap.corpus.layouts.discover import open_corpus
@@ -22,9 +22,9 @@ from raycap.models.decoding.generators import decode
 from raycap.models.decoding.settings import Decoding
 
 AUEB = Decoding(beams=5, min_tokens=32, max_tokens=32)
-INPUTS = 64
+MODEL = "google/flan-t5-small"
+INPUTS = 32
 WIDTH = 384
-REPEATS = 3
 
 
 def examples() -> tuple[str, list[tuple[str, Any]], dict[str, str]]:
@@ -44,7 +44,7 @@ def examples() -> tuple[str, list[tuple[str, Any]], dict[str, str]]:
 
 
 @torch.inference_mode()
-def measure(repeats: int = REPEATS) -> dict[str, Any]:
+def measure(repeats: int = TURNS) -> dict[str, Any]:
     model, tokenizer = (
         AutoModelForSeq2SeqLM.from_pretrained(MODEL).eval(),
         AutoTokenizer.from_pretrained(MODEL),
@@ -66,20 +66,19 @@ def measure(repeats: int = REPEATS) -> dict[str, Any]:
         ]
 
     at_zero, outputs = run(0), {}
-    seconds: dict[str, list[float]] = {"plain": [], "guided": []}
-    for _ in range(repeats):
-        for name, alpha in (("plain", None), ("guided", 0.1)):
-            taken, outputs[name] = timed(run, alpha)
-            seconds[name].append(taken)
-    plain, guided = (statistics.median(each) for each in seconds.values())
+
+    def rate(name: str, alpha: float | None) -> float:
+        seconds, outputs[name] = timed(run, alpha)
+        return INPUTS / seconds
+
+    sides = {"raycap": lambda: rate("guided", 0.1), "peer": lambda: rate("plain", None)}
+    result = in_turns(sides, repeats, "captions_per_second")
 
     def same_as_plain(rows: list[list[int]]) -> str:
         return f"{sum(one == other for one, other in zip(rows, outputs['plain'], strict=True))} of {INPUTS}"
 
-    return {
-        "ratio": round(plain / guided, 3),
-        "extra_time_percent": round(100 * (guided / plain - 1), 1),
-        "seconds": {name: [round(value, 2) for value in each] for name, each in seconds.items()},
+    return result | {
+        "peer": "raycap's beam search without DMMCS",
         "same_as_plain": {"alpha 0": same_as_plain(at_zero), "alpha 0.1": same_as_plain(outputs["guided"])},
         "tags_per_image": round(statistics.fmean(map(len, tags)), 1),
         "inputs": source,

@@ -1,6 +1,6 @@
-"""Five epochs from stored vision tokens, storing included, against the published recipe.
+"""Three epochs of AUEB's recipe, against a plain PyTorch loop.
 
-That recipe trains the vision tower's embeddings, so every step runs forward and backward through the tower.
+Each side runs the frozen tower once, and validates and saves after every epoch. Neither pays for start-up.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from benchmarks.inputs import SOURCE
-from benchmarks.timing import in_turns, timed
-from benchmarks.training import Course, best_passes, course
+from benchmarks.timing import TURNS, in_turns, timed
+from benchmarks.training import PEER, Course, best_passes, course
 from benchmarks.xl import FULL, ON_CPUS, Scale
 from raycap.captions.instructblip.captioner import IGNORED
 from raycap.captions.instructblip.text import pad
@@ -20,7 +20,7 @@ from raycap.captions.settings import DEFAULT_PROMPT
 from raycap.models.devices import Device
 from raycap.training.settings import Training
 
-RECIPE = Training(epochs=5, batch_size=16, learning_rate=5e-6, clip=1.0, patience=None)
+RECIPE = Training(epochs=3, batch_size=16, learning_rate=5e-6, clip=1.0, patience=None)
 
 
 def ours(data: Course, settings: Training) -> tuple[float, list[float]]:
@@ -31,20 +31,18 @@ def ours(data: Course, settings: Training) -> tuple[float, list[float]]:
 
 def theirs(data: Course, settings: Training) -> tuple[float, list[float]]:
     parts, where = data.model(), data.device.where
-    for part in (parts.whole.vision_model.embeddings, parts.whole.vision_model.post_layernorm):
-        part.requires_grad_(True)
     targets = data.targets(parts)
 
-    def loss(rows: Sequence[int]) -> Tensor:
+    def loss(embedded: Tensor, rows: Sequence[int]) -> Tensor:
         labels, real = pad([targets[row] for row in rows], IGNORED)
-        inputs = parts.inputs(data.device.put(data.pixels[rows]))
-        return parts.whole(**inputs, labels=labels.to(where), use_cache=False).loss * int(real.sum())
+        output = parts.whole.language_model(inputs_embeds=embedded, labels=labels.to(where), use_cache=False)
+        return output.loss * int(real.sum())
 
     return timed(data.by_peer, parts, loss, loss, settings)
 
 
 def measure(
-    device: Device | None = None, scale: Scale | None = None, images: int | None = None, repeats: int = 3
+    device: Device | None = None, scale: Scale | None = None, images: int | None = None, repeats: int = TURNS
 ) -> dict[str, Any]:
     scale, images = scale or (FULL if device else ON_CPUS), images or (256 if device else 32)
     losses = {}
@@ -55,15 +53,14 @@ def measure(
             return float(settings.epochs * images / seconds)
 
         sides = {"raycap": partial(rate, ours), "peer": partial(rate, theirs)}
-        best = {
-            name: best_passes(side, RECIPE, (1,) if device else (1, 2, 4)) for name, side in sides.items()
-        }
+        best = {name: best_passes(side, RECIPE, (1,) if device else (1, 2)) for name, side in sides.items()}
         result = in_turns(
             {name: partial(sides[name], best[name]) for name in sides}, repeats, "images_per_second"
         )
     if abs(losses[ours][0] / losses[theirs][0] - 1) > (2e-2 if device else 1e-3):
         raise AssertionError(f"The first losses differ: {losses[ours][0]} and {losses[theirs][0]}.")
     return result | {
+        "peer": PEER,
         "first_and_last_loss": {
             name: [round(losses[side][step], 4) for step in (0, -1)]
             for name, side in (("raycap", ours), ("peer", theirs))

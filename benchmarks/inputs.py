@@ -12,10 +12,20 @@ import numpy as np
 from PIL import Image
 
 from raycap.corpus.layouts.discover import open_corpus
-from raycap.corpus.phantoms import write_phantoms
+from raycap.corpus.phantoms import draw_phantom, write_phantoms
+from raycap.corpus.tables.labels import read_captions
 
 SHARED = os.environ.get("RAYCAP_SHARED")
-SOURCE = "ROCO's test images and captions" if SHARED else "phantoms, because RAYCAP_SHARED is not set"
+SOURCE = "ROCO's images and captions" if SHARED else "phantoms, because RAYCAP_SHARED is not set"
+
+
+def captions(count: int) -> list[str]:
+    """Distinct ones, from the training split."""
+    if SHARED:
+        texts = read_captions(f"{SHARED}/data/roco-sample/train_captions.csv").values()
+        return list(dict.fromkeys(text for text in texts if any(map(str.isalpha, text))))[:count]
+    rng = np.random.default_rng(0)
+    return [" ".join(draw_phantom(rng).caption for _ in range(rng.integers(1, 5))) for _ in range(count)]
 
 
 class Example(NamedTuple):

@@ -1,7 +1,7 @@
-"""Three epochs of Mixer, storing the vision tokens included, against the usual loop.
+"""Two epochs of Mixer, against a plain PyTorch loop. Each side runs the tower once, and pays no start-up.
 
-For each batch that loop calls `generate` twice and runs two forward passes, all from pixels. Its vision tower
-is frozen, which the published one is not. Random weights seldom end a caption, so both sides write 32 tokens.
+For each batch that loop runs the Q-Former once, calls `generate` twice, and makes two forward passes. Random
+weights seldom end a caption, so both sides write 32 tokens.
 """
 
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.inputs import SOURCE
-from benchmarks.timing import in_turns, timed
-from benchmarks.training import Course, best_passes, course
+from benchmarks.timing import TURNS, in_turns, timed
+from benchmarks.training import PEER, Course, best_passes, course
 from benchmarks.xl import FULL, ON_CPUS, Parts, Scale
 from raycap.captions.generate import generate_options, write_captions
 from raycap.captions.instructblip.captioner import IGNORED
@@ -26,7 +26,7 @@ from raycap.metrics.rouge import rouge1
 from raycap.models.devices import Device
 from raycap.training.settings import Training
 
-RECIPE = Training(epochs=3, batch_size=16, learning_rate=2e-6, clip=1.0, patience=None)
+RECIPE = Training(epochs=2, batch_size=16, learning_rate=2e-6, clip=1.0, patience=None)
 MIXING = Mixing(alpha=0.15, rising=False, explore=Exploring(temperature=0.6, min_tokens=32, max_tokens=32))
 
 
@@ -44,9 +44,9 @@ def ours(data: Course, settings: Training) -> float:
     return timed(data.by_raycap, parts, objective, targets, settings)[0]
 
 
-def _written(parts: Parts, inputs: dict[str, Tensor], sample: bool) -> Tensor:
+def _written(parts: Parts, embedded: Tensor, sample: bool) -> Tensor:
     options = generate_options(MIXING.sampling(0) if sample else MIXING.greedy())
-    return parts.whole.generate(**inputs, **options)[:, 1:].contiguous()
+    return parts.whole.language_model.generate(inputs_embeds=embedded.detach(), **options)[:, 1:].contiguous()
 
 
 def theirs(data: Course, settings: Training) -> float:
@@ -57,18 +57,18 @@ def theirs(data: Course, settings: Training) -> float:
         captions = [parts.captioner.text.caption(tokens) for tokens in written.tolist()]
         return reward(captions, [data.captions[row] for row in rows])
 
-    def validate(rows: Sequence[int]) -> np.ndarray:
-        return rewards(_written(parts, parts.inputs(data.device.put(data.pixels[rows])), False), rows)
+    def validate(embedded: Tensor, rows: Sequence[int]) -> np.ndarray:
+        return rewards(_written(parts, embedded, False), rows)
 
-    def loss(rows: Sequence[int]) -> Tensor:
-        inputs = parts.inputs(data.device.put(data.pixels[rows]))
-        greedy, sample = (_written(parts, inputs, sample) for sample in (False, True))
+    def loss(embedded: Tensor, rows: Sequence[int]) -> Tensor:
+        forward = partial(parts.whole.language_model, inputs_embeds=embedded, use_cache=False)
+        greedy, sample = (_written(parts, embedded, sample) for sample in (False, True))
         advantage = torch.tensor(
             rewards(sample, rows) - rewards(greedy, rows), dtype=torch.float32, device=where
         )
         labels, real = pad([targets[row] for row in rows], IGNORED)
-        gold = parts.whole(**inputs, labels=labels.to(where), use_cache=False).loss * int(real.sum())
-        logits = parts.whole(**inputs, labels=sample, use_cache=False).logits.float()
+        gold = forward(labels=labels.to(where)).loss * int(real.sum())
+        logits = forward(labels=sample).logits.float()
         drawn = functional.cross_entropy(logits.flatten(0, 1), sample.flatten(), reduction="none")
         return (1 - MIXING.alpha) * gold + MIXING.alpha * (advantage * drawn.view_as(sample).sum(1)).sum()
 
@@ -81,7 +81,7 @@ def same_greedy_captions(data: Course) -> str:
     parts, pixels = data.model(), data.device.put(data.pixels[:8])
     prompts, keys = [DEFAULT_PROMPT] * len(pixels), range(len(pixels))
     own = write_captions(parts.captioner.eval(), parts.tower(pixels), prompts, MIXING.greedy(), keys)
-    other = _written(parts, parts.inputs(pixels), False).tolist()
+    other = _written(parts, parts.embedded(parts.tower(pixels)), False).tolist()
     same = sum(row[0].tokens == tokens for row, tokens in zip(own, other, strict=True))
     # In bf16, rounding sends captions another way sooner or later, but seldom at their first token.
     begun = sum(row[0].tokens[0] == tokens[0] for row, tokens in zip(own, other, strict=True))
@@ -91,9 +91,9 @@ def same_greedy_captions(data: Course) -> str:
 
 
 def measure(
-    device: Device | None = None, scale: Scale | None = None, images: int | None = None, repeats: int = 3
+    device: Device | None = None, scale: Scale | None = None, images: int | None = None, repeats: int = TURNS
 ) -> dict[str, Any]:
-    scale, images = scale or (FULL if device else ON_CPUS), images or (64 if device else 32)
+    scale, images = scale or (FULL if device else ON_CPUS), images or (64 if device else 16)
     recipe = RECIPE.model_copy(update={"batch_size": 32}) if device else RECIPE
     with course(scale, device or Device.choose(gpu=False), images, max(1, images // 8)) as data:
 
@@ -101,13 +101,13 @@ def measure(
             return float(settings.epochs * images / side(data, settings))
 
         sides = {"raycap": partial(rate, ours), "peer": partial(rate, theirs)}
-        best = {name: best_passes(side, recipe, (1,) if device else (1, 2)) for name, side in sides.items()}
+        best = {name: best_passes(side, recipe, (1,)) for name, side in sides.items()}
         result = in_turns(
             {name: partial(sides[name], best[name]) for name in sides}, repeats, "images_per_second"
         )
         return result | {
+            "peer": PEER,
             "identical_greedy_captions": same_greedy_captions(data),
-            "passes_in_a_step": {name: each.accumulation for name, each in best.items()},
             "images": images,
             "inputs": SOURCE,
             "model": str(scale),

@@ -4,7 +4,9 @@ import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,6 +26,7 @@ from raycap.training.loop import Loop
 from raycap.training.objective import Examples, Objective
 from raycap.training.settings import Training
 
+PEER = "a PyTorch loop over transformers' modules, with cached vision tokens"
 TARGET_TOKENS = 40
 """Where the published code cuts captions."""
 
@@ -43,6 +46,13 @@ class Course:
 
     def model(self) -> Parts:
         gc.collect()
+        if self.device.where.type == "cuda":
+            return instructblip(self.scale, self.texts, self.device)
+        return deepcopy(self._first_model)
+
+    @cached_property
+    def _first_model(self) -> Parts:
+        """A CPU takes seconds to draw the weights, and a GPU has no room for a spare copy."""
         return instructblip(self.scale, self.texts, self.device)
 
     @property
@@ -52,6 +62,10 @@ class Course:
     def targets(self, parts: Parts) -> list[list[int]]:
         return parts.captioner.text.targets(self.captions, TARGET_TOKENS)
 
+    def tokens(self, parts: Parts, rows: Sequence[int]) -> Iterator[Tensor]:
+        for batch in cut(rows, 128 if self.device.where.type == "cuda" else 4):
+            yield parts.tower(self.device.put(self.pixels[batch]))
+
     def by_raycap(
         self, parts: Parts, objective: Objective, targets: Sequence[Any], settings: Training
     ) -> list[float]:
@@ -60,10 +74,7 @@ class Course:
             store, ids = Folder(scratch), [str(row) for row in range(len(targets))]
             shards = [Shard(store, number, False) for number in range(len(cut(ids, 128)))]  # type: ignore[arg-type]
             for shard, rows in zip(shards, cut(range(len(ids)), 128), strict=True):
-                batches = cut(rows, 128 if self.device.where.type == "cuda" else 4)
-                tokens = [
-                    self.device.take(parts.tower(self.device.put(self.pixels[each]))) for each in batches
-                ]
+                tokens = [self.device.take(each) for each in self.tokens(parts, rows)]
                 shard.write(Rows([ids[row] for row in rows], np.concatenate(tokens)))
             reader, first = RowReader(shards), self.trained
             train = Examples(targets[:first], lambda rows: reader.read([ids[row] for row in rows]))
@@ -75,11 +86,15 @@ class Course:
     def by_peer(
         self,
         parts: Parts,
-        loss: Callable[[Sequence[int]], Tensor],
-        validate: Callable[[Sequence[int]], Any],
+        loss: Callable[[Tensor, Sequence[int]], Tensor],
+        validate: Callable[[Tensor, Sequence[int]], Any],
         settings: Training,
     ) -> list[float]:
-        """The same order of examples, validation and checkpoints. `loss` is a sum over the rows' tokens."""
+        """The same order of examples, validation and checkpoints. The vision tokens stay on the device.
+
+        `loss` takes the language model's input and the rows, and gives a sum over their tokens.
+        """
+        cached = torch.cat(list(self.tokens(parts, range(len(self.pixels)))))
         trained = {name: each for name, each in parts.whole.named_parameters() if each.requires_grad}
         adam = torch.optim.AdamW(trained.values(), settings.learning_rate, weight_decay=0, fused=True)
         lengths, losses = [len(each) for each in self.targets(parts)], []
@@ -89,7 +104,7 @@ class Course:
                 for rows in cut(
                     sorted(step, key=lengths.__getitem__), settings.batch_size // settings.accumulation
                 ):
-                    (share := loss(rows) / tokens).backward()
+                    (share := loss(parts.embedded(cached[rows]), rows) / tokens).backward()
                     total += share.detach()
                 torch.nn.utils.clip_grad_norm_(trained.values(), settings.clip)
                 adam.step()
@@ -97,7 +112,7 @@ class Course:
                 losses.append(total.item())
             with torch.no_grad():
                 for rows in cut(range(self.trained, len(lengths)), settings.batch_size):
-                    validate(rows)
+                    validate(parts.embedded(cached[rows]), rows)
             torch.save((trained, adam.state_dict()), self.folder / "checkpoint.pt")
         return losses
 

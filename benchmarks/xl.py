@@ -69,17 +69,16 @@ class Parts(NamedTuple):
     tower: Tower
     captioner: Captioner
 
-    def inputs(self, pixels: torch.Tensor) -> dict[str, torch.Tensor]:
-        """What transformers' processor makes of uint8 images and the prompt."""
-        text = self.captioner.text.prompts([DEFAULT_PROMPT] * len(pixels))
-        places = torch.full((len(pixels), QUERIES), self.whole.config.image_token_index)
-        tokens = torch.cat([places, text["prompt"]], 1).to(pixels.device)
-        return {
-            "pixel_values": self.tower.normalise(pixels).contiguous(),
-            "input_ids": tokens,
-            "attention_mask": torch.ones_like(tokens),
-            "qformer_input_ids": text["qformer_prompt"].to(pixels.device),
-        }
+    def embedded(self, tokens: torch.Tensor) -> torch.Tensor:
+        """What the language model reads of cached vision tokens, through transformers' modules alone."""
+        text, whole = self.captioner.text.prompts([DEFAULT_PROMPT] * len(tokens)), self.whole
+        prompt, qformer_prompt = (text[name].to(tokens.device) for name in ("prompt", "qformer_prompt"))
+        answers = whole.qformer(
+            input_ids=qformer_prompt,
+            query_embeds=whole.query_tokens.expand(len(tokens), -1, -1),
+            encoder_hidden_states=tokens.to(whole.dtype),
+        ).last_hidden_state[:, :QUERIES]
+        return torch.cat([whole.language_projection(answers), whole.get_input_embeddings()(prompt)], 1)
 
 
 def instructblip(scale: Scale, captions: Sequence[str], device: Device) -> Parts:

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import checkpoint, decode, finetune, scst, tag_on_a_gpu
-from benchmarks.alpha_job import Guidance
+from benchmarks import checkpoint, decode_on_gpu, finetune, scst, tag_on_a_gpu
 from benchmarks.inputs import Inputs
+from benchmarks.peers.captioning import Guidance
 from benchmarks.taggers import draw_taggers
-from benchmarks.timing import in_turns
+from benchmarks.timing import in_turns, python, timed
 from benchmarks.xl import Scale
 from raycap.captions.dmmcs.guide import Dmmcs
 from raycap.captions.dmmcs.statistics import learn
@@ -36,8 +36,25 @@ def test_sides_alternate_and_a_ratio_whose_spread_holds_one_is_a_tie():
     }
 
 
+def test_cpu_seconds_count_a_process_that_nobody_waits_for_and_no_sleep():
+    busy = "import time\\nwhile time.process_time() < 0.6: pass\\ntime.sleep(1)"
+    # As Ray's node does with its workers. The system then adds their time to no parent's.
+    parent = (
+        "import signal, subprocess, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN);"
+        f"subprocess.run([sys.executable, '-c', '{busy}'])"
+    )
+    sides = {
+        "raycap": lambda: 1 / python("-c", "import time; time.sleep(0.6)")[0],
+        "peer": lambda: 1 / timed(python, "-c", parent)[0],
+    }
+    result = in_turns(sides, 1, "rate")
+    (asleep,), (working,) = result["cpu_seconds"].values()
+    assert asleep < 0.5 <= working < 1.2
+    assert result["by_cpu_seconds"]["verdict"] == "faster"
+
+
 def test_decode():
-    assert decode.measure(CPU, TINY, inputs=4, repeats=1)["identical_outputs"] == "4 of 4"
+    assert decode_on_gpu.race(CPU, 1, TINY, inputs=4)["identical_outputs"] == "4 of 4"
 
 
 def test_finetune(direct):
@@ -64,7 +81,7 @@ def test_tag(tmp_path):
 def test_dmmcs_as_a_logits_processor_of_generate_writes_the_guided_search(tmp_path):
     inputs, rng = Inputs(tmp_path), np.random.default_rng(0)
     pairs = [(each.caption, each.concepts) for each in inputs.first(40)]
-    model, tokenizer, _ = decode._random(CPU, TINY, [caption for caption, _ in pairs])
+    model, tokenizer, _ = decode_on_gpu._random(CPU, TINY, [caption for caption, _ in pairs])
     shared = Dmmcs(
         learn(pairs, inputs.names, lambda words: {word: rng.normal(size=8) for word in words}), tokenizer
     )

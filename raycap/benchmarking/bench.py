@@ -18,7 +18,7 @@ from raycap.job.plan import Plan, demand, make_plan, whole_job
 from raycap.job.spec.schema import Job, validate
 from raycap.job.workspace import JobSource, corpus_of, default_out, job_document, open_workspace
 from raycap.progress import Progress
-from raycap.settings import Precision
+from raycap.settings import ServingPrecision
 from raycap.steps.core.contract import Node
 from raycap.steps.core.training import TrainingStep
 
@@ -99,9 +99,9 @@ def _check(
         if not all(1 <= value <= _LARGEST_SHARD for value in values):
             raise InputError(f"{flag} takes numbers from 1 to {_LARGEST_SHARD:,}.")
     for precision in precisions:
-        if precision not in get_args(Precision):
+        if precision not in get_args(ServingPrecision):
             raise InputError(
-                f"--precisions: there is no '{precision}'. {suggest(precision, get_args(Precision))}"
+                f"--precisions: there is no '{precision}'. {suggest(precision, get_args(ServingPrecision))}"
             )
 
 

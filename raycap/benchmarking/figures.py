@@ -14,6 +14,10 @@ SHARES = (*PHASES, WAIT)
 """A worker's time between shards."""
 START_UP = "start-up"
 
+LEAST_GAIN = 1.15
+"""Another precision changes a step's results, so it has to be this many times as fast."""
+MOST_MOVED = 0.5
+
 Figures = dict[str, Any]
 
 
@@ -45,6 +49,12 @@ def measured(laps: Sequence[Lap], workers: int, seconds: float) -> Figures:
     }
 
 
+def is_worthwhile(trial: Figures, own: Figures) -> bool:
+    """Whether a trial's precision should replace the one that gave `own`."""
+    is_faster = trial.get("images_per_second", 0) >= LEAST_GAIN * own["images_per_second"]
+    return bool(is_faster and trial.get("moved", 0) <= MOST_MOVED)
+
+
 def concluded(trials: list[Figures], images: int, copies: int) -> Figures:
     """The setting that would finish `images` soonest, for each of a step's `copies`."""
     done = [trial for trial in trials if "error" not in trial]
@@ -56,7 +66,9 @@ def concluded(trials: list[Figures], images: int, copies: int) -> Figures:
         trial["projected_seconds"] = copies * (
             trial["start_up_seconds"] + images / trial["images_per_second"]
         )
-    best = min(done, key=lambda trial: trial["projected_seconds"])
+    best = min(
+        (trial for trial in done if not trial.get("declined")), key=lambda trial: trial["projected_seconds"]
+    )
     working = images / best["images_per_second"]
     costs = {name: share * working for name, share in best["shares"].items()}
     costs[START_UP] = best["start_up_seconds"]

@@ -4,14 +4,17 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
-from raycap.benchmarking.figures import Figures, measured
+import numpy as np
+
+from raycap.benchmarking.figures import Figures, is_worthwhile, measured
 from raycap.corpus.corpus import Corpus, Split
 from raycap.engine.resources import Placement
 from raycap.errors import InputError, RaycapError
 from raycap.job.plan import Plan
 from raycap.job.workspace import Workspace
+from raycap.models.cpu import has_bf16, has_int8
 from raycap.steps.core.contract import Context, Node
 from raycap.steps.core.training import TrainingStep
 from raycap.stopwatch import Lap
@@ -54,6 +57,26 @@ def placements_of(node: Node, plan: Plan, workspace: Workspace, counts: Sequence
     raise InputError(f"{refusal} Give fewer --workers.")
 
 
+def _fastest(trials: Sequence[Figures]) -> Figures:
+    return max(trials, key=lambda trial: 0 if trial.get("declined") else trial.get("images_per_second", 0))
+
+
+def _change(own: Node, other: Node, split: str) -> Figures:
+    """From the job's own rows, in the first shard.
+
+    `changed` is the share of texts that differ. `moved` is how far numbers moved, as a share of how far they
+    differ from image to image.
+    """
+    exact, rough = (node.shards(split)[0].read() for node in (own, other))
+    if len(exact.ids) < 2 or exact.ids != rough.ids:
+        return {}
+    if own.has_text:
+        return {"changed": float(np.mean([a != b for a, b in zip(exact.values, rough.values, strict=True)]))}
+    values = np.asarray(exact.values, np.float32)
+    spread = max(np.linalg.norm(values - values.mean(0)), 1e-12)
+    return {"moved": float(np.linalg.norm(rough.values - values) / spread)}
+
+
 @dataclass
 class Trials:
     """The node's inputs are stored for `split`. Each worker of a trial gets `images` of them."""
@@ -73,14 +96,18 @@ class Trials:
         best: dict[str, Any] = {}
 
         def vary(field: str, values: Iterable[Any]) -> None:
-            known = [trial[field] for trial in trials]
+            known, own = [trial[field] for trial in trials], _fastest(trials)
             for value in values if field in fields else ():
                 if value not in known:
-                    trials.append(self._attempt(fewest, best | {field: value}))
-            fastest = max(trials, key=lambda trial: trial.get("images_per_second", 0))
-            if field in fields and fastest[field]:
-                best[field] = fastest[field]
+                    trials.append(trial := self._attempt(fewest, best | {field: value}))
+                    if field == "precision" and not is_worthwhile(trial, own):
+                        trial["declined"] = True
+            if field in fields and (chosen := _fastest(trials)[field]):
+                best[field] = chosen
 
+        taken = get_args(fields["precision"].annotation) if "precision" in fields else ()
+        usual = self._usual_precisions(fewest)
+        precisions, usual = ([each for each in listed if each in taken] for listed in (precisions, usual))
         given = {"batch_size": batch_sizes, "precision": precisions}
         best |= {field: values[0] for field, values in given.items() if values and field in fields}
         if not (first := self.time(fewest, best)):
@@ -91,8 +118,15 @@ class Trials:
             [each for each in (size // 2, 2 * size) if 0 < each <= self.plan.job.shard_size] if size else []
         )
         vary("batch_size", batch_sizes or around)
-        vary("precision", precisions or (("bf16", "fp32") if fewest.gpus else ()))
+        vary("precision", precisions or usual)
         return trials + [self._attempt(placement, best) for placement in placements[1:]]
+
+    @staticmethod
+    def _usual_precisions(placement: Placement) -> list[str]:
+        """It takes the workers' CPUs to be like this one."""
+        if placement.gpus:
+            return ["bf16", "fp32"]
+        return ["fp32", *["bf16"] * has_bf16(), *["int8"] * has_int8()]
 
     def _attempt(self, placement: Placement, changes: dict[str, Any]) -> Figures:
         """A setting that fails, as for want of memory, is a finding like any other."""
@@ -119,7 +153,9 @@ class Trials:
         ids = self.plan.corpus.splits[split].ids[: shards * shard_size]
         step, result = self.node.step.model_copy(update=changes), Result((workspace.out / _SCRATCH).address)
         trains = isinstance(step, TrainingStep)
-        node = replace(self.node, step=step, fitted=result) if trains else replace(self.node, step=step)
+        # As a tagger in int8 does, to learn its ranges.
+        prepares = step.fits and not self.node.step.fits
+        node = replace(self.node, step=step, fitted=result if trains or prepares else self.node.fitted)
         node.rows, node.shard_counts = {split: result}, {split: math.ceil(len(ids) / shard_size)}
         laps: list[Lap] = []
         context = Context(
@@ -136,9 +172,15 @@ class Trials:
         workspace.progress.say(f"{node.name}: timing {len(ids):,} images on {placement}{said}")
         workspace.out.remove(_SCRATCH)
         try:
+            if prepares:
+                step.fit(context)
             began = time.perf_counter()
             step.fit(context) if trains else step.apply(context, [split])
             seconds = time.perf_counter() - began
+            is_other = (
+                self._settings(placement, changes)["precision"] != self._settings(placement, {})["precision"]
+            )
+            change = _change(self.node, node, split) if is_other and step.applies and not trains else {}
         finally:
             workspace.out.remove(_SCRATCH)
         if not any(lap.images for lap in laps):
@@ -146,4 +188,4 @@ class Trials:
         figures = measured(laps, placement.workers, seconds)
         # A batch never spans two shards.
         figures["batch_size"] = figures["batch_size"] and min(figures["batch_size"], shard_size)
-        return self._settings(placement, changes) | figures
+        return self._settings(placement, changes) | figures | change

@@ -86,4 +86,5 @@ def generate_options(settings: Decoding) -> dict[str, Any]:
         options |= {"temperature": settings.temperature, "top_k": settings.top_k, "top_p": settings.top_p}
     elif settings.beams > 1:
         options["length_penalty"] = settings.length_penalty
+        options["early_stopping"] = settings.early_stopping
     return options

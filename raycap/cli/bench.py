@@ -36,7 +36,9 @@ def bench(
     images: Annotated[int, typer.Option(help="Images for each worker of a trial.")] = IMAGES,
     workers: Annotated[str, typer.Option(metavar="N,N", help="Numbers of actors or workers to try.")] = "",
     batch_sizes: Annotated[str, typer.Option(metavar="N,N", help="Batch sizes of inference to try.")] = "",
-    precisions: Annotated[str, typer.Option(metavar="P,P", help="Of fp32 and bf16, those to try.")] = "",
+    precisions: Annotated[
+        str, typer.Option(metavar="P,P", help="Of fp32, bf16 and int8, those to try.")
+    ] = "",
     as_json: Json = False,
 ) -> None:
     """Time a job's heavy steps on a sample of its corpus, and project the time for the whole."""
@@ -72,6 +74,8 @@ def show_bench(outcome: dict[str, Any]) -> None:
     for name, trial in trials:
         if "error" in trial:
             print(f"{name} failed on {trial['on']} with {_settings(name, trial)}: {trial['error']}")
+        elif advice := _advice(name, trial, steps[name]):
+            print(advice)
     print_table(
         ("step", "images", "projected", "bottleneck", "best settings"),
         [
@@ -90,6 +94,24 @@ def show_bench(outcome: dict[str, Any]) -> None:
         f"The longest step is {outcome['bottleneck']}."
     )
     print(f"Figures: {outcome['record']}\nPlot: {outcome['plot']}")
+
+
+def _advice(name: str, trial: dict[str, Any], step: dict[str, Any]) -> str | None:
+    """Of the first trial in a precision that is not the job's own."""
+    precision = trial["precision"]
+    if trial is not next(each for each in step["trials"] if each["precision"] == precision):
+        return None
+    if "changed" in trial:
+        effect = f"changes {trial['changed']:.0%} of its rows"
+    elif "moved" in trial:
+        effect = f"moves its numbers by {trial['moved']:.0%} of their spread between images"
+    else:
+        return None
+    is_best = step["best"]["precision"] == precision
+    verdict = (
+        "It is the fastest: see what it costs with `raycap compare`." if is_best else "It is not advised."
+    )
+    return f"{name} in {precision} {effect}. {verdict}"
 
 
 def _cells(trial: dict[str, Any]) -> list[object]:

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from raycap.errors import InputError
-from raycap.settings import Precision
+from raycap.models.int8_linear import require_int8_kernels, use_int8
+from raycap.models.packed_linear import keep_packed
+from raycap.settings import ServingPrecision
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -21,10 +23,18 @@ _SMALL_BYTES = 2**16
 class Device:
     where: torch.device
     dtype: torch.dtype
+    int8: bool = False
+    """Whether a served model's linear layers compute in 8-bit integers. All else is then in fp32."""
 
     @classmethod
-    def choose(cls, gpu: bool, precision: Precision = "auto") -> "Device":
+    def choose(cls, gpu: bool, precision: ServingPrecision = "auto") -> "Device":
         """`auto` is bf16 on a GPU that has it in hardware, and fp32 elsewhere."""
+        if precision == "int8":
+            if gpu:
+                raise InputError(
+                    "`precision: int8` is for CPUs. Use bf16, or give the step `resources: {gpus: 0}`."
+                )
+            require_int8_kernels()
         if gpu and not torch.cuda.is_available():
             raise InputError("This worker was given a GPU, but its PyTorch sees none. Set `device: cpu`.")
         if gpu:
@@ -35,7 +45,11 @@ class Device:
         native = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         bf16 = precision == "bf16" or (precision == "auto" and native)
         where = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
-        return cls(where, torch.bfloat16 if bf16 else torch.float32)
+        return cls(where, torch.bfloat16 if bf16 else torch.float32, precision == "int8")
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.int8 else "bf16" if self.dtype == torch.bfloat16 else "fp32"
 
     def serve(self, model: M) -> M:
         """Ready a model for inference here."""
@@ -45,6 +59,7 @@ class Device:
         for name, buffer in exact.items():
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, buffer.to(self.where))
+        (use_int8 if self.int8 else keep_packed)(model)
         return model.eval().requires_grad_(False)
 
     def put(self, array: np.ndarray) -> Tensor:

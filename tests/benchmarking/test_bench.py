@@ -7,8 +7,11 @@ from PIL import Image
 
 import raycap
 from raycap import stopwatch
-from raycap.benchmarking.figures import concluded, measured
+from raycap.benchmarking.figures import concluded, is_worthwhile, measured
+from raycap.benchmarking.trials import Trials
+from raycap.cli.bench import show_bench
 from raycap.errors import InputError, RaycapError
+from raycap.models.cpu import has_int8
 from raycap.steps.core.batching import Batches
 from raycap.stopwatch import Lap, Stopwatch, phase
 from tests.cli.test_commands import invoke
@@ -92,7 +95,8 @@ def test_every_heavy_step_of_the_main_job_is_timed_and_projected(direct, damaged
     job["steps"]["tagger"]["repeat"] = 2
     del job["steps"]["concepts"], job["sweep"]
     changes = {"tagger.train.batch_size": 8, "captioner.train.batch_size": 8}
-    found = raycap.bench(job, data=damaged, out=tmp_path, overrides=changes, images=24, batch_sizes=[2, 4])
+    options = {"images": 24, "batch_sizes": [2, 4], "precisions": ["fp32"]}
+    found = raycap.bench(job, data=damaged, out=tmp_path, overrides=changes, **options)
     steps = found["steps"]
     assert {name: (step["images"], step["copies"]) for name, step in steps.items()} == {
         "pixels": (149, 1),
@@ -117,6 +121,38 @@ def test_every_heavy_step_of_the_main_job_is_timed_and_projected(direct, damaged
     assert json.loads((tmp_path / "bench.json").read_text()).items() >= {"format": 1, "steps": steps}.items()
     assert Image.open(found["plot"]).format == "PNG"
     assert not (tmp_path / "trial").exists()
+
+
+@pytest.mark.skipif(not has_int8(), reason="this CPU has no AVX2")
+@pytest.mark.parametrize(("gain", "advised"), [(1.1, "fp32"), (1.5, "int8")])
+def test_int8_is_tried_unasked_and_advised_where_it_repays_its_changes(
+    direct, phantoms, tiny, tmp_path, monkeypatch, capsys, gain, advised
+):
+    timed = Trials.time
+
+    def at_a_set_speed(trials, placement, changes):
+        found = timed(trials, placement, changes)
+        rate = gain if found["precision"] == "int8" else 1
+        return found | {"images_per_second": rate, "start_up_seconds": 0}
+
+    monkeypatch.setattr(Trials, "time", at_a_set_speed)
+    steps = DECODE["steps"] | {
+        "base": {"use": "instructblip", "model": tiny["t5"].name},
+        "vision": {"use": "vision_tokens", "model": "base", "images": "pixels"},
+        "captions": {"use": "caption", "model": "base", "features": "vision", "max_tokens": 3},
+    }
+    options = {"images": 12, "steps": ["vision", "captions"], "batch_sizes": [4], "workers": [1]}
+    found = raycap.bench({"device": "cpu", "steps": steps}, data=phantoms, out=tmp_path, **options)
+    vision, captions = (found["steps"][name] for name in ("vision", "captions"))
+    assert vision["best"]["precision"] == captions["best"]["precision"] == advised
+    assert 0 < vision["trials"][-1]["moved"] < 0.5
+    assert "changed" in captions["trials"][-1] and "changed" not in captions["trials"][0]
+    show_bench(found)
+    assert ("It is not advised" in capsys.readouterr().out) == (advised == "fp32")
+
+
+def test_a_fast_precision_that_spoils_the_numbers_is_not_advised():
+    assert not is_worthwhile({"images_per_second": 9, "moved": 0.8}, {"images_per_second": 1})
 
 
 def test_the_command_times_several_workers_on_ray(cluster, phantoms, tmp_path):

@@ -52,7 +52,7 @@ def test_it_equals_the_package_on_repeated_and_overlong_texts(texts, tmp_path, k
 
 def test_each_text_is_encoded_once_and_the_cache_is_bounded(models, texts):
     scorer, encoded = BertScore(Source(models.named["bertscore"]), 2, CPU, cache_bytes=8000), []
-    scorer.model.register_forward_hook(lambda _, given, output: encoded.append(len(output[0])))
+    scorer.model.embeddings.register_forward_hook(lambda _, given, output: encoded.append(len(output)))
     assert len(scorer.model.encoder.layer) == 2
     first = scorer.score(["a cyst", "A cyst.", "mass"], ["mass", "liver", "liver"])
     assert sum(encoded) == 3

@@ -2,23 +2,32 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
+
+from raycap.models.cpu import has_vnni
 
 PIXELS = "pixels"
 IMAGES = "images"
 """The input of a graph that `for_batches` has made, in place of PIXELS."""
 
 
+def runtime() -> Any:
+    # Unless this is set before it loads, ONNX Runtime reports its use to Microsoft.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    return onnxruntime
+
+
 class OnnxScorer:
     """Each thread takes whole images, one at a time, which keeps the activations in its core's cache."""
 
     def __init__(self, graph: bytes, threads: int = 1) -> None:
-        # Unless this is set before it loads, ONNX Runtime reports its use to Microsoft.
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-        import onnxruntime
-
+        onnxruntime = runtime()
         options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.x64quantprecision", "0" if has_vnni() else "1")
         options.intra_op_num_threads = 1
         self.session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self.takes_batches = self.session.get_inputs()[0].name == IMAGES

@@ -134,7 +134,10 @@ class _Group:
         self.history = grown.take_along_dim(chosen[..., None], 1)
         self.scores = totals.masked_fill(ends, -torch.inf).gather(1, chosen)
         self.taken = tokens[:, :beams] if length == self.settings.max_tokens else self.history[..., -1]
-        self.alive = open_ranks[:, 0] / norm > self.finished.scores[self.rows, -1]
+        worst = self.finished.scores[self.rows, -1]
+        self.alive = open_ranks[:, 0] / norm > worst
+        if self.settings.early_stopping:
+            self.alive &= worst.isinf()
         if isinstance(rescore, Guide):
             rescore.follow(order.gather(1, chosen))
         return parents.gather(1, chosen)

@@ -23,6 +23,8 @@ class Decoding(Settings):
     length_penalty: float = 1.0
     """Beam search divides a text's log-probability by its length to this power. Higher favours longer
     texts."""
+    early_stopping: bool = False
+    """End an image's beam search once `beams` texts have ended, though an open beam might still do better."""
     repetition_penalty: float = Field(1.0, gt=0)
     """Above 1, a token that has been written already becomes less likely."""
     no_repeat_ngram: int = Field(0, ge=0)

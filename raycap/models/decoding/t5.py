@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raycap.models.decoding.t5_layers import by_head, feed_forward, normed, padding_of, projections
+from raycap.models.decoding.t5_layers import (
+    Unpadded,
+    by_head,
+    feed_forward,
+    is_plain_cpu,
+    normed,
+    padding_of,
+    projections,
+)
 from raycap.models.packed_linear import Products
 
 
@@ -22,16 +30,19 @@ class T5Stepper:
         self.model, self.encoded, self.device = model, encoded, encoded.device
         self.start, self.end = model.config.decoder_start_token_id, model.config.eos_token_id
         self.heads, self.width = model.config.num_heads, model.config.d_kv
-        self.padding = padding_of(mask, encoded)
+        self.mask, self.padding = mask, padding_of(mask, encoded)
         # On a CPU the fused kernel is slow for so few queries, and a product with transposed keys is not.
-        self.fused = not (encoded.is_cpu and encoded.dtype == torch.float32)
+        self.fused = not is_plain_cpu(encoded)
 
     def begin(self, beams: int, steps: int) -> int:
         blocks, rows = self.model.decoder.block, len(self.encoded)
         self.product = Products([*projections(self.model.decoder), self.model.lm_head], rows * beams)
         self.memory: list[Tensor] = []
+        tokens = Unpadded(self.mask)
+        read = tokens.listed(self.encoded)
         for attention in (block.layer[1].EncDecAttention for block in blocks):
-            keys, values = (by_head(each(self.encoded), self.heads) for each in (attention.k, attention.v))
+            projected = self.product.of_each((attention.k, attention.v), read)
+            keys, values = (by_head(tokens.padded(each), self.heads) for each in projected)
             self.memory += [keys.contiguous() if self.fused else keys.mT.contiguous().mT, values.contiguous()]
         self.cache = [
             self.encoded.new_empty(rows, self.heads, steps * beams, self.width) for _ in self.memory
@@ -47,6 +58,12 @@ class T5Stepper:
         self.position += 1
         self.ancestry[:, :, now] = self.own
         visible = self.ancestry[:, None, :, : now + 1] + self.bias[None, :, None, now, : now + 1, None]
+        if not now and beams > 1 and tokens.is_cpu and (tokens == tokens[:, :1]).all():
+            # All of a row's beams begin alike, so one stands for the rest.
+            logits = self._logits(tokens[:, :1], visible[:, :, :1, :, 0], slice(1))
+            for cache in self.cache:
+                cache[:, :, 1:beams] = cache[:, :, :1]
+            return logits.repeat(1, beams, 1)
         return self._logits(tokens, visible.flatten(-2), slice(now * beams, (now + 1) * beams))
 
     def _logits(self, tokens: Tensor, visible: Tensor, places: slice | Tensor) -> Tensor:
@@ -57,20 +74,21 @@ class T5Stepper:
             pair, attention = slice(2 * index, 2 * index + 2), own.SelfAttention
             keys, values = (cache[:, :, : visible.shape[-1]] for cache in self.cache[pair])
             inputs = normed(own.layer_norm, hidden)
-            keys[:, :, places] = by_head(product(attention.k, inputs), self.heads)
-            values[:, :, places] = by_head(product(attention.v, inputs), self.heads)
-            hidden += self._attend(attention, inputs, keys, values, visible)
-            (keys, values), inputs = self.memory[pair], normed(cross.layer_norm, hidden)
-            hidden += self._attend(cross.EncDecAttention, inputs, keys, values, self.padding)
+            queries, *new = product.of_each((attention.q, attention.k, attention.v), inputs)
+            keys[:, :, places], values[:, :, places] = (by_head(each, self.heads) for each in new)
+            hidden += self._attend(attention, queries, keys, values, visible)
+            (keys, values), attention = self.memory[pair], cross.EncDecAttention
+            queries = product(attention.q, normed(cross.layer_norm, hidden))
+            hidden += self._attend(attention, queries, keys, values, self.padding)
             hidden += feed_forward(feed, hidden, config, product)
         hidden = normed(decoder.final_layer_norm, hidden)
         return product(
             self.model.lm_head, hidden * config.d_model**-0.5 if config.scale_decoder_outputs else hidden
         )
 
-    def _attend(self, attention: Any, inputs: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        queries = by_head(self.product(attention.q, inputs), self.heads)
-        return self.product(attention.o, self._mixed(queries, keys, values, mask).transpose(1, 2).flatten(2))
+    def _attend(self, attention: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        mixed = self._mixed(by_head(queries, self.heads), keys, values, mask)
+        return self.product(attention.o, mixed.transpose(1, 2).flatten(2))
 
     def _mixed(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         if self.fused:

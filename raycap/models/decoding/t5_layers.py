@@ -1,5 +1,6 @@
 """T5's layers for inference, in fewer passes over memory than transformers' own."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +10,27 @@ from torch.nn import functional
 
 from raycap.models.packed_linear import Products
 
+_SLOPE = torch.tensor(2 * math.sqrt(2 / math.pi), device="cpu")
+
+
+def is_plain_cpu(states: Tensor) -> bool:
+    """In fp32 on a CPU, a few vectorised operations beat PyTorch's fused ones."""
+    return states.is_cpu and states.dtype == torch.float32
+
 
 def normed(norm: Any, hidden: Tensor) -> Tensor:
-    return functional.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)
+    if not is_plain_cpu(hidden):
+        return functional.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)
+    squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
+    return (hidden * squares.div_(hidden.shape[-1]).add_(norm.variance_epsilon).rsqrt_()).mul_(norm.weight)
+
+
+def _gelu(inputs: Tensor) -> Tensor:
+    """The tanh form, which transformers spells out in eight operations. As a sigmoid, it suits a CPU best."""
+    if not is_plain_cpu(inputs):
+        return functional.gelu(inputs, approximate="tanh")
+    inner = torch.addcmul(_SLOPE, inputs, inputs, value=0.044715 * _SLOPE.item())
+    return inner.mul_(inputs).sigmoid_().mul_(inputs)
 
 
 def by_head(states: Tensor, heads: int) -> Tensor:
@@ -22,9 +41,8 @@ def feed_forward(layer: Any, hidden: Tensor, config: Any, product: Products) -> 
     dense, inputs = layer.DenseReluDense, normed(layer.layer_norm, hidden)
     if config.feed_forward_proj != "gated-gelu":
         return dense(inputs)
-    # One fused kernel, where transformers spells the same GELU out in eight operations.
-    gate = functional.gelu(product(dense.wi_0, inputs), approximate="tanh")
-    return product(dense.wo, gate.mul_(product(dense.wi_1, inputs)))
+    gate, linear = product.of_each((dense.wi_0, dense.wi_1), inputs)
+    return product(dense.wo, _gelu(gate).mul_(linear))
 
 
 def projections(stack: Any) -> Iterator[nn.Module]:
@@ -65,8 +83,8 @@ def encode(model: Any, embedded: Tensor, mask: Tensor) -> Tensor:
     for own, feed in (block.layer for block in encoder.block):
         attention, inputs = own.SelfAttention, normed(own.layer_norm, hidden)
         queries, keys, values = (
-            by_head(tokens.padded(product(layer, inputs)), heads)
-            for layer in (attention.q, attention.k, attention.v)
+            by_head(tokens.padded(each), heads)
+            for each in product.of_each((attention.q, attention.k, attention.v), inputs)
         )
         mixed = functional.scaled_dot_product_attention(queries, keys, values, bias, scale=1.0)
         hidden += product(attention.o, tokens.listed(mixed.transpose(1, 2)))

@@ -16,7 +16,7 @@ from raycap.steps.captions.prompt_inputs import Prompting, prompter
 from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
 from raycap.steps.captions.vision_tokens import captioner_input
 from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.core.row_mapping import Compute, Int8Step, map_rows, worker_device
 from raycap.steps.core.runners import Runner
 from raycap.steps.images.decode import decoder_of
 
@@ -25,7 +25,7 @@ READINGS_BYTES = 2**32
 _NAMES = "names.json"
 
 
-class Caption(InferenceStep, Guided, Prompting):
+class Caption(Int8Step, Guided, Prompting):
     kind = "caption"
     yields = "captions"
     corrections = (merged_adapters("model"),)

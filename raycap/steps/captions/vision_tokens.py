@@ -8,7 +8,7 @@ from raycap.engine.resources import Placement, Resources, Work
 from raycap.steps.captions.instructblip import source_of
 from raycap.steps.captions.vlm import Vlm
 from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.core.row_mapping import Compute, Int8Step, map_rows, worker_device
 from raycap.steps.images.decode import decoder_of
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from raycap.models.devices import Device
 
 
-class VisionTokens(InferenceStep):
+class VisionTokens(Int8Step):
     kind = "vision_tokens"
     yields = "tokens"
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from raycap.engine.mapper import LazyItems, Mapper
 from raycap.engine.resources import Placement, Work
 from raycap.errors import InputError
-from raycap.settings import SPEED_ONLY, Precision
+from raycap.settings import SPEED_ONLY, Precision, ServingPrecision
 from raycap.steps.core.batching import Batches
 from raycap.steps.core.contract import Compute as Compute
 from raycap.steps.core.contract import Context, Facts, Node, RayStep, Stage
@@ -38,7 +38,15 @@ class InferenceStep(RayStep):
         return self.batch_size or (128 if placement.gpus else on_cpu)
 
 
-def worker_device(placement: Placement, precision: Precision) -> "Device":
+class Int8Step(InferenceStep):
+    """A step whose model also runs in 8-bit integers."""
+
+    precision: ServingPrecision = "auto"  # type: ignore[assignment]
+    """The model's number format. `auto` is bf16 on a GPU that has it, and fp32 elsewhere. `int8` is faster on
+    CPUs, and changes the results a little."""
+
+
+def worker_device(placement: Placement, precision: ServingPrecision) -> "Device":
     """Call it on the worker."""
     import torch
 
@@ -46,7 +54,7 @@ def worker_device(placement: Placement, precision: Precision) -> "Device":
 
     torch.set_num_threads(placement.threads)
     device = Device.choose(bool(placement.gpus), precision)
-    chose("bf16" if device.dtype == torch.bfloat16 else "fp32")
+    chose(device.precision)
     return device
 
 

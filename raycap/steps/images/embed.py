@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 from raycap.engine.resources import Placement
 from raycap.models.pretrained import Source
 from raycap.steps.core.contract import Context, Facts, Input, Model, Node, streamed
-from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.core.row_mapping import Compute, Int8Step, map_rows, worker_device
 
 
-class Embed(InferenceStep):
+class Embed(Int8Step):
     kind = "embed"
     yields = "embeddings"
 

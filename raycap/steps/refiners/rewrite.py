@@ -13,12 +13,12 @@ from raycap.models.decoding.settings import key_of
 from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.core.contract import Context, Facts, Input, Node, by_image
 from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly
-from raycap.steps.core.row_mapping import InferenceStep, worker_device
+from raycap.steps.core.row_mapping import Int8Step, worker_device
 from raycap.steps.core.runners import Runner
 from raycap.steps.refiners.train_rewriter import TrainRewriter, has_text
 
 
-class Rewrite(InferenceStep, Guided):
+class Rewrite(Int8Step, Guided):
     kind = "rewrite"
     yields = "captions"
 

@@ -14,6 +14,7 @@ import raycap
 from benchmarks.taggers import draw_taggers, store_taggers, tagger, tagging_job
 from raycap.concepts.taggers.onnx_batches import for_batches
 from raycap.concepts.taggers.onnx_export import NotExported, exported
+from raycap.concepts.taggers.onnx_int8 import in_int8, rounding_error
 from raycap.concepts.taggers.onnx_scorer import OnnxScorer
 from raycap.store.folder import Folder
 from raycap.store.shards import Shard
@@ -78,3 +79,19 @@ def test_the_step_gives_the_same_scores_on_either_and_falls_back_to_torch(
     monkeypatch.setattr(torch.onnx, "export", lambda *given, **options: 1 / 0)
     assert np.array_equal(scores(tmp_path / "fallen")[0], plain)
     assert "on torch, since ONNX Runtime fails on it: division by zero" in capsys.readouterr().err
+
+
+def test_in_int8_the_convolutions_are_whole_numbers_and_the_logits_stay_near(tmp_path, capfd):
+    coarse = np.random.default_rng(0).integers(0, 256, (24, 4, 4, 3), dtype=np.uint8)
+    pixels = coarse.repeat(16, 1).repeat(16, 2)
+    model = tagger(*draw_taggers(tmp_path, 1, pixels, "test_resnet"), "test_resnet")
+    rounded = in_int8(graph := exported(model, 64), pixels[:16])
+    weights = [each for each in onnx.load_from_string(rounded).graph.initializer if len(each.dims) == 4]
+    assert sum(each.data_type == onnx.TensorProto.INT8 for each in weights) >= 9
+    expected = model(torch.tensor(pixels[16:])).numpy()
+    found = np.stack([OnnxScorer(rounded).logits(image) for image in pixels[16:]])
+    error = np.linalg.norm(found - expected) / np.linalg.norm(expected - expected.mean(0))
+    assert 0 < error < 0.3
+    assert rounding_error(graph, rounded, pixels[16:]) == pytest.approx(error, rel=0.01)
+    assert in_int8(graph, pixels[:16]) == rounded
+    assert not capfd.readouterr().err

@@ -19,6 +19,7 @@ from raycap.models.decoding.search import search
 from raycap.models.decoding.settings import Decoding
 from raycap.models.decoding.t5_graphed import GraphedT5Stepper
 from raycap.models.decoding.t5_layers import encode
+from raycap.models.devices import Device
 from raycap.models.packed_linear import Products
 from tests.models.decoding.test_search import END, decodings, ours, prompts, random_t5, theirs, tokens_of
 
@@ -27,14 +28,24 @@ MKL = pytest.mark.skipif(not hasattr(torch.ops.mkl, "_mkl_linear"), reason="this
 
 @MKL
 @pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("intel", [False, True])
 @torch.no_grad()
-def test_packed_weights_give_the_plain_product_for_any_number_of_rows(bias):
+def test_packed_weights_give_the_plain_product_for_any_number_of_rows(bias, intel, monkeypatch):
+    monkeypatch.setattr(packed_linear, "is_intel", lambda: intel)
     layer = torch.nn.Linear(200, 333, bias)
     product = Products([layer], 48)
     assert layer in product.packed
     for shape in ((1,), (7,), (16, 3), (1000,)):
         inputs = torch.randn(*shape, 200)
         torch.testing.assert_close(product(layer, inputs), layer(inputs))
+
+
+@MKL
+def test_a_served_layer_is_packed_once_and_again_when_its_weights_change():
+    layer, inputs = Device.choose(False).serve(torch.nn.Linear(256, 256)), torch.randn(9, 256)
+    assert Products([layer], 9).packed[layer] is Products([layer], 48).packed[layer]
+    layer.weight.normal_()
+    torch.testing.assert_close(Products([layer], 9)(layer, inputs), layer(inputs), atol=1e-4, rtol=1e-4)
 
 
 def test_only_plain_layers_within_the_memory_limit_are_packed(monkeypatch):

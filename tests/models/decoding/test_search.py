@@ -73,6 +73,7 @@ def decodings(draw):
         length_penalty=draw(st.sampled_from([1.0, 0.0, 0.6, 2.0, -0.5])),
         repetition_penalty=draw(st.sampled_from([1.0, 1.5, 0.8])),
         no_repeat_ngram=draw(st.integers(0, 3)),
+        early_stopping=draw(st.booleans()),
     )
 
 
@@ -113,8 +114,9 @@ def test_cross_attention_is_projected_once_for_each_image():
     model, calls = random_t5(0, 41, True), []
     key = model.decoder.block[0].layer[1].EncDecAttention.k
     key.register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
-    ours(model, *prompts(5), Decoding(beams=4, min_tokens=5))
-    assert calls == [5]
+    embeds, mask = prompts(5)
+    ours(model, embeds, mask, Decoding(beams=4, min_tokens=5))
+    assert calls == [mask.sum()]
 
 
 def test_samples_follow_the_truncated_distribution():

@@ -166,3 +166,21 @@ def test_only_what_bf16_spoilt_is_computed_again(
 def test_four_bit_weights_are_never_trained_or_silently_dropped(data, tiny, tmp_path, overrides, message):
     with pytest.raises(InputError, match=message):
         raycap.run(job_of(data, tiny["t5"], "lora"), out=tmp_path, overrides=overrides)
+
+
+def test_int8_is_a_result_of_its_own_which_says_so_and_training_refuses_it(models, data, tiny, tmp_path):
+    job = job_of(data, tiny["t5"], precision="fp32")
+    del job["steps"]["first"]
+    job["steps"]["captions"]["model"] = "base"
+
+    def results(**overrides):
+        raycap.run(job, out=tmp_path, overrides=overrides)
+        steps = json.loads((tmp_path / "run.json").read_text())["steps"]
+        return [tmp_path / "steps" / steps[name]["rows"]["test"] for name in ("vision", "captions")]
+
+    exact, rounded = results(), results(**{"vision.precision": "int8", "captions.precision": "int8"})
+    assert not set(exact) & set(rounded)
+    assert all((folder / "precision.int8").exists() for folder in rounded)
+    assert type(models[1][-1].language_model.lm_head).__name__ == "Int8Linear"
+    with pytest.raises(InputError, match="precision"):
+        raycap.run(job_of(data, tiny["t5"], precision="int8"), out=tmp_path)
