@@ -33,7 +33,7 @@ def measure(repeats: int = TURNS) -> dict[str, Any]:
     with TemporaryDirectory() as scratch:
         inputs, made, out = Inputs(Path(scratch)), Path(scratch, "made"), Path(scratch, "run")
         raycap.run(job, data=inputs.corpus({"train": 64, "valid": 1}), out=made, progress=False)
-        data, plain = inputs.corpus({"train": 64, "valid": IMAGES}), {}
+        data, plain = inputs.corpus({"train": 64, "valid": IMAGES}), dict[float, float]()
         (file := Path(scratch, "job.yaml")).write_text(json.dumps(job | {"data": str(data), "sweep": sweep}))
         order = {"data": data, "statistics": fit_of(made, "statistics") / STATISTICS, "alphas": ALPHAS}
 

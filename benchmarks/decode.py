@@ -79,7 +79,7 @@ def _described(written: list[list[int]], exact: list[list[int]], tokenizer: Any,
 def measure(device: Device | None = None, repeats: int = TURNS) -> dict[str, Any]:
     if device:
         return decode_on_gpu.race(device, repeats)
-    rows = {}
+    rows: dict[str, Any] = {}
     for name, count in INPUTS.items():
         with TemporaryDirectory() as folder:
             rows |= _rows(name, captions(count), repeats, Path(folder, "converted"))

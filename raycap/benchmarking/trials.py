@@ -73,7 +73,7 @@ def _change(own: Node, other: Node, split: str) -> Figures:
     if own.has_text:
         return {"changed": float(np.mean([a != b for a, b in zip(exact.values, rough.values, strict=True)]))}
     values = np.asarray(exact.values, np.float32)
-    spread = max(np.linalg.norm(values - values.mean(0)), 1e-12)
+    spread = max(float(np.linalg.norm(values - values.mean(0))), 1e-12)
     return {"moved": float(np.linalg.norm(rough.values - values) / spread)}
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from raycap.engine.resources import Placement
 from raycap.estimating.shapes import Stack, Weights
-from raycap.settings import Precision
+from raycap.settings import ServingPrecision
 from raycap.training.settings import Training
 
 GB = 2**30
@@ -51,7 +51,7 @@ class Estimate:
         )
 
 
-def value_bytes(precision: Precision, placement: Placement) -> int:
+def value_bytes(precision: ServingPrecision, placement: Placement) -> int:
     """`auto` is taken for bf16 on any GPU."""
     return 2 if precision == "bf16" or (precision == "auto" and placement.gpus) else 4
 

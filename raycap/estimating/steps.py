@@ -203,7 +203,7 @@ def _transformers_backbone(source: Source, side: int) -> shapes.Backbone:
         raise Unknown
     stack, positions = _stack(model.config), (side // patch) ** 2
     return shapes.Backbone(
-        count(model), stack.width, stack.kept(positions, 0, False), stack.layer(positions) / 2
+        count(model), stack.width, stack.kept(positions, 0, False), int(stack.layer(positions) / 2)
     )
 
 

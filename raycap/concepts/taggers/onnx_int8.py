@@ -60,7 +60,7 @@ def in_int8(graph: bytes, pixels: np.ndarray) -> bytes:
 def rounding_error(graph: bytes, rounded: bytes, pixels: np.ndarray) -> float:
     """How far rounding moves the logits, as a share of how far they differ from image to image."""
     exact, rough = (np.stack(list(map(OnnxScorer(each).logits, pixels))) for each in (graph, rounded))
-    return float(np.linalg.norm(rough - exact) / max(np.linalg.norm(exact - exact.mean(0)), 1e-12))
+    return float(np.linalg.norm(rough - exact) / max(float(np.linalg.norm(exact - exact.mean(0))), 1e-12))
 
 
 def _body(graph: Any) -> list[str]:

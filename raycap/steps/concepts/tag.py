@@ -7,14 +7,18 @@ from functools import partial
 from threading import Lock
 from typing import Annotated, Literal, cast
 
+import numpy as np
+
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY
 from raycap.steps.concepts.concept_training import ConceptTraining
 from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.core.precisions import chose
+from raycap.steps.core.row_mapping import Compute, Int8Step, map_rows, worker_device
 from raycap.steps.images.decode import decoder_of
 from raycap.store.folder import Folder
+from raycap.store.shards import Shard
 from raycap.training.settings import WEIGHTS
 
 # Images for each actor from which compiling, which takes about a minute, saves more than it costs.
@@ -23,9 +27,12 @@ COMPILE_FROM_GPU = 500_000
 # The exporter keeps its state in the process.
 _ONE_EXPORT = Lock()
 _GRAPH_VERSION = 2
+_INT8_GRAPH = "int8.onnx"
+_CALIBRATING = 64
+_LARGE_ERROR = 0.25
 
 
-class Tag(InferenceStep):
+class Tag(Int8Step):
     kind = "tag"
     yields = "scores"
 
@@ -37,11 +44,40 @@ class Tag(InferenceStep):
     """Whether to use torch.compile. `auto` runs a CNN on ONNX Runtime on CPUs, and otherwise compiles it for
     a long run."""
 
+    @property
+    def fits(self) -> bool:
+        return self.precision == "int8"
+
+    def fit_splits(self) -> tuple[str, ...]:
+        return ("train",)
+
     def check(self, node: Node) -> None:
         tagger, given = node.input("model"), node.input("images")
         own = tagger.input(cast(ConceptTraining, tagger.step).rows_field)
         if given is not own and "embeddings" in (given.step.yields, own.step.yields):
             raise InputError(f"'{tagger.name}' was trained on '{own.name}', and cannot read '{given.name}'")
+        if self.fits and (given.step.yields != "pixels" or self.compile != "auto"):
+            raise InputError("`precision: int8` is for a CNN tagger on ONNX Runtime, so with `compile: auto`")
+
+    def fit(self, context: Context) -> Facts:
+        """Training images set the range of each layer's numbers, and others tell what rounding costs."""
+        from raycap.concepts.taggers.onnx_batches import for_batches
+        from raycap.concepts.taggers.onnx_int8 import in_int8, rounding_error
+
+        node, images = context.node, context.node.input("images")
+        _refuse_gpus(context)
+        if (graph := self._exported(context, node.input("model"), decoder_of(images).size)) is None:
+            raise InputError(f"{node.name}: int8 needs ONNX Runtime. Use another `precision`.")
+        pixels = _some_images(images.shards("train"), 2 * _CALIBRATING)
+        rounded = in_int8(graph, pixels[::2])
+        node.fit.write(_INT8_GRAPH, for_batches(rounded))
+        error = rounding_error(graph, rounded, pixels[1::2]) if len(pixels) > 3 else None
+        if error and error > _LARGE_ERROR:
+            context.progress.say(
+                f"{node.name}: int8 moves this tagger's logits by {error:.0%} of their spread between "
+                "images. Compare its score with that of fp32 before you use it."
+            )
+        return {"rounding_error": error}
 
     def shares(self, node: Node) -> tuple[str, Node]:
         return self.kind, node.input("images")
@@ -56,13 +92,17 @@ class Tag(InferenceStep):
             self._load, tagger, placement, batch, images // placement.workers
         )
         if graph := is_cnn and self._graph(context):
-            build, batch = partial(_on_onnx, graph, placement.threads), self.batch_size or context.shard_size
+            build = partial(_on_onnx, graph, placement.threads, "int8" if self.fits else "fp32")
+            batch = self.batch_size or context.shard_size
         facts = {"vocabulary": tagger.fit.facts["vocabulary"]}
         return map_rows(context, splits, [context.node.input("images")], build, batch, facts, bool(graph))
 
     def _graph(self, context: Context) -> bytes | None:
         """The tagger for ONNX Runtime, where that serves. The driver exports it, once for all actors."""
         tagger, pixels = context.node.input("model"), decoder_of(context.node.input("images"))
+        if self.fits:
+            _refuse_gpus(context)
+            return context.node.fit.read(_INT8_GRAPH)
         if self.compile != "auto" or self.precision == "bf16" or context.placement.gpus:
             return None
         # Exporting takes seconds, most of them to import torch, so the graph is kept with the weights.
@@ -70,8 +110,12 @@ class Tag(InferenceStep):
         for name in tagger.fit.names():
             if name.startswith(start) and name == _name(start, graph := Folder.read(tagger.fit, name)):
                 return graph
-        exported = self._exported(context, tagger, pixels.size)
-        if exported and tagger.fit.parent.address == context.store.address:
+        if (exported := self._exported(context, tagger, pixels.size)) is None:
+            return None
+        from raycap.concepts.taggers.onnx_batches import for_batches
+
+        exported = for_batches(exported)
+        if tagger.fit.parent.address == context.store.address:
             tagger.fit.write(_name(start, exported), exported)
         return exported
 
@@ -80,13 +124,12 @@ class Tag(InferenceStep):
         with _ONE_EXPORT:
             import torch
 
-            from raycap.concepts.taggers.onnx_batches import for_batches
             from raycap.concepts.taggers.onnx_export import NotExported, exported
 
             with torch.random.fork_rng(devices=[]):
                 model = cast(ConceptTraining, tagger.step).trained(tagger)
             try:
-                return for_batches(exported(model, size))
+                return exported(model, size)
             except NotExported as reason:
                 context.progress.say(
                     f"{context.node.name}: on torch, since ONNX Runtime fails on it: {reason}"
@@ -114,8 +157,21 @@ def _name(start: str, graph: bytes) -> str:
     return f"{start}{zlib.crc32(graph):08x}.onnx"
 
 
-def _on_onnx(graph: bytes, threads: int) -> Compute:
+def _refuse_gpus(context: Context) -> None:
+    if context.placement.gpus:
+        raise InputError("`precision: int8` is for CPUs. Use bf16, or give the step `resources: {gpus: 0}`.")
+
+
+def _some_images(shards: Sequence[Shard], count: int) -> np.ndarray:
+    """From all over the split, since neighbouring IDs are often of one kind. Of a study, its first image."""
+    chosen = [values for shard in shards[:: -(-len(shards) // 8)] if len(values := shard.read().values)]
+    pixels = np.concatenate([each[:, 0] if each.ndim == 5 else each for each in chosen])
+    return pixels[:: max(1, len(pixels) // count)][:count]
+
+
+def _on_onnx(graph: bytes, threads: int, precision: str) -> Compute:
     from raycap.concepts.taggers.onnx_scorer import OnnxScorer
 
+    chose(precision)
     scorer = OnnxScorer(graph, threads)
     return lambda ids, pixels: scorer(pixels)

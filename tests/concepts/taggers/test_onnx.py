@@ -16,6 +16,7 @@ from raycap.concepts.taggers.onnx_batches import for_batches
 from raycap.concepts.taggers.onnx_export import NotExported, exported
 from raycap.concepts.taggers.onnx_int8 import in_int8, rounding_error
 from raycap.concepts.taggers.onnx_scorer import OnnxScorer
+from raycap.corpus.images.decode import decode
 from raycap.store.folder import Folder
 from raycap.store.shards import Shard
 
@@ -95,3 +96,24 @@ def test_in_int8_the_convolutions_are_whole_numbers_and_the_logits_stay_near(tmp
     assert rounding_error(graph, rounded, pixels[16:]) == pytest.approx(error, rel=0.01)
     assert in_int8(graph, pixels[:16]) == rounded
     assert not capfd.readouterr().err
+
+
+def test_a_job_in_int8_keeps_its_ranges_for_new_images(phantoms, tmp_path, direct):
+    job = tagging_job(1, "test_resnet", 64)
+    job["steps"]["rounded"] = job["steps"]["scores"] | {"precision": "int8"}
+    job["steps"]["concepts"] = {"use": "threshold", "scores": "rounded", "value": 0.5}
+    job["steps"]["exact"] = {"use": "threshold", "scores": "scores", "value": 0.5}
+    job["submit"] = {"concepts": "concepts"}
+    pixels = np.stack([decode(each.read_bytes(), 64) for each in sorted(phantoms.glob("train/*"))[:32]])
+    store_taggers(job, phantoms, run := tmp_path / "run", draw_taggers(tmp_path, 1, pixels, "test_resnet"))
+    raycap.run(job, data=phantoms, out=run)
+
+    steps = json.loads((run / "run.json").read_text())["steps"]
+    exact, rounded = (
+        Shard(Folder(run / "steps" / steps[name]["rows"]["test"]), 0, False).read().values
+        for name in ("scores", "rounded")
+    )
+    assert 0 < np.linalg.norm(rounded - exact) < 0.3 * np.linalg.norm(exact - exact.mean(0))
+    raycap.predict(run, phantoms / "test", out=tmp_path / "new")
+    files = [each / "concepts/submission.csv" for each in (run, tmp_path / "new")]
+    assert sorted(files[0].read_text().splitlines()) == sorted(files[1].read_text().splitlines())
