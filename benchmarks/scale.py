@@ -1,7 +1,8 @@
 """A whole tagging job with a trivial model, on 10,000 images and on 100,000: its time and its memory.
 
 `ratio` is the rate for the images from 10,000 to 100,000, over that from 1,000 to 10,000: 1 is linear growth.
-Each job is a process of its own. The driver's tables are what it has added once the corpus is open.
+Each job is a process of its own, with its work on Ray.
+The driver's tables are what it has added once the corpus is open.
 """
 
 import json
@@ -40,7 +41,7 @@ def _watch(peaks: dict[str, int], done: Event) -> None:
                 kinds = {
                     "driver": process is driver,
                     "actor": "_Writer" in title,
-                    "task": "(_write)" in title,
+                    "task": "(_write_warm)" in title,
                 }
                 kinds |= {"ray_head": process.name() == "gcs_server"}
                 for kind in filter(kinds.get, kinds):
@@ -55,8 +56,8 @@ def _job(data: str, out: str) -> dict[str, Any]:
     tables, peaks, done = psutil.Process().memory_info().rss - before, defaultdict[str, int](int), Event()
     del corpus
     Thread(target=_watch, args=(peaks, done), daemon=True).start()
-    began, cpu = time.time(), time.process_time()
-    seconds, _ = timed(run, JOB, data=data, out=out)
+    cpu = time.process_time()
+    seconds, _ = timed(run, JOB, data=data, out=out, address="local")
     time.sleep(2 * _LOOK_SECONDS)
     done.set()
     steps = json.loads(Path(out, "run.json").read_text())["steps"]
@@ -66,10 +67,9 @@ def _job(data: str, out: str) -> dict[str, Any]:
         if each["rows"]
     }
     taken = {name: json.loads(file.read_text())["seconds"] for name, file in records.items()}
-    digests = max(file.stat().st_mtime for file in Path(out, "steps", "digests").iterdir())
     return {
         "seconds": round(seconds, 1),
-        "seconds_by_step": {"listing and digests": round(digests - began, 1), **taken},
+        "seconds_by_step": taken,
         "driver_cpu_seconds": round(time.process_time() - cpu, 1),
         "tables_mb": tables // _MB,
         "peak_mb": {kind: peak // _MB for kind, peak in peaks.items()},
@@ -94,7 +94,9 @@ def measure() -> dict[str, Any]:
     ]
     return {
         "ratio": round(rates[1] / rates[0], 2),
-        "memory_growth_percent": {kind: round(100 * (large[kind] / small[kind] - 1)) for kind in small},
+        "memory_growth_percent": {
+            kind: round(100 * (large[kind] / small[kind] - 1)) for kind in small if kind in large
+        },
         "runs": runs,
         "inputs": SOURCE,
         "model": f"{BACKBONE} at {SIZE} pixels, random weights",

@@ -1,4 +1,7 @@
-"""`raycap predict` with one tagger, against a script with a process for each core. Then images are added."""
+"""`raycap predict` with one tagger, against a script with a process for each core. Then images are added.
+
+Under `against`, `int8` is raycap with `precision: int8` over the script in fp32.
+"""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -7,6 +10,7 @@ from typing import Any
 from benchmarks import tag_on_a_gpu
 from benchmarks.machine import CORES
 from benchmarks.tagging import Contest, concepts_in
+from benchmarks.timing import compared
 from raycap.models.devices import Device
 
 IMAGES_A_CORE = 4096
@@ -17,7 +21,12 @@ def measure(repeats: int, device: Device | None = None) -> dict[str, Any]:
         if device is not None:
             return tag_on_a_gpu.compare(Path(folder), repeats)
         contest = Contest(Path(folder), 1, IMAGES_A_CORE * CORES)
-        result = contest.result({"peer": contest.peer("peer", "script")}, repeats)
+        others = {
+            "peer": contest.peer("peer", "script"),
+            "int8": contest.own("int8", contest.finished("int8")),
+        }
+        result = contest.result(others, repeats)
+        result["against"] = {"int8": compared(result["repeats"]["int8"], result["repeats"]["peer"])}
         whole = contest.images / result["images_per_second"]["raycap"]
         return result | {"with_one_percent_more": _grown(contest, whole)}
 

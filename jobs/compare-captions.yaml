@@ -20,12 +20,14 @@ steps:
     features: vision
     recipe: full
     qformer_rate: 0.2
-    reward: {rouge1: 1}
+    reward: {rouge1: 0.5, image_gain: 0.5}
+    alpha: 0.98
+    rising: false
     cut_penalty: 0.02
-    samples: 2
+    samples: 3
     baseline: others
-    explore: {temperature: 0.7, min_tokens: 10, max_tokens: 40, no_repeat_ngram: 3}
-    train: {epochs: 1, learning_rate: 1.5e-4, warmup_steps: 5, schedule: cosine, zero_stage: 1, checkpoint_steps: 25}
+    explore: {temperature: 0.7, min_tokens: 20, max_tokens: 40, no_repeat_ngram: 3}
+    train: {epochs: 1, learning_rate: 5e-5, warmup_steps: 5, schedule: cosine, zero_stage: 1, keep: best_or_start}
   scst: {<<: *decode, model: mixer}
 
   statistics: {use: dmmcs_statistics}
@@ -36,21 +38,24 @@ steps:
   samples: {<<: *decode, sample: true, candidates: 8, temperature: 0.7, max_tokens: 45, repetition_penalty: 1}
   consensus: {use: consensus, of: [samples], most: 1}
 
+  reranked: {use: rerank, captions: samples, images: pixels, model: google/siglip-base-patch16-224}
+
   forty: {use: neighbours, embeddings: dino, count: 40}
   retrieved: {use: consensus, of: [forty], most: 1}
 
   close: {use: neighbours, embeddings: dino, count: 3, floor: 0.85}
   rag: {<<: *decode, neighbours: close}
-  meanings: {use: concept_vectors, model: sentence-transformers/all-MiniLM-L6-v2}
-  on_topic: {use: topic_neighbours, embeddings: dino, concepts: concepts, vectors: meanings, floor: 0.85}
+  meanings: {use: concept_vectors, model: sentence-transformers/all-MiniLM-L6-v2, pooling: mean}
+  on_topic: {use: topic_neighbours, embeddings: dino, concepts: concepts, vectors: meanings, floor: 0.85, weighted: true}
   cluster_rag: {<<: *decode, neighbours: on_topic}
 
   aligner:
     use: train_aligner
     drafts: captions
     model: google/flan-t5-small
+    held_out: true
     train: &briefly
-      epochs: 1
+      epochs: 2
       accumulation: 2
       learning_rate: 4e-4
       weight_decay: 0.01
@@ -72,7 +77,7 @@ steps:
     model: google/flan-t5-small
     held_out: true
     decoding: {max_tokens: 40}
-    train: {<<: *briefly, epochs: 2}
+    train: *briefly
   fused: {<<: *rewrite, model: fuser, drafts: [captions, retrieved]}
 
 submit: {captions: captions}

@@ -34,5 +34,11 @@ steps:
     reward: {rouge1: 0.5, bertscore: 0.5}
     samples: 4
     updates: 3
-    train: {epochs: 1, batch_size: 32, accumulation: 4, learning_rate: 1e-5, activation_checkpointing: true}
+    train:
+      epochs: 1
+      batch_size: 32
+      accumulation: 4
+      learning_rate: 1e-5
+      activation_checkpointing: true
+      keep: best_or_start
   captions: {<<: *decoding, model: rewarded}

@@ -169,6 +169,12 @@ def _compare_runs(
         "split": split,
         "metrics": {name: paired_test(*tests[name]) for name in names},
         "left_out": [] if wanted else left_out,
+        "chosen_on_split": [
+            step
+            for pair in pairs.values()
+            for run, step in zip((a, b), pair, strict=True)
+            if split in run.metrics.get("chosen_on", {}).get(step, ())
+        ],
         "uses_gold": [
             step
             for pair in pairs.values()

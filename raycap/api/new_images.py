@@ -60,7 +60,7 @@ def _of_files(fs: Any, place: str, files: Sequence[ImageFile], as_studies: bool)
     passed_over = {file for file in files if kind_of(fs, file) == "without pixels"}
     named = _named(fs, [file for file in files if file not in passed_over])
     split = _split(fs, ((key, [file]) for key, file in named), as_studies)
-    notes = ["Each file is taken for a study of its own. Give a folder for several."] * as_studies
+    notes = ["Each file is taken for a study. To group them, give a folder of study folders."] * as_studies
     return Corpus(place, fs, {NEW: split}, {}, notes, [file.shown(fs) for file in passed_over])
 
 

@@ -43,11 +43,10 @@ def predict(
             "another machine, use `raycap submit RUN --predict IMAGES --out DIR --address URL`."
         )
     finished, images = Folder(run), places_of(images)
-    record = record_of(finished)
     if Folder(out).exists(outputs.RUN):
         raise InputError(f"{out} holds a run, whose submissions would be overwritten. Choose another --out.")
     with writing_to(out, [finished.address, *images]):
-        return _predict(finished, record, images, out, address, device, Progress(progress))
+        return _predict(finished, record_of(finished), images, out, address, device, Progress(progress))
 
 
 def _predict(

@@ -34,14 +34,11 @@ def run(
     `overrides` maps paths such as `captions.beams` to values. Runs with the same `store` share results.
     """
     document, shown = job_document(job, data, overrides, store), Progress(progress)
-    typed = validate(document)
-    build_graph(typed)
     out = out or default_out(job)
-    with (
-        writing_to(out, document, dry_run),
-        open_workspace(out, corpus_of(typed, shown), address, shown, dry_run, typed.store) as workspace,
-    ):
-        return describe(document, workspace) if dry_run else complete(document, workspace)
+    with writing_to(out, document, dry_run):
+        build_graph(typed := validate(document))
+        with open_workspace(out, corpus_of(typed, shown), address, shown, dry_run, typed.store) as workspace:
+            return describe(document, workspace) if dry_run else complete(document, workspace)
 
 
 def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:

@@ -84,6 +84,8 @@ def _show(outcome: dict[str, Any]) -> None:
     print_table(("metric", "A", "B", "B - A", "95% interval", "p", "images"), rows)
     if names := outcome.get("left_out"):
         print(f"Left out, because one side lacks them or used another model: {', '.join(names)}")
+    if chosen := dict.fromkeys(outcome.get("chosen_on_split", ())):
+        print(f"Chosen on {outcome['split']}, so their scores there are optimistic: {', '.join(chosen)}")
     if ceilings := outcome.get("uses_gold"):
         print(f"Built on gold labels, and so only a ceiling: {', '.join(ceilings)}")
     if "page" in outcome:

@@ -12,6 +12,7 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.estimating.memory import GB, Estimate, Memory
 from raycap.steps.captions.train_captioner import TrainCaptioner
+from raycap.steps.concepts.train_tagger import CnnTraining
 from raycap.steps.core.contract import Node
 from raycap.steps.core.row_mapping import InferenceStep
 from raycap.steps.core.training import TrainingStep
@@ -109,7 +110,10 @@ def _choices(node: Node, placement: Placement) -> tuple[list[Change], list[Chang
     if isinstance(step, TrainingStep):
         train, most = step.train, max(1, step.train.batch_size // workers)
         passes = sorted({*(2**power for power in range(most.bit_length())), most})
-        same += [("train.accumulation", each) for each in passes if each > train.accumulation]
+        # Batch norm would see fewer images at once.
+        (different if isinstance(step, CnnTraining) and not step.freeze_norm else same).extend(
+            ("train.accumulation", each) for each in passes if each > train.accumulation
+        )
         same += [("train.activation_checkpointing", True)] * (not train.activation_checkpointing)
         same += [("train.zero_stage", 3)] * (train.zero_stage < 3)
         same += [("train.offload", True)] * (bool(placement.gpus) and not train.offload)

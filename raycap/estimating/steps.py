@@ -59,6 +59,10 @@ class Facts:
             raise Unknown
         return self.models[node.name][setting]
 
+    def views(self, node: Node) -> int:
+        """The most images in one of its rows."""
+        return max(decoder_of(node).slots(split) or 1 for split in self.corpus.splits.values())
+
     @cached_property
     def caption_tokens(self) -> int:
         """Of a long caption, since the pass with the longest ones sets the peak."""
@@ -87,7 +91,7 @@ def _estimate(step: Step, node: Node, placement: Placement, facts: Facts) -> Est
 
 @_estimate.register
 def _decode(step: Decode, node: Node, placement: Placement, facts: Facts) -> Estimate:
-    image = 3 * step.size**2
+    image = 3 * step.size**2 * facts.views(node)
     # A shard is held as an array, as its file's bytes, and as those with their checksum.
     return Estimate(
         Memory(guessed=0.2 * memory.GB + 3 * facts.shard_size * image), disk=facts.images[node.name] * image
@@ -127,10 +131,11 @@ def _vision_tokens(step: VisionTokens, node: Node, placement: Placement, facts: 
         _captioning(node, facts),
         memory.value_bytes(step.precision, placement),
     )
-    row = model.stored * np.dtype(step.dtype).itemsize
+    row = model.stored * np.dtype(step.dtype).itemsize * facts.views(node)
     working = (
         size
         * min(step.batch(placement, 4), facts.shard_size)
+        * facts.views(node)
         * model.tiles
         * model.tower.layer(model.positions)
         / 2
@@ -225,6 +230,7 @@ def _tagger(node: Node, facts: Facts) -> tuple[shapes.Backbone, Weights]:
 def _train_tagger(step: CnnTraining, node: Node, placement: Placement, facts: Facts) -> Estimate:
     model, weights = _tagger(node, facts)
     values = (model.kept / 3 if step.train.activation_checkpointing else model.kept) + 2 * model.largest
+    values *= facts.views(node)
     working = (
         memory.rows_in_a_pass(step.train, placement) * values * memory.value_bytes(step.precision, placement)
     )
@@ -238,7 +244,7 @@ def _tag(step: Tag, node: Node, placement: Placement, facts: Facts) -> Estimate:
     if not isinstance(node.input("model").step, CnnTraining):
         return memory.process(placement) + scores
     (model, weights), size = _tagger(node, facts), memory.value_bytes(step.precision, placement)
-    working = 3 * size * model.largest * min(step.batch(placement, 8), facts.shard_size)
+    working = 3 * size * model.largest * facts.views(node) * min(step.batch(placement, 8), facts.shard_size)
     return memory.inference(Weights(weights.total), working, size, placement) + scores
 
 

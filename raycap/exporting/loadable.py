@@ -32,6 +32,7 @@ _CARRIED = {
     "ridge.safetensors": "embeddings of training images",
     "statistics.safetensors": "the words of the training captions",
 }
+_JOB_FIELDS = ("format", "shard_size", "columns")
 _LEFT_OUT = ("parts.json", "history.json")
 
 
@@ -84,14 +85,13 @@ class Loadable:
         submit = {task: self.unrolled.names[node] for task, node in self.graph.submitted.items()}
         if not submit:
             return {"carries": [], "needs": []}
-        kept = {
-            field: value for field, value in self.record["job"].items() if field in ("format", "shard_size")
-        }
+        kept = {field: value for field, value in self.record["job"].items() if field in _JOB_FIELDS}
         document = kept | {"steps": self._read_by(list(submit.values())), "submit": submit}
         graph = build_graph(job := validate(document), scored=False, checked=False)
         steps = {name: self._pinned(node) for name, node in graph.nodes.items()}
         record = {"raycap": raycap.__version__, "exported": True, "job": document, "steps": steps}
         record |= {"names": self.record.get("names", {}), "own_steps": outlines_of(job)}
+        record |= {key: self.record[key] for key in self.record.keys() & {"study_depth"}}
         (top := Folder(self.folder)).write_record(RUN, record)
         keep_source(top)
         return {"carries": list(dict.fromkeys(self.carries)), "needs": list(dict.fromkeys(self.needs))}

@@ -73,7 +73,9 @@ def _tagger(node: Node, graph: Graph, names: Mapping[str, str], folder: Path) ->
         "thresholds": _thresholds(node, graph),
         "onnx": None,
     }
-    rows = node.input(cast(ConceptTraining, node.step).rows_field)
+    # The thresholds belong to the pixels that the run predicted from, which need not be training's.
+    user = _user_of(node, graph, Tag)
+    rows = user.input("images") if user else node.input(cast(ConceptTraining, node.step).rows_field)
     if node.step.yields != "tagger" or not (rows.step.yields == "pixels" or type(rows.step) is Embed):
         return about | {"notes": ["It has no ONNX form, so only `raycap.load` runs it."]}
     if isinstance(rows.step, Embed):
@@ -84,6 +86,8 @@ def _tagger(node: Node, graph: Graph, names: Mapping[str, str], folder: Path) ->
         model = nn.Sequential(load_encoder(rows.models["model"], rows.step.pooling), model)
         rows = rows.input("images")
     preprocessing, notes = _preprocessing(rows)
+    if user and cast(Tag, user.step).precision == "int8":
+        notes.append("The run tagged in int8, as `raycap.load` does. This graph is in fp32.")
     try:
         (folder / ONNX).write_bytes(exported(model, decoder_of(rows).size))
     except NotExported as reason:
@@ -123,7 +127,8 @@ def _captioner(node: Node, graph: Graph, folder: Path, adapter: bool) -> About:
     from raycap.steps.captions.export import save_captioner
 
     save_captioner(node, folder, adapter)
-    user, tokens = _user_of(node, graph, Caption), node.input("features")
+    user = _user_of(node, graph, Caption)
+    tokens = (user or node).input("features")
     caption = cast(Caption, user.step) if user else None
     preprocessing, notes = _preprocessing(tokens.input("images"))
     source = tokens.input("model").models["model"] if adapter else Source(str(folder))

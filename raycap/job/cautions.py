@@ -15,7 +15,7 @@ def of_job(graph: Graph, trains_on_all: bool = False) -> Iterator[str]:
             train = node.step.train
             judging = {
                 "early stopping": train.patience is not None,
-                "`keep: best`": train.keep == "best",
+                f"`keep: {train.keep}`": train.keep != "last",
                 "the `plateau` schedule": train.schedule == "plateau",
             }
             if used := [what for what, is_used in judging.items() if is_used]:

@@ -61,9 +61,10 @@ def build_graph(job: Job, scored: bool = True, checked: bool = True) -> Graph:
             raise InputError(f"submit.{task}: no step '{chosen}' yields {task}. {suggest(chosen, offered)}")
         if chosen and offered[chosen].step.reveals:
             raise InputError(f"submit.{task}: '{chosen}' reads the gold labels, and so predicts nothing.")
-        blind = [name for name, node in offered.items() if node not in seeing]
-        if chosen or blind:
-            submitted[task] = offered[chosen or blind[-1]]
+        fair = [name for name, node in offered.items() if node not in seeing]
+        fair.sort(key=lambda name: not offered[name].step.is_baseline)
+        if chosen or fair:
+            submitted[task] = offered[chosen or fair[-1]]
     return Graph(nodes | {node.name: node for node in scorers.values()}, scorers, submitted)
 
 

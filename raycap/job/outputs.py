@@ -116,7 +116,14 @@ def uses_gold(graph: Graph) -> list[str]:
 def write_run(out: Folder, document: Mapping[str, Any], plan: Plan) -> None:
     """Names each step's results and models, which is all that `predict` needs."""
     steps = {node.name: _step_record(node, plan) for node in plan.nodes}
-    record = {"raycap": raycap.__version__, "job": dict(document), "steps": steps, "names": plan.corpus.names}
+    record: dict[str, Any] = {
+        "raycap": raycap.__version__,
+        "job": dict(document),
+        "steps": steps,
+        "names": plan.corpus.names,
+    }
+    if plan.corpus.study_depth is not None:
+        record["study_depth"] = plan.corpus.study_depth
     keep_source(out)
     out.write_record(RUN, record | ({"own_steps": own} if (own := outlines_of(plan.job)) else {}))
 

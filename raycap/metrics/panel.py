@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from raycap.errors import InputError, RaycapError
-from raycap.metrics.controls.others import Others, steps_among
+from raycap.metrics.controls.others import Others, other_images, steps_among
 from raycap.metrics.metric import Figure, Mean, Supplies
 from raycap.metrics.overlap import Overlap
 from raycap.metrics.registry import (
@@ -96,7 +96,7 @@ class Panel:
                 continue
             own = references or [""] * len(captions)
             if pixels is not None and needs_images([name]):
-                sides = ((own, np.roll(pixels, steps, 0)) for steps in steps_among(len(pixels)))
+                sides = ((own, each) for each in other_images(pixels))
                 scores = [self._measure([name], captions, *side) for side in sides]
             else:
                 texts = (self.others.after(own, steps) for steps in steps_among(len(self.others.ring)))

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 
 from raycap.corpus.corpus import image_content
 from raycap.corpus.images.basics import Unreadable, require_few_pixels
+from raycap.corpus.images.signatures import holds_no_pixels
 from raycap.corpus.layouts.listing import last
 from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import image_id
@@ -52,11 +53,12 @@ def content_of(image: Given) -> Content:
 
 
 def study_of(images: Sequence[Content], key: str | None = None) -> Content:
-    """By default, it has the ID of its first image."""
+    """By default, it has the ID of its first image. As in a job, reports and the like are passed over."""
     errors = (
         f"image {place} of {len(images)}: {each.error}" for place, each in enumerate(images, 1) if each.error
     )
     files = tuple(file for each in images for file in each.files)
+    files = tuple(file for file in files if not holds_no_pixels(file)) or files
     return Content(key or next((each.id for each in images), ""), files, next(errors, None))
 
 

@@ -51,6 +51,7 @@ class Predictor:
             list(graph.submitted.values()), placement, job.shard_size, record.get("names", {})
         )
         self._recorder = Recorder(graph, record.get("names", {}), NEW)
+        self._of_studies = "study_depth" in record
         self._at_once, self._turn, self._pool = job.shard_size, Lock(), ThreadPoolExecutor(cpus)
 
     def predict(self, images: Iterable[Given], *, keep_going: bool = False) -> list[Record]:
@@ -75,6 +76,8 @@ class Predictor:
         return records
 
     def records_of(self, contents: Sequence[Content]) -> list[Record]:
+        if self._of_studies:
+            contents = [content._replace(file=content.files) for content in contents]
         each: Any = self._pool.map if len(contents) > 1 else map
         decoded = list(each(self._decoded, contents))
         records = {

@@ -20,7 +20,7 @@ ORDER = "order.json"
 PACKAGE = Path(__file__).parent.parent
 BENCHMARKS = PACKAGE.parent / "benchmarks"
 
-_SOURCE = (".py", ".html", ".css")
+_SOURCE = (".py", ".html", ".css", ".js", ".md")
 _EVENT = "raycap-event "
 
 

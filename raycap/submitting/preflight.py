@@ -14,6 +14,7 @@ from raycap.job.graph import build_graph
 from raycap.job.plan import placements
 from raycap.job.spec.schema import validate
 from raycap.job.workspace import store_of
+from raycap.progress import Progress
 from raycap.storage_retries import StorageError, reason
 from raycap.store.folder import Folder
 from raycap.store.probe import NotShared, probing
@@ -112,7 +113,13 @@ def _require_shared(setting: str, folder: str, paths: dict[str, str], inputs: di
     with ExitStack() as stack:
         with _reaching(setting, folder, "the cluster"):
             use = stack.enter_context(probing(folder))
-        for host, refusal in on_other_hosts(partial(_refusal, setting, folder, use, paths, inputs)).items():
+        answers = on_other_hosts(partial(_refusal, setting, folder, use, paths, inputs))
+        if not answers and joined_cluster().limits:
+            Progress(True).say(
+                "Warning: no worker node is up yet, so only the head's access to the storage was checked. "
+                "`raycap doctor` checks the workers."
+            )
+        for host, refusal in answers.items():
             if refusal:
                 raise InputError(refusal.replace(_THIS_NODE, f"the node {host}"))
 

@@ -147,15 +147,17 @@ class Sharded:
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Meanwhile the model computes with the moving average, if there is one."""
-        if self.decay:
-            self._compute_with(AVERAGE)
+        if not self.decay:
+            yield
+            return
+        # In fp32, DeepSpeed's master weights may be the very tensors that the model computes with.
+        own = {name: Fragment(start, each.clone()) for name, (start, each) in self.fragments(MASTER).items()}
+        self._compute_with(self._average)
         yield
-        if self.decay:
-            self._compute_with(MASTER)
+        self._compute_with(own)
 
     @torch.no_grad()
-    def _compute_with(self, kind: str) -> None:
-        fragments = self.fragments(kind)
+    def _compute_with(self, fragments: Mapping[str, Fragment]) -> None:
         self.engine.empty_partition_cache()
         for name, parameter in self.trainable.items():
             whole = torch.zeros(self.shapes[name].numel(), device=self.device.where)

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import raycap
+from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import decode
 from raycap.corpus.phantoms import write_phantoms
 from raycap.job.executor import Executor
@@ -222,3 +223,26 @@ def test_an_id_of_5000_digits_is_an_id_like_any_other():
         with open(f"data/test_{table}.csv", "a") as file:
             file.write(f"{'7' * 5000},C1\n")
     assert run(max_rejects=0.5)["rejects"] == 1
+
+
+def test_an_image_that_an_earlier_stream_could_read_is_not_dropped_by_a_later_one():
+    run()
+    real = decode
+
+    def failing(content, *settings):
+        if content == Path("data/test/phantom_test_1.png").read_bytes():
+            raise Unreadable("no permission")
+        return real(content, *settings)
+
+    refused = pytest.raises(raycap.RaycapError, match="phantom_test_1 was read earlier, and now cannot be")
+    with mock.patch("raycap.steps.images.decode.decode", failing), refused:
+        run(**{"features.pooling": "both"})
+    assert run(**{"features.pooling": "both"})["rejects"] == 0
+
+
+def test_a_misspelt_setting_also_outdates_the_submission():
+    run()
+    with pytest.raises(raycap.InputError):
+        run(**{"concepts.valu": 0.9})
+    assert not Path("run", SUBMISSION).exists()
+    assert run()["computed"] == [] and Path("run", SUBMISSION).exists()

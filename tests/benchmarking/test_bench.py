@@ -136,6 +136,7 @@ def test_int8_is_tried_unasked_and_advised_where_it_repays_its_changes(
         return found | {"images_per_second": rate, "start_up_seconds": 0}
 
     monkeypatch.setattr(Trials, "time", at_a_set_speed)
+    monkeypatch.setattr("raycap.benchmarking.trials.has_bf16", lambda: False)
     steps = DECODE["steps"] | {
         "base": {"use": "instructblip", "model": tiny["t5"].name},
         "vision": {"use": "vision_tokens", "model": "base", "images": "pixels"},

@@ -42,3 +42,10 @@ def test_a_finding_in_one_image_of_a_study_reaches_its_labels_and_its_caption(tm
             for pairs in (hidden, absent)
         )
         assert found >= 0.9 and invented <= (0.1, 0.4)[column]
+
+    raycap.export(tmp_path / "run", out=tmp_path / "export")
+    raycap.predict(tmp_path / "export", new, out=tmp_path / "exported")
+    assert submitted_rows(tmp_path / "exported") == rows
+    # The first study has a structured report among its files.
+    (record,) = raycap.load(tmp_path / "export").predict([sorted(new.glob("pacs/*/ACC10000/*/IM0001"))])
+    assert (record.caption, ";".join(record.concepts)) == rows["ACC10000"]

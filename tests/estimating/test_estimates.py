@@ -148,9 +148,9 @@ def test_tokens_that_the_disk_cannot_hold_are_refused(dry_run, models):
     tokens = 149 * 257 * 1408 * 2
     job = {"steps": {"pixels": {"use": "decode"}, "base": {"use": "instructblip", "model": models["xl"]}}}
     job["steps"]["vision"] = {"use": "vision_tokens", "model": "base", "images": "pixels"}
-    step = dry_run(job, disk=tokens / GB)["by_name"]["vision"]
+    step = dry_run(job, disk=(tokens - 1) / GB)["by_name"]["vision"]
     assert (step["estimate"]["disk"], step["fits"], step["fix"]) == (tokens, False, ["vision.store=false"])
-    assert dry_run(job, disk=(tokens + 149 * 224 * 224 * 3 + 1) / GB)["runnable"]
+    assert dry_run(job, disk=(tokens + 1) / GB)["runnable"]
 
 
 def test_on_ray_a_pretended_gpu_gets_the_steps_and_its_size_is_asked_of_the_node(

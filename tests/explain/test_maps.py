@@ -80,7 +80,7 @@ def test_hiding_a_window_is_masking_it_in_the_qformer(language, tiny):
     prompt, forward = model.text.prompts(["Describe this image"]), model.qformer.forward
 
     def losses(row, mask):
-        model.qformer.forward = lambda **inputs: forward(**inputs, encoder_attention_mask=mask[None])
+        model.qformer.forward = lambda **inputs: forward(**inputs | {"encoder_attention_mask": mask[None]})
         return model(tokens[row : row + 1], torch.tensor(model.text.targets([captions[row]], 99)), **prompt)[
             0, :-1
         ]

@@ -11,6 +11,7 @@ from pycocoevalcap.cider.cider import Cider
 
 from raycap.metrics.concept_f1 import f1, f1_secondary
 from raycap.metrics.controls.blind import blind_concepts, blind_words, typical_captions
+from raycap.metrics.controls.others import other_images
 from raycap.metrics.intervals import bootstrap_interval
 from raycap.metrics.ngrams.bleu import bleu4_shares
 from raycap.metrics.panel import PanelRecipe
@@ -96,3 +97,16 @@ def test_no_short_text_beats_the_blind_words_and_no_caption_the_typical_one(capt
     every = (" ".join(each) for size in range(1, 4) for each in combinations_with_replacement(WORDS, size))
     assert mean(blind_words(captions)) >= max(map(mean, [*every, *captions])) - 1e-12
     assert mean(typical_captions(captions, 1)[0]) == pytest.approx(max(map(mean, captions)))
+
+
+def test_a_report_that_most_images_have_gains_little_and_samples_share_their_others():
+    rng = np.random.default_rng(0)
+    texts = [
+        "no acute findings" if rng.random() < 0.6 else " ".join(rng.choice(WORDS, 7)) for _ in range(400)
+    ]
+    gains = scored(["image_gain/rouge_l"], ["no acute findings"] * 400, texts)["image_gain/rouge_l"]
+    assert abs(gains.mean()) < 0.02
+    samples = np.repeat(np.arange(3), 4)
+    assert [each.tolist() for each in other_images(samples)] == [
+        ((samples - steps) % 3).tolist() for steps in (1, 2)
+    ]

@@ -29,7 +29,7 @@ def test_a_phrase_that_only_one_caption_has_is_not_used():
 
 def test_what_was_true_of_one_patient_only_is_dropped():
     said = " ".join(phrase.text for caption in CAPTIONS for phrase in phrases_of(caption))
-    assert "Coronal MRI" in said
+    assert "coronal MRI" in said
     assert not re.search(r"\d|Figure|died", said)
 
 

@@ -85,7 +85,7 @@ RESUMES = {
     "lora_offloaded": {"recipe": "lora", "precision": "bf16", "train": RESUMED | {"offload": True}},
     "batch_norm": {"model": "tagger", "train": RESUMED},
     "averaged": {"model": "tagger", "freeze_norm": True, "train": RESUMED | {"average": 0.8}},
-    "spoilt": {"train": RESUMED | {"keep": "best_or_start", "learning_rate": 1, "zero_stage": 3}},
+    "spoilt": {"train": RESUMED | {"keep": "best_or_start", "learning_rate": 8, "zero_stage": 3}},
 }
 MIXED = {"mixer": True, "recipe": "bridge"}
 SCENARIOS |= {

@@ -55,7 +55,6 @@ class Scorer:
         self.device, self.compiled_batch = device, compiled_batch
         served: Any = device.serve(model)
         self.plain = served.to(memory_format=torch.channels_last)
-        # Freezing folds batch norm into the convolutions and packs their weights once.
         self.model = (
             torch.compile(served, dynamic=False, options={"freezing": True}) if compiled_batch else served
         )

@@ -133,7 +133,7 @@ class Assembly:
             names = own_names(self.tree, images, depth)
             ids = Texts(taken(names, rows := natural_order(names)))
         if "study" in labels.values:
-            labels.values.setdefault("group", labels.values["study"])
+            studies.hand_down(labels)
         split = split_of(labels, images.files.picked(rows, ids))
         return Matched(split, labels, rows, _marked(rows, len(images.files)))
 

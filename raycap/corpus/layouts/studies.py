@@ -46,6 +46,18 @@ def lifted(labels: Labels) -> Labels:
     return Labels(values, origins=labels.origins)
 
 
+def hand_down(labels: Labels) -> None:
+    """Where the image stays the unit, it has its study's patient and split. A study is never parted."""
+    study_of = _study_of(labels)
+    if "split" not in labels.values and (splits := labels.of_studies.get("split")):
+        labels.values["split"] = Column.of({key: splits.get(study, "") for key, study in study_of.items()})
+    if "group" not in labels.values and (groups := labels.of_studies.get("group")):
+        labels.values["group"] = Column.of(
+            {key: groups.get(study) or study for key, study in study_of.items()}
+        )
+    labels.values.setdefault("group", labels.values["study"])
+
+
 def named_in(labels: Labels) -> list[str]:
     """Every study that a table names, with labels or without."""
     keyed = (origin.ids for origin in labels.origins if "study" in origin.roles and "id" not in origin.roles)

@@ -13,9 +13,9 @@ from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.corpus import Split
 from raycap.corpus.images.views import STUDY_VIEWS
 from raycap.corpus.layouts.assembly import Assembly
-from raycap.corpus.layouts.file_roles import label_stem
+from raycap.corpus.layouts.file_roles import ALIASES, label_stem
 from raycap.corpus.layouts.image_ids import Images, own_names
-from raycap.corpus.layouts.listing import Files
+from raycap.corpus.layouts.listing import Files, last
 from raycap.corpus.layouts.studies import Members, folders_as_studies, members, named_in
 from raycap.corpus.layouts.table_set import Labels
 from raycap.corpus.tables.rows import NoHeader
@@ -23,13 +23,7 @@ from raycap.corpus.tables.rows import NoHeader
 
 def new_studies(assembly: Assembly, images: Images, others: Files, depth: int) -> Split:
     """By a table that names each image's study, or else by folders."""
-    tree, found = assembly.tree, Members()
-    for name in filter(label_stem, others):
-        labels = Labels()
-        with suppress(NoHeader):
-            labels.add(assembly.read(others[name], ("study",)))
-            listed = members(tree, images, labels, named_in(labels), assembly.notes)
-            found = max(found, {study: rows for study, rows in listed.items() if rows}, key=len)
+    tree, found = assembly.tree, _by_tables(assembly, images, others)
     used = set(chain(*found.values()))
     if rest := [row for row in range(len(images.paths)) if row not in used]:
         left = Images(images.files.picked(np.array(rest)), taken(images.paths, np.array(rest)))
@@ -38,11 +32,24 @@ def new_studies(assembly: Assembly, images: Images, others: Files, depth: int) -
             depth = 1
         for study, rows in folders_as_studies(tree, left, depth, names).items():
             found.setdefault(study, []).extend(rest[row] for row in rows)
-        how = "their folders are taken for studies" if depth else "each is taken for a study of its own"
+        is_nested = depth and any("/" in path for path in Texts(left.paths))
+        how = "their folders are taken for studies" if is_nested else "each is taken for a study of its own"
         assembly.notes.append(f"No table names the study of {len(rest):,} images, so {how}.")
     split = assembly.with_views(Labels(), images, found).split
     assembly.notes.append(count_of_studies([split]))
     return split
+
+
+def _by_tables(assembly: Assembly, images: Images, others: Files) -> Members:
+    """By the table that finds the most studies among these images."""
+    found = Members()
+    for name in filter(label_stem, others):
+        labels = Labels()
+        with suppress(NoHeader):
+            labels.add(assembly.read(others[name], ("study",)))
+            listed = members(assembly.tree, images, labels, named_in(labels), [])
+            found = max(found, {study: rows for study, rows in listed.items() if rows}, key=len)
+    return found
 
 
 def count_of_studies(splits: Collection[Split]) -> str:
@@ -58,12 +65,17 @@ def count_of_studies(splits: Collection[Split]) -> str:
 
 
 def group_unlabelled(assembly: Assembly, split: Split) -> None:
-    """A split that no table names has its studies in folders, as the others do."""
-    shown = {
-        assembly.tree.shown(file).removeprefix(f"{assembly.tree.address}/"): file
-        for file in split.files.values()
-    }
-    images = Images.of(assembly.tree, FileTable.listing(shown))
-    found = folders_as_studies(assembly.tree, images, assembly.study_depth or 0, list(split.files))
+    """A split with no labels has its studies in a table that names them all, or else in folders."""
+    tree = assembly.tree
+    paths = [tree.shown(file).removeprefix(f"{tree.address}/") for file in split.files.values()]
+    images, names = (
+        Images.of(tree, FileTable.listing(dict(zip(paths, split.files.values(), strict=True)))),
+        list(split.files),
+    )
+    found = _by_tables(assembly, images, assembly.met)
+    if sum(map(len, found.values())) < len(paths):
+        # The split's own folder is no study.
+        is_flat = {last(posixpath.dirname(path)).lower() for path in paths} <= set(ALIASES)
+        found = folders_as_studies(tree, images, 0 if is_flat else assembly.study_depth or 0, names)
     grouped = assembly.with_views(Labels(), images, found).split
     split.ids, split.files, split.views = grouped.ids, grouped.files, grouped.views

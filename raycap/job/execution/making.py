@@ -59,9 +59,11 @@ class Maker:
         """It needs the lease."""
         # The sound shards of a mended result still lie where they did.
         lent = {LENDERS: lenders} if (lenders := result.lenders) else {}
-        result.commit(
-            self.plan.identities[result.name], lent | facts | self._made_with(node, result), seconds
-        )
+        facts = lent | facts | self._made_with(node, result)
+        if "bf16" in facts:
+            # An earlier attempt may have run on another device.
+            facts["bf16"] |= "bf16" in facts.get(PRECISION, ())
+        result.commit(self.plan.identities[result.name], facts, seconds)
         for split, rows in node.rows.items():
             if rows is result and node.step.feeds and self.plan.prints:
                 self.plan.prints.settle(split)

@@ -1,6 +1,8 @@
 """The other images' captions, against which `image_gain` sets an image's own."""
 
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -15,7 +17,9 @@ class Others:
     def __init__(self, references: Sequence[str]) -> None:
         self.ring = sorted(references) or [""]
         np.random.default_rng(0).shuffle(self.ring)
-        self.place = {text: index for index, text in enumerate(self.ring)}
+        self.places = defaultdict[str, list[int]](list)
+        for place, text in enumerate(self.ring):
+            self.places[text].append(place)
         self._sets: dict[Overlap, GoldSets[Hashable]] = {}
 
     def mean(self, scorer: Overlap, captions: Sequence[str], own: Sequence[str] | None) -> np.ndarray:
@@ -26,14 +30,27 @@ class Others:
         if own is None or len(self.ring) < 2:
             return means
         without = (means * len(self.ring) - scorer.score(captions, own)[0]) / (len(self.ring) - 1)
-        return np.where([text in self.place for text in own], without, means)
+        return np.where([text in self.places for text in own], without, means)
 
     def after(self, own: Sequence[str], steps: int) -> list[str]:
         """The reference that follows each of these by so many steps, around a fixed random ring.
 
-        So every reference is used equally often, and a caption that is the same for all gains nothing.
+        So every reference is used equally often, and a caption that is the same for all gains nothing. A text
+        that many images have takes its places in turn. Neighbours with one text, such as samples, share one.
         """
-        return [self.ring[(self.place.get(text, -1) + steps) % len(self.ring)] for text in own]
+        turns, found = Counter[str](), []
+        for text, alike in groupby(own):
+            places = self.places.get(text, [-1])
+            found += [self.ring[(places[turns[text] % len(places)] + steps) % len(self.ring)] for _ in alike]
+            turns[text] += 1
+        return found
+
+
+def other_images(pixels: np.ndarray) -> Iterator[np.ndarray]:
+    """For each row, the other images in turn. Neighbouring samples of one image count once."""
+    is_new = np.array([True, *(not np.array_equal(*pair) for pair in pairwise(pixels))])
+    firsts, image = np.flatnonzero(is_new), np.cumsum(is_new) - 1
+    return (pixels[firsts[(image - steps) % len(firsts)]] for steps in steps_among(len(firsts)))
 
 
 def steps_among(count: int) -> range:

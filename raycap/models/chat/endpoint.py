@@ -16,6 +16,7 @@ from raycap.models.chat.messages import EMPTY, Failure, GuideFor, Reply, Request
 from raycap.models.chat.pictures import data_url, picture
 from raycap.models.chat.settings import Endpoint
 from raycap.models.decoding.settings import Decoding
+from raycap.records import Candidate
 
 _MALFORMED = Failure("the reply is not a chat completion")
 # A shorter key is a stand-in such as EMPTY, which an honest caption might hold.
@@ -96,10 +97,12 @@ class EndpointChat:
     def _answer(self, name: str, body: dict[str, Any]) -> str | Failure:
         if self.replies.exists(name):
             with suppress(ValueError, KeyError, TypeError):
-                return str(json.loads(self.replies.read(name))["text"])
+                stored = json.loads(self.replies.read(name))
+                return Candidate(stored["text"], is_cut="is_cut" in stored)
         answer = self._post_with_either_limit(body)
         if isinstance(answer, str):
-            self.replies.write(name, json.dumps({"text": answer}).encode())
+            mark = {"is_cut": True} if getattr(answer, "is_cut", False) else {}
+            self.replies.write(name, json.dumps({"text": answer} | mark).encode())
         return answer
 
     def _post_with_either_limit(self, body: dict[str, Any]) -> str | Failure:
@@ -146,14 +149,14 @@ class EndpointChat:
 
     def _text_of(self, content: bytes) -> str | Failure:
         try:
-            text = json.loads(content)["choices"][0]["message"]["content"]
+            text = (choice := json.loads(content)["choices"][0])["message"]["content"]
             text = answer_in("" if text is None else text)
             text.encode()  # JSON can hold half of a surrogate pair, which no table can.
         except (ValueError, LookupError, TypeError):
             return _MALFORMED
         if len(self._key) >= _SHORTEST_SECRET and self._key in text:
             return Failure("the reply holds the key")
-        return text or EMPTY
+        return Candidate(text, is_cut=choice.get("finish_reason") == "length") if text else EMPTY
 
     def _without_key(self, said: str) -> str:
         """Servers quote a key whole, escaped or partly masked, so any word with a piece of it goes."""
@@ -179,4 +182,4 @@ def _digest(value: Any) -> str:
 
 def _together(answers: Sequence[str | Failure]) -> Reply:
     failures = [answer for answer in answers if isinstance(answer, Failure)]
-    return failures[0] if failures else reply_of([str(answer) for answer in answers])
+    return failures[0] if failures else reply_of([each for each in answers if isinstance(each, str)])

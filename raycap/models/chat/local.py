@@ -15,6 +15,7 @@ from raycap.models.chat.pictures import picture
 from raycap.models.decoding.generators import decode
 from raycap.models.decoding.settings import Decoding
 from raycap.models.devices import Device
+from raycap.records import Candidate
 
 
 class LocalChat:
@@ -63,8 +64,12 @@ class LocalChat:
             with torch.no_grad():
                 found = decode(self.model, inputs, settings, seeds, self.ends, rescore)
             for place, row in zip(fitting, found, strict=True):
-                replies[place] = reply_of([text_of(self.tokenizer, each.tokens, self.ends) for each in row])
+                replies[place] = reply_of([self._text(each.tokens, settings) for each in row])
         return [replies[place] for place in range(len(requests))]
+
+    def _text(self, tokens: list[int], settings: Decoding) -> str:
+        is_cut = len(tokens) >= settings.max_tokens and tokens[-1] not in self.ends
+        return Candidate(text_of(self.tokenizer, tokens, self.ends), is_cut=is_cut)
 
     def encode(self, requests: Sequence[Request]) -> dict[str, Tensor]:
         """The model's inputs, on its device."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from raycap.models.decoding.settings import Decoding
+from raycap.records import Candidate
 
 if TYPE_CHECKING:
     from raycap.models.decoding.beam import Guide, Rescorer
@@ -51,5 +52,10 @@ def answer_in(text: str) -> str:
     return _THOUGHTS.sub("", text).strip()
 
 
+def reworded(text: str, wording: str) -> str:
+    """It keeps the mark of a text that was cut off."""
+    return Candidate(wording, is_cut=True) if getattr(text, "is_cut", False) else wording
+
+
 def reply_of(texts: Sequence[str]) -> Reply:
-    return [answer for answer in map(answer_in, texts) if answer] or EMPTY
+    return [reworded(text, answer) for text in texts if (answer := answer_in(text))] or EMPTY

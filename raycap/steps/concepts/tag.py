@@ -65,11 +65,11 @@ class Tag(Int8Step):
         from raycap.concepts.taggers.onnx_int8 import in_int8, rounding_error
 
         node, images = context.node, context.node.input("images")
-        _refuse_gpus(context)
         if (graph := self._exported(context, node.input("model"), decoder_of(images).size)) is None:
             raise InputError(f"{node.name}: int8 needs ONNX Runtime. Use another `precision`.")
         pixels = _some_images(images.shards("train"), 2 * _CALIBRATING)
-        rounded = in_int8(graph, pixels[::2])
+        if (rounded := in_int8(graph, pixels[::2])) is graph:
+            raise InputError(f"{node.name}: int8 rounds convolutions, and this backbone has too few of them.")
         node.fit.write(_INT8_GRAPH, for_batches(rounded))
         error = rounding_error(graph, rounded, pixels[1::2]) if len(pixels) > 3 else None
         if error and error > _LARGE_ERROR:
@@ -101,7 +101,6 @@ class Tag(Int8Step):
         """The tagger for ONNX Runtime, where that serves. The driver exports it, once for all actors."""
         tagger, pixels = context.node.input("model"), decoder_of(context.node.input("images"))
         if self.fits:
-            _refuse_gpus(context)
             return context.node.fit.read(_INT8_GRAPH)
         if self.compile != "auto" or self.precision == "bf16" or context.placement.gpus:
             return None
@@ -155,11 +154,6 @@ class Tag(Int8Step):
 
 def _name(start: str, graph: bytes) -> str:
     return f"{start}{zlib.crc32(graph):08x}.onnx"
-
-
-def _refuse_gpus(context: Context) -> None:
-    if context.placement.gpus:
-        raise InputError("`precision: int8` is for CPUs. Use bf16, or give the step `resources: {gpus: 0}`.")
 
 
 def _some_images(shards: Sequence[Shard], count: int) -> np.ndarray:

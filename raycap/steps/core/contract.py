@@ -118,6 +118,8 @@ class Step(Settings):
     """Whether it writes text with a model that a sweep's process can keep from one trial to the next."""
     searches: ClassVar[bool] = False
     """Whether its `fit` may run a search of its own on Ray."""
+    is_baseline: ClassVar[bool] = False
+    """Whether it ignores the image, and so is submitted only if nothing else can be."""
     follows: ClassVar[bool] = False
     """Whether it is so light that it can run in the worker of the step before it, on any thread."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from raycap.engine.mapper import LazyItems, Mapper
-from raycap.engine.resources import Placement, Work
+from raycap.engine.resources import Placement, Resources, Work
 from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision, ServingPrecision
 from raycap.steps.core.batching import Batches
@@ -42,8 +42,13 @@ class Int8Step(InferenceStep):
     """A step whose model also runs in 8-bit integers."""
 
     precision: ServingPrecision = "auto"  # type: ignore[assignment]
-    """The model's number format. `auto` is bf16 on a GPU that has it, and fp32 elsewhere. `int8` is faster on
-    CPUs, and changes the results a little."""
+    """The model's number format. `auto` is bf16 on a GPU that has it, and fp32 elsewhere. `int8` keeps the
+    step on CPUs, where it is faster, and changes the results a little."""
+
+    def needs(self) -> tuple[Work, Resources] | None:
+        if self.precision != "int8":
+            return super().needs()
+        return self.work, self.resources.model_copy(update={"gpus": 0})
 
 
 def worker_device(placement: Placement, precision: ServingPrecision) -> "Device":

@@ -23,8 +23,10 @@ from raycap.steps.core.contract import Context, Facts, Feed, Node, RayStep, by_i
 from raycap.steps.core.row_mapping import run_missing
 from raycap.steps.images.misread_files import MISREAD_FILES
 from raycap.steps.images.negative_tiffs import NEGATIVE_TIFFS
+from raycap.storage_retries import StorageError
 from raycap.store.folder import Folder
 from raycap.store.image_digests import leave_note
+from raycap.store.results import Result
 from raycap.store.shards import Rows, Shard
 
 # An object store answers each request slowly, and many at once.
@@ -164,4 +166,14 @@ class _Feeder(Mapper[_Files]):
         rows, rejects = self.decoder.read(item)
         if item.always_notes:
             item.output.note_rejects(rejects)
+        elif rejects:
+            _require_known(rejects, item.output)
         return rows
+
+
+def _require_known(rejects: dict[str, str], shard: Shard) -> None:
+    """An earlier step has read these files, so a new failure would drop an image without a word."""
+    result = Result(shard.folder.address)
+    known = result.facts["rejects"] if result.is_stored else result.noted_rejects()
+    for key in sorted(rejects.keys() - known.keys()):
+        raise StorageError(f"The image {key} was read earlier, and now cannot be: {rejects[key]}. Run again.")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from raycap.models.chat.messages import EMPTY, Chat, Failure, Request
+from raycap.models.chat.messages import EMPTY, Chat, Failure, Request, reworded
 from raycap.models.chat.settings import beyond_endpoints
 from raycap.models.decoding.settings import Decoding, key_of
 from raycap.refiners.prompts import caption_in
@@ -85,7 +85,7 @@ class Asking(Replying, Guided):
             ):
                 if isinstance(reply, Failure):
                     outcomes[place] = Outcome(outcomes[place].row, reply.reason)
-                elif captions := [caption for caption in map(caption_in, reply) if caption]:
+                elif captions := [reworded(text, caption) for text in reply if (caption := caption_in(text))]:
                     outcomes[place] = Outcome(captions)
                 else:
                     outcomes[place] = Outcome(outcomes[place].row, EMPTY.reason)

@@ -12,6 +12,7 @@ class BlindCaption(Step):
     kind = "blind_caption"
     yields = "captions"
     learns = "captions"
+    is_baseline = True
 
     form: Literal["sentence", "words"] = "sentence"
     """`sentence` is the training caption with the best mean ROUGE-1 against them all. `words` is the list of

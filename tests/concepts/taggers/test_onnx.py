@@ -51,7 +51,8 @@ def test_an_actor_needs_no_torch_and_turns_the_runtimes_telemetry_off(tmp_path):
     script = (
         "import os, sys; from raycap.steps.concepts.tag import _on_onnx;"
         "assert 'onnxruntime' not in sys.modules;"
-        "_on_onnx(open(sys.argv[1], 'rb').read(), 1); print('torch' in sys.modules, os.environ[sys.argv[2]])"
+        "_on_onnx(open(sys.argv[1], 'rb').read(), 1, 'fp32');"
+        "print('torch' in sys.modules, os.environ[sys.argv[2]])"
     )
     command = [sys.executable, "-c", script, tmp_path / "graph", "ORT_DISABLE_TELEMETRY"]
     variables = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}

@@ -188,3 +188,32 @@ def test_new_images_are_grouped_as_the_corpus_was(tmp_path, layout, labels):
     (tmp_path / labels).unlink()
     corpus = open_images(tmp_path, studies=Studies(Columns(), depth))
     assert list(corpus.splits) == [NEW] and studies_in(corpus) == VIEWS
+
+
+def test_images_with_labels_of_their_own_take_their_studys_patient_and_split(tmp_path):
+    files = {f"images/{study}-{view}.png": image for study, view, image in IMAGES}
+    rows = ((f"{study}-{view}.png", study, f"Finding {view}") for study, view, _ in IMAGES)
+    files["images.csv"] = table(["filename", "accession", "Labels"], rows)
+    homes = {study: ("train", "valid", "test")[int(study) // 2 % 3] for study in VIEWS}
+    files["studies.csv"] = table(["accession", "MRN", "split"], ((s, patient(s), homes[s]) for s in VIEWS))
+    splits = open_corpus(saved(tmp_path, files)).splits
+    found = {key: (name, split.groups[key]) for name, split in splits.items() for key in split.ids}
+    assert found == {f"{study}-{view}": (homes[study], patient(study)) for study, view, _ in IMAGES}
+
+
+@pytest.mark.parametrize("has_table", [True, False])
+def test_a_flat_test_split_without_labels_is_grouped_by_the_table_and_never_by_its_folder(
+    tmp_path, has_table
+):
+    tested = list(VIEWS)[20:]
+    files = {
+        f"test/{s}-{view}.png" if s in tested else f"train/{s}/{s}-{view}.png": image
+        for s, view, image in IMAGES
+    }
+    files["reports.csv"] = table(["uid", "report"], ((s, REPORTS[s]) for s in VIEWS if s not in tested))
+    if has_table:
+        files["views.csv"] = table(["uid", "filename"], ((s, f"{s}-{view}.png") for s, view, _ in IMAGES))
+    test = open_corpus(saved(tmp_path, files)).splits["test"]
+    singles = {f"{study}-{view}": 1 for study, view, _ in IMAGES if study in tested}
+    expected = {study: len(VIEWS[study]) for study in tested} if has_table else singles
+    assert {key: len(test.images_of(key)) for key in test.ids} == expected

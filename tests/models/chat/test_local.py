@@ -48,8 +48,17 @@ def generated(source, request, settings):
         inputs = processor.apply_chat_template([{"role": "user", "content": request.prompt}], **options)
     else:
         inputs = processor(request.prompt, return_tensors="pt")
+    first, *other_ends = np.atleast_1d(model.generation_config.eos_token_id).tolist()
+
+    def as_one_end(tokens, scores):
+        """raycap gives a text's end the chance of all of the model's end tokens."""
+        for end in other_ends:
+            scores[:, first], scores[:, end] = scores[:, first].logaddexp(scores[:, end]), -torch.inf
+        return scores
+
     rows = model.generate(
         **inputs,
+        logits_processor=[as_one_end],
         num_beams=settings.beams,
         num_return_sequences=settings.candidates,
         max_new_tokens=settings.max_tokens,

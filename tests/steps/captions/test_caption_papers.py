@@ -1,5 +1,7 @@
 """Every caption run of the two papers, with tiny models in place of the published ones."""
 
+import re
+
 import pytest
 
 import raycap
@@ -89,7 +91,8 @@ def test_a_papers_job_runs(direct, as_official, root, tiny, models, path):  # no
 
     submitted = read_captions(out / "captions/submission.csv")
     assert {key: text.strip() for key, text in submitted.items()} == {
-        key: " ".join(row[0].split()) or FALLBACK_CAPTION for key, row in written.items()
+        key: " ".join(re.sub(r"[\x00-\x1f]", " ", row[0]).split()) or FALLBACK_CAPTION
+        for key, row in written.items()
     }
     if last == "reranked":
         offered = rows_of(out, "captions")

@@ -46,6 +46,7 @@ def test_quicks_captioner_looks_at_the_image(direct, phantoms, tmp_path):
         "steps.base": {"use": "tiny_instructblip", "width": 32},
         "bridge.train": {"epochs": 6, "learning_rate": 3e-3, "zero_stage": 3},
         "captioner.train": {"epochs": 8, "learning_rate": 1e-2, "keep": "best_or_start"},
+        "captioner.resources.workers": 1,
         "steps.captions": {"use": "caption", "model": "captioner", "features": "vision", "max_tokens": 20},
     }
     job = overridden(read_job("quick"), changes)

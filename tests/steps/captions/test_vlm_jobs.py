@@ -152,7 +152,7 @@ def test_the_saved_folder_writes_the_runs_captions_with_transformers_alone(direc
     from raycap.store.folder import Folder
     from tests.api.test_run import stored
 
-    raycap.run(job, out=tmp_path / "run", overrides={"captions.beams": 1})
+    raycap.run(job, out=tmp_path / "run", overrides={"captions.beams": 1, "keep_rows": ["pixels"]})
     node = build_graph(validate(job)).nodes["captioner"]
     pin(Folder(tmp_path / "run"), json.loads((tmp_path / "run/run.json").read_text()), node.lineage())
     pixels = safetensors.numpy.load_file(

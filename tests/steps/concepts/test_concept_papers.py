@@ -42,7 +42,7 @@ def test_aueb_run_1980_is_three_votes_of_eight_models(cluster, phantoms, tmp_pat
     assert len(build_graph(validate(job)).nodes["run1980"].inputs["of"]) == 8
     overrides = shrunk(["mc_tagger", "eb0_tagger", "extra_tagger", "d121_tagger", "cn_tagger"], TINY | SHORT)
     # Two folds, and the three single backbones alike, so that only four models train.
-    overrides |= {"device": "cpu", "pixels.size": 64, "folds.repeat": 2}
+    overrides |= {"device": "cpu", "pixels.size": 64, "folds.repeat": 2, "run1983.level": 2}
     overrides |= shrunk(["mc_scores", "eb0_scores"], {"resources": {"workers": 1, "cpus": 1}})
     outcome = raycap.run(job, data=phantoms, out=tmp_path, overrides=overrides)
 
