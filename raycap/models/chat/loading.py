@@ -45,7 +45,9 @@ def load_generator(source: Source, device: Device, nf4: bool = False) -> tuple[A
         return device.serve(model), processor
     # On CPUs with bf16, bitsandbytes repacks a layer in blocks of 64 by 32, and fails on any other size.
     for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu") and (layer.in_features % 64 or layer.out_features % 32):
+        if hasattr(layer, "support_avx512bf16_for_cpu") and (
+            layer.in_features % 64 or layer.out_features % 32
+        ):
             layer.support_avx512bf16_for_cpu = False
     # Quantised weights cannot be cast.
     return model.eval(), processor
