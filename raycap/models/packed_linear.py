@@ -1,6 +1,8 @@
 """Speeds up linear layers on CPUs, by laying their weights out once for the matrix kernels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +17,7 @@ MOST_PACKED_BYTES = 2**31
 _LEAST_WEIGHTS = 2**16
 # With fewer rows, the time goes to reading the weights, whatever their layout.
 _LEAST_ROWS = 6
+_ROWS_OF_AN_ENCODER = 1024
 
 _lasting: WeakKeyDictionary[nn.Module, dict[tuple[int, int], Tensor]] = WeakKeyDictionary()
 """For each layer that only serves, its packed weight by the address and version of the plain one."""
@@ -39,12 +42,35 @@ class Products:
         rows = inputs.numel() // inputs.shape[-1]
         return torch.ops.mkl._mkl_linear(inputs, packed, layer.weight, layer.bias, rows)
 
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Inside, the layers themselves multiply by the packed weights, and pass on no gradient."""
+        layers = [layer for layer in self.packed if "forward" not in vars(layer)]
+        for layer in layers:
+            vars(layer)["forward"] = partial(self, layer)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del vars(layer)["forward"]
+
     def of_each(self, layers: Sequence[nn.Module], inputs: Tensor) -> list[Tensor]:
         """Layers in int8 share the rounding of their input."""
         if all(isinstance(layer, Int8Linear) for layer in layers):
             shared = rounded(inputs)
             return [layer(shared) for layer in layers]
         return [self(layer, inputs) for layer in layers]
+
+
+def with_packed_weights(model: nn.Module) -> Callable[[Tensor], Tensor]:
+    """For an encoder that only serves, on one thread at a time."""
+    products = Products(model.modules(), _ROWS_OF_AN_ENCODER)
+
+    def encode(inputs: Tensor) -> Tensor:
+        with products.in_place():
+            return model(inputs)
+
+    return encode
 
 
 def keep_packed(model: nn.Module) -> None:

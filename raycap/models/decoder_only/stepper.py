@@ -4,9 +4,7 @@ A row's beams are the few tokens of one sequence. Their keys are appended side b
 when a beam goes on from another, only its mask changes.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -87,19 +85,6 @@ class Ancestry:
         self.seen[rows] = self.seen[rows].take_along_dim(parents[..., None], 1)
 
 
-@contextmanager
-def _by_packed_weights(products: Products) -> Iterator[None]:
-    """Inside, transformers' own layers multiply by them."""
-    layers = [layer for layer in products.packed if "forward" not in vars(layer)]
-    for layer in layers:
-        vars(layer)["forward"] = partial(products, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
-
-
 class SharedPromptStepper:
     """A `Stepper`. A chat model may have several end tokens. They act as one, the first."""
 
@@ -156,7 +141,7 @@ class SharedPromptStepper:
             return mixed.reshape(rows, heads, beams, -1).transpose(1, 2)
 
         positions = (self.positions + step).expand_as(tokens)
-        with own_attention(self.decoder), _by_packed_weights(self.products):
+        with own_attention(self.decoder), self.products.in_place():
             output = self.decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
             return self.head(output.last_hidden_state)
 

@@ -65,8 +65,10 @@ class VisionTokens(Int8Step):
             return Tower.load(source, dtype, self.dtype)
 
     def _load(self, base: Node, placement: Placement) -> Compute:
+        from raycap.models.packed_linear import with_packed_weights
+
         device = worker_device(placement, self.precision)
-        tower = device.serve(self.tower(base, device.dtype))
+        tower = with_packed_weights(device.serve(self.tower(base, device.dtype)))
         return lambda ids, pixels: device.take(tower(device.put(pixels)))
 
 

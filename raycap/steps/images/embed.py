@@ -35,9 +35,10 @@ class Embed(Int8Step):
         return map_rows(context, splits, [context.node.input("images")], build, batch, facts)
 
     def _load(self, source: Source, placement: Placement) -> Compute:
+        from raycap.models.packed_linear import with_packed_weights
         from raycap.models.views import pooled
         from raycap.retrieval.encoders import load_encoder
 
         device = worker_device(placement, self.precision)
-        encoder = device.serve(load_encoder(source, self.pooling))
+        encoder = with_packed_weights(device.serve(load_encoder(source, self.pooling)))
         return lambda ids, pixels: device.take(pooled(encoder, device.put(pixels), self.across_views).float())

@@ -174,3 +174,14 @@ def test_the_attention_kernel_gives_the_plain_result_on_tritons_interpreter():
     command = [sys.executable, "-m", "tests.models.decoding.attention"]
     errors = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}).split()
     assert [float(error) < 1e-5 for error in errors] == [True] * 3
+
+
+@MKL
+@pytest.mark.parametrize("on_intel", [False, True])
+def test_an_encoder_gives_the_same_by_packed_weights_and_is_left_as_it_was(on_intel, monkeypatch):
+    monkeypatch.setattr(packed_linear, "prefers_mkl", lambda: on_intel)
+    torch.manual_seed(0)
+    encoder = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU()).requires_grad_(False)
+    inputs = torch.randn(3, 256, 7).mT
+    torch.testing.assert_close(packed_linear.with_packed_weights(encoder)(inputs), encoder(inputs))
+    assert "forward" not in vars(encoder[0])
