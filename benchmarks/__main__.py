@@ -58,6 +58,7 @@ def main() -> None:
         measured = measure(**options)
     result = {"benchmark": arguments.name, **measured, "machine": machine("device" in options)}
     if arguments.device == "cpu" and options.get("repeats", TURNS) >= TURNS:
+        (HERE / "results").mkdir(exist_ok=True)  # A cluster is sent only the code.
         (HERE / "results" / f"{arguments.name}.json").write_text(json.dumps(result, indent=1) + "\n")
     print(
         json.dumps(result, indent=1)
