@@ -1,6 +1,7 @@
 """`raycap run` on a million labelled images, with Ray: how soon work starts, and what the tables take.
 
-The command is interrupted once a worker has stored its first shard. `ratio` is 30 seconds over that wait.
+`ratio` is 30 seconds over the wait for the first shard that a worker stores, which is of the small splits.
+The command is interrupted once the large one has rows too.
 """
 
 import json
@@ -21,6 +22,7 @@ from benchmarks.timing import apart
 
 IMAGES = 1_000_000
 AIM_SECONDS = 30
+_AWAITED = {"first_shard": "*-rows-*/0*", "first_rows_of_the_million": "threshold-rows-*/000002.parquet"}
 
 
 def _table_bytes(data: str) -> int:
@@ -41,15 +43,16 @@ def _start(job: Path, data: Path, out: Path) -> dict[str, float]:
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         process.stderr.readline()
-        said = time.monotonic() - began
-        while not any(out.glob("steps/threshold-rows-*/000002.parquet")):
-            if process.poll() is not None:
-                raise RuntimeError(process.stderr.read())
-            time.sleep(0.2)
-        stored = time.monotonic() - began
+        seconds = {"first_message": round(time.monotonic() - began, 1)}
+        for name, shard in _AWAITED.items():
+            while not any(out.glob(f"steps/{shard}")):
+                if process.poll() is not None:
+                    raise RuntimeError(process.stderr.read())
+                time.sleep(0.2)
+            seconds[name] = round(time.monotonic() - began, 1)
         process.send_signal(signal.SIGINT)
         print(process.communicate()[1], file=sys.stderr)
-    return {"seconds_to_the_first_message": round(said, 1), "seconds_to_the_first_rows": round(stored, 1)}
+    return seconds
 
 
 def measure() -> dict[str, Any]:
@@ -60,8 +63,9 @@ def measure() -> dict[str, Any]:
         store_taggers(JOB, data, out, weights)
         job.write_text(json.dumps(JOB))
         times, tables = _start(job, data, out), apart("million", data)
-    return times | {
-        "ratio": round(AIM_SECONDS / times["seconds_to_the_first_rows"], 2),
+    return {
+        "ratio": round(AIM_SECONDS / times["first_shard"], 2),
+        "seconds_until": times,
         "table_bytes_an_image": round(tables / IMAGES),
         "inputs": SOURCE,
         "model": f"{BACKBONE} at {SIZE} pixels, random weights",

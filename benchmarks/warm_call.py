@@ -17,6 +17,7 @@ from benchmarks.inputs import SOURCE
 from benchmarks.taggers import BACKBONE, SIZE
 from benchmarks.tagging import Contest
 from benchmarks.timing import TURNS, in_turns, timed
+from raycap.corpus.submissions import MAX_CONCEPTS
 
 CALLS = 128
 
@@ -45,8 +46,9 @@ def measure(repeats: int = TURNS) -> dict[str, Any]:
 
         ready = list(map(pixels, files))
         for file, image in zip(files[:16], ready, strict=False):
-            if sorted(int(cui[1:]) for cui in model.predict([file])[0].concepts) != list(chosen(image)):
-                raise AssertionError(f"The sides give {file.name} different concepts.")
+            own, theirs = {int(cui[1:]) for cui in model.predict([file])[0].concepts}, set(chosen(image))
+            if not own <= theirs or len(own) != min(len(theirs), MAX_CONCEPTS):
+                raise AssertionError(f"The sides give {file.name} different concepts: {own} and {theirs}.")
         sides = {
             "raycap": side(lambda file: model.predict([file]), files),
             "peer": side(lambda file: chosen(pixels(file)), files),

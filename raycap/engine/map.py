@@ -4,7 +4,7 @@ import gc
 import pickle
 import traceback
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from threading import Event, Timer
 from typing import Any
 from uuid import uuid4
@@ -29,6 +29,7 @@ _POLL_SECONDS = 1
 _MANY_SHARDS = 8
 _SHARDS_FOR_ACTORS = 4
 _WARM_SECONDS = 30
+_FIRST_WINDOW, _SHARDS_A_WORKER = 256, 32
 # Decoding a JPEG takes about 4 ms, and a GPU tags one in a fraction of a millisecond.
 _DECODERS_A_GPU = 32
 
@@ -37,11 +38,38 @@ def map_shards(
     mapper: Mapper[Item], items: Sequence[Item], placement: Placement, on_shard: Callable[[Any], None]
 ) -> None:
     """`on_shard` gets what `write` returns for each shard. It may raise `Cancelled`."""
-    if not items:
+    if not (windows := _windows(len(items), placement.workers)):
         return
+
+    def built(number: int) -> "Future[Any]":
+        return in_background(lambda: [_dataset(mapper, items[windows[number]], placement)])
+
+    ahead = built(0)
+    for number in range(1, len(windows) + 1):
+        holder = ahead.result()
+        ahead = built(number) if number < len(windows) else ahead
+        _work_through(holder, placement, on_shard)
+
+
+def _windows(count: int, workers: int) -> list[slice]:
+    """The driver takes a millisecond and some memory for each shard of a dataset, before any is worked on.
+
+    So a very long step is several datasets. Each is built while the last runs, and loads the model anew.
+    """
+    found, start, size = [], 0, max(_FIRST_WINDOW, _SHARDS_A_WORKER * workers)
+    most = 32 * size
+    while start < count:
+        stop = count if count - start <= 4 * size else start + size
+        found.append(slice(start, stop))
+        start, size = stop, min(8 * size, most)
+    return found
+
+
+def _work_through(holder: list[Any], placement: Placement, on_shard: Callable[[Any], None]) -> None:
+    """It takes the dataset out of `holder`, so that nothing refers to it afterwards."""
     # Ray Data goes on with whichever workers are left, but would wait forever for the last one.
     shortage, abandoned = Shortage(Placement(1, placement.cpus, placement.gpus)), Event()
-    draining = in_background(lambda: _drain(_dataset(mapper, items, placement), on_shard, abandoned))
+    draining = in_background(lambda: _drain(holder.pop(), on_shard, abandoned))
     try:
         while not wait([draining], _POLL_SECONDS).done:
             if shortage.has_lasted():

@@ -79,3 +79,10 @@ def test_a_workers_error_comes_back_in_its_own_words_and_frees_its_cpu(tmp_path,
         run(Recorder(tmp_path, fault), Placement(1, 1, 0))
     assert type(caught.value) is kind
     assert ray.get(ray.remote(num_cpus=2)(lambda: "free").remote(), timeout=120) == "free"
+
+
+def test_a_long_step_is_worked_through_in_windows_whose_actors_make_room_for_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr("raycap.engine.map._FIRST_WINDOW", 2)
+    monkeypatch.setattr("raycap.engine.map._SHARDS_A_WORKER", 1)
+    assert sorted(run(Recorder(tmp_path), Placement(1, 1, 1))) == list(range(12))
+    assert len((tmp_path / "loads").read_text().split()) == 2
