@@ -8,7 +8,7 @@ from benchmarks.machine import CORES
 from benchmarks.tagging import Contest
 
 MEMBERS = 8
-IMAGES_A_CORE = 512
+IMAGES_A_CORE = 256
 
 
 def measure(repeats: int) -> dict[str, Any]:
