@@ -45,7 +45,7 @@ def test_it_ships_the_merged_job_and_the_package_and_nothing_else(server, laptop
     ).stdout.strip()
 
     assert list(server.submitted) == [job]
-    source = {file for file in PACKAGE.rglob("*") if file.suffix in (".py", ".html", ".css")}
+    source = {file for file in PACKAGE.rglob("*") if file.is_file() and file.suffix != ".pyc"}
     assert set(server.files()) == {
         "order.json",
         *(file.relative_to(PACKAGE.parent).as_posix() for file in source),
