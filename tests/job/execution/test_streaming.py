@@ -8,6 +8,7 @@ import pytest
 from pyarrow import parquet
 
 import raycap
+from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError, RaycapError
 from raycap.store.shards import Shard
 from tests.job.execution.conftest import ENSEMBLE
@@ -23,9 +24,13 @@ def shards(folder, kind):
 
 @pytest.mark.parametrize("in_process", [False, True])
 def test_members_share_one_decode_and_predict_stores_no_pixels_and_no_scores(
-    ensemble, phantoms, decoded, tmp_path, request, in_process
+    ensemble, phantoms, decoded, tmp_path, request, monkeypatch, in_process
 ):
-    if not in_process:
+    if in_process:
+        # The tests' shared Ray may be up in this process, and would otherwise be given the work.
+        monkeypatch.setattr(Runtime, "is_own_machine", True)
+        monkeypatch.setattr(Runtime, "is_alone", True)
+    else:
         request.getfixturevalue("direct")
     raycap.predict(ensemble, phantoms / "test", out=tmp_path / "new", device="cpu")
     assert sorted(decoded) == sorted(each.name for each in (phantoms / "test").iterdir())
