@@ -3,11 +3,11 @@
 format: 1
 device: cpu
 steps:
-  # The model's processor enlarges them to its own 512 pixels. A smaller `tile` is quicker, but sees far less.
-  pixels: {use: decode, size: 320}
+  pixels: {use: decode, size: 384}
 
-  base: {use: vlm, model: HuggingFaceTB/SmolVLM-256M-Instruct}
-  vision: {use: vision_tokens, model: base, images: pixels, batch_size: 1}
+  # The tower is most of the work. At its own 512 pixels and in fp32, it takes three times as long.
+  base: {use: vlm, model: HuggingFaceTB/SmolVLM-256M-Instruct, tile: 384}
+  vision: {use: vision_tokens, model: base, images: pixels, precision: int8, batch_size: 1}
 
   captioner:
     use: train_captioner
@@ -15,7 +15,7 @@ steps:
     prompt: Caption
     max_tokens: 64
     lora: {dropout: 0}
-    train: {epochs: 2, batch_size: 8, learning_rate: 5e-4, warmup_steps: 10, schedule: cosine, zero_stage: 1}
+    train: {epochs: 1, batch_size: 8, learning_rate: 5e-4, warmup_steps: 10, schedule: cosine, zero_stage: 1}
     resources: {workers: 2}
   likeliest: &decoding
     use: caption
@@ -27,8 +27,9 @@ steps:
     max_tokens: 48
     no_repeat_ngram: 3
     batch_size: 16
-  samples: {<<: *decoding, sample: true, candidates: 8, temperature: 0.6}
+  samples: {<<: *decoding, sample: true, candidates: 6, temperature: 0.6}
 
-  dino: {use: embed, images: pixels, model: facebook/dinov2-small}
+  small: {use: decode, size: 224}
+  dino: {use: embed, images: small, model: facebook/dinov2-small, pooling: both}
   similar: {use: neighbours, embeddings: dino, count: 100}
   captions: {use: consensus, of: [likeliest, samples], against: [similar], most: 1}

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -26,20 +27,19 @@ def indices_of(labels: Iterable[Iterable[str]], vocabulary: Sequence[str]) -> li
 
 def gold_of(labels: Sequence[Sequence[str]], vocabulary: Sequence[str]) -> Gold:
     present = np.zeros((len(labels), len(vocabulary)), dtype=bool)
-    for row, columns in enumerate(indices_of(labels, vocabulary)):
-        present[row, columns] = True
+    columns = indices_of(labels, vocabulary)
+    rows = np.repeat(np.arange(len(labels)), np.fromiter(map(len, columns), int))
+    present[rows, np.fromiter(chain.from_iterable(columns), int)] = True
     return Gold(present, np.array([len(cuis) for cuis in labels], dtype=np.int64))
 
 
 def concept_lists(chosen: np.ndarray, scores: np.ndarray, vocabulary: Sequence[str]) -> list[list[str]]:
     """Each image's chosen concepts, highest score first."""
-    lists = []
-    for row, row_scores in zip(chosen, scores, strict=True):
-        columns = np.flatnonzero(row)
-        lists.append(
-            [vocabulary[column] for column in columns[np.argsort(-row_scores[columns], kind="stable")]]
-        )
-    return lists
+    rows, columns = np.divmod(np.flatnonzero(chosen), max(1, chosen.shape[1]))
+    cuis = [vocabulary[column] for column in columns[np.lexsort((-scores[rows, columns], rows))].tolist()]
+    return [
+        cuis[start:end] for start, end in pairwise(np.searchsorted(rows, range(len(chosen) + 1)).tolist())
+    ]
 
 
 def widened(scores: np.ndarray, own: Sequence[str], vocabulary: Sequence[str]) -> np.ndarray:

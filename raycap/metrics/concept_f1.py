@@ -23,8 +23,9 @@ def f1_from_counts(hits: np.ndarray, predicted: np.ndarray, gold: np.ndarray) ->
 
 
 def f1(predicted: Sets, gold: Sets) -> np.ndarray:
-    pairs = [(set(one), set(other)) for one, other in zip(predicted, gold, strict=True)]
-    counts = np.array([(len(one & other), len(one), len(other)) for one, other in pairs]).reshape(-1, 3)
+    # One pair of sets at a time: keeping them all makes Python's garbage collector walk the whole heap.
+    pairs = zip(map(set, predicted), map(set, gold), strict=True)
+    counts = np.fromiter(((len(one & other), len(one), len(other)) for one, other in pairs), (int, 3))
     return f1_from_counts(*counts.T)
 
 

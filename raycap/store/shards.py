@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain
 from threading import Lock
 from typing import Any, NamedTuple
@@ -174,7 +174,13 @@ def _each(values: np.ndarray) -> list[np.ndarray]:
 
 def _row_check(key: str, row: np.ndarray) -> int:
     """It covers how the bytes are read, too, which a ranged read takes from the header."""
-    return zlib.crc32(row.tobytes(), zlib.crc32(f"{key} {row.dtype} {row.shape}".encode()))
+    return zlib.crc32(row.tobytes(), zlib.crc32(f"{key} {_type_name(row.dtype)} {row.shape}".encode()))
+
+
+@cache
+def _type_name(dtype: np.dtype) -> str:
+    """NumPy takes longer to spell it than a small row's checksum takes."""
+    return str(dtype)
 
 
 def _ids_check(ids: str) -> str:

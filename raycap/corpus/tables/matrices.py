@@ -67,7 +67,7 @@ def _from_npz(place: Place) -> Matrix:
         with fs.open(path, "rb") as file:
             arrays = np.load(file, allow_pickle=False)
             ids, cuis = (arrays[name].astype(str).ravel().tolist() for name in ("ids", "cuis"))
-            return Matrix(ids, cuis, arrays["scores"].astype(np.float32))
+            return Matrix(ids, cuis, arrays["scores"].astype(np.float32, copy=False))
     except (KeyError, IndexError, ValueError, BadZipFile) as error:
         raise InputError(f"{place} must hold the plain arrays ids, cuis and scores: {error}") from error
 

@@ -147,8 +147,9 @@ def _path(style: str, x: np.ndarray, y: np.ndarray) -> str:
         return "".join(
             f"M{left:g} {Chart.bottom}V{top:g}H{right:g}V{Chart.bottom}Z" for left, right, top in bars
         )
-    cells = np.stack([x, y], axis=1) // (_DOT_SPACING if style == "dots" else 0.5)
-    kept = np.sort(np.unique(cells, axis=0, return_index=True)[1])
+    spacing = _DOT_SPACING if style == "dots" else 0.5
+    cells = x // spacing * (Chart.height / spacing + 1) + y // spacing
+    kept = np.sort(np.unique(cells, return_index=True)[1])
     places = [f"{x[index]:g} {y[index]:g}" for index in kept]
     if style == "dots" or len(places) == 1:
         return "".join(f"M{place}h0" for place in places)

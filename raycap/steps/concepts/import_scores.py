@@ -52,4 +52,4 @@ class ImportScores(Step):
             ids += map(image_id, matrix.rows)
             parts.append(widened(matrix.values, cuis, vocabulary))
         require_distinct(ids, "IDs", sample(self.files))
-        return Rows(ids, np.concatenate(parts)), vocabulary or []
+        return Rows(ids, parts[0] if len(parts) == 1 else np.concatenate(parts)), vocabulary or []

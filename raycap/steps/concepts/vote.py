@@ -53,7 +53,8 @@ class Vote(Ensemble):
         def compute(ids: list[str], *members: list[list[str]]) -> list[list[str]]:
             vocabulary = vocabulary_of(chain(*members))
             chosen = [gold_of(member, vocabulary).present for member in members]
-            elected = vote(chosen, weights, self.rule, self.level, np.indices(chosen[0].shape)[0])
+            images = np.broadcast_to(np.arange(len(ids))[:, None], chosen[0].shape)
+            elected = vote(chosen, weights, self.rule, self.level, images)
             return concept_lists(elected, tally(chosen, weights), vocabulary)
 
         return compute
