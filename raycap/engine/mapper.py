@@ -22,7 +22,7 @@ class Mapper(Generic[Item]):
         return None
 
     def load(self) -> None:
-        """Runs once in each worker's process."""
+        """Runs once in each worker's process. It keeps what it loads in attributes of its own."""
 
     def read(self, item: Item) -> Any:
         """Fetch the shard's input. It must not need the model, and may run while another shard is written."""

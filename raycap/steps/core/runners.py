@@ -1,6 +1,7 @@
 """Where a step's shards are worked through: on Ray's workers, or in the calling process."""
 
 from collections.abc import Callable, Hashable, Sequence
+from copy import copy
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -58,7 +59,8 @@ class WhereverFaster(Runner):
     def map(
         self, mapper: Mapper[Any], items: Sequence[Any], placement: Placement, on_item: Callable[[Any], None]
     ) -> None:
-        if items and (left := self._map_here(mapper, items, placement, on_item)):
+        # A copy is loaded here, so that what goes to Ray holds no model.
+        if items and (left := self._map_here(copy(mapper), items, placement, on_item)):
             self._models.clear()
             self.runtime.start()
             super().map(mapper, left, placement, on_item)
