@@ -19,8 +19,10 @@ def explain(error: BaseException, what: str) -> RaycapError:
         # Ray's wrapper of a task's error inherits from that error's class, and holds it as `cause`.
         if isinstance(each, RaycapError) and not hasattr(each, "cause"):
             return each
-    cause = str(causes[-1]).strip().partition("\n")[0]
-    return RaycapError(f"{what} failed with {type(causes[-1]).__name__}: {cause}")
+    # Ray Data puts an empty marker beneath an error of its driver.
+    cause = next((each for each in reversed(causes) if type(each).__name__ != "SystemException"), error)
+    first_line = str(cause).strip().partition("\n")[0]
+    return RaycapError(f"{what} failed with {type(cause).__name__}: {first_line}")
 
 
 def would_recur(error: BaseException) -> bool:

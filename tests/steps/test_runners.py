@@ -19,7 +19,7 @@ class Noting(Mapper):
     loads: list = field(default_factory=list)
 
     def load(self):
-        self.runner.kept(self.model, lambda: self.loads.append(self.model) or self.model)
+        self.loaded = self.runner.kept(self.model, lambda: self.loads.append(self.model) or self.model)
 
     def read(self, item):
         return item
@@ -39,7 +39,8 @@ def test_work_that_moves_to_ray_midway_does_each_shard_once(threaded, monkeypatc
     runner, here = on_own_machine(), []
     with mock.patch("raycap.engine.map.map_shards") as on_ray:
         runner.map(Noting(runner, threaded), list(range(30)), Placement(2, 1, 0), here.append)
-    left = on_ray.call_args.args[1]
+    sent, left = on_ray.call_args.args[:2]
+    assert not hasattr(sent, "loaded")  # Packed and int8 weights cannot be pickled.
     assert here and left and here + left == list(range(30))
     assert runner.runtime.start.called
 
