@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.machine import CORES
 from benchmarks.tagging import DAFT, Contest
 
-IMAGES_A_CORE = 1024
+IMAGES_A_CORE = 512
 
 
 def measure(repeats: int) -> dict[str, Any]:

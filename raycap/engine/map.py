@@ -11,6 +11,7 @@ from uuid import uuid4
 
 import pyarrow as pa
 import ray
+from ray import cloudpickle
 
 from raycap.engine.background import in_background
 from raycap.engine.cluster.lost_nodes import Shortage
@@ -88,9 +89,8 @@ def _dataset(mapper: Mapper[Item], items: Sequence[Item], placement: Placement) 
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
     # One block for each shard: a block is the unit that Ray hands to an actor and retries.
-    dataset = ray.data.from_items(
-        [{"item": pickle.dumps(item), "key": uuid4().hex} for item in items], override_num_blocks=len(items)
-    )
+    rows = [{"item": cloudpickle.dumps(item), "key": uuid4().hex} for item in items]
+    dataset = ray.data.from_items(rows, override_num_blocks=len(items))
     each_shard = {"batch_size": 1, "batch_format": "pyarrow"}
     if not placement.gpus and share < (_SHARDS_FOR_ACTORS if mapper.has_model else _MANY_SHARDS):
         pool = ray.data.TaskPoolStrategy(size=workers)
