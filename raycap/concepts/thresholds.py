@@ -126,3 +126,13 @@ def _contenders(scores: np.ndarray, gold: np.ndarray, sizes: np.ndarray) -> np.n
         if f1_from_counts(found, counts + found - hits, sizes).mean() < reached - TIE:
             break
     return cells
+
+
+def likeliest(scores: np.ndarray) -> np.ndarray:
+    """Marks each image's highest score, or the first of several."""
+    return np.arange(scores.shape[1]) == scores.argmax(1)[:, None]
+
+
+def with_likeliest_on_top(scores: np.ndarray) -> np.ndarray:
+    """Each image's likeliest concept then reaches any threshold that another one does."""
+    return np.where(likeliest(scores), scores.max(initial=1), scores)

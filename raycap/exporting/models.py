@@ -70,7 +70,7 @@ def _tagger(node: Node, graph: Graph, names: Mapping[str, str], folder: Path) ->
     about: About = {
         "kind": _save_tagger(node, model, folder),
         "labels": [{"cui": cui, "name": names.get(cui)} for cui in cuis],
-        "thresholds": _thresholds(node, graph),
+        **_cutting(node, graph),
         "onnx": None,
     }
     # The thresholds belong to the pixels that the run predicted from, which need not be training's.
@@ -112,13 +112,14 @@ def _save_tagger(node: Node, model: Any, folder: Path) -> str:
     return "timm"
 
 
-def _thresholds(node: Node, graph: Graph) -> list[float] | None:
-    """One for each label, if the job cuts this tagger's own scores."""
+def _cutting(node: Node, graph: Graph) -> About:
+    """A threshold for each label, if the job cuts this tagger's own scores."""
     scores = _user_of(node, graph, Tag)
     if not (cutter := scores and _user_of(scores, graph, Threshold)):
-        return None
-    cuis = node.fit.facts["vocabulary"]
-    return list(np.broadcast_to(cast(Threshold, cutter.step).limits(cutter, cuis), len(cuis)).tolist())
+        return {"thresholds": None}
+    step, cuis = cast(Threshold, cutter.step), node.fit.facts["vocabulary"]
+    thresholds = np.broadcast_to(step.limits(cutter, cuis), len(cuis)).tolist()
+    return {"thresholds": thresholds, "never_empty": step.never_empty}
 
 
 def _captioner(node: Node, graph: Graph, folder: Path, adapter: bool) -> About:

@@ -55,6 +55,14 @@ def test_actors_that_share_a_gpu_and_hold_every_cpu_load_once_and_read_their_own
         assert (reader, writer in loads, gpus) == (writer, True, "0")
 
 
+def test_an_item_may_be_a_local_function(tmp_path):
+    from raycap.engine.map import map_shards
+    from raycap.steps.retrieval.pool import _Once
+
+    map_shards(_Once(), [lambda: (tmp_path / "done").touch()], Placement(1, 1, 0), lambda count: None)
+    assert (tmp_path / "done").exists()
+
+
 def test_spare_cpus_decode_for_a_gpu(tmp_path):
     mapper = Recorder(tmp_path)
     mapper.decodes = True

@@ -7,6 +7,7 @@ import pytest
 
 import raycap
 from raycap.concepts.thresholds import f1_curve, mean_f1
+from raycap.corpus.tables.labels import read_concepts
 from raycap.errors import InputError
 from raycap.job.spec.schema import Sweep
 from raycap.metrics.concept_f1 import SECONDARY_CONCEPTS
@@ -96,3 +97,23 @@ def test_a_grid_of_thresholds_has_the_f1_of_each():
     sizes = gold.sum(1) + rng.integers(2, size=40)
     expected = [mean_f1(scores >= np.float32(cut), gold, sizes) for cut in grid]
     assert f1_curve(scores, gold, sizes, grid) == expected
+
+
+@pytest.mark.parametrize("value", [0.95, None])
+def test_a_threshold_that_is_never_empty_adds_the_likeliest_concept_in_a_sweep_as_in_a_run(tmp_path, value):
+    job, out = ensemble(tmp_path, 30), tmp_path / "run"
+    job["steps"]["cut_a"] |= {"value": value}
+    sweep = {"space": {"cut_a.never_empty": [False, True]}, "maximize": "cut_a.f1"}
+    assert raycap.sweep(job | {"sweep": sweep}, out=out)["sweep"]["in_memory"]
+    (swept,) = (row["score"] for row in table(out) if row["cut_a.never_empty"])
+    run = raycap.run(job, out=out, overrides={"cut_a.never_empty": True})
+
+    given, gold = np.load(tmp_path / "a.npz"), read_concepts(tmp_path / "data/valid_concepts.csv")
+
+    def plain(limit):
+        sets = [{*given["cuis"][row >= limit], given["cuis"][row.argmax()]} for row in given["scores"]]
+        pairs = zip(sets, map(gold.get, given["ids"]), strict=True)
+        return np.mean([2 * len(own.intersection(true)) / (len(own) + len(true)) for own, true in pairs])
+
+    expected = max(map(plain, [value] if value else np.unique(given["scores"])))
+    assert [swept, run["metrics"]["steps"]["cut_a"]["valid"]["f1"]] == pytest.approx([expected] * 2)

@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 
 from raycap.concepts.matrices import gold_of
+from raycap.concepts.thresholds import with_likeliest_on_top
 from raycap.job.finished_run import Finished
 from raycap.report.render import curves
 from raycap.report.render.charts import Chart
@@ -59,13 +60,15 @@ def _threshold(run: Finished, node: Node) -> Chart | None:
     source = node.input("scores")
     for split in run.graph.scorers[node.name].rows:
         if split not in lines and split in source.rows:
-            curve, sampled = _sampled_curve(run, source, split)
+            curve, sampled = _sampled_curve(run, source, split, step.never_empty)
             lines |= {split: curve} if curve else {}
             note += f" The {split} curve is of {sampled:,} images." if sampled else ""
     return curves.threshold_chart(node.name, lines, value, note) if lines else None
 
 
-def _sampled_curve(run: Finished, source: Node, split: str) -> tuple[curves.Curve | None, int | None]:
+def _sampled_curve(
+    run: Finished, source: Node, split: str, never_empty: bool
+) -> tuple[curves.Curve | None, int | None]:
     """A large split gives evenly spaced shards, and then the number of their images too."""
     labels, vocabulary, shards = (
         run.corpus.labels(split, "concepts"),
@@ -78,5 +81,6 @@ def _sampled_curve(run: Finished, source: Node, split: str) -> tuple[curves.Curv
     if not parts or not vocabulary:
         return None, None
     gold = gold_of([labels[key] for rows in parts for key in rows.ids], vocabulary)
-    curve = curves.f1_curve(np.concatenate([rows.values for rows in parts]), gold)
+    scores = np.concatenate([rows.values for rows in parts])
+    curve = curves.f1_curve(with_likeliest_on_top(scores) if never_empty else scores, gold)
     return curve, len(gold.sizes) if len(shards[::stride]) < len(shards) else None

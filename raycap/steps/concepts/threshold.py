@@ -11,7 +11,13 @@ from raycap.concepts.cells import Cells
 from raycap.concepts.matrices import Gold, concept_lists, gold_of
 from raycap.concepts.per_label import per_label_thresholds
 from raycap.concepts.shrinkage import shrunk_thresholds
-from raycap.concepts.thresholds import best_threshold, f1_curve, macro_f1_thresholds
+from raycap.concepts.thresholds import (
+    best_threshold,
+    f1_curve,
+    likeliest,
+    macro_f1_thresholds,
+    with_likeliest_on_top,
+)
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Combiner
 from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
@@ -43,6 +49,9 @@ class Threshold(Combiner, Learner):
     """The folds of the cross-validation by which `shrunk` chooses how far to pull."""
     tune_on: Literal["valid", "dev"] = "valid"
     """The split on which the threshold is chosen."""
+    never_empty: bool = False
+    """Whether each image keeps its likeliest concept, even below the threshold. It suits a corpus in which
+    every image has one."""
 
     @property
     def fits(self) -> bool:
@@ -85,6 +94,8 @@ class Threshold(Combiner, Learner):
 
     def _choose(self, scores: np.ndarray, gold: Gold) -> Facts:
         """`threshold` is one number, or one for each concept."""
+        if self.never_empty:
+            scores = with_likeliest_on_top(scores)
         if self.search == "grid":
             return self._best_of_grid(f1_curve(scores, *gold, self._grid()))
         if self.search == "per_label":
@@ -110,7 +121,9 @@ class Threshold(Combiner, Learner):
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         source = context.node.input("scores")
         cuis = source.vocabulary(splits[0])
-        return map_rows(context, splits, [source], partial(_cutter, self.limits(context.node, cuis), cuis))
+        return map_rows(
+            context, splits, [source], partial(self._cutter, self.limits(context.node, cuis), cuis)
+        )
 
     def limits(self, node: Node, vocabulary: Sequence[str]) -> Any:
         """One number, or one for each column of the scores."""
@@ -127,18 +140,20 @@ class Threshold(Combiner, Learner):
         return self.split is None if self.fits else not self.per_concept
 
     def lowest_score(self) -> float:
-        return -np.inf if self.value is None else min([self.value, *self.per_concept.values()])
+        if self.value is None or self.never_empty:
+            return -np.inf
+        return min([self.value, *self.per_concept.values()])
 
     def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
         if self.value is not None:
-            return _reaching(inputs[0], self.value)
+            scores = cells.as_matrix(inputs[0]) if self.never_empty else inputs[0]
+            return self._cut(scores, self.value).ravel()
         scores, (rows, gold) = cells.as_matrix(inputs[0]), cells.tuning[self.tune_on]
-        return _reaching(scores, self._choose(scores[rows], gold)["threshold"]).ravel()
+        return self._cut(scores, self._choose(scores[rows], gold)["threshold"]).ravel()
 
+    def _cut(self, scores: np.ndarray, threshold: Any) -> np.ndarray:
+        reaching = scores >= np.asarray(threshold, scores.dtype)
+        return reaching | likeliest(scores) if self.never_empty else reaching
 
-def _reaching(scores: np.ndarray, threshold: Any) -> np.ndarray:
-    return scores >= np.asarray(threshold, scores.dtype)
-
-
-def _cutter(threshold: Any, vocabulary: list[str]) -> Compute:
-    return lambda ids, scores: concept_lists(_reaching(scores, threshold), scores, vocabulary)
+    def _cutter(self, threshold: Any, vocabulary: list[str]) -> Compute:
+        return lambda ids, scores: concept_lists(self._cut(scores, threshold), scores, vocabulary)
