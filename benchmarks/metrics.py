@@ -2,6 +2,9 @@
 
 The models are the open profile's, and two layers of the official one's shape with random weights. Both sides
 preprocess and tokenise inside the timing, and load the model and count IDF outside it. No text comes twice.
+
+In a batch, bert-score gives padding a cosine of 0, which wins where a token's real cosines are all negative.
+So the scores are checked against its scores of one pair at a time.
 """
 
 from functools import partial
@@ -48,8 +51,9 @@ def _row(model: str, texts: list[str], repeats: int) -> dict[str, Any]:
     layer, cleaned = ours.model.config.num_hidden_layers, [preprocess(text) for text in references]
     peer = BERTScorer(model, layer, nthreads=0, idf=True, idf_sents=cleaned, device="cpu")
 
-    def theirs(*sides: list[str]) -> np.ndarray:
-        precision, recall, harmonic = peer.score(*([preprocess(text) for text in side] for side in sides))
+    def theirs(*sides: list[str], batch_size: int = 64) -> np.ndarray:
+        texts = ([preprocess(text) for text in side] for side in sides)
+        precision, recall, harmonic = peer.score(*texts, batch_size=batch_size)
         return np.stack([harmonic, precision, recall])
 
     works: dict[str, Any] = {"raycap": ours.score, "peer": theirs}
@@ -63,9 +67,17 @@ def _row(model: str, texts: list[str], repeats: int) -> dict[str, Any]:
     for work in works.values():
         work(candidates[:2], references[:2])
     result = in_turns({side: partial(rate, side) for side in works}, repeats, "pairs_per_second")
-    if (difference := float(np.abs(outputs["raycap"] - outputs["peer"]).max())) > TOLERANCE:
+    singly = theirs(candidates, references, batch_size=1)
+    if (difference := float(np.abs(outputs["raycap"] - singly).max())) > TOLERANCE:
         raise AssertionError(f"The scores differ by {difference:.1e}.")
-    return result | {"largest_difference": difference}
+    padded = outputs["peer"][0] - outputs["raycap"][0]
+    return result | {
+        "largest_difference": difference,
+        "peers_batched_f": {
+            "largest_difference": float(padded.max()),
+            "mean_difference": float(padded.mean()),
+        },
+    }
 
 
 def measure(repeats: int = TURNS) -> dict[str, Any]:
