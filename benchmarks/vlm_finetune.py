@@ -22,7 +22,7 @@ from raycap.captions.settings import DEFAULT_PROMPT
 from raycap.models.padding import pad
 from raycap.training.settings import Training
 
-RECIPE = Training(epochs=3, batch_size=8, learning_rate=1e-4, clip=1.0, patience=None)
+RECIPE = Training(epochs=3, batch_size=4, learning_rate=1e-4, clip=1.0, patience=None)
 Targets = list[list[int]]
 
 
@@ -72,7 +72,7 @@ def by_cached_loop(sides: Sides, targets: Targets) -> tuple[float, list[float]]:
     return timed(_plain, sides.theirs(), targets)
 
 
-def measure(model: str = MODEL, side: int = 512, images: int = 8, repeats: int = 5) -> dict[str, Any]:
+def measure(model: str = MODEL, side: int = 512, images: int = 4, repeats: int = 5) -> dict[str, Any]:
     losses = {}
     with sides_of(model, images, side) as sides:
         targets = sides.ours().captioner.text.targets(sides.data.captions, 128)
