@@ -36,7 +36,8 @@ def main() -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args()
-    measure = import_module(f"benchmarks.{arguments.name.replace('-', '_')}").measure
+    with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stream that it finds on import.
+        measure = import_module(f"benchmarks.{arguments.name.replace('-', '_')}").measure
     options: dict[str, Any] = {}
     if arguments.repeats is not None:
         if arguments.repeats < 1 or "repeats" not in signature(measure).parameters:
