@@ -73,7 +73,7 @@ def map_on_threads(
     def is_held_back(done: int) -> bool:
         seconds = time.monotonic() - began
         idles = time.process_time() - used < _BUSY * seconds * threads
-        return threads > 1 and done >= 4 * threads and idles and _repays(seconds, done, len(items))
+        return threads > 1 and done >= 4 * threads and idles and repays_ray(seconds, done, len(items))
 
     pool, started = ThreadPoolExecutor(threads), 0
     try:
@@ -93,18 +93,24 @@ def map_in_turn(
     mapper: Mapper[Any], items: Sequence[Any], placement: Placement, on_item: Callable[[Any], None]
 ) -> Sequence[Any]:
     """One worker with all the placement's cores, for a loaded mapper. Returns the items left to several."""
-    if (torch := sys.modules.get("torch")) and not placement.gpus:
-        torch.set_num_threads(max(1, int(placement.workers * placement.cpus)))
+    if not placement.gpus:
+        use_threads(max(1, int(placement.workers * placement.cpus)))
     began = time.monotonic()
     for done, item in enumerate(items, 1):
         on_item(mapper.write(item, mapper.read(item)))
         may_share = min(placement.workers, len(items) - done) > 1
-        if may_share and _repays(time.monotonic() - began, done, len(items)):
+        if may_share and repays_ray(time.monotonic() - began, done, len(items)):
             return items[done:]
     return ()
 
 
-def _repays(seconds: float, done: int, total: int) -> bool:
+def use_threads(count: int) -> None:
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(count)
+
+
+def repays_ray(seconds: float, done: int, total: int) -> bool:
+    """Whether what is left would, if the `done` took these `seconds`."""
     return seconds / done * (total - done) > REPAYS_SECONDS
 
 

@@ -93,8 +93,8 @@ class Executor:
             self.reading(partial(self._maker.compute, [node], self._placed([node])[node]), node)
 
     def _cluster(self) -> Cluster:
-        """Only Ray counts GPUs. Without any, it is not started until a step repays it."""
-        if self.runtime.is_alone and (self.plan.job.device == "cpu" or not local.may_have_gpus()):
+        """Ray is not started until a step repays it."""
+        if self.runtime.can_do_without_ray(self.plan.job.device):
             self.runtime.hush()
             return Cluster((Machine(local.cores(), 0),))
         return self.runtime.cluster

@@ -7,16 +7,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from raycap.api.run import execute
+from raycap.engine import local
 from raycap.engine.resources import Cluster, Placement
+from raycap.errors import RaycapError
 from raycap.job.plan import Plan
 from raycap.job.spec.schema import Sweep
 from raycap.job.workspace import Workspace
 from raycap.steps.core.contract import Node
+from raycap.steps.core.runners import InProcess, Runner
 from raycap.sweeping.experiment import Experiment
 from raycap.sweeping.in_memory.board import Board
 from raycap.sweeping.ledger import Ledger
 from raycap.sweeping.space import Optimiser, Values
-from raycap.sweeping.trials import TrialSearch, run_job
+from raycap.sweeping.trials import TrialSearch, in_trials_process, run_job
 
 # Enough blocks that workers finish together and a crash loses little, and so few that trials cost nothing.
 _BLOCKS_PER_WORKER = 4
@@ -45,19 +48,43 @@ class Searcher:
         """Without a list, Optuna proposes the configurations."""
         progress = self.workspace.progress
         # A cluster that cannot hold a trial says so before any step has run.
-        at_once = 0 if self.experiment.reach else self._room(len(missing))
+        at_once = 0 if self.experiment.reach or self._may_decode_here() else self._room(len(missing))
         board = self.board
         finished = [(outcome.values, outcome.score) for _, outcome in sorted(ledger.outcomes.items())]
         source = Optimiser(self.settings, finished) if listed is None else listed
         with progress.meter("sweep", len(finished) + len(missing), "configurations") as meter:
             meter.update(len(finished))
             search = TrialSearch(source, iter(missing), 1, ledger, meter)
+            left = len(missing)
             if board is None:
-                self._run_jobs(search, len(missing), at_once or self._room(len(missing)))
-            elif (
-                left := len(missing) if self.workspace.runtime.address else _here(board, search, len(missing))
-            ):
+                if left := self._decode_here(search, left) if self._may_decode_here() else left:
+                    self._run_jobs(search, left, min(at_once, left) or self._room(left))
+            elif left := left if self.workspace.runtime.address else _here(board, search, left):
                 self._score_on_ray(board, search, left)
+
+    def _may_decode_here(self) -> bool:
+        runtime = self.workspace.runtime
+        return self.experiment.decodes_only(self.plan) and runtime.can_do_without_ray(self.plan.job.device)
+
+    def _decode_here(self, search: TrialSearch, count: int) -> int:
+        """Runs trials in turn on all cores, until the rest would repay Ray. Returns how many are left."""
+        self.workspace.runtime.hush()
+        runner, done = partial(InProcess, {}, local.cores()), 0
+        began = time.monotonic()
+        while block := search.ask():
+            try:
+                with local.as_a_worker("A trial"):
+                    scores = run_job(self.experiment, block, None, self.workspace.usage.notes, runner)
+            except RaycapError as error:
+                search.tell(block, error)
+            else:
+                search.tell(block, scores)
+            done += 1
+            if min(self.settings.at_once or count, count - done) > 1 and local.repays_ray(
+                time.monotonic() - began, done, count
+            ):
+                break
+        return count - done
 
     def _most(self, count: int) -> int:
         return min(self.settings.at_once or count, count, int(self.workspace.runtime.cluster.cpus))
@@ -84,7 +111,9 @@ class Searcher:
         from raycap.engine.tune import Halving, run_trials
 
         asha, own = self.settings.asha, self._in_place()
-        trial = partial(run_job, notes=self.workspace.usage.notes, in_place=own is not None)
+        trial = partial(
+            run_job, notes=self.workspace.usage.notes, runner=in_trials_process if own else Runner
+        )
         halving = Halving(asha.grace_epochs, asha.reduction) if asha else None
         self._announce(search, count, at_once)
         run_trials(

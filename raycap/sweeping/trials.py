@@ -25,27 +25,28 @@ _loaded: dict[Hashable, Any] = {}
 """What this process's trials have loaded."""
 
 
+def in_trials_process() -> Runner:
+    """Does a trial's work on the models that its process has loaded for earlier trials."""
+    return InProcess(_loaded)
+
+
 def run_job(
     experiment: Experiment,
     block: Block,
-    report: Callable[[int, float], None],
+    report: Callable[[int, float], None] | None,
     notes: Notes | None = None,
-    in_place: bool = False,
+    runner: Callable[[], Runner] = Runner,
 ) -> list[float]:
-    """A Tune trial of one configuration. Whatever other trials have stored is found, not redone.
-
-    `in_place`, it does the work itself, on the models that its process has loaded for earlier trials.
-    """
+    """A trial of one configuration. Whatever other trials have stored is found, not redone."""
     # Tune starts a trial in a folder of its own. On another node, only absolute paths can work.
     with suppress(OSError):
         os.chdir(experiment.folder)
     plan = experiment.plan(block[0][1])
     if notes is not None:
         notes.need(plan.identities)
-    watched = {node.name: report for node in experiment.trainers(plan)[:1]}
-    runner = InProcess(_loaded) if in_place else Runner()
+    watched = {node.name: report for node in experiment.trainers(plan)[:1] if report}
     with Runtime() as runtime:
-        Executor(plan, runtime, Progress(shown=False), watched, side_by_side=False, runner=runner).run()
+        Executor(plan, runtime, Progress(shown=False), watched, side_by_side=False, runner=runner()).run()
     score = plan.nodes[-1].rows[experiment.split].facts["metrics"][experiment.metric]
     if score is None:
         raise InputError(f"No image of the {experiment.split} split counts toward {experiment.metric}.")

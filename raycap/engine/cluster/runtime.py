@@ -16,7 +16,7 @@ from typing import Any, Self
 from raycap.engine import ray_internals
 from raycap.engine.cluster.logs import diverted
 from raycap.engine.failures import Cancelled as Cancelled
-from raycap.engine.local import cores
+from raycap.engine.local import cores, may_have_gpus
 from raycap.engine.resources import Cluster
 from raycap.environment import variables
 from raycap.errors import InputError, RaycapError
@@ -150,6 +150,10 @@ class Runtime:
     def is_alone(self) -> bool:
         """Whether it is done here, and Ray has not been started."""
         return self.address is None and not _has_ray()
+
+    def can_do_without_ray(self, device: str) -> bool:
+        """Only Ray counts GPUs, so a job that may use one needs it."""
+        return self.is_alone and (device == "cpu" or not may_have_gpus())
 
     def hush(self) -> None:
         """From here on, what libraries print goes to the log."""

@@ -104,15 +104,18 @@ class InProcess(Runner):
 
     keeps_models = True
 
-    def __init__(self, cache: dict[Hashable, Any]) -> None:
+    def __init__(self, cache: dict[Hashable, Any], threads: int | None = None) -> None:
+        """Without `threads`, a step has as many as one of its workers would."""
         super().__init__()
-        self._keeper = kept_models.Keeper(cache)
+        self._keeper, self._threads = kept_models.Keeper(cache), threads
 
     def map(
         self, mapper: Mapper[Any], items: Sequence[Any], placement: Placement, on_item: Callable[[Any], None]
     ) -> None:
         if items:
             mapper.load()
+            if self._threads:
+                local.use_threads(self._threads)
         for item in items:
             on_item(mapper.write(item, mapper.read(item)))
 

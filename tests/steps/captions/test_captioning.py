@@ -1,6 +1,7 @@
 """Mixer, DMMCS and retrieval in whole jobs, on top of the finished main job."""
 
 import json
+import math
 import shutil
 
 import numpy as np
@@ -11,6 +12,8 @@ import raycap
 from raycap.captions.dmmcs.words import words_of
 from raycap.captions.instructblip.captioner import Captioner
 from raycap.corpus.layouts.discover import open_corpus
+from raycap.engine import local
+from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError
 from raycap.job.graph import build_graph
 from raycap.job.spec.files import overridden
@@ -18,6 +21,8 @@ from raycap.job.spec.schema import validate
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.captions.train_captioner import taught
 from raycap.store.shards import parquet_columns
+from raycap.sweeping import trials
+from raycap.sweeping.searcher import Searcher
 from tests.api.test_run import stored
 
 
@@ -101,7 +106,19 @@ def alpha_sweep(job, alphas):
     return job | {"sweep": {"space": {"guided.dmmcs.alpha": alphas}, "maximize": "guided.rouge1"}}
 
 
-def test_a_sweep_of_alpha_loads_the_model_and_reads_each_image_once(direct, guided_job, copy, monkeypatch):
+@pytest.mark.parametrize(("seconds", "here", "times"), [(None, 0, 2), (math.inf, 4, 2), (0, 1, 3)])
+def test_a_sweep_of_alpha_loads_the_model_and_reads_each_image_once_in_a_process(
+    direct, guided_job, copy, monkeypatch, seconds, here, times
+):
+    """Trials stay in the calling process while less than `seconds` of them is left."""
+    given_to_tune, run_jobs = [], Searcher._run_jobs
+    monkeypatch.setattr(
+        Searcher, "_run_jobs", lambda *given: given_to_tune.append(given[2]) or run_jobs(*given)
+    )
+    monkeypatch.setattr(trials, "_loaded", {})
+    if seconds is not None:
+        monkeypatch.setattr(Runtime, "can_do_without_ray", lambda *given: True)
+        monkeypatch.setattr(local, "REPAYS_SECONDS", seconds)
     loads, reads, load, read = [], [], Captioner.load, Captioner.prefix
     monkeypatch.setattr(Captioner, "load", lambda *given: loads.append(1) or load(*given))
     monkeypatch.setattr(
@@ -110,8 +127,9 @@ def test_a_sweep_of_alpha_loads_the_model_and_reads_each_image_once(direct, guid
         lambda self, images, **prompts: reads.append(len(images)) or read(self, images, **prompts),
     )
     best = raycap.sweep(alpha_sweep(guided_job, [0, 0.2, 0.6, 0.9]), out=copy)["sweep"]["best"]
-    # The 23 readable valid images for all trials, and then the winner's 23 test images.
-    assert (len(loads), sum(reads)) == (2, 46)
+    # The 23 readable valid images for each process's trials, and then the winner's 23 test images.
+    assert (len(loads), sum(reads), sum(given_to_tune)) == (times, 23 * times, 4 - here)
+    assert len(best) == 4
     assert len({trial["score"] for trial in best}) > 1
     for trial in best:
         shutil.rmtree(stored(copy, "guided", "valid"))
