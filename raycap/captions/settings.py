@@ -39,6 +39,10 @@ class QFormer(Settings):
     """The dropout rate."""
 
 
+THINNEST = 8
+"""Under `own_shape`, an image keeps its bars if one side would be over this many times the other."""
+
+
 class Viewing(Settings):
     """How a vision-language model's processor shows it an image."""
 
@@ -46,7 +50,10 @@ class Viewing(Settings):
     """Let SmolVLM or Idefics cut an image into tiles beside the whole, for up to 17 times the work."""
     tile: int | None = Field(None, ge=1)
     """The side in pixels at which SmolVLM or Idefics3 sees an image or a tile. By default, the model's own.
-    Half the side takes about a quarter of the time, but the model sees far less."""
+    Half the side takes about a quarter of the time, and leaves a quarter of the tokens."""
+    own_shape: bool = False
+    """Cut off the black bars around each image, so that Qwen-VL sees it at its own aspect ratio, with no more
+    tokens than that takes. It is meant for `decode` with `shape: pad`."""
 
 
 class Quoting(Settings):

@@ -7,11 +7,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from raycap.captions.settings import THINNEST
 from raycap.job.graph import Graph
 from raycap.models.decoding.settings import Decoding
 from raycap.models.pretrained import Source, config_path
 from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.train_captioner import taught
+from raycap.steps.captions.vision_tokens import has_own_shape
 from raycap.steps.concepts.concept_training import ConceptTraining
 from raycap.steps.concepts.tag import Tag
 from raycap.steps.concepts.threshold import Threshold
@@ -149,6 +151,7 @@ def _captioner(node: Node, graph: Graph, folder: Path, adapter: bool) -> About:
         "prompt": (caption and caption.prompt) or taught(node)[0],
         "continues_prompt": continues,
         "penalises_repeats": bool(settings.repetition_penalty != 1 or settings.no_repeat_ngram),
+        "thinnest_crop": THINNEST if has_own_shape(tokens) else None,
         **preprocessing,
         "notes": notes + _write_decoding(settings, language, folder),
     }

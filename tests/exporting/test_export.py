@@ -8,8 +8,10 @@ import shutil
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import raycap
@@ -108,6 +110,33 @@ def test_transformers_gives_the_runs_captions(
     files, expected = sorted((corpus / "test").iterdir())[:2], rows_of(tmp_path / "run", "captions")
     for file, record in zip(files, raycap.load(tmp_path / "out").predict(files), strict=True):
         assert [printed_by_card(tmp_path / "out/captioner", file)] == record.candidates == expected[file.stem]
+
+
+def test_qwen_sees_oblong_images_in_their_own_shapes_in_the_run_and_by_the_card(
+    corpus, tmp_path, tmp_path_factory, direct
+):
+    data = shutil.copytree(corpus, tmp_path / "data")
+    for number, file in enumerate(sorted(data.glob("*/*.*g"))):
+        Image.open(file).point(lambda level: max(level, 20)).resize([(64, 32), (48, 64)][number % 2]).save(
+            file
+        )
+    job = job_of(data, tiny_vlm("qwen3_vl", tmp_path_factory))
+    job["steps"] |= {"embeddings": {"use": "embed_tokens", "features": "vision"}}
+    job["steps"] |= {"similar": {"use": "neighbours", "embeddings": "embeddings", "count": 1}}
+    changes = {
+        "pixels.shape": "pad",
+        "base.own_shape": True,
+        "captions.min_tokens": 4,
+        "keep_rows": ["embeddings"],
+    }
+    raycap.run(job, out=(run := tmp_path / "run"), overrides=changes)
+    raycap.export(run, out=tmp_path / "out")
+    tokens, embeddings, captions = (rows_of(run, step) for step in ("vision", "embeddings", "captions"))
+    for file, count in zip(sorted((data / "test").iterdir()), (8, 12), strict=False):
+        own = np.reshape(tokens[file.stem], (-1, len(embeddings[file.stem])))[:-1]
+        assert own.any(1).sum() == count
+        assert embeddings[file.stem] == pytest.approx(own[:count].mean(0), abs=1e-5)
+        assert [printed_by_card(tmp_path / "out/captioner", file)] == captions[file.stem]
 
 
 def test_each_member_of_an_ensemble_gets_a_folder(corpus, tmp_path, direct):

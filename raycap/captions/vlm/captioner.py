@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from raycap.captions.adapters import add_lora
 from raycap.captions.protocol import IGNORED, Captioner
 from raycap.captions.settings import Lora, Recipe, Viewing
+from raycap.captions.vlm import own_shape
 from raycap.captions.vlm.chat_text import ChatText
 from raycap.captions.vlm.loading import load_whole, name_of
 from raycap.models.decoder_only.attention import OWN
@@ -70,14 +71,24 @@ class ChatCaptioner(VlmCaptioner):
         self.language_model.config._attn_implementation = OWN
 
     def tokenized(self, images: Tensor, prompts: Sequence[str]) -> dict[str, Tensor]:
-        return self.text.prompts(prompts, used_slots(self.studies(images)).sum(1).tolist())
+        rows = self.studies(images)
+        used = used_slots(rows)
+        if self.viewing.own_shape:
+            grids = own_shape.Grids(self.text.processor.image_processor)
+            sizes = grids.unit * (grids.of_pixels if self.tower else own_shape.grids_in)(rows[used])
+        else:
+            sizes = torch.full((int(used.sum()), 2), self.text.side)
+        studies = sizes.cpu().split(used.sum(1).tolist())
+        return self.text.prompts(prompts, [tuple(map(tuple, each.tolist())) for each in studies])
 
     def read(self, images: Tensor, **prompts: Tensor) -> Prompts:
         tokens, slots = self.vision_tokens(images)
         prompt, mask = prompts["prompt"], prompts["prompt_mask"]
         is_image = (prompt == self.text.image_token) & mask.bool()
         states = self.language_model.get_input_embeddings()(prompt.masked_fill(is_image, 0))
-        levels = tokens[slots].flatten(0, 1).to(states.dtype).unflatten(1, (-1, states.shape[2]))
+        shown = tokens[slots]
+        listed = shown[own_shape.is_token(shown)] if self.viewing.own_shape else shown.flatten(0, 1)
+        levels = listed.to(states.dtype).unflatten(1, (-1, states.shape[2]))
         return Prompts(
             states.index_put((is_image,), levels[:, 0]),
             mask,

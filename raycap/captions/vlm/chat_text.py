@@ -17,6 +17,10 @@ from raycap.models.padding import pad
 
 # They stand for any prompt and any caption while the template is looked at.
 _ASKED, _ANSWERED = "Asked", "Answered"
+_MOST_OPENINGS = 4096
+
+Sizes = tuple[tuple[int, int], ...]
+"""The height and width of each of a prompt's images."""
 
 
 class _Opening(NamedTuple):
@@ -29,14 +33,14 @@ class _Opening(NamedTuple):
 
 
 class ChatText(Text):
-    """The processor needs images to lay out a prompt. All have one size, so blank ones serve, once."""
+    """The processor needs images to lay out a prompt. Blank ones of the same sizes serve, once."""
 
     def __init__(self, whole: Any, processor: Any, side: int, rope_index: Callable[..., Any] | None) -> None:
         if not processor.chat_template:
             raise InputError(f"{whole.name_or_path} has no chat template. Name the model's instruct version.")
         self.processor, self.tokenizer, self.side = processor, processor.tokenizer, side
         self.image_token, self.rope_index = whole.config.image_token_id, rope_index
-        self.plain, self.openings = plain_for(self.tokenizer), dict[int, _Opening]()
+        self.plain, self.openings = plain_for(self.tokenizer), dict[Sizes, _Opening]()
 
         asking, answered = self._conversation(1, _ASKED), self._conversation(1, _ASKED, _ANSWERED)
         self.cue = asking.rpartition(_ASKED)[2]
@@ -60,12 +64,14 @@ class ChatText(Text):
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def _opening(self, images: int) -> _Opening:
+    def _opening(self, images: Sizes) -> _Opening:
         if images not in self.openings:
-            text, start = self._conversation(images, _ASKED), self.tokenizer.bos_token
+            if len(self.openings) >= _MOST_OPENINGS:
+                self.openings.clear()
+            text, start = self._conversation(len(images), _ASKED), self.tokenizer.bos_token
             inputs = self.processor(
                 text=[text],
-                images=[[Image.new("RGB", (self.side, self.side))] * images],
+                images=[[Image.new("RGB", (width, height)) for height, width in images]],
                 add_special_tokens=not (start and text.startswith(start)),
                 return_tensors="pt",
             )
@@ -80,12 +86,11 @@ class ChatText(Text):
             self.openings[images] = _Opening(whole[:-rest], len(bare) - rest, positions)
         return self.openings[images]
 
-    def prompts(self, prompts: Sequence[str], images: Sequence[int]) -> dict[str, Tensor]:
-        """`images` says how many go with each prompt."""
-        openings = [self._opening(count) for count in images]
+    def prompts(self, prompts: Sequence[str], images: Sequence[Sizes]) -> dict[str, Tensor]:
+        openings = [self._opening(sizes) for sizes in images]
         texts = [
-            self._conversation(count, self._cut(prompt))
-            for count, prompt in zip(images, prompts, strict=True)
+            self._conversation(len(sizes), self._cut(prompt))
+            for sizes, prompt in zip(images, prompts, strict=True)
         ]
         rests = [row[opening.replaces :] for row, opening in zip(self._ids(texts), openings, strict=True)]
         tokens, mask = pad([opening.tokens + rest for opening, rest in zip(openings, rests, strict=True)])

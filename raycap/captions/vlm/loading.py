@@ -26,6 +26,8 @@ def unsupported(config: Any, viewing: Viewing) -> str | None:
         return f"has a {language} language model, which is not among {', '.join(sorted(LANGUAGE_MODELS))}"
     if viewing.split_images and kind not in ("idefics2", *TILED):
         return "does not cut images into tiles, so it takes no `split_images`"
+    if viewing.own_shape and not kind.startswith("qwen"):
+        return "takes no `own_shape`, which is for Qwen-VL"
     if viewing.tile:
         if kind not in TILED:
             return "takes no `tile`, which is for SmolVLM and Idefics3"

@@ -77,6 +77,10 @@ def is_vlm(tokens: Node) -> bool:
     return any(isinstance(base.step, Vlm) for base in tokens.inputs.get("model", ()))
 
 
+def has_own_shape(tokens: Node) -> bool:
+    return any(isinstance(base.step, Vlm) and base.step.own_shape for base in tokens.inputs.get("model", ()))
+
+
 def captioner_input(tokens: Node) -> Node:
     """The node whose rows a captioner reads: the stored tokens, or else the pixels."""
     return tokens if cast(VisionTokens, tokens.step).store else tokens.input("images")

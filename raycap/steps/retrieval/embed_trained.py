@@ -8,7 +8,7 @@ import numpy as np
 
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
-from raycap.steps.captions.vision_tokens import VisionTokens, is_vlm
+from raycap.steps.captions.vision_tokens import VisionTokens, has_own_shape, is_vlm
 from raycap.steps.concepts.concept_training import ConceptTraining
 from raycap.steps.core.contract import Context, Facts, Input, Node, RayStep, streamed
 from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
@@ -62,11 +62,17 @@ class EmbedTokens(RayStep):
         # Tokens from before this fact was recorded get the wider allowance for rounding.
         facts = {"bf16": any(tokens.facts(split).get("bf16", True) for split in splits)}
         pooled = _mean_tokens if is_vlm(tokens) else _class_tokens
+        if has_own_shape(tokens):
+            pooled = _mean_tokens_before_the_grid
         return map_rows(context, splits, [tokens], lambda: pooled, facts=facts)
 
 
 def _class_tokens(ids: list[str], tokens: np.ndarray) -> np.ndarray:
     return tokens[:, 0].astype(np.float32) if tokens.ndim == 3 else _mean_tokens(ids, tokens[:, :, 0])
+
+
+def _mean_tokens_before_the_grid(ids: list[str], tokens: np.ndarray) -> np.ndarray:
+    return _mean_tokens(ids, tokens[..., :-1, :])
 
 
 def _mean_tokens(ids: list[str], tokens: np.ndarray) -> np.ndarray:

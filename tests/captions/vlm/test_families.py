@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from peft import PeftModel
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, Qwen2VLImageProcessor
 
 from raycap.captions.adapters import finish_lora, fit_frozen_layers
 from raycap.captions.generate import generate_options, read_images, write_captions
@@ -13,6 +15,7 @@ from raycap.captions.objective import Prompted, PromptedObjective
 from raycap.captions.protocol import IGNORED
 from raycap.captions.settings import Lora, Viewing
 from raycap.captions.vlm.families import load_captioner
+from raycap.captions.vlm.own_shape import Grids
 from raycap.captions.vlm.tower import Tower
 from raycap.errors import InputError
 from raycap.models.decoding.settings import Decoding
@@ -170,6 +173,41 @@ def test_the_number_of_tokens_follows_the_image(family, viewing, side, tokens, t
     pixels = np.random.default_rng(0).integers(0, 256, (3, side, side, 3), np.uint8)
     assert pair.tower(torch.tensor(pixels)).shape[:2] == (3, tokens)
     pair.assert_same_losses(pixels, pixels[:, None])
+
+
+def with_bars(height, width, seed):
+    """An image, and the same amid black."""
+    image = np.random.default_rng(seed).integers(1, 256, (height, width, 3), np.uint8)
+    return image, np.pad(image, [((48 - side) // 2, (49 - side) // 2) for side in (height, width)] + [(0, 0)])
+
+
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each.startswith("qwen")])
+def test_in_their_own_shapes_images_have_the_losses_and_captions_of_transformers(family, tmp_path_factory):
+    pair = Pair(tiny_vlm(family, tmp_path_factory), Viewing(own_shape=True), 48)
+    shown, barred = zip(*map(with_bars, (48, 21, 3), (30, 48, 9), range(3)), strict=True)
+    rows, settings = np.stack(barred), Decoding(beams=2, max_tokens=8)
+    pair.assert_same_losses(rows, [[each] for each in shown])
+    studies = np.stack([rows, np.roll(rows, 1, 0)], 1)
+    studies[0, 1] = 0
+    pair.assert_same_losses(studies, [[shown[0]], [shown[1], shown[0]], [shown[2], shown[1]]])
+
+    found = write_captions(pair.model, pair.tower(torch.tensor(rows)), PROMPTS, settings, range(3))
+    for (own,), image, prompt in zip(found, shown, PROMPTS, strict=True):
+        theirs = pair.theirs.generate(**pair.inputs([image], prompt), **generate_options(settings))
+        assert own.tokens == theirs[0, pair.asked([image], prompt) :].tolist()
+    pair.model.tower = pair.tower
+    assert write_captions(pair.model, torch.tensor(rows), PROMPTS, settings, range(3)) == found
+
+
+@given(st.integers(8, 96), st.integers(1, 40), st.integers(2, 5), st.data())
+def test_any_part_of_an_image_has_room_and_a_prompt_of_its_own_grid(side, fewest, factor, data):
+    limits = {"shortest_edge": 64 * fewest, "longest_edge": 64 * (fewest + 9) * factor}
+    processor = Qwen2VLImageProcessor(patch_size=4, size=limits)
+    image, grids = torch.zeros(1, side, side, 3, dtype=torch.uint8), Grids(processor)
+    image[:, : data.draw(st.integers(0, side)), : data.draw(st.integers(0, side))] = 1
+    (grid,) = grids.of_pixels(image)
+    assert grid.prod() <= grids.room(side)
+    assert processor.get_number_of_image_patches(*(8 * grid).tolist(), {}) == 4 * grid.prod()
 
 
 def test_checkpoints_and_a_tower_inside_leave_the_gradients_as_they_are(pair):

@@ -99,7 +99,7 @@ def test_a_bundled_job_captions_every_image_with_tiny_models(
     briefly = {"train.epochs": 1, "train.batch_size": 16, "train.accumulation": 1, "resources.workers": 1}
     small = {
         "decode": {"size": SIDE},
-        "vlm": {"model": tiny_vlm(family, tmp_path_factory)},
+        "vlm": {"model": tiny_vlm(family, tmp_path_factory), "tile": None},
         "embed": {"model": str(encoder)},
         "train_captioner": briefly | {"max_tokens": 12},
         "train_grpo": briefly | {"explore.max_tokens": 6},
