@@ -1,5 +1,5 @@
-# The best caption recipe found for CPUs, on top of quick.yaml. Its candidates are two captioners' captions
-# and those of 300 similar images. It takes the one that agrees best with the 100 most similar.
+# A consensus caption, on top of quick.yaml. Its candidates are two captioners' captions and those of 300
+# similar images. It takes the one that agrees best with the 100 most similar.
 format: 1
 steps:
   dino: {use: embed, images: pixels, model: facebook/dinov2-small}
