@@ -208,11 +208,12 @@ def test_neighbours_are_the_nearest_training_images_above_the_floor(direct, smal
     for split in ("train", "test"):
         found = rows_of(copy, "near", split)
         for key, vector in embeddings(copy, split).items():
-            nearest = sorted(
-                (other for other in pool if other != key), key=lambda other: -pool[other] @ vector
-            )
-            expected = [(other, captions[other]) for other in nearest[:4] if pool[other] @ vector >= 0.995]
-            assert [(each.id, each.caption) for each in neighbours_in(found[key])] == expected
+            cosines = {other: pool[other].astype(float) @ vector for other in pool if other != key}
+            expected = [each for each in sorted(cosines.values(), reverse=True)[:4] if each >= 0.995]
+            near = {each.id: each.caption for each in neighbours_in(found[key])}
+            # Two images that are equally near in float32 may come in either order.
+            assert [cosines[other] for other in near] == pytest.approx(expected, abs=3e-7)
+            assert near == {other: captions[other] for other in near}
             counts.add(len(expected))
     assert len(counts) > 2
 
