@@ -1,11 +1,12 @@
 """`raycap serve`."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 import raycap
-from raycap.cli.shared.options_and_output import Address, reported
+from raycap.cli.shared.options_and_output import Address, reported, sigterm_interrupts
 
 
 def serve(
@@ -22,7 +23,8 @@ def serve(
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
 ) -> None:
     """Answer HTTP requests with a finished run's concepts and captions, on Ray Serve."""
-    with reported(False):
+    # For a server, being told to stop is no failure.
+    with reported(False), suppress(KeyboardInterrupt), sigterm_interrupts():
         raycap.serve(
             run,
             host=host,

@@ -45,7 +45,7 @@ def reported(as_json: bool) -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A file's name need not be text.
     try:
-        with _sigterm_interrupts(), _notices():
+        with sigterm_interrupts(), _notices():
             yield
     except KeyboardInterrupt:
         _fail("Interrupted. Run the same command again to resume.", 1, as_json)
@@ -55,7 +55,7 @@ def reported(as_json: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _sigterm_interrupts() -> Iterator[None]:
+def sigterm_interrupts() -> Iterator[None]:
     """`raycap stop`, SLURM and Kubernetes send SIGTERM, which ends a command as Ctrl-C does."""
     if threading.current_thread() is not threading.main_thread():
         yield
