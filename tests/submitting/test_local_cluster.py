@@ -6,6 +6,7 @@ import secrets
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from unittest import mock
 
 import psutil
@@ -32,7 +33,13 @@ def processes_of(*pids):
 
 
 def alive(processes):
-    return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+    """Each one's command line. A finished job's workers may end at any moment."""
+    commands = []
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            if each.is_running() and each.status() != psutil.STATUS_ZOMBIE:
+                commands.append(each.cmdline())
+    return commands
 
 
 def holding(secret, *folders):
@@ -64,7 +71,8 @@ def test_a_job_runs_with_a_secret_that_nothing_keeps(light_job, phantoms, tmp_pa
         assert as_json("status", outcome["id"])["outcome"]["metrics"] == outcome["metrics"]
 
         api, processes = JobsApi(), processes_of(cluster.head.pid, cluster.workers[0].pid)
-        commands = [each.cmdline() for each in alive(processes)]
+        commands = alive(processes)
+        assert any("raylet" in " ".join(command) for command in commands)
         shown = json.dumps([result.output, api.jobs(), api.log(outcome["id"]), commands])
         for secret in (key, token):
             assert secret not in shown
