@@ -1,6 +1,5 @@
 """`raycap cluster`."""
 
-import signal
 import sys
 from contextlib import suppress
 from typing import Annotated
@@ -23,7 +22,6 @@ def cluster(
     """Start a head and worker nodes on this machine's loopback, to try `submit` on. Ctrl-C ends them."""
     from raycap.engine.cluster.local_cluster import local_cluster
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with reported(as_json), local_cluster(workers, cpus, head_cpus, port=port) as started:
         # The folder is private to the user, and goes with the cluster.
         token = started.folder / "token"

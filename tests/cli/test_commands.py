@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -162,3 +163,17 @@ main.main()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "said"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [(KeyboardInterrupt(), 0), (SystemExit(signal.SIGTERM), 0), (SystemExit(1), 1)]
+)
+def test_a_server_that_is_told_to_stop_has_not_failed(monkeypatch, ending, status):
+    """Once Ray is up, SIGTERM arrives as an exit with the signal's number."""
+
+    def serve(*_, **__):
+        raise ending
+
+    monkeypatch.setattr("raycap.serve", serve)
+    result = invoke("serve", "some-run")
+    assert (result.exit_code, result.output) == (status, "")

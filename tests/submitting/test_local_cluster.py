@@ -32,8 +32,8 @@ def processes_of(*pids):
     return [each for pid in pids for each in (psutil.Process(pid), *psutil.Process(pid).children(True))]
 
 
-def alive(processes):
-    """Each one's command line. A finished job's workers may end at any moment."""
+def running_commands(processes):
+    """A finished job's workers may end at any moment."""
     commands = []
     for each in processes:
         with suppress(psutil.NoSuchProcess):
@@ -71,7 +71,7 @@ def test_a_job_runs_with_a_secret_that_nothing_keeps(light_job, phantoms, tmp_pa
         assert as_json("status", outcome["id"])["outcome"]["metrics"] == outcome["metrics"]
 
         api, processes = JobsApi(), processes_of(cluster.head.pid, cluster.workers[0].pid)
-        commands = alive(processes)
+        commands = running_commands(processes)
         assert any("raylet" in " ".join(command) for command in commands)
         shown = json.dumps([result.output, api.jobs(), api.log(outcome["id"]), commands])
         for secret in (key, token):
@@ -83,7 +83,7 @@ def test_a_job_runs_with_a_secret_that_nothing_keeps(light_job, phantoms, tmp_pa
         loaded = (cluster.folder / "session_latest/logs/dashboard.log").read_text()
         assert "Loaded 0 dashboard head modules" in loaded, "the usage module is one of these"
 
-    assert (alive(processes), cluster.folder.exists(), list(home.iterdir())) == ([], False, [])
+    assert (running_commands(processes), cluster.folder.exists(), list(home.iterdir())) == ([], False, [])
     with without_ray():
         raycap.run(light_job, out=tmp_path / "local", progress=False)
     assert (out / SUBMISSIONS[0]).read_bytes() == (tmp_path / "local" / SUBMISSIONS[0]).read_bytes()
@@ -96,7 +96,7 @@ def test_it_refuses_a_ray_that_might_call_out(tmp_path):
     with mock.patch.object(services, "get_node_ip_address", return_value="127.0.0.1"):
         require_known_ray()
         with (
-            mock.patch.object(services, "start_api_server", alive),
+            mock.patch.object(services, "start_api_server", holding),
             pytest.raises(RaycapError, match="starts through start_ray_process"),
         ):
             require_known_ray()
@@ -139,7 +139,7 @@ def test_the_cluster_command_serves_refusals_sweeps_benchmarks_and_stops(light_j
         finally:
             owner.send_signal(signal.SIGKILL)
     psutil.wait_procs(nodes, timeout=30)
-    assert (alive(nodes), os.path.exists(started["token_file"])) == ([], False)
+    assert (running_commands(nodes), os.path.exists(started["token_file"])) == ([], False)
 
 
 @pytest.mark.slow
