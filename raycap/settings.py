@@ -11,7 +11,7 @@ from pydantic_core import PydanticCustomError, to_jsonable_python
 
 from raycap.errors import suggest
 
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "native"]
 ServingPrecision = Literal[Precision, "int8"]
 """For a model that is not being trained."""
 

@@ -139,11 +139,13 @@ class Trials:
 
     def _settings(self, placement: Placement, changes: dict[str, Any]) -> Figures:
         precision = changes.get("precision", getattr(self.node.step, "precision", None))
+        if precision in ("auto", "native"):
+            precision = "bf16" if placement.gpus or (precision == "native" and has_bf16()) else "fp32"
         return {
             "workers": placement.workers,
             "on": str(placement),
             "batch_size": changes.get("batch_size"),
-            "precision": ("bf16" if placement.gpus else "fp32") if precision == "auto" else precision,
+            "precision": precision,
         }
 
     def time(self, placement: Placement, changes: dict[str, Any]) -> Figures:

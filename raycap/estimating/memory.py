@@ -52,8 +52,8 @@ class Estimate:
 
 
 def value_bytes(precision: ServingPrecision, placement: Placement) -> int:
-    """`auto` is taken for bf16 on any GPU."""
-    return 2 if precision == "bf16" or (precision == "auto" and placement.gpus) else 4
+    """`auto` and `native` are taken for bf16 on any GPU, and on no CPU."""
+    return 2 if precision == "bf16" or (precision in ("auto", "native") and placement.gpus) else 4
 
 
 def weight_bytes(weights: Weights, size: int, nf4: bool) -> float:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from raycap.errors import InputError
+from raycap.models.cpu import has_bf16
 from raycap.models.int8_linear import require_int8_kernels, use_int8
 from raycap.models.packed_linear import keep_packed
 from raycap.settings import ServingPrecision
@@ -28,7 +29,7 @@ class Device:
 
     @classmethod
     def choose(cls, gpu: bool, precision: ServingPrecision = "auto") -> "Device":
-        """`auto` is bf16 on a GPU that has it in hardware, and fp32 elsewhere."""
+        """`native` is bf16 where the hardware has it, and fp32 elsewhere. `auto` is that on GPUs alone."""
         if precision == "int8":
             if gpu:
                 raise InputError(
@@ -42,8 +43,9 @@ class Device:
             torch.backends.cuda.enable_cudnn_sdp(False)
             # Else convolutions in fp32 keep only ten bits, which moves a metric's fourth digit.
             torch.backends.cudnn.allow_tf32 = False
-        native = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        bf16 = precision == "bf16" or (precision == "auto" and native)
+        in_hardware = torch.cuda.is_bf16_supported(including_emulation=False) if gpu else has_bf16()
+        is_wanted = precision == "native" or (precision == "auto" and gpu)
+        bf16 = precision == "bf16" or (is_wanted and in_hardware)
         where = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
         return cls(where, torch.bfloat16 if bf16 else torch.float32, precision == "int8")
 

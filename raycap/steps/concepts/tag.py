@@ -102,7 +102,7 @@ class Tag(Int8Step):
         tagger, pixels = context.node.input("model"), decoder_of(context.node.input("images"))
         if self.fits:
             return context.node.fit.read(_INT8_GRAPH)
-        if self.compile != "auto" or self.precision == "bf16" or context.placement.gpus:
+        if self.compile != "auto" or self.precision in ("bf16", "native") or context.placement.gpus:
             return None
         # Exporting takes seconds, most of them to import torch, so the graph is kept with the weights.
         start = f"graph-{pixels.size}v{_GRAPH_VERSION}w{zlib.crc32(tagger.fit.read(WEIGHTS)):08x}-"

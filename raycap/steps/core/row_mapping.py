@@ -27,12 +27,13 @@ class InferenceStep(RayStep):
     work: ClassVar[Work] = "inference"
 
     precision: Precision = "auto"
-    """The model's number format. `auto` is bf16 on a GPU that has it, and fp32 elsewhere."""
+    """The model's number format. `auto` is bf16 on a GPU that has it, and fp32 elsewhere. `native` also
+    takes bf16 on a CPU that has it."""
     batch_size: Annotated[int | None, SPEED_ONLY] = Field(None, ge=1)
     """How many images the model takes at once. The default depends on the step and the device."""
 
     def may_be_bf16(self, placement: Placement) -> bool:
-        return self.precision == "bf16" or (self.precision == "auto" and bool(placement.gpus))
+        return self.precision in ("bf16", "native") or (self.precision == "auto" and bool(placement.gpus))
 
     def batch(self, placement: Placement, on_cpu: int) -> int:
         return self.batch_size or (128 if placement.gpus else on_cpu)
@@ -42,8 +43,9 @@ class Int8Step(InferenceStep):
     """A step whose model also runs in 8-bit integers."""
 
     precision: ServingPrecision = "auto"  # type: ignore[assignment]
-    """The model's number format. `auto` is bf16 on a GPU that has it, and fp32 elsewhere. `int8` keeps the
-    step on CPUs, where it is faster, and changes the results a little."""
+    """The model's number format. `auto` is bf16 on a GPU that has it, and fp32 elsewhere. `native` also
+    takes bf16 on a CPU that has it. `int8` keeps the step on CPUs, where it is faster, and changes the
+    results a little."""
 
     def needs(self) -> tuple[Work, Resources] | None:
         if self.precision != "int8":

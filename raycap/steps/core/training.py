@@ -39,7 +39,8 @@ class TrainingStep(RayStep, Learner):
     work: ClassVar[Work] = "training"
 
     precision: Precision = "auto"
-    """The number format of training. `auto` is bf16 on a GPU that has it, and fp32 elsewhere."""
+    """The number format of training. `auto` is bf16 on a GPU that has it, and fp32 elsewhere. `native`
+    also takes bf16 on a CPU that has it."""
     train: Training = Training()
     """The settings of training: epochs, batch size, learning rate and so on."""
     repeat: Annotated[int, SPEED_ONLY] = Field(1, ge=1, le=100)

@@ -168,6 +168,20 @@ def test_four_bit_weights_are_never_trained_or_silently_dropped(data, tiny, tmp_
         raycap.run(job_of(data, tiny["t5"], "lora"), out=tmp_path, overrides=overrides)
 
 
+@pytest.mark.parametrize(("in_hardware", "expected"), [(True, "bf16"), (False, "fp32")])
+def test_native_takes_bf16_only_on_a_cpu_that_has_it(
+    data, tiny, tmp_path, direct, monkeypatch, in_hardware, expected
+):
+    monkeypatch.setattr("raycap.models.devices.has_bf16", lambda: in_hardware)
+    raycap.run(job_of(data, tiny["t5"], precision="native"), out=tmp_path, progress=False)
+    steps = json.loads((tmp_path / "run.json").read_text())["steps"]
+    results = steps["first"]["fit"], steps["captions"]["rows"]["test"], steps["vision"]["rows"]["test"]
+    noted = [
+        [each.suffix[1:] for each in (tmp_path / "steps" / name).glob("precision.*")] for name in results
+    ]
+    assert noted == [[expected], [expected], ["fp32"]]
+
+
 def test_int8_is_a_result_of_its_own_which_says_so_and_training_refuses_it(models, data, tiny, tmp_path):
     job = job_of(data, tiny["t5"], precision="fp32")
     del job["steps"]["first"]
