@@ -1,35 +1,45 @@
-# Fine-tunes SmolVLM-256M with LoRA, for a few thousand images on two CPU cores.
-# The model writes several captions for each image, and the one that agrees best with similar images' is kept.
+# Fine-tunes SmolVLM-256M with LoRA, for a few thousand images on two CPU cores. One epoch is too short for it to
+# learn much from the image alone, so its prompt also holds predicted concepts and the captions of similar images.
+# It writes several captions for each image, and the one or two sentences that agree best with similar images' are kept.
 format: 1
 device: cpu
 steps:
-  pixels: {use: decode, size: 384}
-
-  # The tower is most of the work. At its own 512 pixels and in fp32, it takes three times as long.
-  base: {use: vlm, model: HuggingFaceTB/SmolVLM-256M-Instruct, tile: 384}
+  # The tower is much of the work. At its own 512 pixels and in fp32, it takes over four times as long.
+  pixels: {use: decode, size: 320}
+  base: {use: vlm, model: HuggingFaceTB/SmolVLM-256M-Instruct, tile: 320}
   vision: {use: vision_tokens, model: base, images: pixels, precision: int8, batch_size: 1}
+
+  small: {use: decode, size: 224}
+  dino: {use: embed, images: small, model: facebook/dinov2-small, pooling: both}
+  quoted: {use: neighbours, embeddings: dino, count: 3}
+  similar: {use: neighbours, embeddings: dino, count: 50}
+  scores: {use: knn, embeddings: dino}
+  concepts: {use: threshold, scores: scores, value: 0.2, never_empty: true}
 
   captioner:
     use: train_captioner
     features: vision
-    prompt: Caption
-    max_tokens: 64
+    neighbours: quoted
+    concepts: concepts
+    prompt: Caption.
+    quoting: {words: 14, template: "{prompt} Similar:\n{references}"}
+    max_tokens: 56
     lora: {dropout: 0}
-    train: {epochs: 1, batch_size: 8, learning_rate: 5e-4, warmup_steps: 10, schedule: cosine, zero_stage: 1}
+    precision: native
+    train: {epochs: 1, batch_size: 8, learning_rate: 1e-3, warmup_steps: 10, schedule: cosine, zero_stage: 1}
     resources: {workers: 2}
-  likeliest: &decoding
+  samples:
     use: caption
     model: captioner
     features: vision
-    beams: 3
-    candidates: 3
-    min_tokens: 22
-    max_tokens: 48
+    neighbours: quoted
+    concepts: concepts
+    sample: true
+    candidates: 12
+    temperature: 0.6
+    min_tokens: 28
+    max_tokens: 40
     no_repeat_ngram: 3
-    batch_size: 16
-  samples: {<<: *decoding, sample: true, candidates: 6, temperature: 0.6}
-
-  small: {use: decode, size: 224}
-  dino: {use: embed, images: small, model: facebook/dinov2-small, pooling: both}
-  similar: {use: neighbours, embeddings: dino, count: 100}
-  captions: {use: consensus, of: [likeliest, samples], against: [similar], most: 1}
+    precision: native
+    batch_size: 8
+  captions: {use: consensus, of: [samples], against: [similar], splice: true, most: 1}

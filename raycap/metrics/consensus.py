@@ -1,12 +1,29 @@
 """Minimum Bayes risk selection: the best caption is the one that agrees most with the others."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import chain, combinations, zip_longest
 
 import numpy as np
 
 Table = Callable[[Sequence[str], Sequence[str]], np.ndarray]
 """Every caption's score against every reference."""
+
+MOST_SPLICED = 48
+"""Sentences. Their pairs grow with the square of this."""
+_BETWEEN_SENTENCES = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")
+
+
+def spliced(candidates: Sequence[str]) -> list[str]:
+    """The candidates, then each of their finished sentences alone, and then every pair of those.
+
+    Opening sentences stand before later ones, in a pair and when there are too many.
+    """
+    by_place = zip_longest(*(_BETWEEN_SENTENCES.split(text.strip()) for text in candidates), fillvalue="")
+    sentences = [each for each in dict.fromkeys(chain(*by_place)) if each.endswith((".", "!", "?"))]
+    del sentences[MOST_SPLICED:]
+    return list(dict.fromkeys([*candidates, *sentences, *map(" ".join, combinations(sentences, 2))]))
 
 
 def by_consensus(candidates: Sequence[str], references: Sequence[str] | None, table: Table) -> list[str]:

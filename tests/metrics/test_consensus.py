@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raycap.metrics.consensus import by_consensus
+from raycap.metrics.consensus import MOST_SPLICED, by_consensus, spliced
 from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.rouge import rouge1
 
@@ -31,3 +31,22 @@ def test_the_candidate_is_the_first_argument_of_the_metric(references):
         return [[len(own) - len(true) - 10 for true in references] for own in captions]
 
     assert by_consensus(["a", " ", "ccc", "bb"], references, longer) == ["ccc", "bb", "a", " "]
+
+
+def test_splicing_offers_finished_sentences_alone_and_in_pairs_with_openings_first():
+    drawn = ["CT of a 2.5 cm mass. It is round. It lies in the", "MRI. It is round.", ""]
+    assert spliced(drawn) == [
+        *drawn,
+        "CT of a 2.5 cm mass.",
+        "MRI.",
+        "It is round.",
+        "CT of a 2.5 cm mass. MRI.",
+        "CT of a 2.5 cm mass. It is round.",
+    ]
+
+
+def test_past_the_limit_later_sentences_are_left_out_before_openings():
+    drawn = [f"Opening {number}. Later {number}." for number in range(MOST_SPLICED)]
+    added = spliced(drawn)[len(drawn) :]
+    assert len(added) == MOST_SPLICED * (MOST_SPLICED + 1) // 2
+    assert not any("Later" in each for each in added)

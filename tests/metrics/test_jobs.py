@@ -215,6 +215,23 @@ def test_consensus_of_neighbours_and_of_drafts_against_them(job, texts, direct, 
             assert guided[key] == sorted(drafts, key=agreement.get)[:2]
 
 
+def test_spliced_consensus_finds_a_caption_that_no_draft_is(job, direct, tmp_path):
+    drafts = [f"Chest radiograph. {noise}. Left effusion." for noise in ("A b c d", "E f g h", "I j k l")]
+    job["steps"] = {
+        "near": {"use": "near", "texts": ["Chest radiograph with left effusion"] * 3, "count": 2},
+        "drafts": {"use": "drafts", "texts": drafts, "count": 3},
+        "best": {"use": "consensus", "of": ["drafts"], "against": ["near"], "splice": True, "most": 1},
+    }
+    run(job, tmp_path)
+    for key, (chosen,) in rows_of(tmp_path, "best").items():
+        assert chosen == (
+            drawn(key, drafts, 3)[0] if key.endswith("0") else "Chest radiograph. Left effusion."
+        )
+    del job["steps"]["best"]["against"]
+    with pytest.raises(InputError, match="needs `against`"):
+        build_graph(validate(job))
+
+
 @pytest.mark.parametrize("metric", ["bertscore_open", "name_f1"])
 def test_consensus_keeps_what_its_metric_took_from_the_corpus(job, models, texts, direct, tmp_path, metric):
     job["steps"] = {

@@ -11,7 +11,7 @@ from raycap.corpus.corpus import Corpus
 from raycap.corpus.submissions import FALLBACK_CAPTION
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.errors import InputError
-from raycap.metrics.consensus import by_consensus
+from raycap.metrics.consensus import by_consensus, spliced
 from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import needs_concept_names, needs_images, needs_models, needs_references
 from raycap.retrieval.neighbours import neighbours_in
@@ -31,6 +31,8 @@ class Consensus(InferenceStep, Measured):
     """The steps whose captions, or whose neighbours' captions, are the candidates."""
     against: Annotated[list[str] | None, Input("captions", "neighbours")] = Field(None, min_length=1)
     """The steps whose captions each candidate is scored against. By default, the other candidates."""
+    splice: bool = False
+    """Also offer each sentence of the candidates alone, and every pair of those. It needs `against`."""
     metric: str = "rouge1"
     """The caption metric that measures agreement. It must need no image."""
     precision: Precision = "fp32"
@@ -45,6 +47,8 @@ class Consensus(InferenceStep, Measured):
         super().check(node)
         if needs_images([self.metric]):
             raise InputError(f"{self.metric} needs the image, and consensus compares texts. Use `rerank`.")
+        if self.splice and not self.against:
+            raise InputError("`splice` needs `against`, or each caption would vote for its own sentences")
 
     def needs(self) -> tuple[Work, Resources]:
         return "inference" if needs_models([self.metric]) else "tasks", self.resources
@@ -88,6 +92,8 @@ class Consensus(InferenceStep, Measured):
             ]
             candidates = [text for row in texts[:offered] for text in row]
             references = [text for row in texts[offered:] for text in row] if self.against else None
+            if self.splice:
+                candidates = spliced(candidates)
             ranked = by_consensus(candidates, references, lambda *sides: panel.table(*sides)[self.metric])
             return ranked[: self.most] or [FALLBACK_CAPTION]
 
