@@ -4,6 +4,10 @@ extends: [quick.yaml, parts/agreed.yaml]
 metrics: [bertscore_open]
 score_on: [test]
 steps:
+  tagger: &native {precision: native}
+  vision: *native
+  bridge: *native
+  captioner: *native
   captions: &decode
     use: caption
     model: captioner
@@ -13,8 +17,10 @@ steps:
     max_tokens: 60
     repetition_penalty: 1.5
     no_repeat_ngram: 3
+    precision: native
 
-  mixer:
+  # SCST is noisy, so it runs with two seeds.
+  mixer: &mixer
     use: train_mixer
     model: captioner
     features: vision
@@ -27,8 +33,12 @@ steps:
     samples: 3
     baseline: others
     explore: {temperature: 0.7, min_tokens: 20, max_tokens: 40, no_repeat_ngram: 3}
-    train: {epochs: 1, learning_rate: 5e-5, warmup_steps: 5, schedule: cosine, zero_stage: 1, keep: best_or_start}
+    train: &gently {epochs: 1, learning_rate: 5e-5, warmup_steps: 5, schedule: cosine, zero_stage: 1, keep: best_or_start}
+    precision: native
+    resources: {workers: 1, cpus: 1}
   scst: {<<: *decode, model: mixer}
+  second_mixer: {<<: *mixer, train: {<<: *gently, seed: 1}}
+  second_scst: {<<: *decode, model: second_mixer}
 
   statistics: {use: dmmcs_statistics}
   gold: {use: gold_concepts}
@@ -38,7 +48,7 @@ steps:
   samples: {<<: *decode, sample: true, candidates: 8, temperature: 0.7, max_tokens: 45, repetition_penalty: 1}
   consensus: {use: consensus, of: [samples], most: 1}
 
-  reranked: {use: rerank, captions: samples, images: pixels, model: google/siglip-base-patch16-224}
+  reranked: {use: rerank, captions: samples, images: pixels, model: google/siglip-base-patch16-224, precision: native}
 
   forty: {use: neighbours, embeddings: dino, count: 40}
   retrieved: {use: consensus, of: [forty], most: 1}
@@ -54,6 +64,7 @@ steps:
     drafts: captions
     model: google/flan-t5-small
     held_out: true
+    precision: native
     train: &briefly
       epochs: 2
       accumulation: 2
@@ -71,11 +82,13 @@ steps:
     max_tokens: 60
     repetition_penalty: 1.5
     no_repeat_ngram: 3
+    precision: native
   fuser:
     use: train_fuser
     drafts: [captions, retrieved]
     model: google/flan-t5-small
     held_out: true
+    precision: native
     decoding: {max_tokens: 40}
     train: *briefly
   fused: {<<: *rewrite, model: fuser, drafts: [captions, retrieved]}

@@ -24,6 +24,7 @@ steps:
     min_count: 10
     augment: {crop: 0.5, flip: 0.5}
     train: {epochs: 6, learning_rate: 1e-3, schedule: cosine, patience: null, keep: last}
+    precision: native
     resources: *one
   scores: {use: tag, model: tagger, images: pixels, resources: *lone}
   cnn: {use: threshold, scores: scores}
@@ -58,7 +59,14 @@ steps:
   small_cnn: {use: threshold, scores: small_scores}
 
   others: {<<: *brief, split: null, without: C0041618}
-  grown: &grow {use: grow_tagger, model: others, images: small, min_count: 10, train: *three_epochs, resources: *one}
+  grown: &grow
+    use: grow_tagger
+    model: others
+    images: small
+    min_count: 10
+    train: *three_epochs
+    precision: native
+    resources: *one
   grown_scores: {use: tag, model: grown, images: small, resources: *lone}
   two_phase: {use: threshold, scores: grown_scores}
   rehearsed: {<<: *grow, rehearsal: 3}
@@ -86,6 +94,7 @@ steps:
     <<: *sequence
     backbone: resnet18.a1_in1k
     train: {epochs: 5, batch_size: 32, learning_rate: 1e-3, schedule: cosine}
+    precision: native
   sequence: &write {use: tag_sequence, model: plain_model, images: small, resources: *lone}
   sequence_focal: {<<: *write, model: focal_model}
   sequence_smoothed: {<<: *write, model: smoothed_model}

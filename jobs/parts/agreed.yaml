@@ -2,7 +2,7 @@
 # similar images. It takes the one that agrees best with the 100 most similar.
 format: 1
 steps:
-  dino: {use: embed, images: pixels, model: facebook/dinov2-small}
+  dino: {use: embed, images: pixels, model: facebook/dinov2-small, precision: native}
   three: {use: neighbours, embeddings: dino, count: 3}
   reader:
     use: train_captioner
@@ -12,6 +12,7 @@ steps:
     quoting: {words: 20}
     recipe: full
     qformer_rate: 0.2
+    precision: native
     train:
       epochs: 1
       accumulation: 2
@@ -29,6 +30,7 @@ steps:
     max_tokens: 60
     repetition_penalty: 1.5
     no_repeat_ngram: 3
+    precision: native
   rag_samples:
     <<: *read
     sample: true
