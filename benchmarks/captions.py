@@ -12,13 +12,13 @@ from raycap.store.shards import parquet_columns
 
 def main(run: Path) -> None:
     record, metrics = (json.loads((run / name).read_text()) for name in ("run.json", "metrics.json"))
-    corpus = open_corpus(record["job"]["data"])
+    corpus, store = open_corpus(record["job"]["data"]), Path(record["job"].get("store") or run / "steps")
     gold, find = corpus.labels("test", "concepts"), NameFinder(corpus.names.values())
-    print("| Step | Valid | Test | 95% interval | Less `captions` | Shuffled | BERTScore | Names |")
+    print("| Step | ROUGE-1 | 95% interval | Less `captions` | Image gain | BERTScore | Names |")
     for step, scores in metrics["steps"].items():
         if "rouge1" not in (test := scores["test"]):
             continue
-        shards = (run / "steps" / record["steps"][step]["rows"]["test"]).glob("*.parquet")
+        shards = (store / record["steps"][step]["rows"]["test"]).glob("*.parquet")
         tables = [parquet_columns(shard.read_bytes()) for shard in shards]
         named = [
             bool(find(corpus.names[cui]) & find(captions[0]))
@@ -33,13 +33,12 @@ def main(run: Path) -> None:
         )
         cells = (
             f"`{step}`",
-            f"{scores['valid']['rouge1']:.3f}" if "valid" in scores else "",
             f"{test['rouge1']:.3f}",
             "{:.3f} to {:.3f}".format(*metrics["intervals"][step]["test"]["rouge1"]),
             "{:+.3f} ({:+.3f} to {:+.3f})".format(paired["difference"], *paired["interval"])
             if paired
             else "",
-            f"{test['rouge1_shuffled']:.3f}",
+            f"{metrics['controls'][step]['test']['image_gain']:.3f}",
             f"{test['bertscore_open']:.3f}" if "bertscore_open" in test else "",
             f"{sum(named) / len(named):.1%}",
         )

@@ -4,8 +4,11 @@ extends: [quick.yaml, parts/agreed.yaml]
 metrics: [bertscore_open]
 score_on: [test]
 steps:
-  tagger: &native {precision: native}
-  vision: *native
+  tagger: null
+  scores: {use: kernel_ridge, embeddings: dino}
+  concepts: {search: exact, never_empty: true}
+
+  vision: &native {precision: native}
   bridge: *native
   captioner: *native
   captions: &decode

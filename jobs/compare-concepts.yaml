@@ -93,13 +93,14 @@ steps:
   pretrained_model:
     <<: *sequence
     backbone: resnet18.a1_in1k
-    train: {epochs: 5, batch_size: 32, learning_rate: 1e-3, schedule: cosine}
+    decoder: {width: 64}
+    train: {epochs: 5, batch_size: 32, learning_rate: 4e-3, schedule: cosine}
     precision: native
   sequence: &write {use: tag_sequence, model: plain_model, images: small, resources: *lone}
   sequence_focal: {<<: *write, model: focal_model}
   sequence_smoothed: {<<: *write, model: smoothed_model}
   sequence_masked: {<<: *write, model: masked_model}
   sequence_vectors: {<<: *write, model: vectors_model}
-  sequence_pretrained: {<<: *write, model: pretrained_model}
+  sequence_pretrained: {<<: *write, model: pretrained_model, min_concepts: 1}
 
 submit: {concepts: soft_expected}

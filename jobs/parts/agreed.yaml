@@ -2,7 +2,7 @@
 # similar images. It takes the one that agrees best with the 100 most similar.
 format: 1
 steps:
-  dino: {use: embed, images: pixels, model: facebook/dinov2-small, precision: native}
+  dino: {use: embed_tokens, features: vision}
   three: {use: neighbours, embeddings: dino, count: 3}
   reader:
     use: train_captioner
