@@ -1,6 +1,7 @@
 # Fine-tunes SmolVLM-256M with LoRA, for a few thousand images on two CPU cores. One epoch is too short for it to
 # learn much from the image alone, so its prompt also holds predicted concepts and the captions of similar images.
-# It writes several captions for each image, and the one or two sentences that agree best with similar images' are kept.
+# It writes several captions for each image, and keeps the caption or splice that agrees best with similar images'.
+# The corpus needs concept labels as well as captions.
 format: 1
 device: cpu
 steps:

@@ -11,6 +11,7 @@ import numpy as np
 
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
+from raycap.models.cpu import has_bf16
 from raycap.settings import SPEED_ONLY
 from raycap.steps.concepts.concept_training import ConceptTraining
 from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
@@ -102,7 +103,9 @@ class Tag(Int8Step):
         tagger, pixels = context.node.input("model"), decoder_of(context.node.input("images"))
         if self.fits:
             return context.node.fit.read(_INT8_GRAPH)
-        if self.compile != "auto" or self.precision in ("bf16", "native") or context.placement.gpus:
+        # For `native`, the workers' CPUs are taken to be like the driver's.
+        in_bf16 = self.precision == "bf16" or (self.precision == "native" and has_bf16())
+        if self.compile != "auto" or in_bf16 or context.placement.gpus:
             return None
         # Exporting takes seconds, most of them to import torch, so the graph is kept with the weights.
         start = f"graph-{pixels.size}v{_GRAPH_VERSION}w{zlib.crc32(tagger.fit.read(WEIGHTS)):08x}-"

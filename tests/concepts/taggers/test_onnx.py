@@ -99,6 +99,19 @@ def test_in_int8_the_convolutions_are_whole_numbers_and_the_logits_stay_near(tmp
     assert not capfd.readouterr().err
 
 
+@pytest.mark.parametrize("in_hardware", [True, False])
+def test_native_leaves_onnx_runtime_only_for_a_cpu_with_bf16(
+    phantoms, tmp_path, direct, monkeypatch, in_hardware
+):
+    monkeypatch.setattr("raycap.steps.concepts.tag.has_bf16", lambda: in_hardware)
+    job = tagging_job(1, "test_resnet", 64)
+    job["steps"]["scores"]["precision"] = "native"
+    pixels = np.stack([decode(each.read_bytes(), 64) for each in sorted(phantoms.glob("train/*"))[:8]])
+    store_taggers(job, phantoms, run := tmp_path / "run", draw_taggers(tmp_path, 1, pixels, "test_resnet"))
+    raycap.run(job, data=phantoms, out=run)
+    assert any(run.rglob("*.onnx")) != in_hardware
+
+
 def test_a_job_in_int8_keeps_its_ranges_for_new_images(phantoms, tmp_path, direct):
     job = tagging_job(1, "test_resnet", 64)
     job["steps"]["rounded"] = job["steps"]["scores"] | {"precision": "int8"}
