@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from raycap.captions.frozen_layers import Adapted, Nf4Linear
+from raycap.captions.nf4_linear import Nf4Linear
 from raycap.captions.protocol import Captioner
 from raycap.captions.settings import Lora
+from raycap.models.adapted_linear import Adapted
 from raycap.models.devices import Device
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from raycap.captions.adapters import finish_lora, merge_lora
-from raycap.captions.frozen_layers import Adapted
 from raycap.captions.protocol import Captioner
 from raycap.errors import InputError, RaycapError
+from raycap.models.adapted_linear import Adapted
 from raycap.models.pretrained import Source
 
 

@@ -1,6 +1,6 @@
 """Speeds up linear layers on CPUs, by laying their weights out once for the matrix kernels."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from raycap.models.adapted_linear import Adapted
 from raycap.models.cpu import is_intel
 from raycap.models.int8_linear import Int8Linear, rounded
 
@@ -16,11 +17,11 @@ from raycap.models.int8_linear import Int8Linear, rounded
 MOST_PACKED_BYTES = 2**31
 _LEAST_WEIGHTS = 2**16
 # With fewer rows, the time goes to reading the weights, whatever their layout.
-_LEAST_ROWS = 6
+_LEAST_ROWS, _LEAST_ROWS_OF_MKL = 2, 6
 _ROWS_OF_AN_ENCODER = 1024
 
-_lasting: WeakKeyDictionary[nn.Module, dict[tuple[int, int], Tensor]] = WeakKeyDictionary()
-"""For each layer that only serves, its packed weight by the address and version of the plain one."""
+_lasting: WeakKeyDictionary[nn.Module, dict[Hashable, Tensor]] = WeakKeyDictionary()
+"""For each layer that only serves, its packed weight by the addresses and versions of its plain ones."""
 
 
 class Products:
@@ -28,11 +29,14 @@ class Products:
 
     The kernels otherwise pack a weight anew for every product, which takes a fifth of the time with hundreds
     of rows, and half with a dozen. `rows` is how many to expect. Any other number works too.
+    A layer's LoRA adapters are added into its copy, which saves their many small operations.
     """
 
     def __init__(self, layers: Iterable[nn.Module], rows: int) -> None:
-        plain: list[Any] = [each for each in layers if _can_pack(each)] if rows >= _LEAST_ROWS else []
-        self.packed = {each: _packed(each, rows) for each in plain} if _fit(plain) else {}
+        repays = rows >= (_LEAST_ROWS_OF_MKL if prefers_mkl() else _LEAST_ROWS)
+        self.packed = {
+            each: _packed(each, rows) for each in _packable(layers) if repays or type(each) is not nn.Linear
+        }
 
     def __call__(self, layer: nn.Module, inputs: Tensor) -> Tensor:
         if (packed := self.packed.get(layer)) is None:
@@ -75,8 +79,7 @@ def with_packed_weights(model: nn.Module) -> Callable[[Tensor], Tensor]:
 
 def keep_packed(model: nn.Module) -> None:
     """For a model that will not be trained: each weight is then packed once, and not once for each batch."""
-    if _fit(layers := [each for each in model.modules() if _can_pack(each)]):
-        _lasting.update({layer: {} for layer in layers})
+    _lasting.update({layer: {} for layer in _packable(model.modules())})
 
 
 def prefers_mkl() -> bool:
@@ -84,30 +87,58 @@ def prefers_mkl() -> bool:
     return is_intel()
 
 
-def _packed(layer: Any, rows: int) -> Tensor:
-    weight = layer.weight
-    kept = {} if weight.requires_grad else _lasting.get(layer, {})
-    if (state := (weight.data_ptr(), 0 if weight.is_inference() else weight._version)) not in kept:
+def _packed(layer: nn.Module, rows: int) -> Tensor:
+    weights = [*layer.parameters(), *layer.buffers()]
+    kept = {} if any(each.requires_grad for each in weights) else _lasting.get(layer, {})
+    state = tuple((each.data_ptr(), 0 if each.is_inference() else each._version) for each in weights)
+    if state not in kept:
         pack = (
             torch.ops.mkl._mkl_reorder_linear_weight
             if prefers_mkl()
             else torch.ops.mkldnn._reorder_linear_weight
         )
         kept.clear()
-        kept[state] = pack(weight.detach(), rows)
+        kept[state] = pack(_whole_weight(layer).detach(), rows)
     return kept[state]
 
 
-def _fit(layers: Iterable[Any]) -> bool:
-    return sum(each.weight.nbytes for each in layers) <= MOST_PACKED_BYTES
+@torch.no_grad()
+def _whole_weight(layer: Any) -> Tensor:
+    if _is_plain_lora(layer):
+        (name,) = layer.active_adapters
+        down, up = layer.lora_A[name].weight.float(), layer.lora_B[name].weight.float()
+        return torch.addmm(_whole_weight(layer.base_layer), up, down, alpha=layer.scaling[name])
+    return (layer.merged() if isinstance(layer, Adapted) else layer).weight
 
 
-def _can_pack(layer: nn.Module) -> bool:
-    # A subclass or a wrapper, such as a quantised layer or a LoRA adapter, computes something else.
+def _packable(layers: Iterable[nn.Module]) -> list[Any]:
+    """It is empty if their copies would be too large."""
+    found: list[Any] = [each for each in layers if _can_pack(each)]
+    wrapped = {inner for each in found for inner in each.modules() if inner is not each}
+    found = [each for each in found if each not in wrapped]
+    return found if sum(each.weight.nbytes for each in found) <= MOST_PACKED_BYTES else []
+
+
+def _can_pack(layer: Any) -> bool:
+    if _is_plain_lora(layer):
+        return _can_pack(layer.base_layer)
+    # Any other subclass or wrapper, such as a quantised layer, computes something else.
     return (
-        type(layer) is nn.Linear
+        type(layer) in (nn.Linear, Adapted)
         and layer.weight.is_cpu
         and layer.weight.dtype == torch.float32
         and layer.weight.numel() >= _LEAST_WEIGHTS
         and hasattr(torch.ops.mkl, "_mkl_linear")
+    )
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    """Whether it is PEFT's wrapper, with one adapter that only adds to the weight."""
+    return (
+        type(layer).__module__ == "peft.tuners.lora.layer"
+        and len(layer.lora_A) == 1
+        and list(layer.lora_A) == layer.active_adapters
+        and not (
+            layer.lora_variant or layer.merged or layer.disable_adapters or any(layer.lora_bias.values())
+        )
     )

@@ -9,11 +9,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig, inject_adapter_in_model
 from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import T5Config, T5ForConditionalGeneration
 
 from raycap.captions.instructblip.t5_training_pass import decoder_states
 from raycap.models import packed_linear
+from raycap.models.adapted_linear import Adapted
 from raycap.models.decoding.generators import decode
 from raycap.models.decoding.search import search
 from raycap.models.decoding.settings import Decoding
@@ -46,6 +48,28 @@ def test_a_served_layer_is_packed_once_and_again_when_its_weights_change():
     assert Products([layer], 9).packed[layer] is Products([layer], 48).packed[layer]
     layer.weight.normal_()
     torch.testing.assert_close(Products([layer], 9)(layer, inputs), layer(inputs), atol=1e-4, rtol=1e-4)
+
+
+@MKL
+@pytest.mark.parametrize("intel", [False, True])
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("variant", [{}, {"use_dora": True}, {"lora_bias": True}])
+@torch.no_grad()
+def test_adapters_are_packed_with_their_layer_as_they_are_now(variant, finished, intel, monkeypatch):
+    monkeypatch.setattr(packed_linear, "is_intel", lambda: intel)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(200, 333)
+    layer = Adapted(layer, torch.randn(2, 200) / 20, torch.randn(333, 2)) if finished else layer
+    config = LoraConfig(r=4, lora_alpha=12, target_modules=["0"], **variant)
+    model = Device.choose(False).serve(inject_adapter_in_model(config, torch.nn.Sequential(layer)))
+    for rows in (1, 9):
+        for each in model[0].lora_B.parameters():
+            each.normal_(std=0.1)
+        inputs, products = torch.randn(rows, 200), Products(model.modules(), rows)
+        assert (list(products.packed) == [model[0]]) == (not variant)
+        with products.in_place():
+            found = model(inputs)
+        torch.testing.assert_close(found, model(inputs), atol=1e-4, rtol=1e-4)
 
 
 def test_only_plain_layers_within_the_memory_limit_are_packed(monkeypatch):

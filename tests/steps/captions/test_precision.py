@@ -99,7 +99,7 @@ def test_a_layer_that_is_trained_next_starts_from_the_unrounded_sum(data, tiny, 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_four_bit_layer_multiplies_and_passes_gradients_as_its_dequantised_weights_do(dtype):
     four_bits = pytest.importorskip("bitsandbytes.functional")
-    from raycap.captions.frozen_layers import Nf4Linear
+    from raycap.captions.nf4_linear import Nf4Linear
     from raycap.models.devices import Device
 
     torch.manual_seed(0)

@@ -1,43 +1,15 @@
-"""Linear layers of the language model that are no longer trained: with adapters beside them, or in 4 bits."""
+"""A frozen linear layer of the language model, in 4 bits."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from raycap.extras import needing
+from raycap.models.adapted_linear import Adapted, change_by_adapters
 from raycap.models.devices import Device
 
 _NF4_BLOCK = 64
-
-
-class Adapted(nn.Linear):
-    """A layer with finished adapters. Added into bf16 weights, most of their change would be rounded away.
-
-    It has the plain layer's parameters under the same names, so any recipe can go on from it.
-    """
-
-    down: Tensor
-    up: Tensor
-
-    def __init__(self, layer: nn.Linear, down: Tensor, up: Tensor) -> None:
-        super().__init__(layer.in_features, layer.out_features, device="meta")
-        self.weight, self.bias = layer.weight, layer.bias
-        if isinstance(layer, Adapted):
-            down, up = torch.cat([layer.down, down]), torch.cat([layer.up, up], 1)
-        self.register_buffer("down", down, persistent=False)
-        self.register_buffer("up", up, persistent=False)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) + _change(self, input)
-
-    def merged(self) -> nn.Linear:
-        """In fp32."""
-        layer = nn.Linear(self.in_features, self.out_features, device="meta")
-        weight = torch.addmm(self.weight.detach().float(), self.up.float(), self.down.float())
-        layer.weight, layer.bias = nn.Parameter(weight, self.weight.requires_grad), self.bias
-        return layer
 
 
 class Nf4Linear(nn.Module):
@@ -66,7 +38,7 @@ class Nf4Linear(nn.Module):
 
         state = self._state(input.dtype)
         output: Tensor = matmul_4bit(input, self.packed.t(), quant_state=state, bias=self.bias)
-        return output + _change(self, input) if self.is_adapted else output
+        return output + change_by_adapters(self, input) if self.is_adapted else output
 
     def merged(self) -> nn.Linear:
         """In fp32."""
@@ -83,7 +55,3 @@ class Nf4Linear(nn.Module):
         from bitsandbytes.functional import QuantState
 
         return QuantState(self.scales.view(torch.float32), self.shape, self.code, _NF4_BLOCK, "nf4", dtype)
-
-
-def _change(layer: Any, inputs: Tensor) -> Tensor:
-    return functional.linear(functional.linear(inputs, layer.down), layer.up)
