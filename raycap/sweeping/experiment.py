@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -152,9 +153,10 @@ def experiment_of(
     extra = (ancestors.keys() | set(reach.stored if reach else ())) & graph.nodes.keys()
     swapped_in = extra - {each.name for each in node.lineage()}
     steps = [each.step for target in targets for each in target.lineage()]
-    outside = [
-        prints.of_file(name) for name in sorted({name for each in steps for name in each.file_names()})
-    ]
+    with ThreadPoolExecutor(4) as pool:
+        outside = list(
+            pool.map(prints.of_file, sorted({name for each in steps for name in each.file_names()}))
+        )
     models = sorted({name for each in steps for name in each.model_names().values()})
     outside += [prints.of_model(prints.source(name)) for name in models]
     outside += sorted({digest for each in steps for digest in prints.of_code(each).values()})

@@ -1,13 +1,15 @@
-"""Decides where a sweep's configurations are scored: in this process, or in trials on Ray Tune."""
+"""Decides where a sweep's configurations are scored: in this process, in forks of it, or on Ray Tune."""
 
 import math
 import time
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from raycap.api.run import execute
 from raycap.engine import local
+from raycap.engine.forks import map_on_forks
 from raycap.engine.resources import Cluster, Placement
 from raycap.errors import RaycapError
 from raycap.job.plan import Plan
@@ -28,6 +30,7 @@ _LARGEST_BLOCK = 1000
 _OPTUNA_BLOCK = 16
 RAY_REPAYS_SECONDS = 30.0
 """Starting Ray and Tune takes over ten, so less scoring than this stays in the calling process."""
+FORKS_REPAY_SECONDS = 2.0
 
 
 @dataclass
@@ -59,8 +62,20 @@ class Searcher:
             if board is None:
                 if left := self._decode_here(search, left) if self._may_decode_here() else left:
                     self._run_jobs(search, left, min(at_once, left) or self._room(left))
-            elif left := left if self.workspace.runtime.address else _here(board, search, left):
-                self._score_on_ray(board, search, left)
+            else:
+                self._score(board, search, left)
+
+    def _score(self, board: Board, search: TrialSearch, count: int) -> None:
+        runtime, forks = self.workspace.runtime, min(self.settings.at_once or count, local.cores())
+        # A Ray of this command's own would have no more cores than forks have. Optuna's blocks are too small.
+        if forks > 1 and runtime.is_alone and not isinstance(search.source, Optimiser):
+            if left := _here(board, search, count, FORKS_REPAY_SECONDS):
+                search.block_size = _block_size(search, left, forks)
+                with closing(map_on_forks(board.score_block, iter(search.ask, None), forks)) as scored:
+                    for block, scores in scored:
+                        search.tell(block, scores)
+        elif left := count if runtime.address else _here(board, search, count, RAY_REPAYS_SECONDS):
+            self._score_on_ray(board, search, left)
 
     def _may_decode_here(self) -> bool:
         runtime = self.workspace.runtime
@@ -139,8 +154,8 @@ def _block_size(search: TrialSearch, count: int, workers: int) -> int:
     return min(largest, math.ceil(count / (_BLOCKS_PER_WORKER * workers)))
 
 
-def _here(board: Board, search: TrialSearch, count: int) -> int:
-    """Scores configurations until the rest would repay Ray. Returns how many are left.
+def _here(board: Board, search: TrialSearch, count: int, seconds: float) -> int:
+    """Scores configurations until the rest would take over `seconds`. Returns how many are left.
 
     Blocks begin small, because one configuration may take seconds.
     """
@@ -152,7 +167,7 @@ def _here(board: Board, search: TrialSearch, count: int) -> int:
         search.tell(block, scores)
         search.block_size = min(2 * search.block_size, largest)
         # The first configurations are the slowest, because later ones reuse their steps.
-        if spent > RAY_REPAYS_SECONDS / 10 and spent / (count - left) * left > RAY_REPAYS_SECONDS:
+        if spent > seconds / 10 and spent / (count - left) * left > seconds:
             break
     return left
 

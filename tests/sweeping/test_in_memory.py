@@ -1,16 +1,24 @@
 """Sweeps in memory, against ordinary runs of the same configurations."""
 
 import json
+import os
+from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import raycap
+from raycap.concepts.cells import Cells
 from raycap.concepts.thresholds import f1_curve, mean_f1
 from raycap.corpus.tables.labels import read_concepts
+from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError
 from raycap.job.spec.schema import Sweep
 from raycap.metrics.concept_f1 import SECONDARY_CONCEPTS
+from raycap.sweeping import searcher
+from raycap.sweeping.in_memory.layers import Layers
 from raycap.sweeping.space import configurations
 from tests.sweeping.test_sweep import table
 
@@ -47,6 +55,37 @@ def test_scores_equal_those_of_runs_below_and_above_the_limit_of_concepts(tmp_pa
     for row in table(out):
         run = raycap.run(job, out=out, overrides={path: row[path] for path in space})
         assert run["metrics"]["steps"][step]["valid"][metric] == pytest.approx(row["score"], abs=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
+def test_forks_find_the_scores_and_failures_of_one_process(tmp_path, monkeypatch):
+    space = {"final.level": [1, 2, 3], "cut_a.value": [0.3, 0.5, 0.7], "cut_b.value": [0.4, 0.6]}
+    job = ensemble(tmp_path, 30) | {"sweep": {"space": space, "maximize": "final.f1"}}
+    raycap.sweep(job, out=tmp_path / "alone")
+    monkeypatch.setattr(Runtime, "is_alone", True)
+    monkeypatch.setattr(searcher, "FORKS_REPAY_SECONDS", -1)
+    monkeypatch.setattr(searcher.local, "cores", lambda: 3)
+    with mock.patch("os.fork", wraps=os.fork) as fork:
+        raycap.sweep(job, out=tmp_path / "forked")
+    assert fork.call_count == 3
+    assert table(tmp_path / "forked") == table(tmp_path / "alone")
+    assert {row["status"] for row in table(tmp_path / "forked")} == {"done", "failed"}
+
+
+@given(st.integers(0, 2**32), st.booleans())
+def test_layers_give_the_f1_of_sets_with_empty_hopeless_and_unscored_images(seed, counts_all):
+    rng = np.random.default_rng(seed)
+    possible, gold, chosen = (rng.random((6, 4)) < rng.random() for _ in range(3))
+    counted, scored = counts_all | (rng.random(4) < 0.6), np.append(True, rng.random(5) < 0.8)
+    gold &= counted
+    images, columns = possible.nonzero()
+    layers = Layers(Cells(images, gold[possible], counted[columns], gold.sum(1), scored, 4, {}))
+    rows = zip((chosen & possible & counted)[scored], gold[scored], strict=True)
+    pairs = [[set(np.flatnonzero(each)) for each in row] for row in rows]
+    expected = np.mean(
+        [2 * len(own & true) / (len(own) + len(true)) if own | true else 1 for own, true in pairs]
+    )
+    assert layers.f1([chosen[possible][layers.order]]) == pytest.approx([expected])
 
 
 def test_a_configuration_fails_alone_with_the_message_of_a_run(tmp_path):
@@ -108,12 +147,12 @@ def test_a_threshold_that_is_never_empty_adds_the_likeliest_concept_in_a_sweep_a
     (swept,) = (row["score"] for row in table(out) if row["cut_a.never_empty"])
     run = raycap.run(job, out=out, overrides={"cut_a.never_empty": True})
 
-    given, gold = np.load(tmp_path / "a.npz"), read_concepts(tmp_path / "data/valid_concepts.csv")
+    stored, gold = np.load(tmp_path / "a.npz"), read_concepts(tmp_path / "data/valid_concepts.csv")
 
     def plain(limit):
-        sets = [{*given["cuis"][row >= limit], given["cuis"][row.argmax()]} for row in given["scores"]]
-        pairs = zip(sets, map(gold.get, given["ids"]), strict=True)
+        sets = [{*stored["cuis"][row >= limit], stored["cuis"][row.argmax()]} for row in stored["scores"]]
+        pairs = zip(sets, map(gold.get, stored["ids"]), strict=True)
         return np.mean([2 * len(own.intersection(true)) / (len(own) + len(true)) for own, true in pairs])
 
-    expected = max(map(plain, [value] if value else np.unique(given["scores"])))
+    expected = max(map(plain, [value] if value else np.unique(stored["scores"])))
     assert [swept, run["metrics"]["steps"]["cut_a"]["valid"]["f1"]] == pytest.approx([expected] * 2)

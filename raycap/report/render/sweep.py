@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,11 +42,11 @@ def search_of(table: Mapping[str, Sequence[Any]], aim: str, method: str | None) 
     """`table` has the columns of results.parquet, whose rows come best first."""
     swept = [name for name in table if name not in _OUTCOME]
     settings, scores = swept[:_SETTINGS], np.array(table["score"], float)
-    scored = np.flatnonzero(np.isfinite(scores))
+    scored = np.flatnonzero(has_score := np.isfinite(scores).tolist())
     charts, choices = [_progress(np.array(table["trial"])[scored] + 1, scores[scored], aim)], []
     for name in settings:
-        values = [table[name][row] for row in scored.tolist()]
-        if all(type(value) in (int, float) for value in values):
+        values = list(compress(table[name], has_score))
+        if set(map(type, values)) <= {int, float}:
             charts.append(_scatter(name, np.array(values, float), scores[scored]))
         else:
             choices.append(_choices(name, values, scores[scored]))

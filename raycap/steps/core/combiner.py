@@ -48,8 +48,10 @@ class Ensemble(Combiner):
         return super().identity() | ({"of": self.of} if self.weights else {})
 
     def weights_of(self, node: Node) -> list[float]:
+        named = self.weights
         return [
-            self.weights.get(each.name, self.weights.get(each.step_name, 1.0)) for each in node.inputs["of"]
+            named[each.name] if each.name in named else named.get(each.step_name, 1.0)
+            for each in node.inputs["of"]
         ]
 
     def check(self, node: Node) -> None:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import numpy as np
-
 from raycap.errors import InputError, sample
 from raycap.steps.core.contract import Context
 from raycap.store.shards import Rows, Shard
@@ -18,8 +16,8 @@ def store_given_rows(context: Context, splits: Sequence[str], rows: Rows, files:
 
     def write(split: str, shard: Shard) -> None:
         ids = context.shard_ids(split, shard.number)
-        values = [rows.values[place[key]] for key in ids]
-        shard.write(Rows(ids, values if shard.is_text else np.stack(values)))
+        places = [place[key] for key in ids]
+        shard.write(Rows(ids, [rows.values[row] for row in places] if shard.is_text else rows.values[places]))
 
     for split in splits:
         if missing := [key for key in context.corpus.splits[split].ids if key not in place]:

@@ -77,7 +77,9 @@ class Score(Measured):
 
     def _score(self, context: Context, split: str, predicted: dict[str, Any], further: Scores) -> Facts:
         task, manual = context.node.input("predictions").task, context.corpus.splits[split].manual
-        gold, always = context.corpus.labels(split, task), metrics_for(task, manual is not None)
+        # A column would build its values anew for each of the passes below.
+        gold = dict(context.corpus.labels(split, task).items())
+        always = metrics_for(task, manual is not None)
         columns, facts = None, {}
         if task == "concepts" and (self.by_label or has_names(gold.values())):
             columns = score_columns(context.node.input("predictions"), split, list(gold))

@@ -17,14 +17,17 @@ class Layers:
 
     def __init__(self, cells: Cells) -> None:
         """`cells` lie image by image, with at most 255 in each."""
-        counts = np.bincount(cells.images, minlength=len(cells.sizes))
+        # An image scores 0 under any choice if none of its cells is right, unless it has no concept.
+        can_score = np.isin(np.arange(len(cells.sizes)), cells.images[cells.correct]) | (cells.sizes == 0)
+        kept = np.flatnonzero((can_score & cells.scored)[cells.images])
+        counts = np.bincount(owners := cells.images[kept], minlength=len(cells.sizes))
         images = np.argsort(-counts, kind="stable")
-        depths = np.arange(len(cells.images)) - (np.cumsum(counts) - counts)[cells.images]
-        self.order = np.lexsort((np.argsort(images)[cells.images], depths))
-        """The cells as `f1` takes them."""
+        depths = np.arange(len(kept)) - (np.cumsum(counts) - counts)[owners]
+        self.order = kept[np.lexsort((np.argsort(images)[owners], depths))]
+        """The cells that bear on the score, as `f1` takes them."""
         self.lengths, self.scored = np.bincount(depths).tolist(), int(cells.scored.sum())
         self.counted = None if cells.counted is None else cells.counted[self.order]
-        self.correct = (cells.correct & cells.scored[cells.images])[self.order]
+        self.correct = cells.correct[self.order]
 
         self.width = int((counts + cells.sizes).max()) + 2
         hits, totals = np.divmod(np.arange(self.width * (len(self.lengths) + 1)), self.width)
