@@ -81,11 +81,12 @@ class Board:
             names = self._sources[node] = [parent.name for parent in sources(node)]
         inputs = []
         for name in names:
-            if (values := known.get(name)) is None:
-                own = nodes[name]
+            if (values := known.get(name)) is None and (values := self._kept.get(own := nodes[name])) is None:
                 given = self._inputs(own, nodes, known)
-                # The inputs are stored or kept for as long as this is, so no other array takes their `id`.
-                if (values := self._kept.get(key := (own, *map(id, given)))) is None:
+                # A node that reads only stored values is its own key. Other inputs are kept for as long as
+                # this is, so no other array takes their `id`.
+                key = own if self.stored.keys() >= {*self._sources[own]} else (own, *map(id, given))
+                if (values := self._kept.get(key)) is None:
                     values = self._kept[key] = cast(Combiner, own.step).combine(own, self.cells, given)
                 known[name] = values
             inputs.append(values)
