@@ -6,10 +6,12 @@ Only the forking thread lives on in a copy. So the work may use no store, no tor
 import gc
 import os
 import signal
+import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from itertools import islice
 from multiprocessing.connection import Connection, Pipe, wait
+from threading import Thread
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -57,17 +59,24 @@ def map_on_forks(
 
 
 def _fork(work: Callable[[Any], Any], siblings: Iterable[Connection]) -> dict[Connection, int]:
-    """The copy ends when its pipe closes, which it also does if this process is killed."""
-    ours, theirs = Pipe()
+    (ours, theirs), parent = Pipe(), os.getpid()
     if pid := os.fork():
         theirs.close()
         return {ours: pid}
     try:
         # Else the collector would run the finalizers of this process's garbage, such as temporary folders'.
         gc.freeze()
+        Thread(target=_end_with, args=(parent,), daemon=True).start()
         for pipe in (ours, *siblings):
             pipe.close()
         while True:
             theirs.send(work(theirs.recv()))
     finally:
         os._exit(0)
+
+
+def _end_with(parent: int) -> None:
+    """A killed parent cannot end its copies, and one item may take minutes."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(0)

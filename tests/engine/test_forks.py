@@ -54,11 +54,11 @@ def test_closing_ends_a_copy_that_is_still_at_work():
     assert not any(each.is_running() for each in copies)
 
 
-def test_copies_end_when_their_caller_is_killed():
+def test_busy_copies_end_when_their_caller_is_killed():
     script = """
 import os, signal
 from raycap.engine.forks import map_on_forks
-for _ in map_on_forks(abs, range(9), 3):
+for _ in map_on_forks(lambda waits: waits and signal.pause(), [False, True, True], 3):
     os.kill(os.getpid(), signal.SIGKILL)
 """
     # The copies hold the captured output open for as long as they live.

@@ -94,6 +94,7 @@ def test_predict_finds_the_code_or_says_what_is_missing_and_readers_import_none(
     assert raycap.predict("run", phantoms / "test", out="new")["images"] == 24
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_it_is_submitted_to_nodes_that_lack_it_and_two_workers_train_as_one(example, lab, monkeypatch):
     """The tagger trains on Ray Train, with DeepSpeed on two workers."""

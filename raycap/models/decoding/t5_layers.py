@@ -75,7 +75,8 @@ class Unpadded:
 def encode(model: Any, embedded: Tensor, mask: Tensor) -> Tensor:
     """The encoder's output, with zeros for padding."""
     encoder, heads, length, tokens = model.encoder, model.config.num_heads, mask.shape[1], Unpadded(mask)
-    product = Products(projections(encoder), len(tokens.real))
+    # Each layer makes one product here, which does not repay adding adapters into its weight.
+    product = Products((each for each in projections(encoder) if type(each) is nn.Linear), len(tokens.real))
     bias = encoder.block[0].layer[0].SelfAttention.compute_bias(length, length).contiguous()
     if tokens.is_ragged:
         bias = bias + padding_of(mask, embedded)
