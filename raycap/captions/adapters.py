@@ -7,7 +7,7 @@ from torch import nn
 from raycap.captions.nf4_linear import Nf4Linear
 from raycap.captions.protocol import Captioner
 from raycap.captions.settings import Lora
-from raycap.models.adapted_linear import Adapted
+from raycap.models.adapted_linear import Adapted, adapter_of
 from raycap.models.devices import Device
 
 
@@ -26,8 +26,7 @@ def finish_lora(model: Captioner) -> None:
 
     for name, layer in list(model.named_modules()):
         if isinstance(layer, LoraLayer):
-            down, up = (each["default"].weight.detach() for each in (layer.lora_A, layer.lora_B))
-            model.set_submodule(name, Adapted(layer.get_base_layer(), down, up * layer.scaling["default"]))
+            model.set_submodule(name, Adapted(layer.get_base_layer(), *adapter_of(layer)))
     vars(model.language_model).pop("peft_config", None)
 
 

@@ -35,7 +35,7 @@ def map_on_forks(
     try:
         with suppress(OSError):  # A limit on processes leaves fewer copies.
             for _ in range(count):
-                children |= _fork(work, children)
+                children |= _fork(work)
         for pipe, item in zip(children, left, strict=False):
             hand(pipe, item)
         while busy:
@@ -58,7 +58,7 @@ def map_on_forks(
                 os.waitpid(pid, 0)
 
 
-def _fork(work: Callable[[Any], Any], siblings: Iterable[Connection]) -> dict[Connection, int]:
+def _fork(work: Callable[[Any], Any]) -> dict[Connection, int]:
     (ours, theirs), parent = Pipe(), os.getpid()
     if pid := os.fork():
         theirs.close()
@@ -67,8 +67,6 @@ def _fork(work: Callable[[Any], Any], siblings: Iterable[Connection]) -> dict[Co
         # Else the collector would run the finalizers of this process's garbage, such as temporary folders'.
         gc.freeze()
         Thread(target=_end_with, args=(parent,), daemon=True).start()
-        for pipe in (ours, *siblings):
-            pipe.close()
         while True:
             theirs.send(work(theirs.recv()))
     finally:

@@ -35,5 +35,12 @@ class Adapted(nn.Linear):
         return layer
 
 
+def adapter_of(layer: Any) -> tuple[Tensor, Tensor]:
+    """`down` and `up` of PEFT's wrapper as they are now, with its scaling in `up`."""
+    (name,) = layer.active_adapters
+    down, up = (each[name].weight.detach() for each in (layer.lora_A, layer.lora_B))
+    return down, up * layer.scaling[name]
+
+
 def change_by_adapters(layer: Any, inputs: Tensor) -> Tensor:
     return functional.linear(functional.linear(inputs, layer.down), layer.up)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from raycap.models.adapted_linear import Adapted
+from raycap.models.adapted_linear import Adapted, adapter_of
 from raycap.models.cpu import is_intel
 from raycap.models.int8_linear import Int8Linear, rounded
 
@@ -105,9 +105,8 @@ def _packed(layer: nn.Module, rows: int) -> Tensor:
 @torch.no_grad()
 def _whole_weight(layer: Any) -> Tensor:
     if _is_plain_lora(layer):
-        (name,) = layer.active_adapters
-        down, up = layer.lora_A[name].weight.float(), layer.lora_B[name].weight.float()
-        return torch.addmm(_whole_weight(layer.base_layer), up, down, alpha=layer.scaling[name])
+        down, up = adapter_of(layer)
+        return torch.addmm(_whole_weight(layer.base_layer), up.float(), down.float())
     return (layer.merged() if isinstance(layer, Adapted) else layer).weight
 
 
