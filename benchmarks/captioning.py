@@ -6,7 +6,7 @@ from typing import Any
 
 from raycap.captions.generate import generate_options
 from raycap.captions.settings import DEFAULT_PROMPT
-from raycap.models.decoding.settings import Decoding
+from raycap.decoding.settings import Decoding
 
 MODEL = "InstructBLIP of DINOv2-small and Flan-T5-small, with an untrained Q-Former"
 LENGTH = {"min_tokens": 32, "max_tokens": 32}

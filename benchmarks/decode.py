@@ -18,9 +18,9 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from benchmarks import decode_on_gpu
 from benchmarks.inputs import SOURCE, captions
 from benchmarks.timing import TURNS, in_turns, lowest_of, timed
+from raycap.decoding.generators import decode
+from raycap.decoding.settings import Decoding
 from raycap.metrics.rouge import rouge1
-from raycap.models.decoding.generators import decode
-from raycap.models.decoding.settings import Decoding
 from raycap.models.devices import Device
 
 INPUTS = {"google/flan-t5-small": 64, "google/flan-t5-base": 24}

@@ -16,8 +16,8 @@ from benchmarks.timing import in_turns, timed
 from benchmarks.xl import FULL, Scale, flan_t5, t5_config
 from raycap.captions.generate import generate_options
 from raycap.captions.instructblip.tiny import learnt_tokenizer
-from raycap.models.decoding.generators import decode
-from raycap.models.decoding.settings import Decoding
+from raycap.decoding.generators import decode
+from raycap.decoding.settings import Decoding
 from raycap.models.devices import Device
 from raycap.models.padding import pad
 

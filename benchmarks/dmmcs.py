@@ -18,8 +18,8 @@ from raycap.captions.dmmcs.guide import Dmmcs
 from raycap.captions.dmmcs.statistics import learn
 from raycap.corpus.layouts.discover import open_corpus
 from raycap.corpus.phantoms import LESIONS, MODALITIES, REGIONS, draw_phantom
-from raycap.models.decoding.generators import decode
-from raycap.models.decoding.settings import Decoding
+from raycap.decoding.generators import decode
+from raycap.decoding.settings import Decoding
 
 AUEB = Decoding(beams=5, min_tokens=32, max_tokens=32)
 MODEL = "google/flan-t5-small"

@@ -13,11 +13,11 @@ from benchmarks.inputs import SOURCE
 from benchmarks.timing import TURNS, in_turns, timed
 from benchmarks.training import PEER, Course, best_passes, course
 from benchmarks.xl import FULL, ON_CPUS, Scale
-from raycap.captions.instructblip.captioner import IGNORED
-from raycap.captions.instructblip.text import pad
 from raycap.captions.objective import CaptionObjective
+from raycap.captions.protocol import IGNORED
 from raycap.captions.settings import DEFAULT_PROMPT
 from raycap.models.devices import Device
+from raycap.models.padding import pad
 from raycap.training.settings import Training
 
 RECIPE = Training(epochs=3, batch_size=16, learning_rate=5e-6, clip=1.0, patience=None)

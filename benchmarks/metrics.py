@@ -22,7 +22,7 @@ from raycap.metrics.model_based.bertscore import BertScore
 from raycap.metrics.rouge import preprocess
 from raycap.metrics.settings import MetricModels
 from raycap.models.devices import Device
-from raycap.models.pretrained import resolve
+from raycap.pretrained import resolve
 
 MODEL = MetricModels().bertscore_open
 PAIRS = 300

@@ -18,12 +18,13 @@ from benchmarks.timing import TURNS, in_turns, timed
 from benchmarks.training import PEER, Course, best_passes, course
 from benchmarks.xl import FULL, ON_CPUS, Parts, Scale
 from raycap.captions.generate import generate_options, write_captions
-from raycap.captions.instructblip.captioner import IGNORED
-from raycap.captions.instructblip.text import pad
-from raycap.captions.mixer import MixerObjective, Target
+from raycap.captions.mixer import MixerObjective
+from raycap.captions.protocol import IGNORED
+from raycap.captions.rewarded import Target
 from raycap.captions.settings import DEFAULT_PROMPT, Exploring, Mixing
 from raycap.metrics.rouge import rouge1
 from raycap.models.devices import Device
+from raycap.models.padding import pad
 from raycap.training.settings import Training
 
 RECIPE = Training(epochs=2, batch_size=16, learning_rate=2e-6, clip=1.0, patience=None)

@@ -21,7 +21,7 @@ from raycap.captions.vlm.families import load_captioner
 from raycap.captions.vlm.loading import load_whole
 from raycap.captions.vlm.tower import Tower
 from raycap.models.devices import Device
-from raycap.models.pretrained import Source, resolve
+from raycap.pretrained import Source, resolve
 from raycap.training.batches import cut, epoch_order
 from raycap.training.settings import Training
 

@@ -12,7 +12,7 @@ from transformers import (
     T5ForConditionalGeneration,
 )
 
-from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.captioner import Captioner
 from raycap.captions.instructblip.recipes import apply_recipe
 from raycap.captions.instructblip.text import Text
 from raycap.captions.instructblip.tiny import learnt_tokenizer

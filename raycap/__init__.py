@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import Any
 
-from raycap import old_paths
 from raycap.errors import InputError, RaycapError
 
 __version__ = "0.1.0"
@@ -44,8 +43,6 @@ _COMMANDS = {
     "submit": "raycap.submitting.submit",
     "sweep": "raycap.sweeping.sweep",
 }
-
-old_paths.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from raycap.corpus.phantoms import write_phantoms
 from raycap.engine.cluster.runtime import embedded_ray
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from tests.direct import without_ray
 
 pytest_plugins = ["tests.main_job", "tests.predicting.trained"]

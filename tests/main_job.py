@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import raycap
-from raycap.job.spec.files import BUNDLED, overridden, read_job
+from raycap.job.spec.bundled import BUNDLED
+from raycap.job.spec.files import overridden, read_job
 
 
 def main_job():

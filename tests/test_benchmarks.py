@@ -13,8 +13,8 @@ from benchmarks.xl import Scale
 from raycap.captions.dmmcs.guide import Dmmcs
 from raycap.captions.dmmcs.statistics import learn
 from raycap.captions.generate import generate_options
-from raycap.models.decoding import generators
-from raycap.models.decoding.settings import Decoding
+from raycap.decoding import generators
+from raycap.decoding.settings import Decoding
 from raycap.models.devices import Device
 
 CPU = Device.choose(gpu=False)

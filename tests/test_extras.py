@@ -10,27 +10,27 @@ import pytest
 from raycap.errors import InputError
 from raycap.extras import EXTRAS
 from raycap.files import locate
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 
 PROJECT = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
 DECLARED = {name: packages for name, packages in PROJECT["optional-dependencies"].items() if name != "dev"}
 
 
 def endpoint():
-    from raycap.models.chat.endpoint import EndpointChat
-    from raycap.models.chat.settings import Endpoint
+    from raycap.chat.endpoint import EndpointChat
+    from raycap.chat.settings import Endpoint
 
     EndpointChat(Endpoint(url="http://127.0.0.1:1/v1", model="m"), None, 1)
 
 
 def nf4():
-    from raycap.models.chat.loading import load_generator
+    from raycap.chat.loading import load_generator
 
     load_generator(Source("owner/model"), mock.Mock(), nf4=True)
 
 
 def open_clip():
-    from raycap.models.image_text.clip import open_clip_model
+    from raycap.matching.clip import open_clip_model
 
     open_clip_model(Source("owner/model"))
 

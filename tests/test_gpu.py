@@ -9,15 +9,15 @@ from safetensors.torch import load_file
 
 from benchmarks.taggers import draw_taggers, tagger
 from raycap.concepts.taggers.multilabel import Scorer
-from raycap.models.decoder_only.graphed import GraphedStepper
-from raycap.models.decoding.generators import stepper_for
-from raycap.models.decoding.search import search
-from raycap.models.decoding.settings import Decoding
-from raycap.models.decoding.t5_graphed import GraphedT5Stepper
+from raycap.decoding.decoder_only.graphed import GraphedStepper
+from raycap.decoding.generators import stepper_for
+from raycap.decoding.search import search
+from raycap.decoding.settings import Decoding
+from raycap.decoding.t5_graphed import GraphedT5Stepper
 from raycap.models.devices import Device
-from tests.models.decoder_only.test_steppers import KINDS, ragged, random_decoder
-from tests.models.decoding.attention import kernel_error
-from tests.models.decoding.test_search import END, ours, prompts, random_t5, tokens_of
+from tests.decoding.attention import kernel_error
+from tests.decoding.decoder_only.test_steppers import KINDS, ragged, random_decoder
+from tests.decoding.test_search import END, ours, prompts, random_t5, tokens_of
 from tests.training.scenarios import SCENARIOS, build, run
 from tests.training.test_loop import losses_of, plain
 

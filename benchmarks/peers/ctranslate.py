@@ -5,7 +5,7 @@ from typing import Any
 
 import ctranslate2
 
-from raycap.models.decoding.settings import Decoding
+from raycap.decoding.settings import Decoding
 
 _TYPES = {"fp32": "float32", "int8": "int8"}
 

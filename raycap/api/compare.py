@@ -7,8 +7,8 @@ import numpy as np
 
 from raycap.errors import InputError, suggest
 from raycap.files import Place, address
-from raycap.job.outputs import METRICS, RUN
-from raycap.job.run_record import read_run
+from raycap.job.outputs import METRICS
+from raycap.job.run_record import RUN, read_run
 from raycap.job.workspace import store_of
 from raycap.metrics.paired import paired_test
 from raycap.metrics.registry import PROFILES, model_fields_of, needs_concept_names, reported

@@ -14,10 +14,10 @@ from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.layouts.discover import NEW
 from raycap.errors import InputError, sample, suggest
 from raycap.files import Place, is_local, locate
-from raycap.job import outputs
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import Graph, build_graph
 from raycap.job.plan import Plan, make_plan
+from raycap.job.run_record import RUN
 from raycap.job.spec.schema import Job
 from raycap.job.workspace import corpus_of, open_workspace, store_of
 from raycap.progress import Progress
@@ -161,7 +161,7 @@ def _require_apart(out: Folder, corpus: Corpus, images: Place | None) -> None:
     """ID.png would overwrite an image, or pass for one the next time that its folder is read."""
     if out.is_file:
         raise InputError(f"{out.address} is a file, and the results need a folder.")
-    if out.exists(outputs.RUN):
+    if out.exists(RUN):
         raise InputError(f"{out.address} holds a run. Choose another --out, such as a folder inside it.")
     if type(out.fs) is not type(corpus.fs):
         return

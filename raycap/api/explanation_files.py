@@ -17,6 +17,7 @@ from raycap.explain.regions import Region, regions_in
 from raycap.job import outputs
 from raycap.job.plan import Plan
 from raycap.job.rejects import rejects_of
+from raycap.job.run_record import RUN
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
 from raycap.store.shards import read_all
@@ -28,7 +29,7 @@ _LONGEST_NAME = 160
 def file_stem(key: str) -> str:
     """A name inside the folder that no other ID has, whatever the ID holds."""
     stem = quote(key, safe="").replace(".", "%2E")
-    if f"{stem}.json".lower() == outputs.RUN:
+    if f"{stem}.json".lower() == RUN:
         return f"%{ord(stem[0]):02X}{stem[1:]}"
     if len(stem) > _LONGEST_NAME:
         return f"{stem[:_LONGEST_NAME]}+{hashlib.sha256(key.encode()).hexdigest()[:16]}"

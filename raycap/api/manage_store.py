@@ -10,8 +10,7 @@ from typing import Any
 from raycap.api.store_claims import User, forget, users_of
 from raycap.errors import InputError
 from raycap.files import Place, is_local
-from raycap.job.outputs import RUN
-from raycap.job.run_record import read_run
+from raycap.job.run_record import RUN, read_run
 from raycap.job.workspace import STORE, store_of
 from raycap.steps.core.corrections import VERDICTS
 from raycap.steps.refiners.chat_backend import REPLIES

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from typing import Any
 
-from raycap.corpus.corpus import Corpus, ImageFile, Split, natural
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.columnar.natural_order import natural
+from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.layouts.discover import NEW, Studies, open_images
 from raycap.corpus.layouts.listing import kind_of, last
 from raycap.corpus.stamps import stamped

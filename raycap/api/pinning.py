@@ -9,7 +9,7 @@ from raycap.errors import InputError
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.run_record import damaged_run
 from raycap.job.workspace import store_of
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from raycap.steps.core.contract import Node
 from raycap.store.digests import Digests
 from raycap.store.folder import Folder

@@ -17,7 +17,7 @@ from raycap.job.own_code import recorded_job, require_same_code
 from raycap.job.plan import make_plan
 from raycap.job.predictions import add_probabilities
 from raycap.job.run_folder import writing_to
-from raycap.job.run_record import read_run
+from raycap.job.run_record import RUN, read_run
 from raycap.job.spec.files import overridden
 from raycap.job.spec.schema import Job
 from raycap.job.workspace import open_workspace
@@ -43,7 +43,7 @@ def predict(
             "another machine, use `raycap submit RUN --predict IMAGES --out DIR --address URL`."
         )
     finished, images = Folder(run), places_of(images)
-    if Folder(out).exists(outputs.RUN):
+    if Folder(out).exists(RUN):
         raise InputError(f"{out} holds a run, whose submissions would be overwritten. Choose another --out.")
     with writing_to(out, [finished.address, *images]):
         return _predict(finished, record_of(finished), images, out, address, device, Progress(progress))
@@ -90,8 +90,8 @@ def pinned_job(finished: Folder, record: Mapping[str, Any], device: str) -> tupl
 
 
 def record_of(run: Folder) -> dict[str, Any]:
-    if not run.exists(outputs.RUN):
-        raise InputError(f"{run.address} is not a finished run: it has no {outputs.RUN}.")
+    if not run.exists(RUN):
+        raise InputError(f"{run.address} is not a finished run: it has no {RUN}.")
     return read_run(run)
 
 

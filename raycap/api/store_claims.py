@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from raycap.errors import InputError, RaycapError
-from raycap.job.outputs import RUN
-from raycap.job.run_record import read_run
+from raycap.job.run_record import RUN, read_run
 from raycap.job.workspace import STORE, store_of
 from raycap.store.folder import Folder, Garbled
 from raycap.store.leases import Seen

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raycap.models.decoding.rules import apply_rules, merge_ends
-from raycap.models.decoding.sampling import shares_of
-from raycap.models.decoding.settings import Decoding
-from raycap.models.decoding.stepper import NO_START
+from raycap.decoding.rules import apply_rules, merge_ends
+from raycap.decoding.sampling import shares_of
+from raycap.decoding.settings import Decoding
+from raycap.decoding.stepper import NO_START
 
 
 def as_drawn(

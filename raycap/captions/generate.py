@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from raycap.captions.protocol import Captioner, Reading
-from raycap.models.decoding.beam import Guide, Rescorer
-from raycap.models.decoding.search import search
-from raycap.models.decoding.settings import Decoding
+from raycap.decoding.beam import Guide, Rescorer
+from raycap.decoding.search import search
+from raycap.decoding.settings import Decoding
 from raycap.records import Candidate
 
 

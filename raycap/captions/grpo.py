@@ -11,7 +11,7 @@ from torch.func import functional_call
 from raycap.captions.protocol import IGNORED, Captioner
 from raycap.captions.rewarded import Reward, RewardedObjective, inputs_of
 from raycap.captions.settings import Grouping
-from raycap.models.decoding.sampling import roll_out
+from raycap.decoding.sampling import roll_out
 from raycap.models.padding import pad
 
 # Keeps the advantages of a group whose rewards hardly differ from growing without bound.

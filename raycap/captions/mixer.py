@@ -8,9 +8,8 @@ from torch import Tensor
 
 from raycap.captions.protocol import IGNORED, Captioner, Reading
 from raycap.captions.rewarded import RewardedObjective, Written, inputs_of, searched
-from raycap.captions.rewarded import Target as Target
 from raycap.captions.settings import Mixing
-from raycap.models.decoding.sampling import roll_out
+from raycap.decoding.sampling import roll_out
 from raycap.models.padding import pad
 
 

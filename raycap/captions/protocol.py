@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from raycap.captions.drawn import as_drawn
 from raycap.captions.settings import Lora, Recipe
-from raycap.models.decoding.settings import Decoding
-from raycap.models.decoding.stepper import NO_START, Stepper
-from raycap.models.pretrained import Source
+from raycap.decoding.settings import Decoding
+from raycap.decoding.stepper import NO_START, Stepper
+from raycap.pretrained import Source
 
 IGNORED = -100
 MAX_PROMPT_TOKENS = 1024

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from raycap.captions.objective import PromptedObjective
 from raycap.captions.protocol import Captioner, Reading
 from raycap.captions.settings import Rewarding
-from raycap.models.decoding.search import search
-from raycap.models.decoding.settings import Decoding
+from raycap.decoding.search import search
+from raycap.decoding.settings import Decoding
 
 Reward = Callable[[Sequence[str], Sequence[str], Sequence[str]], np.ndarray]
 """From captions, with the gold caption and the image ID of each, to a reward for each."""

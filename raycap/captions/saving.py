@@ -9,7 +9,7 @@ from raycap.captions.adapters import finish_lora, merge_lora
 from raycap.captions.protocol import Captioner
 from raycap.errors import InputError, RaycapError
 from raycap.models.adapted_linear import Adapted
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 
 
 def save_merged(model: Captioner, source: Source, folder: Path) -> None:

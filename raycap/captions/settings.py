@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raycap.models.decoding.settings import Decoding
+from raycap.decoding.settings import Decoding
 from raycap.prompt_templates import fill, template_of
 from raycap.settings import Settings
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5ForConditionalGeneration
 
-from raycap.models.decoder_only.graphed import GraphedStepper
-from raycap.models.decoder_only.passes import Prompts
-from raycap.models.decoder_only.stepper import SharedPromptStepper, prefill
-from raycap.models.decoding.cuda_graphs import Step
-from raycap.models.decoding.stepper import Stepper
-from raycap.models.decoding.t5 import T5Stepper
-from raycap.models.decoding.t5_graphed import GraphedT5Stepper
+from raycap.decoding.cuda_graphs import Step
+from raycap.decoding.decoder_only.graphed import GraphedStepper
+from raycap.decoding.decoder_only.passes import Prompts
+from raycap.decoding.decoder_only.stepper import SharedPromptStepper, prefill
+from raycap.decoding.stepper import Stepper
+from raycap.decoding.t5 import T5Stepper
+from raycap.decoding.t5_graphed import GraphedT5Stepper
 from raycap.models.devices import Device
 
 BEAMS = 3

@@ -19,9 +19,9 @@ from raycap.checkup.decoders import BEAMS, T5, Decoder, Llama, Recorder
 from raycap.checkup.findings import Finding, attempted, failure
 from raycap.concepts.taggers.cnn import CnnTagger, load_backbone
 from raycap.concepts.taggers.multilabel import Scorer
-from raycap.models.decoding.cuda_graphs import Step, cuda_graph
-from raycap.models.decoding.generators import GRAPHS
-from raycap.models.decoding.t5_graphed import release_buffers
+from raycap.decoding.cuda_graphs import Step, cuda_graph
+from raycap.decoding.generators import GRAPHS
+from raycap.decoding.t5_graphed import release_buffers
 from raycap.models.devices import Device
 from raycap.models.packed_linear import Products
 
@@ -99,7 +99,7 @@ def triton_attention(device: Device) -> Finding:
     hidden = functional.one_hot(ancestors, BEAMS).flatten(-2)[:, None] == 0
     mask = torch.randn(rows, heads, BEAMS, steps * BEAMS, **like).masked_fill(hidden, -torch.inf)
     try:
-        from raycap.models.decoding.beam_attention import attend
+        from raycap.decoding.beam_attention import attend
 
         attend(queries, keys, values, mask)
     except Exception as error:  # Triton may be missing, or lack a C compiler, or not know this GPU.

@@ -7,17 +7,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from raycap.corpus.columnar.file_table import FileTable
-from raycap.corpus.columnar.file_table import ImageFile as ImageFile
-from raycap.corpus.columnar.local_stamps import DANGLING as DANGLING
-from raycap.corpus.columnar.natural_order import natural as natural
+from raycap.corpus.columnar.file_table import FileTable, ImageFile
+from raycap.corpus.columnar.local_stamps import DANGLING
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.images import basics
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit, decode
 from raycap.corpus.layouts.archives import Member, read_member
 from raycap.corpus.layouts.parquet_images import Cell, read_cell
-from raycap.corpus.tables.labels import CUI, Origin, Task
+from raycap.corpus.tables.concept_cells import CUI
+from raycap.corpus.tables.labels import Origin, Task
 from raycap.errors import InputError, sample
 from raycap.files import fetch, is_local, name_of
 from raycap.storage_retries import StorageError, patiently, reason

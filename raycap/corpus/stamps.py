@@ -4,8 +4,8 @@ import os
 from hashlib import md5
 from typing import Any
 
-from raycap.corpus.columnar.local_stamps import INODE, local_stamp
-from raycap.corpus.corpus import DANGLING, ImageFile
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.columnar.local_stamps import DANGLING, INODE, local_stamp
 from raycap.files import info_of, is_local, name_of
 from raycap.storage_retries import StorageError
 

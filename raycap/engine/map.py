@@ -15,9 +15,9 @@ from ray import cloudpickle
 
 from raycap.engine.background import in_background
 from raycap.engine.cluster.lost_nodes import Shortage
-from raycap.engine.cluster.runtime import Cancelled, joined_cluster
+from raycap.engine.cluster.runtime import joined_cluster
 from raycap.engine.crash_notes import few_tries
-from raycap.engine.failures import explain
+from raycap.engine.failures import Cancelled, explain
 from raycap.engine.kept_models import keeping
 from raycap.engine.mapper import Item, Mapper
 from raycap.engine.resources import Placement

@@ -15,9 +15,8 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from raycap.engine.cluster.lost_nodes import Shortage, beside_caller
-from raycap.engine.cluster.runtime import Cancelled
 from raycap.engine.crash_notes import IN_TRIAL, TRIES, free_reservation
-from raycap.engine.failures import explain
+from raycap.engine.failures import Cancelled, explain
 from raycap.engine.resources import Placement
 from raycap.environment import variables
 from raycap.errors import RaycapError

@@ -18,7 +18,7 @@ from raycap.estimating.steps import Facts, estimate
 from raycap.files import is_local
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.plan import Plan
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from raycap.steps.captions.vision_tokens import VisionTokens
 from raycap.steps.core.contract import Node
 from raycap.steps.core.training import TrainingStep

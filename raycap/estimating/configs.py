@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from raycap.errors import InputError
-from raycap.models.pretrained import OPEN_CLIP_CONFIG, Source, checkpoints_of, config_path, loading
+from raycap.pretrained import OPEN_CLIP_CONFIG, Source, checkpoints_of, config_path, loading
 
 
 def config_file(source: Source) -> tuple[str, dict[str, Any]] | None:

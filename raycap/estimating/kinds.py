@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from raycap.errors import InputError
 from raycap.estimating.configs import config_file, generator_class, transformers_config
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from raycap.steps.captions.dmmcs_statistics import DmmcsStatistics
 from raycap.steps.captions.instructblip import AssembleInstructBlip, InstructBlip
 from raycap.steps.captions.vlm import Vlm

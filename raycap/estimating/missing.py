@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from raycap.errors import InputError
 from raycap.job.fingerprints import Fingerprints
 from raycap.metrics.settings import MetricModels
-from raycap.models.pretrained import Source, Unavailable, require_weights
+from raycap.pretrained import Source, Unavailable, require_weights
 from raycap.steps.core.contract import Node
 from raycap.steps.scoring.metric_settings import MODEL_PREFIX
 

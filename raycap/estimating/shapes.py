@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from raycap.captions.settings import Lora, QFormer, Recipe, Viewing
 from raycap.estimating.configs import count, hollow, hollow_timm, transformers_config, untied
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Stack:
     @classmethod
     def of(cls, config: Any) -> Self:
         """Raises AttributeError for a model that is no transformer."""
-        from raycap.models.decoder_only.attention import LANGUAGE_MODELS
+        from raycap.decoding.decoder_only.attention import LANGUAGE_MODELS
 
         def first(*names: str, otherwise: int) -> int:
             return next((value for name in names if (value := getattr(config, name, None))), otherwise)
@@ -131,7 +131,7 @@ def _blip(settings: str, recipe: Recipe | None, rank: int) -> Captioning:
     import torch
     from transformers import InstructBlipConfig, InstructBlipForConditionalGeneration
 
-    from raycap.captions.instructblip.captioner import Captioner
+    from raycap.captions.captioner import Captioner
     from raycap.captions.instructblip.recipes import apply_recipe
 
     config = InstructBlipConfig(**json.loads(settings))

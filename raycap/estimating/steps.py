@@ -9,13 +9,13 @@ import numpy as np
 
 from raycap.captions.settings import QFormer
 from raycap.corpus.corpus import Corpus
+from raycap.decoding.settings import Decoding
 from raycap.engine.resources import Placement
 from raycap.estimating import memory, shapes
 from raycap.estimating.configs import config_file, count, hollow, parameters_of, transformers_config
 from raycap.estimating.memory import Estimate, Memory
 from raycap.estimating.shapes import Assembly, Stack, Weights
-from raycap.models.decoding.settings import Decoding
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.instructblip import AssembleInstructBlip, TinyInstructBlip
 from raycap.steps.captions.train_captioner import TrainCaptioner, taught

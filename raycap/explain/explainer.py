@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.captioner import Captioner
 from raycap.concepts.taggers.cnn import CnnTagger
 from raycap.explain.cam import activations
 from raycap.explain.heat import region_of

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raycap.captions.instructblip.captioner import IGNORED, Captioner
-from raycap.captions.instructblip.text import pad
+from raycap.captions.captioner import Captioner
+from raycap.captions.protocol import IGNORED
 from raycap.explain.heat import smoothed
 from raycap.explain.terms import Span, overlaps
+from raycap.models.padding import pad
 
 MAX_TOKENS = 256
 _PLACES = 7

@@ -12,7 +12,7 @@ from raycap.job.graph import Graph, build_graph
 from raycap.job.own_code import keep_source, outlines_of
 from raycap.job.run_record import EXPORTED, RUN
 from raycap.job.spec.schema import validate
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.train_captioner import taught
 from raycap.steps.core.contract import Node

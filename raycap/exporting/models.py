@@ -8,9 +8,9 @@ from typing import Any, cast
 import numpy as np
 
 from raycap.captions.settings import THINNEST
+from raycap.decoding.settings import Decoding
 from raycap.job.graph import Graph
-from raycap.models.decoding.settings import Decoding
-from raycap.models.pretrained import Source, config_path
+from raycap.pretrained import Source, config_path
 from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.train_captioner import taught
 from raycap.steps.captions.vision_tokens import has_own_shape

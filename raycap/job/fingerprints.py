@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from raycap.corpus.corpus import Corpus
-from raycap.corpus.layouts.discover import list_files
+from raycap.corpus.layouts.walking import list_files
 from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError
 from raycap.files import info_of, locate
-from raycap.models.pretrained import Source, resolve
 from raycap.plugins.loading import code_of, load
+from raycap.pretrained import Source, resolve
 from raycap.progress import Progress
 from raycap.steps.core.contract import Node, Step
 from raycap.store.digests import Digests

@@ -15,7 +15,7 @@ from raycap.job.plan import Plan
 from raycap.job.predictions import CUT, NO_CAPTION, predictions_table, stored_records
 from raycap.job.rejects import rejects_of
 from raycap.job.run_folder import PREDICTIONS, set_submissions_aside
-from raycap.job.run_record import RUN as RUN
+from raycap.job.run_record import RUN
 from raycap.records import Record
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raycap.metrics.scorer import Scorer
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 
 if TYPE_CHECKING:
     from raycap.models.devices import Device

@@ -19,7 +19,7 @@ from raycap.metrics.registry import (
     pooled_in,
 )
 from raycap.metrics.scorer import Scorer
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 
 if TYPE_CHECKING:
     from raycap.models.devices import Device

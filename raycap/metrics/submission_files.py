@@ -26,8 +26,8 @@ from raycap.metrics import registry
 from raycap.metrics.panel import Panel, PanelRecipe
 from raycap.metrics.scoring import label_metrics, metrics_for, per_image, require_metrics, require_same_ids
 from raycap.metrics.settings import MetricModels
-from raycap.models.pretrained import resolve
 from raycap.plugins.loading import read_anew
+from raycap.pretrained import resolve
 from raycap.progress import Progress
 
 Scores = dict[str, np.ndarray]

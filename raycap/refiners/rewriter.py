@@ -9,13 +9,13 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
+from raycap.chat.loading import end_tokens, text_of
+from raycap.decoding.generators import decode
+from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
 from raycap.metrics.rouge import rouge_l
-from raycap.models.chat.loading import end_tokens, text_of
-from raycap.models.decoding.generators import decode
-from raycap.models.decoding.settings import Decoding
 from raycap.models.padding import pad
-from raycap.models.pretrained import Source, load_tokenizer, loading
+from raycap.pretrained import Source, load_tokenizer, loading
 from raycap.records import Candidate
 from raycap.refiners.prompts import one_line
 from raycap.training.objective import Objective

@@ -10,7 +10,7 @@ from raycap.files import Place
 from raycap.job import outputs
 from raycap.job.finished_run import Finished, open_finished
 from raycap.job.own_code import recorded_job
-from raycap.job.run_record import read_run
+from raycap.job.run_record import RUN, read_run
 from raycap.job.spec.files import read_job
 from raycap.job.spec.report_settings import Report
 from raycap.job.workspace import corpus_of, job_document
@@ -53,8 +53,8 @@ def rebuild_report(
     A `shareable` page is a file of its own, so that no later run can put images into it.
     """
     out = Folder(run)
-    if not (out.exists(outputs.RUN) and out.exists(outputs.METRICS)):
-        raise InputError(f"{run} is not a finished run: it needs {outputs.RUN} and {outputs.METRICS}.")
+    if not (out.exists(RUN) and out.exists(outputs.METRICS)):
+        raise InputError(f"{run} is not a finished run: it needs {RUN} and {outputs.METRICS}.")
     record = read_run(out)
     wishes: dict[str, Any] = {"shareable": True} if shareable else {}
     wishes |= {} if images is None else {"images": images}

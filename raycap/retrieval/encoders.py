@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raycap.errors import InputError
-from raycap.models.image_text.clip import input_size, open_clip_model
+from raycap.matching.clip import input_size, open_clip_model
 from raycap.models.pixels import Normalise, as_tokens
-from raycap.models.pretrained import OPEN_CLIP_CONFIG, Source, config_path, loading
+from raycap.pretrained import OPEN_CLIP_CONFIG, Source, config_path, loading
 
 Pooling = Literal["model", "mean", "both"]
 

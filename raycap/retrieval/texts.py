@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import AutoModel
 
-from raycap.models.pretrained import Source, load_tokenizer, loading
+from raycap.pretrained import Source, load_tokenizer, loading
 
 _BATCH = 64
 _LONGEST = 64

@@ -9,7 +9,8 @@ from functools import partial
 from threading import Lock
 from typing import Any
 
-from raycap.corpus.corpus import ImageFile, content_of, in_stored_order, read_listed
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.corpus import content_of, in_stored_order, read_listed
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.layouts.parquet_images import forget_groups
 from raycap.store.folder import Folder, Garbled

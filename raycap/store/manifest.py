@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load, save
 
-from raycap.corpus.corpus import ImageFile, Split
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.corpus import Split
 from raycap.store import checksums
 
 _ARRAYS = ("names", "files", "sizes", "contents", "known")

@@ -2,13 +2,15 @@ import numpy as np
 import pytest
 import torch
 
+from raycap.captions.captioner import Captioner
 from raycap.captions.generate import write_captions
-from raycap.captions.instructblip.captioner import IGNORED, Captioner
 from raycap.captions.instructblip.recipes import apply_recipe
-from raycap.captions.mixer import MixerObjective, Target
+from raycap.captions.mixer import MixerObjective
 from raycap.captions.objective import CaptionObjective
+from raycap.captions.protocol import IGNORED
+from raycap.captions.rewarded import Target
 from raycap.captions.settings import Exploring, Lora, Mixing
-from raycap.models.decoding.settings import Decoding
+from raycap.decoding.settings import Decoding
 
 PROMPT = "Describe."
 GOLD = ["Axial CT scan of the head.", "Ultrasound view of the chest with no focal lesion."] * 2

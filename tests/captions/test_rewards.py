@@ -5,15 +5,15 @@ import pytest
 import torch
 from PIL import Image
 
+from raycap.captions.captioner import Captioner
 from raycap.captions.generate import read_images
 from raycap.captions.grpo import GrpoObjective
-from raycap.captions.instructblip.captioner import Captioner
 from raycap.captions.mixer import MixerObjective
 from raycap.captions.protocol import IGNORED
 from raycap.captions.rewarded import Target, inputs_of
 from raycap.captions.settings import Drawing, Exploring, Grouping, Lora, Mixing
-from raycap.models.decoding.sampling import roll_out
-from raycap.models.decoding.settings import Decoding
+from raycap.decoding.sampling import roll_out
+from raycap.decoding.settings import Decoding
 from raycap.models.padding import pad
 from tests.captions.vlm.test_families import CAPTIONS, PIXELS, PROMPTS, Pair
 from tests.tiny_vlms import tiny_vlm

@@ -13,11 +13,11 @@ from raycap.checkup.collective import spanning
 from raycap.checkup.decoders import T5, Llama
 from raycap.checkup.findings import Finding
 from raycap.checkup.gpus import check_gpus
+from raycap.decoding.decoder_only.stepper import SharedPromptStepper
+from raycap.decoding.t5 import T5Stepper
 from raycap.engine.cluster import remote_calls
 from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.resources import Machine, Placement
-from raycap.models.decoder_only.stepper import SharedPromptStepper
-from raycap.models.decoding.t5 import T5Stepper
 from raycap.models.devices import Device
 from tests.cli.test_commands import invoke
 

@@ -10,7 +10,7 @@ import torch
 import typer
 
 import raycap
-from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.captioner import Captioner
 from raycap.captions.instructblip.recipes import apply_recipe
 from raycap.captions.settings import Lora
 from raycap.cli.shared.run_tables import show

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 
 from raycap.cli.shared.run_tables import show
 from raycap.errors import InputError
-from raycap.models.pretrained import Source, resolve
+from raycap.pretrained import Source, resolve
 
 COMMIT = "a" * 40
 BEFORE = {

@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageOps
 from torch.nn import functional
 
-from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.captioner import Captioner
 from raycap.concepts.taggers.cnn import CnnTagger
 from raycap.corpus.images.decode import decode
 from raycap.explain.cam import activations

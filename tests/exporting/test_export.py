@@ -17,7 +17,6 @@ from safetensors.torch import load_file
 import raycap
 from tests.cli.test_commands import as_json
 from tests.predicting.trained import TAGGER, TAGGING, submission, submitted_rows
-from tests.steps.captions.test_vlm_jobs import corpus as corpus
 from tests.steps.captions.test_vlm_jobs import job_of
 from tests.tiny_vlms import tiny_vlm
 

@@ -11,7 +11,7 @@ from tokenizers import ByteLevelBPETokenizer
 from torch.nn import functional
 
 from raycap.metrics.rouge import preprocess
-from tests.models.image_text.checkpoints import shaken
+from tests.matching.checkpoints import shaken
 
 SHAPE = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
 

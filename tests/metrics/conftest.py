@@ -9,7 +9,7 @@ from raycap.corpus.tables.labels import read_captions
 from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import models_for
 from raycap.metrics.settings import MetricModels
-from raycap.models.pretrained import resolve
+from raycap.pretrained import resolve
 
 PACK = "umls_self_train_model_pt2ch_3760d588371755d0"
 CONCEPTS = {"chest": ("C1", "T029"), "thorax": ("C1", "T029"), "mass": ("C2", "T033"), "the": ("C3", "T999")}
@@ -31,8 +31,8 @@ def models(tmp_path_factory, texts):
     """`named` holds a tiny model for every field of `metric_models`, and the rest are their oracles."""
     import torch
 
+    from tests.matching import checkpoints as matchers
     from tests.metrics import checkpoints
-    from tests.models.image_text import checkpoints as matchers
 
     torch.manual_seed(0)
     root = tmp_path_factory.mktemp("models")

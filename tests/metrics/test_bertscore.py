@@ -8,7 +8,7 @@ from raycap.errors import InputError
 from raycap.metrics.model_based.bertscore import BertScore
 from raycap.metrics.rouge import preprocess
 from raycap.models.devices import Device
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from tests.metrics import checkpoints
 
 CPU = Device.choose(gpu=False)

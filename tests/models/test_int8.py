@@ -5,14 +5,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from raycap.decoding.generators import decode
+from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
 from raycap.models import cpu, int8_linear
-from raycap.models.decoding.generators import decode
-from raycap.models.decoding.settings import Decoding
 from raycap.models.devices import Device
 from raycap.models.int8_linear import Int8Linear
 from raycap.models.padding import pad
-from tests.models.decoding.test_search import END, prompts, random_t5, theirs, tokens_of
+from tests.decoding.test_search import END, prompts, random_t5, theirs, tokens_of
 
 pytestmark = pytest.mark.skipif(not cpu.has_int8(), reason="this CPU has no AVX2")
 

@@ -5,7 +5,7 @@ import pytest
 import timm
 import torch
 
-from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.captioner import Captioner
 from raycap.captions.instructblip.tower import Tower
 from raycap.concepts.settings import Augment, SequenceShape
 from raycap.concepts.taggers.augment import augmented

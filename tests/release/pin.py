@@ -21,9 +21,9 @@ import raycap
 from raycap.corpus.phantoms import write_phantoms
 from raycap.corpus.tables.labels import read_captions
 from raycap.training.loop import Loop
+from tests.chat.server import Raw, serving
 from tests.direct import without_ray
 from tests.metrics.checkpoints import encoder
-from tests.models.chat.server import Raw, serving
 from tests.release import surface
 from tests.tiny_models import save_t5
 

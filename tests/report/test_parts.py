@@ -12,7 +12,8 @@ from PIL import Image
 from sklearn.metrics import precision_recall_fscore_support
 
 from raycap.concepts.matrices import Gold
-from raycap.corpus.corpus import Corpus, ImageFile, Split
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.corpus import Corpus, Split
 from raycap.files import locate
 from raycap.metrics.intervals import bootstrap_interval
 from raycap.metrics.registry import METRICS

@@ -7,7 +7,7 @@ import transformers as hf
 
 from raycap.concepts.taggers.cnn import CnnTagger, TaggerObjective, load_backbone
 from raycap.errors import InputError
-from raycap.models.pretrained import resolve
+from raycap.pretrained import resolve
 from raycap.retrieval.encoders import load_encoder
 
 SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -8,7 +8,8 @@ import fsspec
 import pytest
 
 import raycap
-from raycap.job.spec.files import BUNDLED, overridden, read_job
+from raycap.job.spec.bundled import BUNDLED
+from raycap.job.spec.files import overridden, read_job
 from raycap.report.write import rebuild_report
 from raycap.storage_retries import PATIENCE, StorageError
 from raycap.store.folder import Folder

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from raycap.corpus.layouts.discover import list_files
+from raycap.corpus.layouts.walking import list_files
 from raycap.errors import InputError, RaycapError
 from raycap.files import locate
 from raycap.store.digests import Digests

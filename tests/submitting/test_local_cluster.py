@@ -18,7 +18,7 @@ from raycap.engine.cluster.jobs_api import JobsApi
 from raycap.engine.cluster.local_cluster import local_cluster
 from raycap.engine.cluster.local_node import require_known_ray
 from raycap.errors import RaycapError
-from raycap.job.spec.files import BUNDLED
+from raycap.job.spec.bundled import BUNDLED
 from tests.direct import without_ray
 from tests.engine.cluster.test_runtime import connections, on_loopback
 from tests.s3 import serving_s3

@@ -10,15 +10,16 @@ import torch
 from torch import distributed
 
 from raycap.captions.adapters import fit_frozen_layers
-from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.captioner import Captioner
 from raycap.captions.instructblip.recipes import apply_recipe
 from raycap.captions.instructblip.tower import Tower
-from raycap.captions.mixer import MixerObjective, Target
+from raycap.captions.mixer import MixerObjective
 from raycap.captions.objective import CaptionObjective
+from raycap.captions.rewarded import Target
 from raycap.captions.settings import Exploring, Lora, Mixing
 from raycap.concepts.taggers.cnn import CnnTagger, TaggerObjective, load_backbone
 from raycap.models.devices import Device
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from raycap.store.folder import Folder
 from raycap.training import pieces
 from raycap.training.objective import Examples

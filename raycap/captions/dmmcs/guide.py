@@ -9,7 +9,7 @@ from torch import Tensor
 
 from raycap.captions.dmmcs.statistics import Statistics
 from raycap.captions.dmmcs.words import NO_WORD, Speller
-from raycap.models.decoding.beam import Guide
+from raycap.decoding.beam import Guide
 
 # The ranges that the method's authors scale by: 20 for the language score, and 1.5 for the penalty.
 PENALTY_SCALE = 20 / 1.5

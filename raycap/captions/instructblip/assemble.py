@@ -22,7 +22,7 @@ from transformers import (
 
 from raycap.captions.settings import QFormer
 from raycap.errors import InputError
-from raycap.models.pretrained import Source, load_tokenizer, loading
+from raycap.pretrained import Source, load_tokenizer, loading
 
 
 def assemble(vision: Source, language: Source, qformer: QFormer, size: int, folder: Path) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.captioner import Captioner
 from raycap.captions.objective import PromptedObjective
 
 # A query must then turn most of its length toward its terms, which the language model cannot miss.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from raycap.models.decoding.t5_layers import Unpadded, by_head, padding_of
+from raycap.decoding.t5_layers import Unpadded, by_head, padding_of
 
 
 def decoder_states(

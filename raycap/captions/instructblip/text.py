@@ -8,8 +8,8 @@ from torch import Tensor
 from raycap.captions import protocol
 from raycap.captions.protocol import MAX_PROMPT_TOKENS
 from raycap.errors import InputError
-from raycap.models.padding import pad as pad
-from raycap.models.pretrained import require_vocabulary
+from raycap.models.padding import pad
+from raycap.pretrained import require_vocabulary
 
 
 class Text(protocol.Text):

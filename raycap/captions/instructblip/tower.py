@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoImageProcessor, InstructBlipVisionModel
 
-from raycap.captions.instructblip.captioner import instructblip_config
+from raycap.captions.captioner import instructblip_config
 from raycap.errors import InputError
 from raycap.models.pixels import Normalise
-from raycap.models.pretrained import Source, loading
 from raycap.models.views import for_each_view
+from raycap.pretrained import Source, loading
 
 
 class _VisionOnly(InstructBlipVisionModel):

@@ -10,12 +10,12 @@ from transformers import DynamicCache, EncoderDecoderCache
 from raycap.captions.protocol import IGNORED, Text
 from raycap.captions.settings import Viewing
 from raycap.captions.vlm.captioner import VlmCaptioner
+from raycap.decoding.cached import cache_argument
+from raycap.decoding.decoder_only.attention import bias_of
+from raycap.decoding.decoder_only.stepper import Ancestry
+from raycap.decoding.decoder_only.tree import Tree
+from raycap.decoding.stepper import NO_START, Stepper
 from raycap.errors import InputError
-from raycap.models.decoder_only.attention import bias_of
-from raycap.models.decoder_only.stepper import Ancestry
-from raycap.models.decoder_only.tree import Tree
-from raycap.models.decoding.cached import cache_argument
-from raycap.models.decoding.stepper import NO_START, Stepper
 from raycap.models.padding import pad
 
 

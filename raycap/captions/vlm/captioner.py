@@ -12,12 +12,12 @@ from raycap.captions.settings import Lora, Recipe, Viewing
 from raycap.captions.vlm import own_shape
 from raycap.captions.vlm.chat_text import ChatText
 from raycap.captions.vlm.loading import load_whole, name_of
-from raycap.models.decoder_only.attention import OWN
-from raycap.models.decoder_only.passes import Prompts, label_states
-from raycap.models.decoding.generators import shared_prompt_stepper
-from raycap.models.decoding.stepper import Stepper
-from raycap.models.pretrained import Source
+from raycap.decoding.decoder_only.attention import OWN
+from raycap.decoding.decoder_only.passes import Prompts, label_states
+from raycap.decoding.generators import shared_prompt_stepper
+from raycap.decoding.stepper import Stepper
 from raycap.models.views import used_slots
+from raycap.pretrained import Source
 
 
 class VlmCaptioner(Captioner):

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from raycap.captions.protocol import MAX_PROMPT_TOKENS, Text
+from raycap.chat.control_tokens import plain_for
+from raycap.chat.loading import end_tokens
 from raycap.errors import InputError
-from raycap.models.chat.control_tokens import plain_for
-from raycap.models.chat.loading import end_tokens
 from raycap.models.padding import pad
 
 # They stand for any prompt and any caption while the template is looked at.

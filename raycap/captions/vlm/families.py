@@ -10,7 +10,7 @@ from raycap.captions.vlm.blip import BlipCaptioner, BlipText
 from raycap.captions.vlm.captioner import ChatCaptioner, VlmCaptioner
 from raycap.captions.vlm.chat_text import ChatText
 from raycap.captions.vlm.loading import load_whole
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 
 
 def without_text(whole: Any, viewing: Viewing, tower: nn.Module | None = None) -> VlmCaptioner:

@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from raycap.captions.settings import Viewing
+from raycap.decoding.decoder_only.attention import LANGUAGE_MODELS, VISION_MODELS
 from raycap.errors import InputError
 from raycap.extras import needing
-from raycap.models.decoder_only.attention import LANGUAGE_MODELS, VISION_MODELS
-from raycap.models.pretrained import Source, loading, require_vocabulary
+from raycap.pretrained import Source, loading, require_vocabulary
 
 TILED = ("idefics3", "smolvlm")
 MODEL_TYPES = sorted({"blip", *VISION_MODELS})

@@ -10,8 +10,8 @@ from raycap.captions.settings import Viewing
 from raycap.captions.vlm import own_shape
 from raycap.captions.vlm.loading import load_whole, name_of
 from raycap.errors import InputError
-from raycap.models.pretrained import Source
 from raycap.models.views import for_each_view
+from raycap.pretrained import Source
 
 
 class Tower(nn.Module):

@@ -13,8 +13,8 @@ from raycap.concepts.taggers.multilabel import Loss, MultiLabelObjective
 from raycap.concepts.taggers.transformers_backbone import TransformersBackbone
 from raycap.errors import InputError
 from raycap.models.pixels import Normalise, feature_map
-from raycap.models.pretrained import Source, config_path, loading
 from raycap.models.views import pooled
+from raycap.pretrained import Source, config_path, loading
 
 
 class GeM(nn.Module):

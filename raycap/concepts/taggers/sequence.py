@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from raycap.concepts.settings import SequenceShape
 from raycap.concepts.taggers.cnn import normalise_for
-from raycap.models.decoding.search import search
-from raycap.models.decoding.settings import Decoding
+from raycap.decoding.search import search
+from raycap.decoding.settings import Decoding
 from raycap.models.pixels import feature_map
 from raycap.models.views import pooled
 

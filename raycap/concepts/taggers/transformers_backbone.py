@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from raycap.errors import InputError
-from raycap.models.image_text.clip import input_size
-from raycap.models.pretrained import Source
+from raycap.matching.clip import input_size
+from raycap.pretrained import Source
 
 
 class TransformersBackbone(nn.Module):

@@ -16,7 +16,8 @@ from raycap.corpus.checks.findings import (
     unnamed_concepts,
 )
 from raycap.corpus.columnar.arrays import release_unused
-from raycap.corpus.corpus import Corpus, ImageFile, Split
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.images.windows import Windows
 from raycap.corpus.layouts.parquet_images import Cell
 

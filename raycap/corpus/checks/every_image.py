@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from raycap.corpus.corpus import Corpus, ImageFile, image_content, in_stored_order
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.corpus import Corpus, image_content, in_stored_order
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import upright
 from raycap.corpus.images.windows import Windows

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from raycap.corpus.columnar.arrays import in_numpy, matching, numbers, positions, taken
 from raycap.corpus.columnar.column import Column, Lists
-from raycap.corpus.columnar.file_table import FileTable
+from raycap.corpus.columnar.file_table import FileTable, ImageFile
 from raycap.corpus.columnar.natural_order import natural_order
 from raycap.corpus.columnar.texts import Texts
-from raycap.corpus.corpus import ImageFile, Split
+from raycap.corpus.corpus import Split
 from raycap.corpus.layouts import studies
 from raycap.corpus.layouts.file_roles import ALIASES, NAME_TABLES, SPLITS, label_stem, table_stem
 from raycap.corpus.layouts.image_ids import Images, ends_of, own_names, rows_of

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from io import StringIO
 
+from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.columnar.texts import Texts
-from raycap.corpus.corpus import ImageFile
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.image_ids import Images, own_names, rows_of
 from raycap.corpus.layouts.listing import Files, last

@@ -16,9 +16,7 @@ from raycap.corpus.layouts.status import Say, told
 from raycap.corpus.layouts.table_set import Labels
 from raycap.corpus.layouts.unlabelled_studies import count_of_studies, group_unlabelled, new_studies
 from raycap.corpus.layouts.unread import unread
-from raycap.corpus.layouts.walking import list_files as list_files
 from raycap.corpus.splits import Holdout
-from raycap.corpus.stamps import stamped as stamped
 from raycap.corpus.tables.columns import USUAL, Columns
 from raycap.corpus.tables.concept_cells import CUI, spell_alike
 from raycap.corpus.tables.labels import IMAGE_ENDINGS

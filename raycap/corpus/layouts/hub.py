@@ -4,9 +4,9 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from raycap.corpus.columnar.file_table import FileTable
+from raycap.corpus.columnar.file_table import FileTable, ImageFile
 from raycap.corpus.columnar.natural_order import natural_order
-from raycap.corpus.corpus import ImageFile, Split
+from raycap.corpus.corpus import Split
 from raycap.corpus.layouts.assembly import Assembly, split_of
 from raycap.corpus.layouts.file_roles import SPLITS, split_named_in
 from raycap.corpus.layouts.image_ids import Images

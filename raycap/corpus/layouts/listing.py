@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from raycap.corpus.columnar.arrays import BATCH, in_numpy, matching
-from raycap.corpus.columnar.file_table import FileTable, escaped, joined_files
+from raycap.corpus.columnar.file_table import FileTable, ImageFile, escaped, joined_files
 from raycap.corpus.columnar.texts import Texts
-from raycap.corpus.corpus import ImageFile, content_of, image_content, read_listed
+from raycap.corpus.corpus import content_of, image_content, read_listed
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.signatures import HEAD, PREAMBLE, holds_no_pixels, is_dicom, is_of_private_class
 from raycap.corpus.layouts.archives import Member, member_head, members_of

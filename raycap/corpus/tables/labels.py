@@ -16,7 +16,6 @@ from raycap.corpus.columnar.column import Cells, Column
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.layouts.parquet_images import Cell
 from raycap.corpus.tables.columns import CUI_HEADERS, USUAL, Columns, Role, has
-from raycap.corpus.tables.columns import ID_HEADERS as ID_HEADERS
 from raycap.corpus.tables.concept_cells import (
     BLANK,
     CellFault,
@@ -25,13 +24,16 @@ from raycap.corpus.tables.concept_cells import (
     flagged_concepts,
     listed_concepts,
 )
-from raycap.corpus.tables.concept_cells import CUI as CUI
 from raycap.corpus.tables.label_files import label_file_rows, reader_of
 from raycap.corpus.tables.parquet import is_parquet, parquet_rows
-from raycap.corpus.tables.rows import DELIMITERS as DELIMITERS
-from raycap.corpus.tables.rows import HEADER_LINES as HEADER_LINES
-from raycap.corpus.tables.rows import MAX_FIELD, NoHeader, Rows, Source, Wanted, text_rows
-from raycap.corpus.tables.rows import open_text as open_text
+from raycap.corpus.tables.rows import (
+    MAX_FIELD,
+    NoHeader,
+    Rows,
+    Source,
+    Wanted,
+    text_rows,
+)
 from raycap.corpus.tables.sections import Sections
 from raycap.errors import InputError, sample
 

@@ -15,7 +15,6 @@ from typing import Any, Self
 
 from raycap.engine import ray_internals
 from raycap.engine.cluster.logs import diverted
-from raycap.engine.failures import Cancelled as Cancelled
 from raycap.engine.local import cores, may_have_gpus
 from raycap.engine.resources import Cluster
 from raycap.environment import variables

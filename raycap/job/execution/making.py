@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from threading import Event
 
-from raycap.engine.cluster.runtime import Cancelled, Runtime
+from raycap.engine.cluster.runtime import Runtime
+from raycap.engine.failures import Cancelled
 from raycap.engine.resources import Placement
 from raycap.job.execution.streaming import Streaming
 from raycap.job.plan import ON_DRIVER, Part, Plan

@@ -11,10 +11,8 @@ import yaml
 
 from raycap.errors import InputError, suggest
 from raycap.files import Place, address, locate, reading
-from raycap.job.spec.bundled import BUNDLED as BUNDLED
 from raycap.job.spec.bundled import bundled_jobs
 from raycap.job.spec.parsing import MAX_BYTES, MAX_DEPTH, Tally, parse
-from raycap.job.spec.parsing import MAX_VALUES as MAX_VALUES
 from raycap.job.spec.schema import JOB_FORMAT, Job
 
 MAX_EXTENDS = 5

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from transformers import RobertaConfig, RobertaModel
 
 from raycap.errors import InputError
+from raycap.matching.weights import fill
 from raycap.metrics.model_based.batches import LONGEST
 from raycap.metrics.model_based.checkpoints import first_file, read_lightning
 from raycap.metrics.model_based.entailment import Entailment, evaluators_splitter
 from raycap.models.devices import Device
-from raycap.models.image_text.weights import fill
-from raycap.models.pretrained import Source, load_tokenizer
+from raycap.pretrained import Source, load_tokenizer
 
 BASE = "AlignScore-base.ckpt"
 _ALIGNED = 0

@@ -18,7 +18,7 @@ from raycap.metrics.model_based.unpadded_encoder import can_pack, packed_states
 from raycap.metrics.rouge import preprocess
 from raycap.metrics.scorer import Scorer
 from raycap.models.devices import Device
-from raycap.models.pretrained import Source, load_tokenizer, loading
+from raycap.pretrained import Source, load_tokenizer, loading
 
 CACHE_BYTES = 2**28
 _PAIRS_AT_ONCE = 1024

@@ -10,13 +10,13 @@ from torch import Tensor
 from transformers import RemBertConfig, RemBertForSequenceClassification
 
 from raycap.errors import InputError
+from raycap.matching.weights import fill, read_weights
 from raycap.metrics.model_based.batches import LONGEST, Tokens, score_each
 from raycap.metrics.model_based.checkpoints import first_file
 from raycap.metrics.rouge import preprocess
 from raycap.metrics.scorer import Scorer
 from raycap.models.devices import Device
-from raycap.models.image_text.weights import fill, read_weights
-from raycap.models.pretrained import Source, loading
+from raycap.pretrained import Source, loading
 
 _SHAPE = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"),

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from raycap.errors import InputError, sample
-from raycap.models.image_text.weights import read_weights
-from raycap.models.pretrained import Source, file_of, loading
+from raycap.matching.weights import read_weights
+from raycap.pretrained import Source, file_of, loading
 
 
 def whole_model(auto: Any, source: Source, config: Any, unused: str | None = None) -> Any:

@@ -13,7 +13,7 @@ from raycap.metrics.model_based.batches import Tokens, longest_input, score_each
 from raycap.metrics.model_based.checkpoints import whole_model
 from raycap.metrics.scorer import Scorer
 from raycap.models.devices import Device
-from raycap.models.pretrained import Source, load_tokenizer, loading
+from raycap.pretrained import Source, load_tokenizer, loading
 
 CHUNK_WORDS = 350
 _ABBREVIATIONS = (

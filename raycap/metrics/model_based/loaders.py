@@ -8,7 +8,7 @@ from raycap.errors import InputError
 from raycap.metrics.metric import Computed, Supplies
 from raycap.metrics.scorer import Scorer
 from raycap.models.devices import Device
-from raycap.models.pretrained import Source, loading
+from raycap.pretrained import Source, loading
 
 OFFICIAL: dict[str, tuple[str, dict[str, Any]]] = {
     "bertscore": (
@@ -76,8 +76,8 @@ def nli_consistency(metric: Computed, supplies: Supplies) -> Scorer:
 
 
 def similarity(metric: Computed, supplies: Supplies) -> Scorer:
+    from raycap.matching.models import load_matcher
     from raycap.metrics.model_based.similarity import Similarity
-    from raycap.models.image_text.loading import load_matcher
 
     matcher = load_matcher(_source(metric, supplies))
     _require_official(metric, supplies, {"kind": type(matcher).__name__, "size": matcher.size})

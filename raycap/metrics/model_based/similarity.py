@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from raycap.matching.models import Matcher
 from raycap.metrics.scorer import Scorer
 from raycap.models.devices import Device
-from raycap.models.image_text.loading import Matcher
 
 SCALE = 2.5
 _IMAGES_ON_CPU = 8

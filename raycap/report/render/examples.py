@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
-from raycap.corpus.corpus import Corpus, ImageFile
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.corpus import Corpus
 from raycap.report.render.glossary import label_of
 from raycap.report.render.modalities import modalities
 from raycap.report.render.pictures import Picture, pictures_of

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from raycap.corpus.corpus import ImageFile, image_content, in_stored_order
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.corpus import image_content, in_stored_order
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import upright
 from raycap.storage_retries import StorageError, hurried

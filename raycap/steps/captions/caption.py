@@ -9,14 +9,14 @@ import numpy as np
 from pydantic import Field
 
 from raycap.captions.settings import Quoting
+from raycap.decoding.settings import key_of
 from raycap.engine.resources import Placement
-from raycap.models.decoding.settings import key_of
 from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.captions.prompt_inputs import Prompting, prompter
 from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
 from raycap.steps.captions.vision_tokens import captioner_input
-from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Compute, Int8Step, map_rows, worker_device
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
+from raycap.steps.core.row_mapping import Int8Step, map_rows, worker_device
 from raycap.steps.core.runners import Runner
 from raycap.steps.images.decode import decoder_of
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from pydantic import Field
 
 from raycap.captions.dmmcs.statistics import Statistics
+from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
-from raycap.models.decoding.settings import Decoding
 from raycap.settings import Settings, Unhashed
 from raycap.steps.captions.dmmcs_statistics import STATISTICS
 from raycap.steps.core.contract import Input, Node, Step
 from raycap.steps.core.runners import Runner
 
 if TYPE_CHECKING:
-    from raycap.models.decoding.beam import Guide
+    from raycap.decoding.beam import Guide
 
 
 class Guidance(Settings):

@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from raycap.captions.settings import DEFAULT_MODEL, DEFAULT_PROMPT, QFormer
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from raycap.steps.captions.vlm import Vlm
 from raycap.steps.core.contract import Context, Facts, Model, Node, Product, Step
 from raycap.store.folder import Folder

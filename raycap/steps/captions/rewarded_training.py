@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from raycap.decoding.settings import key_of
 from raycap.engine.resources import Placement, Resources
 from raycap.metrics.registry import needs_images
-from raycap.models.decoding.settings import key_of
 from raycap.settings import SPEED_ONLY
 from raycap.steps.captions.train_captioner import Example, TrainCaptioner
 from raycap.steps.core.contract import Context, Facts, Input, Node

@@ -84,7 +84,7 @@ class TrainJoint(TrainCaptioner):
     def _joint(
         self, node: Node, shares: Mapping[Key, float], held: Mapping[str, list[int]], device: "Device"
     ) -> tuple["Objective", Encode]:
-        from raycap.captions.instructblip.captioner import Captioner
+        from raycap.captions.captioner import Captioner
         from raycap.captions.instructblip.joint import JointObjective, Term, Termed
 
         model = cast(Captioner, self._model(node, node.input("features"), device))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.steps.captions.instructblip import source_of
 from raycap.steps.captions.vlm import Vlm
-from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Compute, Int8Step, map_rows, worker_device
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
+from raycap.steps.core.row_mapping import Int8Step, map_rows, worker_device
 from raycap.steps.images.decode import decoder_of
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def base_captioner(tokens: Node, device: "Device", unrounded: bool = False) -> "
     """The model that these tokens belong to, ready for the rows of `captioner_input`."""
     import torch
 
-    from raycap.captions.instructblip.captioner import Captioner as InstructBlipCaptioner
+    from raycap.captions.captioner import Captioner as InstructBlipCaptioner
     from raycap.captions.vlm.families import load_captioner
 
     step, base = cast(VisionTokens, tokens.step), tokens.input("model")

@@ -11,8 +11,8 @@ from raycap.concepts.cells import Cells
 from raycap.concepts.matrices import widened
 from raycap.concepts.votes import blend
 from raycap.steps.core.combiner import Ensemble
-from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Compute, map_rows
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
+from raycap.steps.core.row_mapping import map_rows
 
 
 class Blend(Ensemble):

@@ -12,8 +12,8 @@ from raycap.concepts.expected import best_expected_sets
 from raycap.concepts.matrices import concept_lists
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Combiner
-from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Compute, map_rows
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
+from raycap.steps.core.row_mapping import map_rows
 
 
 class ExpectedF1(Combiner):

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from raycap.concepts.matrices import widened
 from raycap.corpus.corpus import Corpus
-from raycap.corpus.tables.concept_cells import spelled_as
-from raycap.corpus.tables.labels import CUI, image_id
+from raycap.corpus.tables.concept_cells import CUI, spelled_as
+from raycap.corpus.tables.labels import image_id
 from raycap.corpus.tables.matrices import read_matrix, require_distinct
 from raycap.errors import InputError, sample
 from raycap.steps.core.contract import Context, Facts, File, Node, Step

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from raycap.concepts.matrices import indices_of, vocabulary_of
 from raycap.errors import InputError
-from raycap.steps.core.contract import Context, Facts, streamed
-from raycap.steps.core.row_mapping import Compute, map_rows
+from raycap.steps.core.contract import Compute, Context, Facts, streamed
+from raycap.steps.core.row_mapping import map_rows
 from raycap.steps.retrieval.pool import readable_pool
 from raycap.steps.retrieval.regression import Regression, regression_in
 from raycap.store.results import Result

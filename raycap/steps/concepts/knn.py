@@ -11,9 +11,9 @@ from pydantic import Field
 from raycap.concepts.matrices import indices_of, vocabulary_of
 from raycap.concepts.taggers.knn import neighbour_scores
 from raycap.errors import InputError
-from raycap.steps.core.contract import Context, Facts, Input, RayStep, streamed
+from raycap.steps.core.contract import Compute, Context, Facts, Input, RayStep, streamed
 from raycap.steps.core.learner import Learner
-from raycap.steps.core.row_mapping import Compute, map_rows
+from raycap.steps.core.row_mapping import map_rows
 from raycap.steps.retrieval.pool import copy_similarity, exact_index, pool_of
 from raycap.store.results import Result
 

@@ -12,8 +12,8 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.steps.concepts.concept_training import ConceptTraining
 from raycap.steps.concepts.concept_vectors import vectors_of
-from raycap.steps.core.contract import Context, Facts, Input, Model, Node, streamed
-from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Model, Node, streamed
+from raycap.steps.core.row_mapping import InferenceStep, map_rows, worker_device
 from raycap.steps.core.training import Labelled
 from raycap.training.settings import Training
 

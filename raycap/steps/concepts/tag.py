@@ -14,9 +14,9 @@ from raycap.errors import InputError
 from raycap.models.cpu import has_bf16
 from raycap.settings import SPEED_ONLY
 from raycap.steps.concepts.concept_training import ConceptTraining
-from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
 from raycap.steps.core.precisions import chose
-from raycap.steps.core.row_mapping import Compute, Int8Step, map_rows, worker_device
+from raycap.steps.core.row_mapping import Int8Step, map_rows, worker_device
 from raycap.steps.images.decode import decoder_of
 from raycap.store.folder import Folder
 from raycap.store.shards import Shard

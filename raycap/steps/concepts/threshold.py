@@ -20,9 +20,9 @@ from raycap.concepts.thresholds import (
 )
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Combiner
-from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
 from raycap.steps.core.learner import Learner
-from raycap.steps.core.row_mapping import Compute, map_rows
+from raycap.steps.core.row_mapping import map_rows
 from raycap.steps.images.split import Split
 from raycap.store.shards import read_all
 

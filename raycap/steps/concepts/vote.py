@@ -13,8 +13,8 @@ from raycap.concepts.matrices import concept_lists, gold_of, vocabulary_of
 from raycap.concepts.votes import Rule, tally, vote
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Ensemble
-from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Compute, map_rows
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
+from raycap.steps.core.row_mapping import map_rows
 
 
 class Vote(Ensemble):

@@ -51,7 +51,7 @@ class Batches:
 def _free_gpu_memory() -> None:
     import torch
 
-    from raycap.models.decoding.t5_graphed import release_buffers
+    from raycap.decoding.t5_graphed import release_buffers
 
     release_buffers()
     gc.collect()

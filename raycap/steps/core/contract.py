@@ -13,11 +13,12 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar,
 
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.tables.labels import Task
-from raycap.engine.cluster.runtime import Cancelled, Runtime
+from raycap.engine.cluster.runtime import Runtime
+from raycap.engine.failures import Cancelled
 from raycap.engine.mapper import Mapper
 from raycap.engine.resources import Placement, Resources, Work
-from raycap.models.pretrained import Source
 from raycap.plugins.names import is_reference
+from raycap.pretrained import Source
 from raycap.progress import Meter, Progress
 from raycap.settings import SPEED_ONLY, Settings, Unhashed, marks_of
 from raycap.steps.core.corrections import Correction

@@ -13,8 +13,7 @@ from raycap.engine.resources import Placement, Resources, Work
 from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision, ServingPrecision
 from raycap.steps.core.batching import Batches
-from raycap.steps.core.contract import Compute as Compute
-from raycap.steps.core.contract import Context, Facts, Node, RayStep, Stage
+from raycap.steps.core.contract import Compute, Context, Facts, Node, RayStep, Stage
 from raycap.steps.core.precisions import PrecisionNotes, chose
 from raycap.steps.core.timed_mapper import Timed
 from raycap.store.shards import Rows, Shard

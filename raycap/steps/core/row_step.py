@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
-from raycap.corpus.tables.labels import CUI
+from raycap.corpus.tables.concept_cells import CUI
 from raycap.corpus.tables.matrices import require_distinct
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.errors import InputError, suggest
-from raycap.models.pretrained import Source
 from raycap.plugins.loading import blamed_on
+from raycap.pretrained import Source
 from raycap.retrieval.neighbours import neighbours_in
-from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
+from raycap.steps.core.row_mapping import InferenceStep, map_rows, worker_device
 
 if TYPE_CHECKING:
     import torch

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from raycap.models.pretrained import Source, config_path
+from raycap.pretrained import Source, config_path
 from raycap.steps.core.corrections import Stored
 
 ROUNDED_START = (

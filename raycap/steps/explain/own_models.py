@@ -13,8 +13,8 @@ from raycap.explain.terms import Term
 from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
 from raycap.steps.captions.vision_tokens import captioner_input, is_vlm
 from raycap.steps.concepts.train_tagger import CnnTraining
-from raycap.steps.core.contract import Context, Facts, Input, Node
-from raycap.steps.core.row_mapping import Compute, map_rows, worker_device
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node
+from raycap.steps.core.row_mapping import map_rows, worker_device
 from raycap.steps.explain.terms_and_frames import Explaining, Frames, frames_of
 
 if TYPE_CHECKING:

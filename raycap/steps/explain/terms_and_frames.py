@@ -7,7 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from raycap.corpus.corpus import Corpus, ImageFile, content_of
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.corpus import Corpus, content_of
 from raycap.corpus.images.basics import Unreadable
 from raycap.errors import InputError
 from raycap.explain.frames import frame_of, size_of

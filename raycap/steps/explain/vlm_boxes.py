@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from raycap.chat.messages import Chat, Failure, Request
+from raycap.decoding.settings import key_of
 from raycap.explain.frames import unpadded
 from raycap.explain.regions import stored
 from raycap.explain.replies import PROMPT, BadReply, question, regions_from
 from raycap.explain.terms import Term
-from raycap.models.chat.messages import Chat, Failure, Request
-from raycap.models.decoding.settings import key_of
 from raycap.prompt_templates import template_of
 from raycap.steps.core.contract import Context, Facts, Node
 from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly

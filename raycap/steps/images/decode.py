@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from raycap.corpus.corpus import ImageFile, Split, image_content, in_stored_order
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.corpus import Split, image_content, in_stored_order
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit, decode
 from raycap.corpus.images.views import STUDY_VIEWS, decode_views

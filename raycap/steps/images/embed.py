@@ -5,9 +5,9 @@ from functools import partial
 from typing import Annotated, Literal
 
 from raycap.engine.resources import Placement
-from raycap.models.pretrained import Source
-from raycap.steps.core.contract import Context, Facts, Input, Model, Node, streamed
-from raycap.steps.core.row_mapping import Compute, Int8Step, map_rows, worker_device
+from raycap.pretrained import Source
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Model, Node, streamed
+from raycap.steps.core.row_mapping import Int8Step, map_rows, worker_device
 
 
 class Embed(Int8Step):

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from raycap.corpus.corpus import ImageFile, image_content, in_stored_order
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.corpus import image_content, in_stored_order
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import decode, scan_in
 from raycap.corpus.images.signatures import is_dicom

@@ -6,10 +6,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from raycap.chat.messages import Chat
+from raycap.chat.settings import Endpoint
 from raycap.engine.resources import Placement, Resources, Work
-from raycap.models.chat.messages import Chat
-from raycap.models.chat.settings import Endpoint
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from raycap.steps.core.contract import Context, Model
 from raycap.steps.core.row_mapping import InferenceStep, worker_device
 from raycap.steps.core.runners import Runner
@@ -66,8 +66,8 @@ class Chatting(InferenceStep):
         return partial(self._remote, self.endpoint, context.store / REPLIES, share)
 
     def _local(self, source: Source, placement: Placement, runner: Runner) -> Chat:
-        from raycap.models.chat.loading import load_generator
-        from raycap.models.chat.local import LocalChat
+        from raycap.chat.loading import load_generator
+        from raycap.chat.local import LocalChat
 
         device = worker_device(placement, self.precision)
 
@@ -78,6 +78,6 @@ class Chatting(InferenceStep):
         return runner.kept(("chat", source, device, self.quantize, self.split_images, self.image_size), load)
 
     def _remote(self, endpoint: Endpoint, replies: Folder, concurrency: int) -> Chat:
-        from raycap.models.chat.endpoint import EndpointChat
+        from raycap.chat.endpoint import EndpointChat
 
         return EndpointChat(endpoint, replies, concurrency, self.image_size)

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from raycap.models.chat.messages import EMPTY, Chat, Failure, Request, reworded
-from raycap.models.chat.settings import beyond_endpoints
-from raycap.models.decoding.settings import Decoding, key_of
+from raycap.chat.messages import EMPTY, Chat, Failure, Request, reworded
+from raycap.chat.settings import beyond_endpoints
+from raycap.decoding.settings import Decoding, key_of
 from raycap.refiners.prompts import caption_in
 from raycap.settings import Unhashed
 from raycap.steps.captions.guided_decoding import Guided

@@ -16,8 +16,8 @@ from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import needs_concept_names, needs_images, needs_models, needs_references
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.settings import Precision
-from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
+from raycap.steps.core.row_mapping import InferenceStep, map_rows, worker_device
 from raycap.steps.scoring.metric_settings import Measured
 
 _TEXTS = "texts.json"

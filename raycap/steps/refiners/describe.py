@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
+from raycap.chat.messages import Request
 from raycap.corpus.images.views import views_in
-from raycap.models.chat.messages import Request
 from raycap.prompt_templates import fill, template_of
 from raycap.refiners.prompts import DESCRIBE
 from raycap.steps.core.contract import Input, Node

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from raycap.models.chat.messages import Request
+from raycap.chat.messages import Request
 from raycap.prompt_templates import fill, template_of
 from raycap.refiners.prompts import REFINE, numbered, one_line
 from raycap.retrieval.neighbours import neighbours_in

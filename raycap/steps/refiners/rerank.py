@@ -5,10 +5,10 @@ from functools import partial
 from typing import Annotated
 
 from raycap.engine.resources import Placement
-from raycap.models.image_text.settings import MatcherKind
-from raycap.models.pretrained import Source
-from raycap.steps.core.contract import Context, Facts, Input, Model, streamed
-from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.matching.settings import MatcherKind
+from raycap.pretrained import Source
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Model, streamed
+from raycap.steps.core.row_mapping import InferenceStep, map_rows, worker_device
 
 
 class Rerank(InferenceStep):
@@ -32,8 +32,8 @@ class Rerank(InferenceStep):
         return map_rows(context, splits, inputs, build, self.batch(context.placement, 8))
 
     def _load(self, source: Source, placement: Placement) -> Compute:
-        from raycap.models.image_text.loading import load_matcher
-        from raycap.models.image_text.rerank import reranked
+        from raycap.matching.models import load_matcher
+        from raycap.matching.rerank import reranked
 
         device = worker_device(placement, self.precision)
         matcher = device.serve(load_matcher(source, self.model_kind))

@@ -6,10 +6,10 @@ from typing import Annotated, cast
 
 from pydantic import Field
 
+from raycap.chat.messages import EMPTY
+from raycap.decoding.settings import key_of
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
-from raycap.models.chat.messages import EMPTY
-from raycap.models.decoding.settings import key_of
 from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.core.contract import Context, Facts, Input, Node, by_image
 from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly

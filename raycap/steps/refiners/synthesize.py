@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from raycap.chat.messages import Request
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.images.views import views_in
 from raycap.errors import InputError
-from raycap.models.chat.messages import Request
 from raycap.prompt_templates import fields_of, fill, template_of
 from raycap.refiners.prompts import (
     MULTISYNTHESIZE,

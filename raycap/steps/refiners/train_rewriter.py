@@ -8,11 +8,11 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from raycap.corpus.tables.labels import Task
+from raycap.decoding.settings import Decoding
 from raycap.engine.resources import Resources, Work
 from raycap.errors import InputError
 from raycap.files import address
-from raycap.models.decoding.settings import Decoding
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from raycap.prompt_templates import fields_of, fill, template_of
 from raycap.refiners.prompts import ALIGN, FUSE, numbered, one_line
 from raycap.steps.core.contract import Context, Facts, File, Input, Model, Node, Product

@@ -13,8 +13,8 @@ from raycap.corpus.submissions import FALLBACK_CAPTION
 from raycap.errors import InputError
 from raycap.retrieval.composing.sentence import compose, worths_in
 from raycap.retrieval.neighbours import neighbours_in
-from raycap.steps.core.contract import Context, Facts, Input, streamed
-from raycap.steps.core.row_mapping import Compute, map_rows
+from raycap.steps.core.contract import Compute, Context, Facts, Input, streamed
+from raycap.steps.core.row_mapping import map_rows
 from raycap.steps.retrieval.pool import readable_pool
 from raycap.steps.retrieval.regression import Regression, regression_in
 from raycap.store.results import Result

@@ -10,8 +10,8 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.steps.captions.vision_tokens import VisionTokens, has_own_shape, is_vlm
 from raycap.steps.concepts.concept_training import ConceptTraining
-from raycap.steps.core.contract import Context, Facts, Input, Node, RayStep, streamed
-from raycap.steps.core.row_mapping import Compute, InferenceStep, map_rows, worker_device
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, RayStep, streamed
+from raycap.steps.core.row_mapping import InferenceStep, map_rows, worker_device
 
 
 class EmbedTagger(InferenceStep):

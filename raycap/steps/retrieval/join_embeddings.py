@@ -10,8 +10,8 @@ from safetensors.numpy import load, save
 
 from raycap.errors import InputError
 from raycap.retrieval.centring import centred_units, mean_of
-from raycap.steps.core.contract import Context, Facts, Input, RayStep, streamed
-from raycap.steps.core.row_mapping import Compute, map_rows
+from raycap.steps.core.contract import Compute, Context, Facts, Input, RayStep, streamed
+from raycap.steps.core.row_mapping import map_rows
 from raycap.steps.retrieval.pool import on_a_worker
 from raycap.store.results import Result
 

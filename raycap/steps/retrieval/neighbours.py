@@ -12,8 +12,8 @@ from raycap.engine.resources import Placement, Resources, Work
 from raycap.extras import FAISS_GPU_BUILDS
 from raycap.retrieval.neighbours import Neighbour, stored
 from raycap.retrieval.settings import Indexing
-from raycap.steps.core.contract import Context, Facts, streamed
-from raycap.steps.core.row_mapping import Compute, map_items, map_rows
+from raycap.steps.core.contract import Compute, Context, Facts, streamed
+from raycap.steps.core.row_mapping import map_items, map_rows
 from raycap.steps.retrieval.pool import Retriever, copy_similarity, exact_index, pool_captions, pool_rows
 from raycap.store.results import Result
 

@@ -14,8 +14,8 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.retrieval.neighbours import Neighbour, stored
 from raycap.steps.concepts.concept_vectors import vectors_of
-from raycap.steps.core.contract import Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Compute, map_rows
+from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
+from raycap.steps.core.row_mapping import map_rows
 from raycap.steps.retrieval.pool import Retriever, copy_similarity, pool_captions, pool_rows
 
 _TOPICS = "topics.json"

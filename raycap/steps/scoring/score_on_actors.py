@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raycap.corpus.corpus import ImageFile, content_of
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.corpus import content_of
 from raycap.corpus.images.basics import MAX_BYTES, Unreadable
 from raycap.corpus.images.decode import decode
 from raycap.engine.mapper import Mapper

@@ -16,9 +16,9 @@ from raycap.captions.dmmcs.statistics import Statistics, learn
 from raycap.captions.dmmcs.vectors import read_vectors
 from raycap.captions.dmmcs.words import Speller
 from raycap.corpus.phantoms import draw_phantom
+from raycap.decoding.search import search
+from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
-from raycap.models.decoding.search import search
-from raycap.models.decoding.settings import Decoding
 
 NAMES = {"A": "Chest X-Ray", "B": "Nodule", "C": "Cyst of the (left) kidney", "D": "unheardof", "E": "the"}
 PIECES = [

@@ -2,12 +2,12 @@ import pytest
 import torch
 import transformers as hf
 
+from raycap.captions.captioner import Captioner
 from raycap.captions.instructblip.assemble import as_tower, assemble
-from raycap.captions.instructblip.captioner import Captioner
 from raycap.captions.instructblip.tower import Tower
 from raycap.captions.settings import QFormer
 from raycap.errors import InputError
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 
 SHAPE = {
     "hidden_size": 32,

@@ -8,14 +8,16 @@ import pytest
 import torch
 from transformers import InstructBlipForConditionalGeneration, InstructBlipProcessor
 
+from raycap.captions.captioner import Captioner
 from raycap.captions.generate import generate_options, write_captions
-from raycap.captions.instructblip.captioner import IGNORED, Captioner
-from raycap.captions.instructblip.text import Text, pad
+from raycap.captions.instructblip.text import Text
 from raycap.captions.instructblip.tower import Tower
 from raycap.captions.objective import CaptionObjective
+from raycap.captions.protocol import IGNORED
+from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
-from raycap.models.decoding.settings import Decoding
-from raycap.models.pretrained import Source
+from raycap.models.padding import pad
+from raycap.pretrained import Source
 
 LANGUAGES = pytest.mark.parametrize("language", ["t5", "llama"])
 PROMPTS = ["Describe.", "Describe this image, briefly or in full.", "Describe this image."]

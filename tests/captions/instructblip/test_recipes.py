@@ -3,7 +3,7 @@ import torch
 from transformers import InstructBlipConfig, InstructBlipForConditionalGeneration, T5Config
 
 from raycap.captions.adapters import merge_lora
-from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.captioner import Captioner
 from raycap.captions.instructblip.recipes import apply_recipe
 from raycap.captions.objective import CaptionObjective
 from raycap.captions.settings import Lora

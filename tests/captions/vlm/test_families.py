@@ -17,11 +17,11 @@ from raycap.captions.settings import Lora, Viewing
 from raycap.captions.vlm.families import load_captioner
 from raycap.captions.vlm.own_shape import Grids
 from raycap.captions.vlm.tower import Tower
+from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
-from raycap.models.decoding.settings import Decoding
 from raycap.models.devices import Device
 from raycap.models.padding import pad
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from tests.tiny_vlms import FAMILIES, SIDE, tiny_vlm
 
 PROMPTS = ["Write the caption of this radiology image.", "Describe.", "Is this a CT scan of the head?"]

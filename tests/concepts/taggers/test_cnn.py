@@ -8,7 +8,7 @@ from raycap.concepts.taggers.augment import augmented
 from raycap.concepts.taggers.cnn import CnnTagger, GeM, TaggerObjective, load_backbone
 from raycap.concepts.taggers.multilabel import Scorer
 from raycap.models.devices import Device
-from raycap.models.pretrained import resolve
+from raycap.pretrained import resolve
 
 CPU = Device.choose(gpu=False)
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 64, 64, 3), dtype=np.uint8)

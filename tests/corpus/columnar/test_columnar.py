@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from raycap.corpus.columnar.arrays import texts
 from raycap.corpus.columnar.column import Column
+from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.columnar.natural_order import natural, natural_order
 from raycap.corpus.columnar.texts import Texts
-from raycap.corpus.corpus import ImageFile, Split
+from raycap.corpus.corpus import Split
 from raycap.corpus.layouts import status
 from raycap.corpus.layouts.archives import Member
 from raycap.corpus.layouts.discover import open_corpus

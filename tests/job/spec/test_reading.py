@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import raycap
 from raycap.errors import InputError
 from raycap.job.graph import build_graph
-from raycap.job.spec.files import BUNDLED, job_text, overridden, parse_assignments, read_job
+from raycap.job.spec.bundled import BUNDLED
+from raycap.job.spec.files import job_text, overridden, parse_assignments, read_job
 from raycap.job.spec.parsing import Tally, parse
 from raycap.job.spec.schema import Job, validate
 from raycap.steps.kinds import KINDS

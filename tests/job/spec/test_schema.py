@@ -2,7 +2,8 @@ import pytest
 
 from raycap.errors import InputError
 from raycap.job.graph import build_graph
-from raycap.job.spec.files import BUNDLED, overridden, parse_assignments, read_job
+from raycap.job.spec.bundled import BUNDLED
+from raycap.job.spec.files import overridden, parse_assignments, read_job
 from raycap.job.spec.schema import validate
 
 DEMO = read_job(BUNDLED / "demo.yaml")

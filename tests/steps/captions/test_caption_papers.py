@@ -8,12 +8,13 @@ import raycap
 from raycap.corpus.phantoms import write_phantoms
 from raycap.corpus.submissions import FALLBACK_CAPTION
 from raycap.corpus.tables.labels import read_captions
-from raycap.job.spec.files import BUNDLED, overridden, read_job
+from raycap.job.spec.bundled import BUNDLED
+from raycap.job.spec.files import overridden, read_job
 from raycap.retrieval.neighbours import neighbours_in
 from tests import tiny_models as language_models
+from tests.chat.server import serving
+from tests.matching.checkpoints import medclip
 from tests.metrics.conftest import as_official, medcat, models, texts  # noqa: F401
-from tests.models.chat.server import serving
-from tests.models.image_text.checkpoints import medclip
 from tests.steps.captions.test_captioning import rows_of
 
 JOBS = sorted(path for team in ("aueb", "ds4dh") for path in (BUNDLED / team).glob("*.yaml"))

@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import raycap
+from raycap.captions.captioner import Captioner
 from raycap.captions.dmmcs.words import words_of
-from raycap.captions.instructblip.captioner import Captioner
 from raycap.corpus.layouts.discover import open_corpus
 from raycap.engine import local
 from raycap.engine.cluster.runtime import Runtime

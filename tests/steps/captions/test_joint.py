@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import raycap
-from raycap.captions.instructblip.captioner import Captioner
+from raycap.captions.captioner import Captioner
 from raycap.captions.instructblip.joint import JointObjective, Term, Termed
 from raycap.captions.instructblip.tower import Tower
 from raycap.captions.objective import PromptedObjective

@@ -18,7 +18,7 @@ from raycap.corpus.tables.labels import read_captions
 from raycap.errors import InputError
 from raycap.job.spec.files import overridden, read_job
 from raycap.retrieval.neighbours import neighbours_in
-from tests.models.image_text.checkpoints import siglip
+from tests.matching.checkpoints import siglip
 from tests.steps.captions.test_captioning import rows_of, with_steps
 from tests.tiny_vlms import SIDE, tiny_vlm
 

@@ -13,7 +13,8 @@ from raycap.corpus.layouts.discover import open_corpus
 from raycap.corpus.splits import Resplit, resplit
 from raycap.errors import InputError
 from raycap.job.graph import build_graph
-from raycap.job.spec.files import BUNDLED, overridden, read_job
+from raycap.job.spec.bundled import BUNDLED
+from raycap.job.spec.files import overridden, read_job
 from raycap.job.spec.schema import validate
 from raycap.store.shards import parquet_columns
 from tests.api.test_run import stored

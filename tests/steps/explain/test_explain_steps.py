@@ -20,9 +20,9 @@ from raycap.job.graph import build_graph
 from raycap.job.spec.schema import validate
 from raycap.store.folder import Folder
 from raycap.store.shards import Shard
+from tests.chat.server import serving
 from tests.direct import without_ray
 from tests.explain.pointing import check_pointing, lesions_in
-from tests.models.chat.server import serving
 
 NODULE = "C0028259"
 TAGGING = {

@@ -13,7 +13,7 @@ from raycap.corpus.tables.labels import read_captions
 from raycap.store.folder import Folder
 from raycap.store.shards import Shard
 from tests import tiny_models as models
-from tests.models.chat.server import serving
+from tests.chat.server import serving
 
 SPLITS = ("train", "valid", "test")
 SIZE = 32

@@ -17,7 +17,7 @@ from raycap.job.spec.schema import validate
 from raycap.refiners.prompts import caption_in, numbered
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.core.failing_rows import STREAK
-from tests.models.chat.server import Raw
+from tests.chat.server import Raw
 
 REFERENCES = {"drafts": "drafts", "neighbours": "near"}
 

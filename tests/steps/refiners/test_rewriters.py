@@ -11,10 +11,10 @@ from raycap.errors import InputError
 from raycap.job.graph import build_graph
 from raycap.job.spec.schema import validate
 from raycap.metrics.rouge import preprocess
-from raycap.models.pretrained import Source
+from raycap.pretrained import Source
 from raycap.refiners.rewriter import Rewriter, RewriterObjective
 from raycap.steps.refiners import train_rewriter
-from tests.models.chat.server import Raw
+from tests.chat.server import Raw
 
 TRAIN = {"epochs": 17, "batch_size": 16, "learning_rate": 1e-2, "schedule": "cosine", "patience": None}
 DECODING = {"beams": 1, "max_tokens": 24}

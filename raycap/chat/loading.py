@@ -1,0 +1,67 @@
+"""Loads a transformers generator: an image-text model, a decoder, or an encoder-decoder."""
+
+from importlib import import_module
+from typing import Any
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from raycap.errors import InputError
+from raycap.extras import needing
+from raycap.models.devices import Device
+from raycap.pretrained import Source, loading, require_vocabulary
+
+
+def load_generator(source: Source, device: Device, nf4: bool = False) -> tuple[Any, Any]:
+    """The model, ready on the device, and its processor. A text model's processor is its tokenizer."""
+    transformers.logging.disable_progress_bar()
+    options: dict[str, Any] = {"revision": source.revision, "dtype": device.dtype}
+    if nf4:
+        with needing("nf4", "`quantize: nf4`"):
+            import_module("bitsandbytes")
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=device.dtype,
+        )
+    with loading(source.name):
+        config = transformers.AutoConfig.from_pretrained(source.name, revision=source.revision)
+        if config.model_type in ("blip", "blip-2", "instructblip"):
+            raise InputError(
+                f"{source.name} is a {config.model_type} model, which does not chat. For InstructBLIP, "
+                "use the steps `instructblip`, `vision_tokens` and `caption`."
+            )
+        if config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+            reader, kind = transformers.AutoProcessor, transformers.AutoModelForImageTextToText
+        elif config.is_encoder_decoder:
+            reader, kind = transformers.AutoTokenizer, transformers.AutoModelForSeq2SeqLM
+        else:
+            reader, kind = transformers.AutoTokenizer, transformers.AutoModelForCausalLM
+        processor = reader.from_pretrained(source.name, revision=source.revision)
+        require_vocabulary(getattr(processor, "tokenizer", processor))
+        model = kind.from_pretrained(source.name, device_map={"": device.where}, **options)
+    if not nf4:
+        return device.serve(model), processor
+    # On CPUs with bf16, bitsandbytes repacks a layer in blocks of 64 by 32, and fails on any other size.
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu") and (
+            layer.in_features % 64 or layer.out_features % 32
+        ):
+            layer.support_avx512bf16_for_cpu = False
+    # Quantised weights cannot be cast.
+    return model.eval(), processor
+
+
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """A chat model ends its turn with a token that either of these may name."""
+    listed = model.generation_config.eos_token_id
+    ends = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+    return [token for token in dict.fromkeys(ends) if token is not None]
+
+
+def text_of(tokenizer: Any, tokens: list[int], ends: list[int]) -> str:
+    """An embedding table can be longer than its tokenizer."""
+    size = len(tokenizer)
+    known = [token for token in tokens if token < size and token not in ends]
+    return str(tokenizer.decode(known, skip_special_tokens=True)).strip()

@@ -1,0 +1,74 @@
+"""raycap's search on any transformers generator."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raycap.decoding.beam import Guide, Rescorer
+from raycap.decoding.cached import CachedStepper
+from raycap.decoding.decoder_only.attention import shares_prompts
+from raycap.decoding.decoder_only.graphed import GraphedStepper
+from raycap.decoding.decoder_only.passes import Prompts
+from raycap.decoding.decoder_only.stepper import Prefill, SharedPromptStepper, prefill, prefill_through
+from raycap.decoding.search import search
+from raycap.decoding.settings import Decoding
+from raycap.decoding.stepper import Hypothesis, Stepper
+from raycap.decoding.t5 import T5Stepper
+from raycap.decoding.t5_graphed import GraphedT5Stepper
+from raycap.decoding.t5_layers import encode
+
+GRAPHS = "RAYCAP_CUDA_GRAPHS"
+"""The variable that turns CUDA graphs off, with 0."""
+
+
+@torch.no_grad()
+def stepper_for(model: Any, inputs: Mapping[str, Any], ends: Sequence[int]) -> Stepper:
+    """`inputs` are those of the model's forward pass, padded on the left for a decoder-only model."""
+    if shares_prompts(model.config):
+        decoder, head = model.get_decoder(), model.get_output_embeddings()
+        if inputs.keys() == {"inputs_embeds", "attention_mask"}:
+            return shared_prompt_stepper(
+                decoder, head, Prompts(inputs["inputs_embeds"], inputs["attention_mask"]), ends
+            )
+        return _decoder_stepper(decoder, head, partial(prefill_through, model, inputs), ends)
+    if model.config.model_type != "t5" or set(ends) != {model.config.eos_token_id}:
+        return CachedStepper(model, inputs, ends)
+    mask = inputs["attention_mask"]
+    if "encoder_outputs" in inputs:
+        encoded = inputs["encoder_outputs"][0]
+    elif "input_ids" in inputs:
+        encoded = encode(model, model.encoder.embed_tokens(inputs["input_ids"]), mask)
+    else:
+        encoded = encode(model, inputs["inputs_embeds"], mask)
+    return (GraphedT5Stepper if _takes_graphs(encoded) else T5Stepper)(model, encoded, mask)
+
+
+def shared_prompt_stepper(decoder: Any, head: nn.Module, prompts: Prompts, ends: Sequence[int]) -> Stepper:
+    return _decoder_stepper(decoder, head, partial(prefill, decoder, head, prompts), ends)
+
+
+def _decoder_stepper(
+    decoder: Any, head: nn.Module, read: Callable[[], Prefill], ends: Sequence[int]
+) -> Stepper:
+    graphs = _takes_graphs(decoder.get_input_embeddings().weight)
+    return (GraphedStepper if graphs else SharedPromptStepper)(decoder, head, read, ends)
+
+
+def _takes_graphs(like: Tensor) -> bool:
+    return like.is_cuda and os.environ.get(GRAPHS) != "0"
+
+
+def decode(
+    model: Any,
+    inputs: Mapping[str, Any],
+    settings: Decoding,
+    keys: Sequence[int],
+    ends: Sequence[int],
+    rescore: Rescorer | Guide | None = None,
+) -> list[list[Hypothesis]]:
+    """The repetition rules see what is written, and not the prompt, which a refiner has to quote from."""
+    return search(stepper_for(model, inputs, ends), settings, keys, rescore)
