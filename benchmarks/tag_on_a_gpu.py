@@ -52,11 +52,11 @@ def raycap_methods(weights: Path, batch: int, workers: int, device: str) -> Side
     from raycap.models.devices import Device
 
     on_gpu = device == "cuda"
-    scorer = Scorer(tagger(weights), Device.choose(on_gpu), batch if on_gpu else None)
+    scorer = Scorer(tagger(weights), Device.choose(on_gpu), on_gpu)
 
     def scores(files: Sequence[str]) -> np.ndarray:
         batches = _batches(files, lambda file: decode(Path(file).read_bytes(), SIZE), batch, workers)
-        return np.concatenate([scorer.start(each.numpy()) for each in batches])
+        return np.concatenate([each.cpu() for each in [scorer.start(each.numpy()) for each in batches]])
 
     return scores
 

@@ -19,6 +19,7 @@ from torch import Tensor, distributed
 from benchmarks.inputs import Inputs
 from benchmarks.xl import Parts, Scale, instructblip
 from raycap.models.devices import Device
+from raycap.pipeline.values import leaving, on_host
 from raycap.store.folder import Folder
 from raycap.store.shards import RowReader, Rows, Shard
 from raycap.training.batches import cut, epoch_order
@@ -74,8 +75,8 @@ class Course:
             store, ids = Folder(scratch), [str(row) for row in range(len(targets))]
             shards = [Shard(store, number, False) for number in range(len(cut(ids, 128)))]  # type: ignore[arg-type]
             for shard, rows in zip(shards, cut(range(len(ids)), 128), strict=True):
-                tokens = [self.device.take(each) for each in self.tokens(parts, rows)]
-                shard.write(Rows([ids[row] for row in rows], np.concatenate(tokens)))
+                tokens = [leaving(each) for each in self.tokens(parts, rows)]
+                shard.write(Rows([ids[row] for row in rows], np.concatenate(list(map(on_host, tokens)))))
             reader, first = RowReader(shards), self.trained
             train = Examples(targets[:first], lambda rows: reader.read([ids[row] for row in rows]))
             valid = Examples(targets[first:], lambda rows: reader.read([ids[first + row] for row in rows]))

@@ -1,11 +1,13 @@
 """Names a published model exactly: a hub repository at one commit, a folder, or a checkpoint file."""
 
+import json
 import os
 import pickle
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +100,23 @@ def checkpoints_of(source: Source) -> list[Path]:
         return [Path(source.name)]
     folder = Path(source.name) if source.is_folder else _cache_of(source) / "snapshots" / str(source.revision)
     return [file for file in folder.rglob("*") if file.suffix in _CHECKPOINTS and file.is_file()]
+
+
+def preload(sources: Sequence[Source]) -> None:
+    """Does the slow parts of loading that are safe beside a running model.
+
+    Those are importing the models' code, and reading their weights into the page cache. Building a model is
+    not among them: transformers changes torch's default number format meanwhile, for all threads.
+    """
+    for source in sources:
+        with suppress(Exception):  # Whatever is wrong with it will be told when it is loaded.
+            for file in checkpoints_of(source):
+                with file.open("rb") as opened:
+                    os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+            if "architecture" in (config := json.loads(config_path(source).read_bytes())):
+                import_module("timm")
+            for name in config.get("architectures", ()):
+                getattr(import_module("transformers"), name)
 
 
 def require_weights(source: Source) -> None:

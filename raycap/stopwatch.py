@@ -61,8 +61,14 @@ class Stopwatch:
         if getattr(_running, "watch", None) is self:
             self.switch(self.now)
         seconds, self.seconds = dict(self.seconds), defaultdict(float)
-        worker = f"{socket.gethostname()}/{os.getpid()}"
-        return Lap(worker, images, seconds, time.perf_counter(), *_peaks(), batch_size)
+        return lap_of(images, seconds, batch_size)
+
+
+def lap_of(images: int, seconds: dict[str, float], batch_size: int | None) -> Lap:
+    """One that ends now, in this process."""
+    return Lap(
+        f"{socket.gethostname()}/{os.getpid()}", images, seconds, time.perf_counter(), *_peaks(), batch_size
+    )
 
 
 @contextmanager

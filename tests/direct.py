@@ -8,7 +8,10 @@ from unittest import mock
 from ray import cloudpickle
 
 from raycap.engine.cluster.runtime import Runtime
+from raycap.engine.kept_models import keeping
 from raycap.engine.resources import Cluster, Machine
+from raycap.pipeline.local import work_here
+from raycap.pipeline.worker import Worker
 
 # Steps run side by side on threads, and here they would share torch's random state and process group.
 _ONE_STEP = RLock()
@@ -18,13 +21,12 @@ def _shipped(value):
     return cloudpickle.loads(cloudpickle.dumps(value))
 
 
-def _map_shards(mapper, items, placement, on_shard):
+def run_in_place(runner, pipeline, todo, on_done):
     with _ONE_STEP:
-        mapper = _shipped(mapper)
-        if items:
-            mapper.load()
-        for item in map(_shipped, items):
-            on_shard(mapper.write(item, mapper.read(item)))
+        worker = Worker(_shipped(pipeline))
+        with keeping({}):
+            worker.load()
+        work_here(worker, _shipped(todo.part(0, len(todo))), on_done, may_stop=False)
 
 
 def _train_on_workers(work, placement, scratch, restarts, watch):
@@ -43,8 +45,11 @@ def without_ray():
     with ExitStack() as patches:
         patches.enter_context(mock.patch.dict(os.environ, alone, GLOO_SOCKET_IFNAME="lo"))
         patches.enter_context(mock.patch.object(Runtime, "cluster", Cluster((Machine(1, 0),))))
-        for in_place in ("may_work_here", "is_own_machine", "is_alone"):
+        for in_place in ("may_work_here", "is_own_machine", "is_alone", "has_ray"):
             patches.enter_context(mock.patch.object(Runtime, in_place, False))
-        patches.enter_context(mock.patch("raycap.engine.map.map_shards", _map_shards))
+        patches.enter_context(mock.patch("raycap.pipeline.runner.Runner._run_on_ray", run_in_place))
+        patches.enter_context(
+            mock.patch("raycap.engine.cluster.remote_calls.on_a_worker", lambda work, _: _shipped(work)())
+        )
         patches.enter_context(mock.patch("raycap.engine.train.train_on_workers", _train_on_workers))
         yield

@@ -15,6 +15,7 @@ from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
 from raycap.decoding.t5_graphed import GraphedT5Stepper
 from raycap.models.devices import Device
+from raycap.pipeline.values import leaving, on_host
 from tests.decoding.attention import kernel_error
 from tests.decoding.decoder_only.test_steppers import KINDS, ragged, random_decoder
 from tests.decoding.test_search import END, ours, prompts, random_t5, tokens_of
@@ -50,17 +51,20 @@ def trained(tiny, tmp_path, monkeypatch):
 
 def test_batches_that_are_all_sent_before_any_is_awaited_come_back_whole():
     device, batches = Device.choose(True), np.random.default_rng(0).integers(0, 256, (40, 2**22), np.uint8)
-    arriving = [device.take(255 - device.put(each)) for each in batches]
-    assert np.array_equal(np.concatenate(arriving), 255 - batches.ravel())
+    arriving = [leaving(255 - device.put(each)) for each in batches]
+    assert np.array_equal(np.concatenate(list(map(on_host, arriving))), 255 - batches.ravel())
 
 
-@pytest.mark.parametrize(("precision", "compiled", "tolerance"), [("fp32", None, 1e-4), ("bf16", 16, 5e-2)])
+@pytest.mark.parametrize(
+    ("precision", "compiled", "tolerance"), [("fp32", False, 1e-4), ("bf16", True, 5e-2)]
+)
 def test_the_tagger_gives_the_cpus_scores(tmp_path, precision, compiled, tolerance):
     pixels = np.random.default_rng(0).integers(0, 256, (9, 64, 64, 3), np.uint8)
     (weights,) = draw_taggers(tmp_path, 1, pixels, "test_resnet")
     expected = Scorer(tagger(weights, "test_resnet"), Device.choose(False))(pixels)
     scorer = Scorer(tagger(weights, "test_resnet"), Device.choose(True, precision), compiled)
-    np.testing.assert_allclose(scorer(pixels), expected, atol=tolerance)
+    for _ in range(2):
+        np.testing.assert_allclose(scorer(pixels), expected, atol=tolerance)
 
 
 @pytest.mark.parametrize(

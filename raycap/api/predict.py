@@ -8,6 +8,7 @@ from typing import Any
 from raycap.api.new_images import new_images, places_of
 from raycap.api.pinning import pin, require_same_models
 from raycap.api.run import execute
+from raycap.api.speed_settings import with_speed_settings
 from raycap.corpus.layouts.discover import NEW, Studies
 from raycap.errors import InputError
 from raycap.files import Place
@@ -32,11 +33,15 @@ def predict(
     images: Place | Sequence[Place],
     *,
     out: Place,
+    overrides: Mapping[str, Any] | None = None,
     address: str | None = None,
     device: str = "auto",
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Write concepts, captions and rejects for image files, folders or zips. It needs no corpus."""
+    """Write concepts, captions and rejects for image files, folders or zips. It needs no corpus.
+
+    `overrides` may set what only affects speed, such as `scores.resources.workers`.
+    """
     if address and "://" in address:
         raise InputError(
             f"--address takes a cluster's HOST:PORT, or `auto` on one of its nodes, not {address}. From "
@@ -46,25 +51,27 @@ def predict(
     if Folder(out).exists(RUN):
         raise InputError(f"{out} holds a run, whose submissions would be overwritten. Choose another --out.")
     with writing_to(out, [finished.address, *images]):
-        return _predict(finished, record_of(finished), images, out, address, device, Progress(progress))
+        record = record_of(finished)
+        job, graph = pinned_job(finished, record, device, overrides)
+        return _predict(job, graph, record, images, out, address, Progress(progress))
 
 
 def _predict(
-    finished: Folder,
+    job: Job,
+    graph: Graph,
     record: Mapping[str, Any],
     images: Sequence[Place],
     out: Place,
     address: str | None,
-    device: str,
     shown: Progress,
 ) -> dict[str, Any]:
-    job, graph = pinned_job(finished, record, device)
     studies = Studies(job.columns, record["study_depth"]) if "study_depth" in record else None
     corpus = replace(new_images(images, shown, studies), names=record.get("names", {}))
     with open_workspace(out, corpus, address, shown) as workspace:
+        job = job.model_copy(update=workspace.sharded(job))
         targets = {node: [NEW] for node in (*graph.submitted.values(), *add_probabilities(graph))}
         plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
-        plan.let_pass(targets, ("pixels", "scores"))
+        plan.let_pass(targets, ("pixels", "scores", "tokens"))
         executor, rejects = execute(plan, workspace)
         written = executor.reading(partial(outputs.write_predictions, workspace.out, graph, corpus, NEW))
         shown.warn(written["warnings"])
@@ -77,11 +84,13 @@ def _predict(
         }
 
 
-def pinned_job(finished: Folder, record: Mapping[str, Any], device: str) -> tuple[Job, Graph]:
+def pinned_job(
+    finished: Folder, record: Mapping[str, Any], device: str, overrides: Mapping[str, Any] | None = None
+) -> tuple[Job, Graph]:
     """The run's job and graph, in which all that the submitted steps need has the run's models and fits."""
     if not (submitted := outline_of(record).submitted.values()):
         raise InputError(f"The job of {finished.address} has no step that yields concepts or captions.")
-    job = job_of(finished, record, device, submitted)
+    job = job_of(finished, record, device, submitted, overrides=overrides)
     graph = build_graph(job, checked=False)
     needed = dict.fromkeys(each for target in graph.submitted.values() for each in target.lineage())
     pin(finished, record, needed)
@@ -106,6 +115,7 @@ def job_of(
     device: str,
     wanted: Iterable[Node],
     added: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Job:
     """The run's job, with some `added` steps, as it applies to other images on another cluster.
 
@@ -119,4 +129,5 @@ def job_of(
         for name, step in {**record["job"]["steps"], **(added or {})}.items()
     }
     document = overridden(record["job"], {"steps": steps, "device": device, "max_rejects": 1})
-    return recorded_job(record, document, {node.step_name for node in needed})
+    job = recorded_job(record, document, imported := {node.step_name for node in needed})
+    return recorded_job(record, with_speed_settings(document, job, overrides), imported) if overrides else job

@@ -38,6 +38,7 @@ def run(
     with writing_to(out, document, dry_run):
         build_graph(typed := validate(document))
         with open_workspace(out, corpus_of(typed, shown), address, shown, dry_run, typed.store) as workspace:
+            document |= workspace.sharded(typed)
             return describe(document, workspace) if dry_run else complete(document, workspace)
 
 

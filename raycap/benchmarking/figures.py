@@ -34,9 +34,10 @@ def measured(laps: Sequence[Lap], workers: int, seconds: float) -> Figures:
     span, images = sum(period for _, period in later), sum(lap.images for lap in laps)
     rate = min(workers, len(own)) * sum(lap.images for lap, _ in later) / span
     spent: dict[str, float] = {name: sum(lap.seconds.get(name, 0) for lap, _ in later) for name in PHASES}
-    # Reading runs ahead of a GPU, and counts only as far as it holds the GPU up.
-    idle = max(0.0, span - sum(spent.values()) + spent["read"])
-    spent |= {"read": min(spent["read"], idle), WAIT: max(0.0, idle - spent["read"])}
+    # Readers and writers work beside the models, and count only as far as they hold those up.
+    idle, beside = max(0.0, span - spent["compute"]), sum(spent.values()) - spent["compute"]
+    spent |= {name: spent[name] * min(1, idle / (beside or 1)) for name in PHASES if name != "compute"}
+    spent[WAIT] = max(0.0, idle - beside)
     return {
         "batch_size": min((lap.batch_size for lap in laps if lap.batch_size), default=None),
         "images": images,

@@ -15,7 +15,11 @@ from raycap.errors import InputError, RaycapError
 from raycap.job.plan import Plan
 from raycap.job.workspace import Workspace
 from raycap.models.cpu import has_bf16, has_int8
+from raycap.pipeline.applying import add_step, apply
+from raycap.pipeline.runner import Runner
+from raycap.pipeline.stages import Pipeline
 from raycap.steps.core.contract import Context, Node
+from raycap.steps.core.stage import StagedStep
 from raycap.steps.core.training import TrainingStep
 from raycap.stopwatch import Lap
 from raycap.storage_retries import StorageError
@@ -155,6 +159,8 @@ class Trials:
         ids = self.plan.corpus.splits[split].ids[: shards * shard_size]
         step, result = self.node.step.model_copy(update=changes), Result((workspace.out / _SCRATCH).address)
         trains = isinstance(step, TrainingStep)
+        if not trains and not isinstance(step, StagedStep):
+            return {}
         # As a tagger in int8 does, to learn its ranges.
         prepares = step.fits and not self.node.step.fits
         node = replace(self.node, step=step, fitted=result if trains or prepares else self.node.fitted)
@@ -168,6 +174,7 @@ class Trials:
             workspace.store,
             workspace.runtime,
             workspace.progress,
+            runner := Runner(workspace.runtime, "actors"),
             on_lap=laps.append,
         )
         said = "".join(f", {field} {value}" for field, value in changes.items())
@@ -177,17 +184,22 @@ class Trials:
             if prepares:
                 step.fit(context)
             began = time.perf_counter()
-            step.fit(context) if trains else step.apply(context, [split])
+            if trains:
+                step.fit(context)
+            else:
+                add_step(pipeline := Pipeline(placement, kept={(node, split)}), context, [split])
+                apply(pipeline, {node: [split]}, context, runner.run)
             seconds = time.perf_counter() - began
             is_other = (
                 self._settings(placement, changes)["precision"] != self._settings(placement, {})["precision"]
             )
             change = _change(self.node, node, split) if is_other and step.applies and not trains else {}
         finally:
+            runner.close()
             workspace.out.remove(_SCRATCH)
         if not any(lap.images for lap in laps):
             return {}
         figures = measured(laps, placement.workers, seconds)
-        # A batch never spans two shards.
+        # In a timed pipeline, a batch keeps to its shard.
         figures["batch_size"] = figures["batch_size"] and min(figures["batch_size"], shard_size)
         return self._settings(placement, changes) | figures | change

@@ -34,12 +34,15 @@ class Replies(Protocol):
 
 
 class EndpointChat:
-    """Stores each good reply under a digest of its request, and never asks for that one again."""
+    """Stores each good reply under a digest of its request, and never asks for that one again.
+
+    Without `replies`, it keeps nothing.
+    """
 
     tokenizer = None
 
     def __init__(
-        self, endpoint: Endpoint, replies: Replies, concurrency: int, image_size: int | None = None
+        self, endpoint: Endpoint, replies: Replies | None, concurrency: int, image_size: int | None = None
     ) -> None:
         with needing("endpoint", "An endpoint"):
             import openai
@@ -95,12 +98,12 @@ class EndpointChat:
         return {"model": self.endpoint.model, "messages": messages, "extra_body": fields}
 
     def _answer(self, name: str, body: dict[str, Any]) -> str | Failure:
-        if self.replies.exists(name):
+        if self.replies and self.replies.exists(name):
             with suppress(ValueError, KeyError, TypeError):
                 stored = json.loads(self.replies.read(name))
                 return Candidate(stored["text"], is_cut="is_cut" in stored)
         answer = self._post_with_either_limit(body)
-        if isinstance(answer, str):
+        if self.replies and isinstance(answer, str):
             mark = {"is_cut": True} if getattr(answer, "is_cut", False) else {}
             self.replies.write(name, json.dumps({"text": answer} | mark).encode())
         return answer

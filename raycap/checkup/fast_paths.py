@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
+from io import BytesIO
 from logging.handlers import BufferingHandler
 from typing import Any
 
@@ -19,11 +20,15 @@ from raycap.checkup.decoders import BEAMS, T5, Decoder, Llama, Recorder
 from raycap.checkup.findings import Finding, attempted, failure
 from raycap.concepts.taggers.cnn import CnnTagger, load_backbone
 from raycap.concepts.taggers.multilabel import Scorer
+from raycap.corpus.images.decode import decode
+from raycap.corpus.phantoms import draw_phantom
 from raycap.decoding.cuda_graphs import Step, cuda_graph
 from raycap.decoding.generators import GRAPHS
 from raycap.decoding.t5_graphed import release_buffers
 from raycap.models.devices import Device
 from raycap.models.packed_linear import Products
+from raycap.pipeline import gpu_decoder
+from raycap.pipeline.values import leaving, on_host
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 
@@ -120,12 +125,27 @@ def pinned_transfers(device: Device) -> Finding:
         return pixels.flatten(1).sum(1) % 2**16
 
     def fast() -> np.ndarray:
-        return np.concatenate([device.take(work(device.put(each))) for each in batches])
+        return np.concatenate(list(map(on_host, [leaving(work(device.put(each))) for each in batches])))
 
     def plain() -> np.ndarray:
         return np.concatenate([work(torch.from_numpy(each).to(device.where)).cpu() for each in batches])
 
     return compared(fast, plain, "pageable copies", 0)
+
+
+def jpeg_decoder(device: Device) -> Finding:
+    """On phantoms of several sizes. The tolerance is in grey levels, on average."""
+    rng, files = np.random.default_rng(0), []
+    for side in rng.integers(300, 600, 128).tolist():
+        draw_phantom(rng).image.convert("L").resize((side, 512)).save(file := BytesIO(), "JPEG")
+        files.append(file.getvalue())
+    tensors = [torch.frombuffer(bytearray(file), dtype=torch.uint8) for file in files]
+    images = gpu_decoder.decoded(tensors, 1, 224, "stretch", device.where).cpu().numpy()
+    off = float(np.abs(images.astype(np.float32) - np.stack([decode(file, 224) for file in files])).mean())
+    said = f"{off:.2f} grey levels from Pillow's pictures"
+    if off > gpu_decoder.TOLERANCE:
+        return Finding("warning", f"JPEG files will be decoded on CPUs, since this GPU's are {said}")
+    return Finding("ok", said)
 
 
 def packed_linear(device: Device) -> Finding:
@@ -153,7 +173,8 @@ def _tagger(images: int) -> tuple[CnnTagger, np.ndarray]:
 def compiled_tagger(device: Device) -> Finding:
     """In fp32, since a random network magnifies bf16's rounding past any tolerance."""
     (model, pixels), exact = _tagger(32), Device(device.where, torch.float32)
-    plain, compiled = Scorer(model, exact), Scorer(deepcopy(model), exact, len(pixels))
+    plain, compiled = Scorer(model, exact), Scorer(deepcopy(model), exact, compiles=True)
+    compiled(pixels)  # A size is compiled when it comes again.
     with _warnings() as logged:
         found = compared(lambda: compiled(pixels), lambda: plain(pixels), "the uncompiled tagger", 1e-2)
     if found.status == "failed":
@@ -190,6 +211,7 @@ def check_fast_paths(gpu: bool) -> dict[str, Finding]:
         "T5 training pass": run(t5_training, gpu),
         "decoder-only decoding": run(partial(decoding, kind=Llama), gpu),
         "pinned transfers": run(pinned_transfers, True),
+        "JPEG decoder": run(jpeg_decoder, True),
         "Triton attention": run(triton_attention, True),
         "compiled tagger": run(compiled_tagger, True),
         # Last, because a recording that fails can leave the GPU unusable to this process.

@@ -14,11 +14,22 @@ def predict(
     images: Annotated[str, typer.Argument(help="An image file, a folder or a zip. A file's stem is its ID.")],
     out: Annotated[str, typer.Option(help="The folder for the predictions.")],
     more: Annotated[list[str] | None, typer.Argument(help="Further files, folders or zips.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="PATH=VALUE", help="Set what only affects speed, as in scores.batch_size=512."
+        ),
+    ] = None,
     address: Address = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     as_json: Json = False,
 ) -> None:
     """Tag and caption new images with a finished run's models."""
     with reported(as_json):
-        outcome = raycap.predict(run, [images, *(more or ())], out=out, address=address, device=device)
+        from raycap.job.spec.files import parse_assignments
+
+        overrides = parse_assignments(assignments or ())
+        outcome = raycap.predict(
+            run, [images, *(more or ())], out=out, overrides=overrides, address=address, device=device
+        )
     show(outcome, as_json)

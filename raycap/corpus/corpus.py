@@ -72,6 +72,14 @@ class Split:
             return self.views.get(key, ())
         return [self.files[key]] if key in self.files else []
 
+    def images_in(self, start: int, stop: int) -> dict[str, Sequence[ImageFile]]:
+        """`images_of` for each of these rows, several times as fast."""
+        ids = self.ids[start:stop]
+        if self.views is not None:
+            return {key: self.views.get(key, ()) for key in ids}
+        files = self.file_table.run(start, stop)
+        return {key: [file] if file else [] for key, file in zip(ids, files, strict=True)}
+
     def labels(self, task: Task) -> Mapping[str, Any] | None:
         return self.concepts if task == "concepts" else self.captions
 
@@ -103,10 +111,7 @@ class Corpus:
 
     @property
     def named_labels(self) -> list[str]:
-        """The labels that are no CUIs."""
-        return sorted(
-            label for label, name in self.names.items() if label == name and not CUI.fullmatch(label)
-        )
+        return named_labels(self.names)
 
     def split(self, name: str) -> Split:
         if name not in self.splits:
@@ -121,6 +126,11 @@ class Corpus:
             lack = f"{self.address} has no {task} for the split '{split}' ({split}_{task}.csv)."
             raise InputError(" ".join([lack, *self.notes]))
         return labels
+
+
+def named_labels(names: Mapping[str, str]) -> list[str]:
+    """The labels that are no CUIs."""
+    return sorted(label for label, name in names.items() if label == name and not CUI.fullmatch(label))
 
 
 def load_image(

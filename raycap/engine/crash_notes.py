@@ -16,17 +16,20 @@ _notes = HeadNotes("raycap")
 
 
 @contextmanager
-def few_tries(work: str) -> Iterator[None]:
-    """Ray Data repeats work whose process dies without end, and so would never report a lack of memory."""
+def few_tries(work: str) -> Iterator[bool]:
+    """Yields whether the work has been begun before.
+
+    Ray Data repeats work whose process dies without end, and so would never report a lack of memory.
+    """
     deaths = int(_notes.get(work) or 0)
     _notes.put(work, str(deaths + 1))
     try:
         if deaths >= TRIES:
             raise RaycapError(
-                f"{TRIES} workers in turn died on the same shard, as they do when memory runs out. Lower the "
-                "step's batch_size or its number of workers. Finished work is kept for the next run."
+                f"{TRIES} workers in turn died on the same shards, as they do when memory runs out. Lower "
+                "the step's batch_size or its number of workers. Finished work is kept for the next run."
             )
-        yield
+        yield deaths > 0
     finally:
         _notes.delete(work)
 

@@ -35,15 +35,23 @@ _keeper: ContextVar[Keeper | None] = ContextVar("keeper", default=None)
 
 
 @contextmanager
-def keeping(cache: dict[Hashable, Any]) -> Iterator[None]:
-    """Goes around a mapper's `load`. Afterwards `cache` holds what that has asked `kept` for."""
+def keeping(cache: dict[Hashable, Any], drops: bool = True) -> Iterator[None]:
+    """Goes around the loading of stages. With `drops`, `cache` then holds only what they asked `kept` for.
+
+    Inside another `keeping`, such as a trial's, it leaves the models to that one.
+    """
+    if _keeper.get():
+        yield
+        return
     token = _keeper.set(keeper := Keeper(cache))
     try:
         yield
     finally:
         _keeper.reset(token)
-        keeper.drop_others()
+        if drops:
+            keeper.drop_others()
 
 
 def kept(key: Hashable, load: Callable[[], T]) -> T:
+    """What `load` gives, or gave earlier in this process. `key` must cover all that determines it."""
     return keeper.kept(key, load) if (keeper := _keeper.get()) else load()

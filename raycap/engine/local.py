@@ -3,25 +3,18 @@
 import math
 import os
 import sys
-import time
 import traceback
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from raycap.engine.failures import Cancelled, explain
-from raycap.engine.mapper import Mapper
-from raycap.engine.resources import Placement
 from raycap.environment import variables
 from raycap.errors import RaycapError
 
 REPAYS_SECONDS = 60
 """Ray and its workers take 10 to 20 seconds to start. Work with more than this left gains from them."""
-# Threads that keep this share of their cores busy are not waiting for the interpreter lock.
-_BUSY = 0.75
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
@@ -54,54 +47,6 @@ def as_a_worker(what: str) -> Iterator[None]:
         if torch and before:
             torch.set_num_threads(before[0])
             torch.set_rng_state(before[1])
-
-
-def map_on_threads(
-    mapper: Mapper[Any],
-    items: Sequence[Any],
-    placement: Placement,
-    on_item: Callable[[Any], None],
-    may_stop: bool,
-) -> Sequence[Any]:
-    """A thread for each worker, for a loaded mapper. Returns the items that processes would do faster."""
-    threads, flying = min(placement.workers, len(items)), deque[Future[Any]]()
-    began, used = time.monotonic(), time.process_time()
-
-    def work(item: Any) -> Any:
-        return mapper.write(item, mapper.read(item))
-
-    def is_held_back(done: int) -> bool:
-        seconds = time.monotonic() - began
-        idles = time.process_time() - used < _BUSY * seconds * threads
-        return threads > 1 and done >= 4 * threads and idles and repays_ray(seconds, done, len(items))
-
-    pool, started = ThreadPoolExecutor(threads), 0
-    try:
-        while started < len(items) and not (may_stop and is_held_back(started - len(flying))):
-            flying.append(pool.submit(work, items[started]))
-            started += 1
-            if len(flying) >= 2 * threads:
-                on_item(flying.popleft().result())
-        while flying:
-            on_item(flying.popleft().result())
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return items[started:]
-
-
-def map_in_turn(
-    mapper: Mapper[Any], items: Sequence[Any], placement: Placement, on_item: Callable[[Any], None]
-) -> Sequence[Any]:
-    """One worker with all the placement's cores, for a loaded mapper. Returns the items left to several."""
-    if not placement.gpus:
-        use_threads(max(1, int(placement.workers * placement.cpus)))
-    began = time.monotonic()
-    for done, item in enumerate(items, 1):
-        on_item(mapper.write(item, mapper.read(item)))
-        may_share = min(placement.workers, len(items) - done) > 1
-        if may_share and repays_ray(time.monotonic() - began, done, len(items)):
-            return items[done:]
-    return ()
 
 
 def use_threads(count: int) -> None:

@@ -14,7 +14,7 @@ from raycap.estimating.memory import GB, Estimate, Memory
 from raycap.steps.captions.train_captioner import TrainCaptioner
 from raycap.steps.concepts.train_tagger import CnnTraining
 from raycap.steps.core.contract import Node
-from raycap.steps.core.row_mapping import InferenceStep
+from raycap.steps.core.inference import InferenceStep
 from raycap.steps.core.training import TrainingStep
 from raycap.steps.refiners.chat_backend import Chatting
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from raycap.errors import InputError
-from raycap.estimating.configs import config_file, generator_class, transformers_config
+from raycap.models.configs import config_file, generator_class, transformers_config
 from raycap.pretrained import Source
 from raycap.steps.captions.dmmcs_statistics import DmmcsStatistics
 from raycap.steps.captions.instructblip import AssembleInstructBlip, InstructBlip

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 from raycap.captions.settings import Lora, QFormer, Recipe, Viewing
-from raycap.estimating.configs import count, hollow, hollow_timm, transformers_config, untied
+from raycap.models.configs import count, hollow, hollow_timm, transformers_config, untied
 from raycap.pretrained import Source
 
 

@@ -12,9 +12,9 @@ from raycap.corpus.corpus import Corpus
 from raycap.decoding.settings import Decoding
 from raycap.engine.resources import Placement
 from raycap.estimating import memory, shapes
-from raycap.estimating.configs import config_file, count, hollow, parameters_of, transformers_config
 from raycap.estimating.memory import Estimate, Memory
 from raycap.estimating.shapes import Assembly, Stack, Weights
+from raycap.models.configs import config_file, count, hollow, parameters_of, transformers_config
 from raycap.pretrained import Source
 from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.instructblip import AssembleInstructBlip, TinyInstructBlip
@@ -61,7 +61,9 @@ class Facts:
 
     def views(self, node: Node) -> int:
         """The most images in one of its rows."""
-        return max(decoder_of(node).slots(split) or 1 for split in self.corpus.splits.values())
+        return max(
+            decoder_of(node).slots(split.views is not None) or 1 for split in self.corpus.splits.values()
+        )
 
     @cached_property
     def caption_tokens(self) -> int:
@@ -134,7 +136,7 @@ def _vision_tokens(step: VisionTokens, node: Node, placement: Placement, facts: 
     row = model.stored * np.dtype(step.dtype).itemsize * facts.views(node)
     working = (
         size
-        * min(step.batch(placement, 4), facts.shard_size)
+        * min(step.batch(placement, 4).first, facts.shard_size)
         * facts.views(node)
         * model.tiles
         * model.tower.layer(model.positions)
@@ -196,7 +198,10 @@ def _caption(step: Caption, node: Node, placement: Placement, facts: Facts) -> E
     model, weights, prompt = _captioner(node, trainer, facts)
     row = memory.writing(model.captioner.stack, prompt, step.max_tokens, _beams(step), size)
     row += size * model.stored
-    rows, nf4 = min(step.batch(placement, 64), facts.shard_size), getattr(trainer, "quantize", None) == "nf4"
+    rows, nf4 = (
+        min(step.batch(placement, 64).first, facts.shard_size),
+        getattr(trainer, "quantize", None) == "nf4",
+    )
     shards = Estimate(Memory(guessed=2 * 2 * facts.shard_size * model.stored))
     return memory.inference(replace(weights, trained=0), rows * row, size, placement, nf4) + shards
 
@@ -244,7 +249,9 @@ def _tag(step: Tag, node: Node, placement: Placement, facts: Facts) -> Estimate:
     if not isinstance(node.input("model").step, CnnTraining):
         return memory.process(placement) + scores
     (model, weights), size = _tagger(node, facts), memory.value_bytes(step.precision, placement)
-    working = 3 * size * model.largest * facts.views(node) * min(step.batch(placement, 8), facts.shard_size)
+    working = (
+        3 * size * model.largest * facts.views(node) * min(step.batch(placement, 8).first, facts.shard_size)
+    )
     return memory.inference(Weights(weights.total), working, size, placement) + scores
 
 
@@ -263,7 +270,7 @@ def _encoder(step: Embed | Rerank, node: Node, placement: Placement, facts: Fact
     if not (total := parameters_of(source)):
         raise Unknown
     stored = Estimate(disk=4 * width * facts.images[node.name] * isinstance(step, Embed))
-    rows = min(step.batch(placement, 8), facts.shard_size)
+    rows = min(step.batch(placement, 8).first, facts.shard_size)
     return memory.inference(Weights(total), size * values * rows, size, placement) + stored
 
 
@@ -309,7 +316,7 @@ def _rewrite(step: Rewrite, node: Node, placement: Placement, facts: Facts) -> E
         _draft_tokens(cast(TrainRewriter, trainer.step), trainer, facts),
     )
     row = memory.writing(model.stack, prompt, step.max_tokens, _beams(step), size)
-    rows = min(step.batch(placement, 32), facts.shard_size)
+    rows = min(step.batch(placement, 32).first, facts.shard_size)
     return memory.inference(replace(model.weights, trained=0), rows * row, size, placement)
 
 
@@ -317,7 +324,7 @@ def _rewrite(step: Rewrite, node: Node, placement: Placement, facts: Facts) -> E
 def _chat(step: Replying, node: Node, placement: Placement, facts: Facts) -> Estimate:
     model, size = _writer(facts.model(node)), memory.value_bytes(step.precision, placement)
     row = memory.writing(model.stack, _CHAT_PROMPT, step.max_tokens, _beams(step), size)
-    rows = min(step.batch(placement, 4), facts.shard_size)
+    rows = min(step.batch(placement, 4).first, facts.shard_size)
     return memory.inference(
         replace(model.weights, trained=0), rows * row, size, placement, step.quantize == "nf4"
     )

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -15,16 +15,18 @@ from raycap.engine.resources import Cluster, Machine, Placement
 from raycap.job.execution.increments import Increments
 from raycap.job.execution.making import Maker
 from raycap.job.execution.repair import Mender
-from raycap.job.execution.streaming import siblings_of, stream_from
 from raycap.job.plan import ON_DRIVER, Plan
+from raycap.pipeline.fuse import Fusing
+from raycap.pipeline.room import Room, loaded_by
+from raycap.pipeline.runner import Runner
+from raycap.pretrained import Source
 from raycap.progress import Progress
 from raycap.steps.core.contract import Node, OnEpoch
-from raycap.steps.core.runners import Runner, WhereverFaster
 from raycap.store.checksums import Damaged
 
 T = TypeVar("T")
 Turn = tuple[Node, ...]
-"""One step, or several that run as a stream."""
+"""One step, or several that run as a pipeline."""
 
 _WIND_DOWN_SECONDS = 20
 _LOOK_SECONDS = 1
@@ -40,7 +42,8 @@ class Executor:
     runner: Runner | None = None
 
     def __post_init__(self) -> None:
-        self.runner = self.runner or WhereverFaster(self.runtime)
+        self.runner = self._runner = self.runner or Runner(self.runtime)
+        self._room = Room(self.runtime)
         self._maker = Maker(self.plan, self.runtime, self.progress, self.runner, self.on_epoch)
         self._mender = Mender(self.plan, self.progress, self._maker.waiting)
         self._trains_long = False
@@ -51,7 +54,11 @@ class Executor:
         return [node.name for node in self.plan.nodes if node in self._maker.worked]
 
     def run(self) -> list[str]:
-        """Returns `computed`."""
+        """Returns `computed`. The GPUs' workers last until then."""
+        with closing(self._runner):
+            return self._run()
+
+    def _run(self) -> list[str]:
         plan = self.plan.sound()
         plan.verdicts.keep(plan.store)
         self._mender.inspect()
@@ -69,7 +76,7 @@ class Executor:
                 )
         if self.side_by_side:
             if plan.prints and not plan.is_part:
-                Increments(plan, plan.prints, self._maker).reuse(lambda part: replace(self, plan=part).run())
+                Increments(plan, plan.prints, self._maker).reuse(lambda part: replace(self, plan=part)._run())
             self._schedule({node: placed[node] for node in todo if plan.is_due(node)})
         else:
             for node in todo:
@@ -84,7 +91,8 @@ class Executor:
             except Damaged as damage:
                 owner = self._mender.mend(damage, reader)
             if owner is not reader:
-                self._alone(owner)
+                with closing(self._runner):
+                    self._alone(owner)
 
     def _alone(self, node: Node) -> None:
         if self.plan.is_due(node):
@@ -108,10 +116,10 @@ class Executor:
         running: dict[Turn, Placement] = {}
         ended: SimpleQueue[tuple[Turn, BaseException | None]] = SimpleQueue()
 
-        def work(turn: Turn, placement: Placement) -> None:
+        def work(turn: Turn, placement: Placement, on_cpus: set[Node]) -> None:
             began = time.monotonic()
             try:
-                self._maker.compute(turn, placement)
+                self._maker.compute(turn, placement, on_cpus)
                 self._trains_long |= _trains(turn[0]) and time.monotonic() - began > local.REPAYS_SECONDS
                 ended.put((turn, None))
             except BaseException as error:
@@ -123,13 +131,13 @@ class Executor:
                     if self.runtime.is_alone and self._trains_beside_others(turn[0], waiting):
                         self.runtime.start()
                     running[turn] = waiting[turn[0]]
-                    for node in turn:
-                        del waiting[node]
+                    on_cpus = {node for node in turn if not waiting.pop(node).gpus}
+                    self._runner.ahead = _models_for_gpus(waiting)
                     # Until Ray is up, steps take turns on this thread, from which alone they can start it.
                     if self.runtime.is_alone:
-                        work(turn, running[turn])
+                        work(turn, running[turn], on_cpus)
                     else:
-                        Thread(target=work, args=(turn, running[turn]), daemon=True).start()
+                        Thread(target=work, args=(turn, running[turn], on_cpus), daemon=True).start()
                 try:
                     turn, error = ended.get(timeout=_LOOK_SECONDS)
                 except Empty:
@@ -161,16 +169,16 @@ class Executor:
             is_free = due.isdisjoint(node.parents) and taken.isdisjoint(node.keys)
             return is_free and due.isdisjoint(node.lineage()[:-1])
 
-        incomplete: list[Node] = []
+        fusing, incomplete = Fusing(waiting, due, self.plan.passes_to, self._room.holds), list[Node]()
         for node in sorted(waiting, key=lambda each: waiting[each] is not ON_DRIVER):
             if is_ready(node) and self._has_room(node, waiting[node], running):
-                siblings = siblings_of(node, waiting)
+                siblings = fusing.siblings(node)
                 heads = [node, *filter(is_ready, siblings)]
                 if len(heads) > len(siblings):
-                    return tuple(stream_from(heads, waiting, due))
+                    return tuple(fusing.pipeline_from(heads))
                 incomplete = incomplete or heads
         # A step waits for its siblings only while other work can bring them nearer.
-        return tuple(stream_from(incomplete, waiting, due)) if incomplete and not running else ()
+        return tuple(fusing.pipeline_from(incomplete)) if incomplete and not running else ()
 
     def _has_room(self, node: Node, placement: Placement, running: dict[Turn, Placement]) -> bool:
         on_driver = [turn[0] for turn in running if running[turn] is ON_DRIVER]
@@ -189,6 +197,12 @@ class Executor:
             return False
         others = (each for each in waiting if _trains(each) and node not in each.lineage())
         return any(self._cluster().holds([waiting[node], waiting[each]]) for each in others)
+
+
+def _models_for_gpus(waiting: dict[Node, Placement]) -> list[Source]:
+    """Those of the next step that takes a GPU."""
+    node = next((each for each in waiting if waiting[each].gpus), None)
+    return [source for each in loaded_by(node) for source in each.models.values()] if node else []
 
 
 def _trains(node: Node) -> bool:

@@ -16,6 +16,7 @@ from raycap.job.graph import Graph
 from raycap.job.spec.schema import Job
 from raycap.steps.core.contract import Node
 from raycap.steps.core.corrections import Stored, Verdicts
+from raycap.steps.core.stage import feeds, streams
 from raycap.store.folder import Folder
 from raycap.store.results import Result, result_for
 
@@ -61,15 +62,20 @@ class Plan:
             step = node.step
             if (
                 step.yields in products
-                and (step.feeds or step.streams)
+                and (feeds(node) or streams(node))
                 and node.step_name not in self.job.keep_rows
             ):
                 learnt = {split for each in readers[node] for split in self._learns_from(each, node)}
                 for split in node.rows.keys() - learnt - set(targets.get(node, ())):
                     own = [each for each in readers[node] if split in each.rows]
-                    if own and all(each.step.streams for each in own):
+                    if own and all(map(streams, own)):
                         self.may_pass[node, split] = own
         return self
+
+    def passes_to(self, node: Node) -> set[Node]:
+        """The steps that still lack rows, and that can take this one's without their being stored."""
+        readers = ((each, split) for split in node.rows for each in self.may_pass.get((node, split), ()))
+        return {each for each, split in readers if self.lacks(each, split)}
 
     def _learns_from(self, reader: Node, node: Node) -> Iterable[str]:
         fields = {name for name, group in reader.inputs.items() if node in group}
@@ -79,7 +85,7 @@ class Plan:
     def lacks(self, node: Node, split: str) -> bool:
         """Rows that have passed are lacking again once a step needs them that cannot read the files."""
         result, readers = node.rows[split], self.may_pass.get((node, split))
-        if readers is None or (not node.step.feeds and any(self.lacks(each, split) for each in readers)):
+        if readers is None or (not feeds(node) and any(self.lacks(each, split) for each in readers)):
             return not result.has_rows
         return not result.is_stored
 
@@ -89,14 +95,14 @@ class Plan:
 
     def fed(self, node: Node, split: str) -> list[Node]:
         """The inputs whose rows its own workers make from the image files."""
-        passing = (each for each in node.parents if each.step.feeds and (each, split) in self.may_pass)
+        passing = (each for each in node.parents if feeds(each) and (each, split) in self.may_pass)
         return [each for each in passing if not each.rows[split].has_rows]
 
     def due_splits(self, node: Node) -> list[str]:
         """Those that it lacks, and that no reader's workers will make on the way."""
 
         def is_left_to_readers(split: str) -> bool:
-            readers = self.may_pass.get((node, split), ()) if node.step.feeds else ()
+            readers = self.may_pass.get((node, split), ()) if feeds(node) else ()
             return any(self.lacks(each, split) for each in readers)
 
         return [split for split in node.rows if self.lacks(node, split) and not is_left_to_readers(split)]

@@ -1,6 +1,6 @@
 """Joins the submitted steps' rows into a record for each image, and writes them as predictions.parquet."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from raycap.corpus.corpus import Corpus
@@ -8,7 +8,7 @@ from raycap.corpus.submissions import FALLBACK_CAPTION, caption_of, concepts_of
 from raycap.job.graph import Graph
 from raycap.job.rejects import rejects_of
 from raycap.records import Candidate, Concept, Record
-from raycap.steps.core.contract import Node
+from raycap.steps.core.contract import Facts, Node
 from raycap.steps.core.probabilities import Probabilities, columns_of, mean_score, scores_behind
 
 NO_CAPTION = f"The model wrote nothing, so the caption is '{FALLBACK_CAPTION}'"
@@ -24,14 +24,14 @@ def add_probabilities(graph: Graph) -> list[Node]:
 
 
 class Recorder:
-    def __init__(self, graph: Graph, names: Mapping[str, str], split: str) -> None:
+    def __init__(self, graph: Graph, names: Mapping[str, str], facts: Callable[[Node], Facts]) -> None:
         self.names = names
         self.captions, self.concepts = graph.submitted.get("captions"), graph.submitted.get("concepts")
         self.looked_up = next(
             (each for each in graph.nodes.values() if each.step.yields == "probabilities"), None
         )
         self.scores = scores_behind(self.concepts) if self.concepts and not self.looked_up else []
-        self.columns = [columns_of(node, split) for node in self.scores]
+        self.columns = [columns_of(facts(node)["vocabulary"]) for node in self.scores]
 
     @property
     def nodes(self) -> list[Node]:
@@ -62,7 +62,7 @@ class Recorder:
 
 def stored_records(graph: Graph, corpus: Corpus, split: str) -> Iterator[list[Record]]:
     """Shard by shard, so that one shard's scores are held at a time. Unreadable images come last."""
-    recorder = Recorder(graph, corpus.names, split)
+    recorder = Recorder(graph, corpus.names, lambda node: node.rows[split].facts)
     nodes = recorder.nodes
     lineage = {each for node in nodes for each in node.lineage()}
     rejects = {key: reason for (part, key), reason in rejects_of(lineage).items() if part == split}

@@ -17,6 +17,7 @@ from raycap.files import Place, address, is_local
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import Graph, build_graph
 from raycap.job.plan import Plan, make_plan, whole_job
+from raycap.job.shard_size import shard_size_for
 from raycap.job.spec.files import extended, overridden, read_job, with_marked_paths
 from raycap.job.spec.schema import JOB_FORMAT, Job, validate
 from raycap.plugins.loading import read_anew
@@ -47,6 +48,16 @@ class Workspace:
     @property
     def corpus(self) -> Corpus:
         return self.prints.corpus
+
+    def sharded(self, job: Job) -> dict[str, int]:
+        """What to change in the job so that it finds the store's results for these images."""
+        if (size := shard_size_for(job, self.prints, self.store)) == job.shard_size:
+            return {}
+        self.progress.say(
+            f"Note: the store has these images in shards of {size:,}, and keeps them so. "
+            f"shard_size {job.shard_size:,} applies to other images, and to a new store."
+        )
+        return {"shard_size": size}
 
     def planned(self, document: Mapping[str, Any]) -> tuple[Graph, Plan]:
         """The whole job."""

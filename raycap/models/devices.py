@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from raycap.errors import InputError
@@ -64,11 +63,13 @@ class Device:
         (use_int8 if self.int8 else keep_packed)(model)
         return model.eval().requires_grad_(False)
 
-    def put(self, array: np.ndarray) -> Tensor:
+    def put(self, array: np.ndarray | Tensor) -> Tensor:
         """Copy an array here in its own type: pixels travel as uint8.
 
         To a GPU it goes from pinned memory on a stream of its own, beside the kernels that are queued.
         """
+        if isinstance(array, Tensor):
+            return array.to(self.where)
         if self.where.type != "cuda" or array.nbytes < _SMALL_BYTES:
             return torch.tensor(array, device=self.where)
         kind = torch.from_numpy(np.empty(0, array.dtype)).dtype
@@ -81,21 +82,7 @@ class Device:
         tensor.record_stream(computing)
         return tensor
 
-    def take(self, tensor: Tensor) -> ArrayLike:
-        """Copy a result to the host. From a GPU, the host waits for it only when it becomes an array."""
-        return _Arriving(tensor) if tensor.is_cuda else tensor.numpy()
-
 
 @cache
 def _copy_stream(where: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(where)
-
-
-class _Arriving:
-    def __init__(self, tensor: Tensor) -> None:
-        self.pinned, self.arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-        self.arrived.record()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        self.arrived.synchronize()
-        return np.array(self.pinned.numpy(), dtype, copy=copy)

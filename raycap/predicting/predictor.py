@@ -2,30 +2,26 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from itertools import islice
 from threading import Lock
 from typing import Any
 
-import numpy as np
-
 from raycap.api.predict import pinned_job, record_of
-from raycap.corpus.corpus import Split
+from raycap.corpus.corpus import named_labels
 from raycap.corpus.images.basics import Unreadable
-from raycap.corpus.layouts.discover import NEW
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job.predictions import Recorder
-from raycap.predicting.chain import Chain
+from raycap.pipeline.in_memory import InMemory
+from raycap.pipeline.pictures import Packer
 from raycap.predicting.given_images import Content, Given, content_of, is_one_image
 from raycap.records import Record
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
-
-_SINGLES, _STUDIES = Split([], {}), Split([], {}, views={})
 
 
 def load(run: Place, *, device: str = "auto", threads: int | None = None) -> "Predictor":
@@ -47,10 +43,13 @@ class Predictor:
             work, asked = node.step.needs() or ("tasks", None)
             return Placement(1, cpus, float(gpu and work != "tasks" and not (asked and asked.gpus == 0)))
 
-        self._chain = Chain(
-            list(graph.submitted.values()), placement, job.shard_size, record.get("names", {})
-        )
-        self._recorder = Recorder(graph, record.get("names", {}), NEW)
+        names = record.get("names", {})
+        self._models = InMemory(list(graph.submitted.values()), placement, named_labels(names))
+        self._recorder = Recorder(graph, names, lambda node: self._models.pipeline.stages[node].facts)
+        self._packers = {
+            is_study: {node: Packer(feed, is_study) for node, feed in self._models.pipeline.feeds.items()}
+            for is_study in (False, True)
+        }
         self._of_studies = "study_depth" in record
         self._at_once, self._turn, self._pool = job.shard_size, Lock(), ThreadPoolExecutor(cpus)
 
@@ -88,25 +87,32 @@ class Predictor:
         sound = [place for place in range(len(contents)) if place not in records]
         # A study's row has another shape than a single image's.
         singles = [place for place in sound if isinstance(contents[place].file, bytes)]
-        for alike in filter(None, (singles, [place for place in sound if place not in singles])):
-            ids = [contents[place].id for place in alike]
-            pixels = {
-                node: np.stack([decoded[place][node] for place in alike]) for node in self._chain.decoders
-            }
-            with self._turn:
-                rows, failures = self._chain.rows(ids, pixels)
-            for row, place in enumerate(alike):
-                own = {node: rows[node][row] for node in self._recorder.nodes}
-                records[place] = self._recorder.record(ids[row], own, failures[row])
+        for is_study, alike in enumerate((singles, [place for place in sound if place not in singles])):
+            if alike:
+                images = [(contents[place].id, decoded[place]) for place in alike]
+                records.update(zip(alike, self._records(images, bool(is_study)), strict=True))
         return [records[place] for place in range(len(contents))]
 
-    def _decoded(self, content: Content) -> dict[Node, np.ndarray] | str:
+    def _records(self, images: Sequence[tuple[str, dict[Node, Any]]], is_study: bool) -> Iterator[Record]:
+        ids, nodes = [key for key, _ in images], self._recorder.nodes
+        pictures = {
+            node: packer.packed(ids, [each[node] for _, each in images])
+            for node, packer in self._packers[is_study].items()
+        }
+        with self._turn:
+            lot = self._models.lot(pictures, nodes)
+        for row, key in enumerate(ids):
+            failures = [f"{step} failed: {why[key]}" for step, why in lot.failed.items() if key in why]
+            yield self._recorder.record(
+                key, {node: lot.rows[node.name].values[row] for node in nodes}, failures
+            )
+
+    def _decoded(self, content: Content) -> dict[Node, Any] | str:
         """The pixels for each decoding step, or why there are none."""
-        kind = _SINGLES if isinstance(content.file, bytes) else _STUDIES
+        packers = self._packers[not isinstance(content.file, bytes)]
         try:
             return content.error or {
-                node: step.row(content.files, bytes, step.slots(kind))
-                for node, step in self._chain.decoders.items()
+                node: each.decoded(content.files, bytes) for node, each in packers.items()
             }
         except Unreadable as reason:
             return str(reason)

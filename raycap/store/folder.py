@@ -213,9 +213,11 @@ class Folder:
                     Folder(f"{self.address}/{info['name'].rstrip('/').rpartition('/')[2]}").prune()
             self.fs.rmdir(self.path)
 
-    def write_record(self, name: str, record: dict[str, Any]) -> None:
+    def write_record(self, name: str, record: dict[str, Any], indent: int | None = 1) -> None:
         """Write JSON that carries the format version."""
-        self.write(name, json.dumps({"format": FORMAT, **record}, indent=1, allow_nan=False).encode() + b"\n")
+        self.write(
+            name, json.dumps({"format": FORMAT, **record}, indent=indent, allow_nan=False).encode() + b"\n"
+        )
 
     def read_record(self, name: str) -> dict[str, Any]:
         try:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -166,12 +166,10 @@ class ImageDigests:
         forget_groups()
 
 
-def leave_note(notes: Folder, digests: Mapping[str, Sequence[str]], is_study: bool) -> None:
-    """For a worker: the digest of each file of these IDs."""
-    joined = {key: joined_digest(each, is_study) for key, each in digests.items()}
-    notes.write_record(
-        f"{hashlib.sha256(repr(list(joined)).encode()).hexdigest()[:20]}.json", {"digests": joined}
-    )
+def leave_note(notes: Folder, digests: Mapping[str, str]) -> None:
+    """For a worker: the digest of each of these IDs."""
+    name = f"{hashlib.sha256(repr(list(digests)).encode()).hexdigest()[:20]}.json"
+    notes.write_record(name, {"digests": digests}, indent=None)
 
 
 def _noted(notes: Folder, name: str) -> dict[str, str]:

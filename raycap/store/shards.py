@@ -18,7 +18,6 @@ from safetensors.numpy import load, save
 
 from raycap.files import is_local
 from raycap.records import Candidate
-from raycap.stopwatch import phase
 from raycap.storage_retries import patiently
 from raycap.store import checksums
 from raycap.store.checksums import Damaged
@@ -44,8 +43,17 @@ class Rows(NamedTuple):
     def take(self, ids: Sequence[str]) -> "Rows":
         place = {key: row for row, key in enumerate(self.ids)}
         rows = [place[key] for key in ids]
-        is_array = isinstance(self.values, np.ndarray)
-        return Rows(list(ids), self.values[rows] if is_array else [self.values[row] for row in rows])
+        is_list = isinstance(self.values, list)
+        return Rows(list(ids), [self.values[row] for row in rows] if is_list else self.values[rows])
+
+
+def joined(inputs: Sequence[Rows]) -> list[Rows]:
+    """Lined up by ID, with the images that every input has. One that is missing was rejected."""
+    if all(rows.ids == inputs[0].ids for rows in inputs[1:]):
+        return list(inputs)
+    shared = set(inputs[0].ids).intersection(*(rows.ids for rows in inputs[1:]))
+    ids = [key for key in inputs[0].ids if key in shared]
+    return [rows if rows.ids == ids else rows.take(ids) for rows in inputs]
 
 
 class Shard(NamedTuple):
@@ -64,7 +72,6 @@ class Shard(NamedTuple):
     def note_rejects(self, reasons: Mapping[str, str]) -> None:
         self.folder.write(self.rejects_name, json.dumps(reasons).encode())
 
-    @phase("write")
     def write(self, rows: Rows) -> None:
         if len(rows.ids) != len(rows.values):
             raise ValueError(f"{len(rows.ids)} images went in, and {len(rows.values)} rows came out.")

@@ -45,7 +45,7 @@ def require_predictable(order: Order) -> None:
     run, images = order.job["run"], order.job["images"]
     paths, inputs = _present(order), {run: "the run", **dict.fromkeys(images, "--predict")}
     _require_files(inputs, "the cluster")
-    pinned_job(folder := Folder(run), record_of(folder), order.options.get("device", "auto"))
+    pinned_job(folder := Folder(run), record_of(folder), "auto", order.options["overrides"])
     read = {path: why for path, why in paths.items() if why != "--out"}
     _require_shared("--out", order.options["out"], read, inputs)
 

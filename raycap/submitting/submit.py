@@ -62,10 +62,8 @@ def submit(
     if (command == "predict") != (images is not None):
         raise InputError("`images` and the command `predict` go together.")
     if images is not None:
-        if not out or data or store or dry_run or (overrides or {}).keys() - {"device"}:
-            raise InputError(
-                "A prediction needs --out. It takes no --data, --store or --dry-run, and --set only `device`."
-            )
+        if not out or data or store or dry_run:
+            raise InputError("A prediction needs --out. It takes no --data, --store or --dry-run.")
         order, packages = prediction_order(str(job), places_of(images), str(out), overrides or {}), [PACKAGE]
     elif command == "benchmark":
         if data or out or store or dry_run:
@@ -188,7 +186,7 @@ def job_order(
     )
 
 
-def prediction_order(run: str, images: Sequence[str], out: str, options: Mapping[str, Any]) -> Order:
+def prediction_order(run: str, images: Sequence[str], out: str, overrides: Mapping[str, Any]) -> Order:
     """The user's code is sent along if the run's folder, which names it, is on this machine."""
     read_anew()
     run, images, out = _anywhere(run), list(map(_anywhere, images)), _anywhere(out)
@@ -203,7 +201,7 @@ def prediction_order(run: str, images: Sequence[str], out: str, options: Mapping
         "predict",
         Path(run).name,
         {"run": run, "images": images},
-        {"out": out, **options},
+        {"out": out, "overrides": dict(overrides)},
         None,
         paths,
         code=code,

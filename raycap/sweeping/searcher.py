@@ -16,12 +16,11 @@ from raycap.job.plan import Plan
 from raycap.job.spec.schema import Sweep
 from raycap.job.workspace import Workspace
 from raycap.steps.core.contract import Node
-from raycap.steps.core.runners import InProcess, Runner
 from raycap.sweeping.experiment import Experiment
 from raycap.sweeping.in_memory.board import Board
 from raycap.sweeping.ledger import Ledger
 from raycap.sweeping.space import Optimiser, Values
-from raycap.sweeping.trials import TrialSearch, in_trials_process, run_job
+from raycap.sweeping.trials import InPlace, TrialSearch, run_job
 
 # Enough blocks that workers finish together and a crash loses little, and so few that trials cost nothing.
 _BLOCKS_PER_WORKER = 4
@@ -84,12 +83,12 @@ class Searcher:
     def _decode_here(self, search: TrialSearch, count: int) -> int:
         """Runs trials in turn on all cores, until the rest would repay Ray. Returns how many are left."""
         self.workspace.runtime.hush()
-        runner, done = partial(InProcess, {}, local.cores()), 0
+        in_place, done = InPlace({}, local.cores()), 0
         began = time.monotonic()
         while block := search.ask():
             try:
                 with local.as_a_worker("A trial"):
-                    scores = run_job(self.experiment, block, None, self.workspace.usage.notes, runner)
+                    scores = run_job(self.experiment, block, None, self.workspace.usage.notes, in_place)
             except RaycapError as error:
                 search.tell(block, error)
             else:
@@ -126,9 +125,7 @@ class Searcher:
         from raycap.engine.tune import Halving, run_trials
 
         asha, own = self.settings.asha, self._in_place()
-        trial = partial(
-            run_job, notes=self.workspace.usage.notes, runner=in_trials_process if own else Runner
-        )
+        trial = partial(run_job, notes=self.workspace.usage.notes, in_place=InPlace() if own else None)
         halving = Halving(asha.grace_epochs, asha.reduction) if asha else None
         self._announce(search, count, at_once)
         run_trials(

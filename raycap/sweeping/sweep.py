@@ -50,6 +50,7 @@ def sweep(
         writing_to(out, [document, settings.model_dump()], dry_run),
         open_workspace(out, corpus_of(typed, shown), address, shown, dry_run, typed.store) as workspace,
     ):
+        document |= workspace.sharded(typed)
         experiment = experiment_of(document, settings, workspace.prints, workspace.store)
         search = space.search_of(settings, cheap=experiment.reach is not None)
         listed = None if search == "optuna" else space.configurations(settings, search)

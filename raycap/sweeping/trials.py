@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from raycap.engine.cluster.runtime import Runtime
+from raycap.engine.kept_models import keeping
 from raycap.errors import InputError, RaycapError
 from raycap.job.executor import Executor
+from raycap.pipeline.runner import Runner
 from raycap.progress import Meter, Progress
-from raycap.steps.core.runners import InProcess, Runner
 from raycap.storage_retries import StorageError
 from raycap.store.usage import Notes
 from raycap.sweeping.experiment import Experiment
@@ -25,9 +26,12 @@ _loaded: dict[Hashable, Any] = {}
 """What this process's trials have loaded."""
 
 
-def in_trials_process() -> Runner:
-    """Does a trial's work on the models that its process has loaded for earlier trials."""
-    return InProcess(_loaded)
+class InPlace(NamedTuple):
+    """A trial that does its work in its own process, on the models that earlier trials have loaded."""
+
+    models: dict[Hashable, Any] | None = None
+    """By default they last as long as the process."""
+    threads: int | None = None
 
 
 def run_job(
@@ -35,7 +39,7 @@ def run_job(
     block: Block,
     report: Callable[[int, float], None] | None,
     notes: Notes | None = None,
-    runner: Callable[[], Runner] = Runner,
+    in_place: InPlace | None = None,
 ) -> list[float]:
     """A trial of one configuration. Whatever other trials have stored is found, not redone."""
     # Tune starts a trial in a folder of its own. On another node, only absolute paths can work.
@@ -45,8 +49,10 @@ def run_job(
     if notes is not None:
         notes.need(plan.identities)
     watched = {node.name: report for node in experiment.trainers(plan)[:1] if report}
-    with Runtime() as runtime:
-        Executor(plan, runtime, Progress(shown=False), watched, side_by_side=False, runner=runner()).run()
+    models = _loaded if in_place is None or in_place.models is None else in_place.models
+    with Runtime() as runtime, keeping(models, drops=False) if in_place else nullcontext():
+        runner = Runner(runtime, "trial", in_place.threads) if in_place else Runner(runtime)
+        Executor(plan, runtime, Progress(shown=False), watched, side_by_side=False, runner=runner).run()
     score = plan.nodes[-1].rows[experiment.split].facts["metrics"][experiment.metric]
     if score is None:
         raise InputError(f"No image of the {experiment.split} split counts toward {experiment.metric}.")

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import raycap
 from raycap.corpus.images.basics import Unreadable
-from raycap.corpus.images.decode import decode
+from raycap.corpus.images.decode import decode, decode_plainly
 from raycap.corpus.phantoms import write_phantoms
 from raycap.job.executor import Executor
 from raycap.models.devices import Device
@@ -227,7 +227,7 @@ def test_an_id_of_5000_digits_is_an_id_like_any_other():
 
 def test_an_image_that_an_earlier_stream_could_read_is_not_dropped_by_a_later_one():
     run()
-    real = decode
+    real = decode_plainly
 
     def failing(content, *settings):
         if content == Path("data/test/phantom_test_1.png").read_bytes():
@@ -235,7 +235,7 @@ def test_an_image_that_an_earlier_stream_could_read_is_not_dropped_by_a_later_on
         return real(content, *settings)
 
     refused = pytest.raises(raycap.RaycapError, match="phantom_test_1 was read earlier, and now cannot be")
-    with mock.patch("raycap.steps.images.decode.decode", failing), refused:
+    with mock.patch("raycap.steps.images.decode.decode_plainly", failing), refused:
         run(**{"features.pooling": "both"})
     assert run(**{"features.pooling": "both"})["rejects"] == 0
 

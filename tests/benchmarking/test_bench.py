@@ -12,7 +12,7 @@ from raycap.benchmarking.trials import Trials
 from raycap.cli.bench import show_bench
 from raycap.errors import InputError, RaycapError
 from raycap.models.cpu import has_int8
-from raycap.steps.core.batching import Batches
+from raycap.pipeline.batch_sizes import BatchSizer
 from raycap.stopwatch import Lap, Stopwatch, phase
 from tests.cli.test_commands import invoke
 from tests.main_job import main_job
@@ -82,7 +82,7 @@ def test_the_best_setting_is_the_one_that_finishes_the_corpus_first(images, work
 
 
 def test_every_heavy_step_of_the_main_job_is_timed_and_projected(direct, damaged, tmp_path, monkeypatch):
-    sizes, mapped = set(), Batches.map
+    sizes, mapped = set(), BatchSizer.attempt
 
     def small_gpu(batches, *given):
         sizes.add((batches.step, batches.size))
@@ -90,7 +90,7 @@ def test_every_heavy_step_of_the_main_job_is_timed_and_projected(direct, damaged
             raise RaycapError("too large")
         return mapped(batches, *given)
 
-    monkeypatch.setattr(Batches, "map", small_gpu)
+    monkeypatch.setattr(BatchSizer, "attempt", small_gpu)
     job = main_job()
     job["steps"]["tagger"]["repeat"] = 2
     del job["steps"]["concepts"], job["sweep"]

@@ -39,12 +39,11 @@ def tagger():
 
 
 @torch.no_grad()
-def test_torch_padded_batches_and_onnx_all_give_the_highest_score_of_any_image(tagger, studies):
+def test_torch_and_onnx_give_the_highest_score_of_any_image(tagger, studies):
     wanted = torch.stack([each.amax(0) for each in one_by_one(tagger, studies)]).sigmoid()
     on_onnx = OnnxScorer(exported(tagger, 32))
-    plain, padded = (Scorer(tagger, Device(torch.device("cpu"), torch.float32)) for _ in range(2))
-    padded.compiled_batch = 4
-    for score in (on_onnx, plain, padded, lambda rows: tagger(torch.tensor(rows)).sigmoid()):
+    plain = Scorer(tagger, Device(torch.device("cpu"), torch.float32))
+    for score in (on_onnx, plain, lambda rows: tagger(torch.tensor(rows)).sigmoid()):
         np.testing.assert_allclose(score(studies.numpy()), wanted, atol=1e-5)
 
 

@@ -1,14 +1,14 @@
 """A small model that needs no torch, and reads its inputs in both of the ways that real ones do."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 from safetensors.numpy import load, save
 
 from raycap.steps.core.contract import Input
-from raycap.steps.core.failing_rows import Outcome, map_fallibly
-from raycap.steps.core.row_mapping import InferenceStep, map_rows
+from raycap.steps.core.inference import InferenceStep
+from raycap.steps.core.stage import Outcome, Stage
 from raycap.store.shards import RowReader
 
 hooks = []
@@ -29,6 +29,7 @@ class Bands(InferenceStep):
 
     images: Annotated[str, Input("pixels")]
     gain: float = 1
+    streams: ClassVar[bool] = False
 
     def fit_splits(self):
         return ("train",)
@@ -40,12 +41,10 @@ class Bands(InferenceStep):
         context.node.fit.write("weights.safetensors", save({"mean": mean}))
         return {"vocabulary": sorted(context.corpus.names)[:8]}
 
-    def apply(self, context, splits):
-        node = context.node
-        facts = {"vocabulary": node.fit.facts["vocabulary"]}
-        build = partial(self._load, node.fit)
-        return map_rows(
-            context, splits, [node.input("images")], build, self.batch(context.placement, 8), facts
+    def stage(self, site):
+        node, facts = site.node, {"vocabulary": site.node.fit.facts["vocabulary"]}
+        return Stage(
+            [node.input("images")], partial(self._load, node.fit), self.batch(site.placement, 8), facts
         )
 
     def _load(self, fit):
@@ -65,10 +64,15 @@ class Brightness(InferenceStep):
     yields = "captions"
 
     images: Annotated[str, Input("pixels")]
+    streams: ClassVar[bool] = False
 
-    def apply(self, context, splits):
-        inputs, batch = [context.node.input("images")], self.batch(context.placement, 8)
-        return map_fallibly(context, splits, inputs, lambda: self._attempt, batch, 0.5)
+    def stage(self, site):
+        return Stage(
+            [site.node.input("images")],
+            lambda: self._attempt,
+            self.batch(site.placement, 8),
+            max_failures=0.5,
+        )
 
     def _attempt(self, ids, pixels):
         _announce(self.kind, ids)

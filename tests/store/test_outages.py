@@ -12,18 +12,13 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import raycap
 from raycap import storage_retries
-from raycap.engine.map import map_shards
-from raycap.engine.resources import Placement
 from raycap.errors import InputError
-from raycap.steps.core.batching import Batches
-from raycap.steps.core.row_mapping import ShardWork, _RowMapper
 from raycap.storage_retries import PATIENCE, StorageError
 from raycap.store.folder import Folder
-from raycap.store.shards import Shard
 from raycap.sweeping.trials import TrialSearch
 from tests.cli.test_commands import invoke
 from tests.store import kinds
-from tests.store.conftest import answers, run, stored
+from tests.store.conftest import answers, run
 
 
 class Flaky(MemoryFileSystem):
@@ -139,7 +134,8 @@ def test_a_full_disk_is_one_error_and_costs_only_the_shard_in_flight(
     direct, job, unbroken, tmp_path, seen, monkeypatch
 ):
     def full(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if "/.000001." in os.readlink(f"/proc/self/fd/{descriptor}"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job, sort_keys=False))
     with monkeypatch.context() as patch:
@@ -158,14 +154,6 @@ def test_a_full_disk_is_one_error_and_costs_only_the_shard_in_flight(
     assert {key for key, times in seen.items() if times > 1} == {
         ("bands", f"phantom_test_{number}") for number in range(8, 16) if number != 9
     }
-
-
-def test_a_workers_refused_write_reaches_the_driver_in_its_own_words(cluster, copy):
-    result = stored(copy, "concepts", "test")
-    work = ShardWork([Shard(Folder(result), 0, True)], Shard(Folder(copy / "run.json"), 0, True), 8)
-    mapper = _RowMapper(lambda: lambda ids, values: values, Batches("step", 8), False)
-    with pytest.raises(StorageError, match=r"^Cannot write \S+/000000.parquet: File exists. Finished work"):
-        map_shards(mapper, [work], Placement(1, 1, 0), print)
 
 
 def test_a_sweep_stops_at_an_outage_and_does_not_count_it_against_the_trial():

@@ -62,8 +62,8 @@ def test_scoring_neither_waits_for_other_steps_nor_holds_them_up(job, unbroken, 
 
     kinds.hooks.append(bands)
     monkeypatch.setattr(Score, "apply", score)
-    cut = Threshold.apply
-    monkeypatch.setattr(Threshold, "apply", lambda *arguments: next_step.set() or cut(*arguments))
+    cut = Threshold.stage
+    monkeypatch.setattr(Threshold, "stage", lambda *arguments: next_step.set() or cut(*arguments))
     with on(Machine(2, 0)):
         run(one_worker_each(job), tmp_path)
     assert answers(tmp_path) == answers(unbroken)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -19,6 +18,8 @@ Targets = Sequence[Sequence[int]]
 """Each image's concept indices."""
 Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """From logits, the gold as 0 and 1, and the cells that count if not all do, to the batch's summed loss."""
+
+_COMPILED_SIZES = 3
 
 
 def start_from_frequencies(head: nn.Linear, targets: Targets) -> None:
@@ -51,33 +52,36 @@ class MultiLabelObjective(Objective):
 class Scorer:
     """Concept probabilities from a trained tagger, channels-last and optionally compiled."""
 
-    def __init__(self, model: nn.Module, device: Device, compiled_batch: int | None = None) -> None:
-        self.device, self.compiled_batch = device, compiled_batch
+    def __init__(self, model: nn.Module, device: Device, compiles: bool = False) -> None:
         served: Any = device.serve(model)
-        self.plain = served.to(memory_format=torch.channels_last)
-        self.model = (
-            torch.compile(served, dynamic=False, options={"freezing": True}) if compiled_batch else served
-        )
+        self.device, self.plain = device, served.to(memory_format=torch.channels_last)
+        self.compiled = torch.compile(served, dynamic=False, options={"freezing": True}) if compiles else None
+        self.last_size, self.compiled_sizes = 0, set[int]()
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        return np.asarray(self.start(inputs))
+        return self.start(inputs).cpu().numpy()
 
     @torch.no_grad()
-    def start(self, inputs: np.ndarray) -> ArrayLike:
+    def start(self, inputs: np.ndarray | Tensor) -> Tensor:
         """On a GPU it returns at once, so that the next batch can be sent while this one is computed."""
         batch = self.device.put(inputs)
         logits = pooled(self._logits, batch, "max") if batch.ndim == 5 else self._logits(batch)
-        return self.device.take(logits.float().sigmoid())
+        return logits.float().sigmoid()
 
     def _logits(self, batch: Tensor) -> Tensor:
-        if not (size := self.compiled_batch):
+        """Each shape is compiled anew, so only a size that comes twice in a row is. Others run as they are.
+
+        No batch is padded, and so a smaller one always takes less memory.
+        """
+        if len(batch) == self.last_size and len(self.compiled_sizes) < _COMPILED_SIZES:
+            self.compiled_sizes.add(len(batch))
+        self.last_size = len(batch)
+        if self.compiled is None or len(batch) not in self.compiled_sizes:
             return self.plain(batch)
-        # A short batch is padded, since another shape would be compiled anew.
-        padded = functional.pad(batch, (0, 0) * (batch.ndim - 1) + (0, -len(batch) % size))
         try:
-            return torch.cat([self.model(part) for part in padded.split(size)])[: len(batch)]
+            return self.compiled(batch)
         except torch._dynamo.exc.TorchDynamoException as error:
             reason = str(error).strip().partition("\n")[0]
             logging.getLogger("raycap").warning("Tagging without torch.compile, which failed: %s", reason)
-            self.compiled_batch = None
+            self.compiled = None
             return self.plain(batch)

@@ -28,20 +28,31 @@ def decode(
     return squared(*_opened(content, (size, fit) if draft else None, window), size, fit)
 
 
+def decode_plainly(content: bytes, size: int, fit: Fit, draft: bool, window: Windows | None) -> np.ndarray:
+    """As `decode`, but a grey image keeps its one channel."""
+    image = _square(*_opened(content, (size, fit) if draft else None, window), size, fit)
+    return np.asarray(image).reshape(size, size, -1)
+
+
 def upright(content: bytes, window: Windows | None = None) -> Image.Image:
     """The whole image, as 8-bit grey or RGB. Of several slices the middle one: the first is often blank."""
     return _opened(content, None, window)[0]
 
 
 def squared(image: Image.Image, original: Size, size: int, fit: Fit) -> np.ndarray:
-    shape = _shape(*original, size, fit)
+    image = _square(image, original, size, fit)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _square(image: Image.Image, original: Size, size: int, fit: Fit) -> Image.Image:
+    shape = fitted_shape(*original, size, fit)
     if image.size != shape:
         image = image.resize(shape, Image.Resampling.BICUBIC)
     if shape != (size, size):
         square = Image.new(image.mode, (size, size))
         square.paste(image, ((size - shape[0]) // 2, (size - shape[1]) // 2))
         image = square
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    return image
 
 
 def scan_in(content: bytes) -> "Dicom | Nifti | None":
@@ -65,10 +76,11 @@ def _opened(
     if scan := scan_in(content):
         shown = Image.fromarray(scan.picture(scan.slices // 2, window))
         return shown, shown.size
-    return photo(content, partial(_shape, size=draft[0], fit=draft[1]) if draft else None)
+    return photo(content, partial(fitted_shape, size=draft[0], fit=draft[1]) if draft else None)
 
 
-def _shape(width: int, height: int, size: int, fit: Fit) -> Size:
+def fitted_shape(width: int, height: int, size: int, fit: Fit) -> Size:
+    """The width and height that an image has inside its square."""
     if fit == "pad":
         scale = size / max(width, height)
         return max(1, round(width * scale)), max(1, round(height * scale))

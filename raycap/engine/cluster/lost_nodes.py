@@ -23,8 +23,12 @@ _settled: set[frozenset[str]] = set()
 
 def beside_caller(actor: type) -> Any:
     """An actor class that takes no CPU and runs on the caller's node, so that it lasts as long."""
-    node = ray.get_runtime_context().get_node_id()
-    return ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node})(actor)
+    return ray.remote(num_cpus=0, label_selector=callers_node())(actor)
+
+
+def callers_node() -> dict[str, str]:
+    """As a label selector."""
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
 
 
 class Shortage:

@@ -1,17 +1,19 @@
 """Calls a function on other nodes."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raycap.engine.cluster.autoscaling import machine_of
+from raycap.engine.cluster.lost_nodes import Shortage
 from raycap.engine.failures import explain
 from raycap.engine.resources import Machine, Placement
 from raycap.errors import RaycapError
+from raycap.plugins.loading import with_code
 
 T = TypeVar("T")
 
@@ -106,12 +108,28 @@ def on_other_hosts(ask: Callable[[], T]) -> dict[str, T]:
 
 
 def on_a_worker(work: Callable[[], T], placement: Placement) -> T:
-    task = ray.remote(lambda: work()).options(num_cpus=placement.cpus, num_gpus=placement.gpus)
+    return next(_answers([work], placement))
+
+
+def on_free_cores(works: Sequence[Callable[[], T]]) -> Iterator[T]:
+    """Each on a core of its own. The answers come in their order."""
+    return _answers(works, Placement(1, 1, 0))
+
+
+def _answers(works: Sequence[Callable[[], T]], placement: Placement) -> Iterator[T]:
+    task = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(lambda work: work())
+    calls, shortage = deque(task.remote(with_code(work)) for work in works), Shortage(placement)
     try:
-        result: T = ray.get(task.remote())
+        while calls:
+            if ray.wait([calls[0]], timeout=1)[0]:
+                yield ray.get(calls.popleft())
+            elif shortage.has_lasted():
+                raise shortage.error()
     except ray.exceptions.RayError as error:
         raise explain(error, "A worker") from error
-    return result
+    finally:
+        for call in calls if ray.is_initialized() else ():
+            ray.cancel(call)
 
 
 def on_a_worker_group(work: Callable[[], T], placement: Placement, scratch: str, seconds: float) -> list[T]:

@@ -150,6 +150,10 @@ class Runtime:
         """Whether it is done here, and Ray has not been started."""
         return self.address is None and not _has_ray()
 
+    @property
+    def has_ray(self) -> bool:
+        return _has_ray()
+
     def can_do_without_ray(self, device: str) -> bool:
         """Only Ray counts GPUs, so a job that may use one needs it."""
         return self.is_alone and (device == "cpu" or not may_have_gpus())
@@ -176,7 +180,7 @@ class Runtime:
                 embedded_ray(cores()) if self._embedded else joined_ray(str(self.address))
             )
         # Steps run side by side on threads, and Ray's libraries import each other in circles.
-        for module in ("map", "train", "tune"):
+        for module in ("data", "train", "tune"):
             import_module(f"raycap.engine.{module}")
         return joined_cluster()
 

@@ -14,6 +14,7 @@ from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import Graph
 from raycap.job.plan import Plan, make_plan
 from raycap.steps.core.contract import Node
+from raycap.steps.core.stage import StagedStep
 from raycap.store.checksums import Damaged
 from raycap.store.leases import Lost
 from raycap.store.results import Result, fingerprint, holding
@@ -87,7 +88,7 @@ class Increments:
             if fitted.issuperset(node.parents) and (node.fitted is None or node.fitted.is_stored):
                 fitted.add(node)
                 is_closed = all(each in found for each in node.parents if each.step.applies)
-                if split in node.rows and node.step.is_by_image and is_closed:
+                if split in node.rows and isinstance(node.step, StagedStep) and is_closed:
                     found.append(node)
         return [node for node in found if self.plan.lacks(node, split)]
 

@@ -1,22 +1,23 @@
-"""Makes the missing results of one step, or of several that stream, and writes their records."""
+"""Makes the missing results of one step, or of several in one pipeline, and writes their records."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from threading import Event
 
 from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.failures import Cancelled
 from raycap.engine.resources import Placement
-from raycap.job.execution.streaming import Streaming
+from raycap.job.execution.streaming import stream
 from raycap.job.plan import ON_DRIVER, Part, Plan
 from raycap.job.rejects import require_few
+from raycap.pipeline.runner import Runner
 from raycap.progress import Progress, duration
 from raycap.steps.core.contract import Context, Facts, Node, OnEpoch
 from raycap.steps.core.corrections import MADE_WITH
 from raycap.steps.core.precisions import PRECISION, precisions_of
-from raycap.steps.core.runners import Runner
+from raycap.steps.core.stage import StagedStep, feeds
 from raycap.store.checksums import Damaged
 from raycap.store.leases import Lost, Seen
 from raycap.store.results import LENDERS, PASSED, RECORD, Result, holding
@@ -39,10 +40,10 @@ class Maker:
     def __post_init__(self) -> None:
         self.under_way = {node: Event() for node in self.plan.nodes}
 
-    def compute(self, nodes: Sequence[Node], placement: Placement) -> None:
-        """Several nodes are one stream, on the first one's workers."""
-        began, names = time.monotonic(), _names(nodes)
-        contexts = {node: self._context(node, placement) for node in nodes}
+    def compute(self, nodes: Sequence[Node], placement: Placement, on_cpus: Container[Node] = ()) -> None:
+        """Several nodes are one pipeline, on the first one's workers. Those `on_cpus` do not use its GPU."""
+        began, names, bare = time.monotonic(), _names(nodes), replace(placement, gpus=0)
+        contexts = {node: self._context(node, bare if node in on_cpus else placement) for node in nodes}
         if placement is not ON_DRIVER:
             kinds = ", ".join(dict.fromkeys(node.step.kind for node in nodes))
             self.progress.say(f"{names}: {kinds} on {placement}")
@@ -66,7 +67,7 @@ class Maker:
             facts["bf16"] |= "bf16" in facts.get(PRECISION, ())
         result.commit(self.plan.identities[result.name], facts, seconds)
         for split, rows in node.rows.items():
-            if rows is result and node.step.feeds and self.plan.prints:
+            if rows is result and feeds(node) and self.plan.prints:
                 self.plan.prints.settle(split)
         self.made.add(result.name)
         self.worked.add(node)
@@ -90,8 +91,8 @@ class Maker:
             plan.store,
             self.runtime,
             self.progress,
+            self.runner,
             self.on_epoch.get(node.name),
-            runner=self.runner,
             under_way=self.under_way[node],
             undigested=plan.undigested,
             is_part=plan.is_part,
@@ -130,22 +131,25 @@ class Maker:
         splits = {node: names for node, names in splits.items() if names}
         timed = {node: {"on": on, **_work_left(contexts[node], splits[node])} for node in splits}
         head, began = next(iter(splits)), time.monotonic()
-        if len(splits) == 1 and not any(self.plan.fed(head, split) for split in splits[head]):
-            applied = head.step.apply(contexts[head], splits[head])
-            made = {(head, split): facts for split, facts in applied.items()}
-            seconds = {head: time.monotonic() - began}
+        if isinstance(step := head.step, StagedStep) and not step.stands_aside:
+            fed = partial(self._context, placement=contexts[head].placement)
+            made, shares = stream(
+                self.plan, splits, lambda node: contexts.get(node) or fed(node), self.runner
+            )
         else:
-            context = partial(self._context, placement=contexts[head].placement)
-            stream = Streaming(self.plan, splits, context)
-            made, shares = stream.run()
-            seconds = {node: share * (time.monotonic() - began) for node, share in shares.items()}
-            for part, facts in stream.feed_facts().items():
-                self._commit_feed(part, facts, on, seconds.get(part[0], 0))
+            aside = isinstance(step, StagedStep)
+            applied = (
+                dict.fromkeys(splits[head], Facts()) if aside else step.apply(contexts[head], splits[head])
+            )
+            made, shares = {(head, split): facts for split, facts in applied.items()}, {head: 1.0}
+        seconds = {node: share * (time.monotonic() - began) for node, share in shares.items()}
+        for part in [part for part in made if part[0] not in splits]:
+            self._commit_feed(part, made.pop(part), on, seconds[part[0]])
         for (node, split), facts in made.items():
             self.commit(node, node.rows[split], facts | {TIMED: timed[node]}, seconds.get(node, 0))
 
     def _commit_feed(self, part: Part, facts: Facts, on: str, seconds: float) -> None:
-        """Several streams may read the same files at once, so the lease is taken only for the record."""
+        """Several pipelines may read the same files at once, so the lease is taken only for the record."""
         (node, split), result = part, part[0].rows[part[1]]
         images = len(self.plan.corpus.splits[split].ids)
         timed = {"on": on, "resumed": False, "images": images, "results": [result.name]}

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from raycap.job.finished_run import Finished
 from raycap.job.rejects import rejects_of
+from raycap.pipeline.failures import NOTES
 from raycap.report.render.page import Faults
-from raycap.steps.core.failing_rows import NOTES
 from raycap.store.results import Result
 
 _REASONS, _IDS = 10, 3

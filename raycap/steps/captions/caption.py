@@ -1,7 +1,6 @@
 """`caption`: decodes one or more captions for each image."""
 
 import json
-from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,14 +9,15 @@ from pydantic import Field
 
 from raycap.captions.settings import Quoting
 from raycap.decoding.settings import key_of
+from raycap.engine.kept_models import kept
 from raycap.engine.resources import Placement
 from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.captions.prompt_inputs import Prompting, prompter
 from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
 from raycap.steps.captions.vision_tokens import captioner_input
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Int8Step, map_rows, worker_device
-from raycap.steps.core.runners import Runner
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.inference import Int8Step, worker_device
+from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.images.decode import decoder_of
 
 # The host memory that a sweep's trial process may fill with encoder outputs.
@@ -28,6 +28,7 @@ _NAMES = "names.json"
 class Caption(Int8Step, Guided, Prompting):
     kind = "caption"
     yields = "captions"
+    shares = "model"
     corrections = (merged_adapters("model"),)
 
     model: Annotated[str, Input("captioner", "instructblip", "vlm")]
@@ -52,21 +53,17 @@ class Caption(Int8Step, Guided, Prompting):
         context.node.fit.write(_NAMES, json.dumps(self.named_in_prompts(context.corpus)).encode())
         return {}
 
-    def shares(self, node: Node) -> tuple[str, Node]:
-        return self.kind, node.input("model")
-
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        node = context.node
+    def stage(self, site: Site) -> Stage:
+        node = site.node
         inputs = [
             captioner_input(node.input("features")),
             *self.prompt_inputs(node).values(),
             *self.guidance_inputs(node),
         ]
-        build = partial(self._load, node, context.placement, context.runner)
-        return map_rows(context, splits, inputs, build, self.batch(context.placement, 64))
+        load = partial(self._load, node, site.placement, READINGS_BYTES if site.is_trial else 0)
+        return Stage(inputs, load, self.batch(site.placement, 64), takes_tensors=True)
 
-    def _load(self, node: Node, placement: Placement, runner: Runner) -> Compute:
+    def _load(self, node: Node, placement: Placement, room: int) -> Compute:
         from raycap.captions.generate import Readings, captions_from
 
         device, source, tokens = (
@@ -80,12 +77,10 @@ class Caption(Int8Step, Guided, Prompting):
         )
         prompt = prompter(self.prompt or taught(source)[0], self.quoting or taught(source)[1], names)
         key = (source.fit.address, repr(tokens.step), decoder_of(tokens.input("images")).size, device)
-        model = runner.kept(key, partial(served, source, tokens, device))
+        model = kept(key, partial(served, source, tokens, device))
         rows = frozenset(result.name for result in tokens.rows.values())
-        readings = runner.kept(
-            (key, rows), partial(Readings, model, READINGS_BYTES if runner.keeps_models else 0)
-        )
-        guide = self.guide(node, model.text.tokenizer, runner)
+        readings = kept((key, rows), partial(Readings, model, room))
+        guide = self.guide(node, model.text.tokenizer)
 
         def compute(ids: list[str], images: np.ndarray, *more: Any) -> list[list[str]]:
             found, tags = dict(zip(fields, more, strict=False)), more[len(fields) :]

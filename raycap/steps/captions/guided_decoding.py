@@ -7,11 +7,11 @@ from pydantic import Field
 
 from raycap.captions.dmmcs.statistics import Statistics
 from raycap.decoding.settings import Decoding
+from raycap.engine.kept_models import kept
 from raycap.errors import InputError
 from raycap.settings import Settings, Unhashed
 from raycap.steps.captions.dmmcs_statistics import STATISTICS
 from raycap.steps.core.contract import Input, Node, Step
-from raycap.steps.core.runners import Runner
 
 if TYPE_CHECKING:
     from raycap.decoding.beam import Guide
@@ -46,14 +46,14 @@ class Guided(Step, Decoding):
     def guidance_inputs(self, node: Node) -> list[Node]:
         return node.inputs.get("dmmcs.tags", [])
 
-    def guide(self, node: Node, tokenizer: Any, runner: Runner) -> Callable[..., "Guide | None"]:
+    def guide(self, node: Node, tokenizer: Any) -> Callable[..., "Guide | None"]:
         """Call it on the worker. What it returns takes a batch's values of `guidance_inputs`."""
         if self.dmmcs is None or self.dmmcs.alpha == 0:
             return lambda *tags: None
         from raycap.captions.dmmcs.guide import Dmmcs
 
         stored, alpha = node.input("dmmcs.statistics").fit, self.dmmcs.alpha
-        shared = runner.kept(
+        shared = kept(
             (stored.address, id(tokenizer)),
             lambda: Dmmcs(Statistics.from_bytes(stored.read(STATISTICS)), tokenizer),
         )

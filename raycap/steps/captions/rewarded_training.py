@@ -13,7 +13,7 @@ from raycap.metrics.registry import needs_images
 from raycap.settings import SPEED_ONLY
 from raycap.steps.captions.train_captioner import Example, TrainCaptioner
 from raycap.steps.core.contract import Context, Facts, Input, Node
-from raycap.steps.core.row_mapping import worker_device
+from raycap.steps.core.inference import worker_device
 from raycap.steps.core.training import Encode, train
 from raycap.steps.scoring.metric_settings import Measured
 from raycap.store.shards import RowReader, Shard
@@ -47,7 +47,9 @@ class RewardedTraining(TrainCaptioner, Measured):
 
     def fit(self, context: Context) -> Facts:
         node, data = context.node, self.examples(context)
-        panel = self.panel(context, [example.caption for example in data[0].labels.values()])
+        panel = self.panel(
+            node, [example.caption for example in data[0].labels.values()], self.concept_names(context.corpus)
+        )
         pixels = node.input("reward_images") if self.reward_images else node.input("features").input("images")
         shown = [shard for split in self.fit_splits() for shard in pixels.shards(split)]
         reward: Callable[..., Reward] = partial(

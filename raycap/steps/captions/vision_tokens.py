@@ -1,14 +1,14 @@
 """`vision_tokens`: a captioner's frozen vision tower, run once."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.steps.captions.instructblip import source_of
 from raycap.steps.captions.vlm import Vlm
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import Int8Step, map_rows, worker_device
+from raycap.steps.core.contract import Input, Node
+from raycap.steps.core.inference import Int8Step, worker_device
+from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.images.decode import decoder_of
 
 if TYPE_CHECKING:
@@ -38,22 +38,16 @@ class VisionTokens(Int8Step):
         return False
 
     @property
-    def streams(self) -> bool:
-        return self.store and super().streams
+    def stands_aside(self) -> bool:
+        return not self.store
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        if not self.store:
-            return {split: {} for split in splits}
-        build = partial(self._load, context.node.input("model"), context.placement)
-        return map_rows(
-            context,
-            splits,
-            [context.node.input("images")],
-            build,
-            self.batch(context.placement, 4),
-            {"bf16": self.may_be_bf16(context.placement)},
+    def stage(self, site: Site) -> Stage:
+        node, placement = site.node, site.placement
+        load, facts = (
+            partial(self._load, node.input("model"), placement),
+            {"bf16": self.may_be_bf16(placement)},
         )
+        return Stage([node.input("images")], load, self.batch(placement, 4, 128), facts, takes_tensors=True)
 
     def tower(self, base: Node, dtype: "torch.dtype") -> "torch.nn.Module":
         from raycap.captions.instructblip.tower import Tower
@@ -69,7 +63,7 @@ class VisionTokens(Int8Step):
 
         device = worker_device(placement, self.precision)
         tower = with_packed_weights(device.serve(self.tower(base, device.dtype)))
-        return lambda ids, pixels: device.take(tower(device.put(pixels)))
+        return lambda ids, pixels: tower(device.put(pixels))
 
 
 def is_vlm(tokens: Node) -> bool:

@@ -11,8 +11,8 @@ from raycap.concepts.cells import Cells
 from raycap.concepts.matrices import widened
 from raycap.concepts.votes import blend
 from raycap.steps.core.combiner import Ensemble
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import map_rows
+from raycap.steps.core.contract import Input, Node
+from raycap.steps.core.stage import Compute, Site, Stage
 
 
 class Blend(Ensemble):
@@ -25,13 +25,12 @@ class Blend(Ensemble):
     def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
         return blend(inputs, self.weights_of(node))
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        members = context.node.inputs["of"]
-        vocabularies = [member.vocabulary(splits[0]) for member in members]
+    def stage(self, site: Site) -> Stage:
+        members = site.node.inputs["of"]
+        vocabularies = list(map(site.vocabulary, members))
         vocabulary = sorted(set().union(*vocabularies))
-        build = partial(_blender, vocabularies, vocabulary, self.weights_of(context.node))
-        return map_rows(context, splits, members, build, facts={"vocabulary": vocabulary})
+        load = partial(_blender, vocabularies, vocabulary, self.weights_of(site.node))
+        return Stage(members, load, facts={"vocabulary": vocabulary})
 
 
 def _blender(vocabularies: list[list[str]], vocabulary: list[str], weights: list[float]) -> Compute:

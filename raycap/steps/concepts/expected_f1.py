@@ -12,8 +12,8 @@ from raycap.concepts.expected import best_expected_sets
 from raycap.concepts.matrices import concept_lists
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Combiner
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import map_rows
+from raycap.steps.core.contract import Input, Node
+from raycap.steps.core.stage import Compute, Site, Stage
 
 
 class ExpectedF1(Combiner):
@@ -33,10 +33,9 @@ class ExpectedF1(Combiner):
     def combine(self, node: Node, cells: Cells, inputs: Sequence[np.ndarray]) -> np.ndarray:
         return self._choose(cells.as_matrix(inputs[0])).ravel()
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        source = context.node.input("scores")
-        return map_rows(context, splits, [source], partial(self._chooser, source.vocabulary(splits[0])))
+    def stage(self, site: Site) -> Stage:
+        source = site.node.input("scores")
+        return Stage([source], partial(self._chooser, site.vocabulary(source)))
 
     def _chooser(self, vocabulary: list[str]) -> Compute:
         return lambda ids, scores: concept_lists(self._choose(scores), scores, vocabulary)

@@ -1,14 +1,13 @@
 """`kernel_ridge`: concept scores by kernel ridge regression on frozen embeddings."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from pydantic import Field
 
 from raycap.concepts.matrices import indices_of, vocabulary_of
 from raycap.errors import InputError
-from raycap.steps.core.contract import Compute, Context, Facts, streamed
-from raycap.steps.core.row_mapping import map_rows
+from raycap.steps.core.contract import Context, Facts
+from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.retrieval.pool import readable_pool
 from raycap.steps.retrieval.regression import Regression, regression_in
 from raycap.store.results import Result
@@ -30,11 +29,9 @@ class KernelRidge(Regression):
         self.regress(context, pool, dict(zip(labels, rows, strict=True)), len(vocabulary))
         return {"vocabulary": vocabulary, "images": len(labels)}
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        fit, source = context.node.fit, context.node.input("embeddings")
-        facts = {"vocabulary": fit.facts["vocabulary"]}
-        return map_rows(context, splits, [source], partial(_scorer, fit), context.shard_size, facts)
+    def stage(self, site: Site) -> Stage:
+        fit, source = site.node.fit, site.node.input("embeddings")
+        return Stage([source], partial(_scorer, fit), facts={"vocabulary": fit.facts["vocabulary"]})
 
 
 def _scorer(fit: Result) -> Compute:

@@ -1,7 +1,6 @@
 """`knn`: concept scores from the nearest training images."""
 
 import json
-from collections.abc import Sequence
 from functools import partial
 from typing import Annotated
 
@@ -11,16 +10,16 @@ from pydantic import Field
 from raycap.concepts.matrices import indices_of, vocabulary_of
 from raycap.concepts.taggers.knn import neighbour_scores
 from raycap.errors import InputError
-from raycap.steps.core.contract import Compute, Context, Facts, Input, RayStep, streamed
+from raycap.steps.core.contract import Context, Facts, Input
 from raycap.steps.core.learner import Learner
-from raycap.steps.core.row_mapping import map_rows
+from raycap.steps.core.stage import Compute, Site, Stage, StagedStep
 from raycap.steps.retrieval.pool import copy_similarity, exact_index, pool_of
 from raycap.store.results import Result
 
 _LABELS = "labels.json"
 
 
-class Knn(RayStep, Learner):
+class Knn(StagedStep, Learner):
     kind = "knn"
     yields = "scores"
     learns = "concepts"
@@ -44,13 +43,10 @@ class Knn(RayStep, Learner):
         context.node.fit.write(_LABELS, json.dumps(labels).encode())
         return {"vocabulary": vocabulary, **facts}
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        fit, source = context.node.fit, context.node.input("embeddings")
-        build = partial(self._load, fit, context.placement.threads, copy_similarity(context.node))
-        return map_rows(
-            context, splits, [source], build, context.shard_size, {"vocabulary": fit.facts["vocabulary"]}
-        )
+    def stage(self, site: Site) -> Stage:
+        fit, source = site.node.fit, site.node.input("embeddings")
+        load = partial(self._load, fit, site.placement.threads, copy_similarity(site))
+        return Stage([source], load, facts={"vocabulary": fit.facts["vocabulary"]})
 
     def _load(self, fit: Result, threads: int, copy: float) -> Compute:
         labels, vocabulary = json.loads(fit.read(_LABELS)), fit.facts["vocabulary"]

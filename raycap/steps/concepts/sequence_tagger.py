@@ -12,8 +12,9 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.steps.concepts.concept_training import ConceptTraining
 from raycap.steps.concepts.concept_vectors import vectors_of
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Model, Node, streamed
-from raycap.steps.core.row_mapping import InferenceStep, map_rows, worker_device
+from raycap.steps.core.contract import Facts, Input, Model, Node
+from raycap.steps.core.inference import InferenceStep, worker_device
+from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.core.training import Labelled
 from raycap.training.settings import Training
 
@@ -82,12 +83,9 @@ class TagSequence(InferenceStep):
     min_concepts: int = Field(0, ge=0)
     """The fewest concepts to write for an image."""
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        build = partial(self._load, context.node.input("model"), context.placement)
-        return map_rows(
-            context, splits, [context.node.input("images")], build, self.batch(context.placement, 32)
-        )
+    def stage(self, site: Site) -> Stage:
+        load = partial(self._load, site.node.input("model"), site.placement)
+        return Stage([site.node.input("images")], load, self.batch(site.placement, 32), takes_tensors=True)
 
     def _load(self, node: Node, placement: Placement) -> Compute:
         from raycap.concepts.taggers.sequence import write_concepts

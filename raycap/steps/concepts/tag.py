@@ -14,9 +14,10 @@ from raycap.errors import InputError
 from raycap.models.cpu import has_bf16
 from raycap.settings import SPEED_ONLY
 from raycap.steps.concepts.concept_training import ConceptTraining
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.inference import Int8Step, worker_device
 from raycap.steps.core.precisions import chose
-from raycap.steps.core.row_mapping import Int8Step, map_rows, worker_device
+from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.images.decode import decoder_of
 from raycap.store.folder import Folder
 from raycap.store.shards import Shard
@@ -36,6 +37,7 @@ _LARGE_ERROR = 0.25
 class Tag(Int8Step):
     kind = "tag"
     yields = "scores"
+    shares = "images"
 
     model: Annotated[str, Input("tagger")]
     """The step that trained the tagger or the probe."""
@@ -66,7 +68,7 @@ class Tag(Int8Step):
         from raycap.concepts.taggers.onnx_int8 import in_int8, rounding_error
 
         node, images = context.node, context.node.input("images")
-        if (graph := self._exported(context, node.input("model"), decoder_of(images).size)) is None:
+        if (graph := self._exported(node, decoder_of(images).size, context.progress.say)) is None:
             raise InputError(f"{node.name}: int8 needs ONNX Runtime. Use another `precision`.")
         pixels = _some_images(images.shards("train"), 2 * _CALIBRATING)
         if (rounded := in_int8(graph, pixels[::2])) is graph:
@@ -80,49 +82,47 @@ class Tag(Int8Step):
             )
         return {"rounding_error": error}
 
-    def shares(self, node: Node) -> tuple[str, Node]:
-        return self.kind, node.input("images")
-
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        tagger, placement = context.node.input("model"), context.placement
-        is_cnn = context.node.input("images").step.yields == "pixels"
-        batch = min(self.batch(placement, 8 if is_cnn else 128), context.shard_size)
-        images = sum(len(context.corpus.splits[split].ids) for split in splits) if is_cnn else 0
-        build: Callable[[], Compute] = partial(
-            self._load, tagger, placement, batch, images // placement.workers
+    def stage(self, site: Site) -> Stage:
+        tagger, inputs, placement = site.node.input("model"), [site.node.input("images")], site.placement
+        is_cnn, facts = inputs[0].step.yields == "pixels", {"vocabulary": tagger.fit.facts["vocabulary"]}
+        if graph := is_cnn and self._graph(site):
+            load = partial(_on_onnx, graph, placement.threads, "int8" if self.fits else "fp32")
+            return Stage(
+                inputs, load, self.batch(placement, 0) if self.batch_size else None, facts, threaded=True
+            )
+        compiles = self.compiles(placement, is_cnn * site.images // placement.workers)
+        load, batch = (
+            partial(self._load, tagger, placement, compiles),
+            self.batch(placement, 8 if is_cnn else 128, 512),
         )
-        if graph := is_cnn and self._graph(context):
-            build = partial(_on_onnx, graph, placement.threads, "int8" if self.fits else "fp32")
-            batch = self.batch_size or context.shard_size
-        facts = {"vocabulary": tagger.fit.facts["vocabulary"]}
-        return map_rows(context, splits, [context.node.input("images")], build, batch, facts, bool(graph))
+        return Stage(inputs, load, batch, facts, takes_tensors=True)
 
-    def _graph(self, context: Context) -> bytes | None:
+    def _graph(self, site: Site) -> bytes | None:
         """The tagger for ONNX Runtime, where that serves. The driver exports it, once for all actors."""
-        tagger, pixels = context.node.input("model"), decoder_of(context.node.input("images"))
+        tagger, pixels = site.node.input("model"), decoder_of(site.node.input("images"))
         if self.fits:
-            return context.node.fit.read(_INT8_GRAPH)
+            return site.node.fit.read(_INT8_GRAPH)
         # For `native`, the workers' CPUs are taken to be like the driver's.
         in_bf16 = self.precision == "bf16" or (self.precision == "native" and has_bf16())
-        if self.compile != "auto" or in_bf16 or context.placement.gpus:
+        if self.compile != "auto" or in_bf16 or site.placement.gpus:
             return None
         # Exporting takes seconds, most of them to import torch, so the graph is kept with the weights.
         start = f"graph-{pixels.size}v{_GRAPH_VERSION}w{zlib.crc32(tagger.fit.read(WEIGHTS)):08x}-"
         for name in tagger.fit.names():
             if name.startswith(start) and name == _name(start, graph := Folder.read(tagger.fit, name)):
                 return graph
-        if (exported := self._exported(context, tagger, pixels.size)) is None:
+        if (exported := self._exported(site.node, pixels.size, site.say)) is None:
             return None
         from raycap.concepts.taggers.onnx_batches import for_batches
 
         exported = for_batches(exported)
-        if tagger.fit.parent.address == context.store.address:
+        if site.store and tagger.fit.parent.address == site.store.address:
             tagger.fit.write(_name(start, exported), exported)
         return exported
 
     @staticmethod
-    def _exported(context: Context, tagger: Node, size: int) -> bytes | None:
+    def _exported(node: Node, size: int, say: Callable[[str], None]) -> bytes | None:
+        tagger = node.input("model")
         with _ONE_EXPORT:
             import torch
 
@@ -133,9 +133,7 @@ class Tag(Int8Step):
             try:
                 return exported(model, size)
             except NotExported as reason:
-                context.progress.say(
-                    f"{context.node.name}: on torch, since ONNX Runtime fails on it: {reason}"
-                )
+                say(f"{node.name}: on torch, since ONNX Runtime fails on it: {reason}")
                 return None
 
     def compiles(self, placement: Placement, images: int) -> bool:
@@ -144,14 +142,14 @@ class Tag(Int8Step):
         repays = images >= (COMPILE_FROM_GPU if placement.gpus else COMPILE_FROM_CPU)
         return repays and shutil.which("g++") is not None
 
-    def _load(self, tagger: Node, placement: Placement, batch: int, images: int) -> Compute:
+    def _load(self, tagger: Node, placement: Placement, compiles: bool) -> Compute:
         from raycap.concepts.taggers.multilabel import Scorer
 
         device, model = (
             worker_device(placement, self.precision),
             cast(ConceptTraining, tagger.step).trained(tagger),
         )
-        scorer = Scorer(model, device, batch if self.compiles(placement, images) else None)
+        scorer = Scorer(model, device, compiles)
         return lambda ids, pixels: scorer.start(pixels)
 
 

@@ -20,9 +20,9 @@ from raycap.concepts.thresholds import (
 )
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Combiner
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
+from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.learner import Learner
-from raycap.steps.core.row_mapping import map_rows
+from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.images.split import Split
 from raycap.store.shards import read_all
 
@@ -117,13 +117,9 @@ class Threshold(Combiner, Learner):
             "grid_f1": curve,
         }
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        source = context.node.input("scores")
-        cuis = source.vocabulary(splits[0])
-        return map_rows(
-            context, splits, [source], partial(self._cutter, self.limits(context.node, cuis), cuis)
-        )
+    def stage(self, site: Site) -> Stage:
+        cuis = site.vocabulary(source := site.node.input("scores"))
+        return Stage([source], partial(self._cutter, self.limits(site.node, cuis), cuis))
 
     def limits(self, node: Node, vocabulary: Sequence[str]) -> Any:
         """One number, or one for each column of the scores."""

@@ -13,8 +13,8 @@ from raycap.concepts.matrices import concept_lists, gold_of, vocabulary_of
 from raycap.concepts.votes import Rule, tally, vote
 from raycap.errors import InputError
 from raycap.steps.core.combiner import Ensemble
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import map_rows
+from raycap.steps.core.contract import Input, Node
+from raycap.steps.core.stage import Compute, Site, Stage
 
 
 class Vote(Ensemble):
@@ -43,11 +43,8 @@ class Vote(Ensemble):
     def ranks(self, node: Node, inputs: Sequence[np.ndarray]) -> np.ndarray:
         return tally(inputs, self.weights_of(node))
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        return map_rows(
-            context, splits, context.node.inputs["of"], partial(self._voter, self.weights_of(context.node))
-        )
+    def stage(self, site: Site) -> Stage:
+        return Stage(site.node.inputs["of"], partial(self._voter, self.weights_of(site.node)))
 
     def _voter(self, weights: list[float]) -> Compute:
         def compute(ids: list[str], *members: list[list[str]]) -> list[list[str]]:

@@ -9,10 +9,11 @@ from pydantic import Field
 from raycap.concepts.cells import Cells
 from raycap.engine.resources import Work
 from raycap.errors import InputError, suggest
-from raycap.steps.core.contract import Input, Node, RayStep
+from raycap.steps.core.contract import Input, Node
+from raycap.steps.core.stage import StagedStep
 
 
-class Combiner(RayStep):
+class Combiner(StagedStep):
     work: ClassVar[Work] = "tasks"
     follows = True
 

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from os import PathLike
 from threading import Event
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, Self, cast
 
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.tables.labels import Task
 from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.failures import Cancelled
-from raycap.engine.mapper import Mapper
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.plugins.names import is_reference
 from raycap.pretrained import Source
 from raycap.progress import Meter, Progress
 from raycap.settings import SPEED_ONLY, Settings, Unhashed, marks_of
 from raycap.steps.core.corrections import Correction
-from raycap.steps.core.runners import Runner
 from raycap.stopwatch import Lap
 from raycap.store.folder import Folder
 from raycap.store.results import Result
 from raycap.store.shards import Shard, read_all
+
+if TYPE_CHECKING:
+    from raycap.steps.core.stage import Stage
 
 Product = Literal[
     "pixels",
@@ -51,13 +52,7 @@ Product = Literal[
 ]
 _TEXT: tuple[Product, ...] = ("concepts", "neighbours", "captions", "explanations", "probabilities")
 Facts = dict[str, Any]
-Apply = TypeVar("Apply", bound=Callable[..., Any])
 OnEpoch = Callable[[int, float], None]
-Compute = Callable[..., Any]
-"""Takes a batch's IDs and then each input's values. Returns a list or an array, with a row for each ID.
-
-An array may still be on its way from the GPU: it is read once the whole shard has been started.
-"""
 
 
 class Input(Unhashed):
@@ -75,30 +70,13 @@ class File(Unhashed):
     """Marks a field that names the user's files. Their content counts, and their place does not."""
 
 
-def by_image(apply: Apply) -> Apply:
-    """Marks an `apply` in which an image's row depends on no other image of the split.
-
-    Its rows are then kept when images are added, changed or removed.
-    """
-    vars(apply)["by_image"] = True
-    return apply
-
-
-def streamed(apply: Apply) -> Apply:
-    """Marks an `apply` that is `by_image`, and does nothing but hand all its splits to one `map_rows`.
-
-    Its inputs' rows then need not be stored.
-    """
-    vars(apply)["streamed"] = True
-    return by_image(apply)
-
-
 class Step(Settings):
-    """A step has a `fit`, an `apply`, or both.
+    """A step has a `fit`, gives rows, or both.
 
-    `fit` runs once, and may learn from the labels of the splits that it declares. `apply` gives one row
-    for each image of any split, and sees no labels. Each has its own stored results, so a finished run
-    can be applied to new images, and test labels never reach a model.
+    `fit` runs once, and may learn from the labels of the splits that it declares. A step that gives a row
+    for each image sees no labels while it does: a `StagedStep` works image by image, and any other has an
+    `apply` for whole splits. Fits and rows are stored apart, so a finished run can be applied to new images,
+    and test labels never reach a model.
     """
 
     kind: ClassVar[str]
@@ -121,8 +99,6 @@ class Step(Settings):
     """Whether its `fit` may run a search of its own on Ray."""
     is_baseline: ClassVar[bool] = False
     """Whether it ignores the image, and so is submitted only if nothing else can be."""
-    follows: ClassVar[bool] = False
-    """Whether it is so light that it can run in the worker of the step before it, on any thread."""
 
     use: Annotated[str, SPEED_ONLY]
     """The kind of step, or `module:Name` for one of your own."""
@@ -150,26 +126,6 @@ class Step(Settings):
     @property
     def applies(self) -> bool:
         return type(self).apply is not Step.apply
-
-    @property
-    def streams(self) -> bool:
-        return hasattr(type(self).apply, "streamed")
-
-    @property
-    def is_by_image(self) -> bool:
-        return hasattr(type(self).apply, "by_image")
-
-    @property
-    def feeds(self) -> bool:
-        return type(self).feed is not Step.feed
-
-    def feed(self, context: Context) -> Feed:
-        """For a step that reads the image files: how another step's worker makes its rows."""
-        raise NotImplementedError
-
-    def shares(self, node: Node) -> Hashable | None:
-        """Streamed steps that give the same value run in one worker, and share what it decodes or loads."""
-        return None
 
     def fit_splits(self) -> tuple[str, ...]:
         """The splits whose labels and input rows `fit` reads."""
@@ -281,8 +237,6 @@ class Node:
     fitted: Result | None = None
     rows: dict[str, Result] = field(default_factory=dict)
     shard_counts: dict[str, int] = field(default_factory=dict)
-    promised: Facts | None = None
-    """What its rows' record will say, for the steps that take those rows before they are stored."""
 
     @property
     def fit(self) -> Result:
@@ -317,12 +271,7 @@ class Node:
 
     def vocabulary(self, split: str) -> list[str]:
         """The concept of each column of its scores."""
-        return list(self.facts(split)["vocabulary"])
-
-    def facts(self, split: str) -> Facts:
-        if self.step.feeds and not self.rows[split].is_stored:
-            return {}
-        return self.rows[split].facts if self.promised is None else self.promised
+        return list(self.rows[split].facts["vocabulary"])
 
     @property
     def has_text(self) -> bool:
@@ -330,7 +279,10 @@ class Node:
         return self.step.yields in _TEXT
 
     def shards(self, split: str) -> list[Shard]:
-        return [Shard(self.rows[split], number, self.has_text) for number in range(self.shard_counts[split])]
+        return [self.shard(split, number) for number in range(self.shard_counts[split])]
+
+    def shard(self, split: str, number: int) -> Shard:
+        return Shard(self.rows[split], number, self.has_text)
 
     def lineage(self) -> list[Node]:
         """This node and all that it depends on, each after its own inputs."""
@@ -346,28 +298,19 @@ class Node:
         return list(found)
 
 
-@dataclass(frozen=True)
-class Stage:
-    """A step's `apply` as a function of its inputs' rows, which can be chained without storing them."""
+class Workers(Protocol):
+    """What a step's `fit` or `apply` can have done for it."""
 
-    inputs: Sequence[Node]
-    build: Callable[[], Compute]
-    batch_size: int | None
-    """None if `build` loads no model."""
-    fallible: bool = False
-    """Whether each row comes as an `Outcome`, which may tell of a failure."""
-    threaded: bool = False
-    """See `Mapper`."""
+    def call(self, work: Callable[[], None], placement: Placement) -> None:
+        """Run a function on one worker, such as one that reads more than the driver may hold."""
 
+    def train(
+        self, work: Callable[..., None], placement: Placement, scratch: str, restarts: int, watch: Any
+    ) -> None:
+        """Run it on every worker of one process group."""
 
-class Feed(NamedTuple):
-    mapper: Mapper[Any]
-    """Its `read` gives the rows."""
-    item: Callable[[str, Shard, bool], Any]
-    """Takes a split, the shard that the rows would be, and whether to note its rejects even if it has none.
-
-    That note then shows that the shard has been read.
-    """
+    def apply(self, context: Context, split: str, stage: Stage) -> Facts:
+        """Store a stage's rows as the step's own."""
 
 
 @dataclass(frozen=True)
@@ -379,15 +322,13 @@ class Context:
     store: Folder
     runtime: Runtime
     progress: Progress
+    runner: Workers
     on_epoch: OnEpoch | None = None
     """Told each epoch's number and validation loss."""
     on_lap: Callable[[Lap], None] | None = None
     """If it is set, the workers time their work."""
-    runner: Runner = field(default_factory=Runner)
     under_way: Event = field(default_factory=Event)
     """Set while the step only waits for its workers, and so imports nothing on the driver."""
-    on_stage: Callable[[Stage], None] | None = None
-    """If it is set, `map_rows` hands over its work instead of doing it."""
     undigested: Mapping[str, Folder] = field(default_factory=dict)
     """For each split that the driver has not read, where the workers leave the digests of its images."""
     is_part: bool = False

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Annotated, Any
 
 from raycap.corpus.submissions import concepts_of
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, RayStep, streamed
-from raycap.steps.core.row_mapping import map_rows
+from raycap.steps.core.contract import Input, Node
+from raycap.steps.core.stage import Compute, Site, Stage, StagedStep
 
 
-class Probabilities(RayStep):
+class Probabilities(StagedStep):
     """`raycap predict` adds it to a job. No job file names it."""
 
     kind = "probabilities"
@@ -27,11 +27,9 @@ class Probabilities(RayStep):
         )
         return Node(f"{concepts.name}:probabilities", step, {"concepts": [concepts], "scores": scores})
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        node = context.node
-        columns = [columns_of(each, splits[0]) for each in node.inputs["scores"]]
-        return map_rows(context, splits, node.parents, partial(_look_up, columns))
+    def stage(self, site: Site) -> Stage:
+        columns = [columns_of(site.vocabulary(each)) for each in site.node.inputs["scores"]]
+        return Stage(site.node.parents, partial(_look_up, columns))
 
 
 def scores_behind(node: Node) -> list[Node]:
@@ -42,8 +40,8 @@ def scores_behind(node: Node) -> list[Node]:
     return list(dict.fromkeys(each for parent in parents for each in scores_behind(parent)))
 
 
-def columns_of(scores: Node, split: str) -> dict[str, int]:
-    return {cui: column for column, cui in enumerate(scores.vocabulary(split))}
+def columns_of(vocabulary: Sequence[str]) -> dict[str, int]:
+    return {cui: column for column, cui in enumerate(vocabulary)}
 
 
 def mean_score(cui: str, columns: Sequence[Mapping[str, int]], rows: Sequence[Any]) -> float:

@@ -14,8 +14,9 @@ from raycap.errors import InputError, suggest
 from raycap.plugins.loading import blamed_on
 from raycap.pretrained import Source
 from raycap.retrieval.neighbours import neighbours_in
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import InferenceStep, map_rows, worker_device
+from raycap.steps.core.contract import Facts, Input, Node
+from raycap.steps.core.inference import InferenceStep, worker_device
+from raycap.steps.core.stage import Compute, Site, Stage
 
 if TYPE_CHECKING:
     import torch
@@ -100,11 +101,10 @@ class RowStep(InferenceStep):
         if self.yields == "pixels" and not reads_it:
             raise InputError(f"{self.use} yields pixels, so it needs pixels as an input")
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        node, placement = context.node, context.placement
-        columns = {each: each.vocabulary(splits[0]) for each in node.parents if each.step.yields == "scores"}
-        named = frozenset(context.corpus.named_labels)
+    def stage(self, site: Site) -> Stage:
+        node, placement = site.node, site.placement
+        columns = {each: site.vocabulary(each) for each in node.parents if each.step.yields == "scores"}
+        named = frozenset(site.named_labels)
         facts: Facts = {}
         if self.yields == "scores":
             own = self.vocabulary()
@@ -112,7 +112,7 @@ class RowStep(InferenceStep):
             facts["vocabulary"] = _concepts(self.use, given, named)
             require_distinct(facts["vocabulary"], "concepts", f"The vocabulary of {self.use}")
         elif self.yields == "embeddings":
-            rounded = any(each.facts(splits[0]).get("bf16") for each in node.parents)
+            rounded = any(site.facts(each).get("bf16") for each in node.parents)
             facts["bf16"] = rounded or (self._loads and self.may_be_bf16(placement))
         elif self.yields == "pixels":
             facts["rejects"] = {}
@@ -120,7 +120,7 @@ class RowStep(InferenceStep):
             self._build, node, placement, [columns.get(each) for each in node.parents], facts, named
         )
         size = self.batch(placement, _CPU_BATCH) if self._loads else None
-        return map_rows(context, splits, node.parents, build, size, facts)
+        return Stage(node.parents, build, size, facts)
 
     def _build(
         self, node: Node, placement: Placement, columns: list[Any], facts: Facts, named: Collection[str]

@@ -13,9 +13,9 @@ from raycap.engine.resources import Placement, Work
 from raycap.errors import InputError
 from raycap.settings import SPEED_ONLY, Precision
 from raycap.steps.core.contract import Context, Facts, Node, RayStep
+from raycap.steps.core.inference import worker_device
 from raycap.steps.core.learner import Learner
 from raycap.steps.core.precisions import PrecisionNotes
-from raycap.steps.core.row_mapping import worker_device
 from raycap.stopwatch import Lap, Stopwatch
 from raycap.store.results import Result
 from raycap.store.shards import RowReader, Shard

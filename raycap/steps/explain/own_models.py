@@ -13,9 +13,10 @@ from raycap.explain.terms import Term
 from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
 from raycap.steps.captions.vision_tokens import captioner_input, is_vlm
 from raycap.steps.concepts.train_tagger import CnnTraining
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node
-from raycap.steps.core.row_mapping import map_rows, worker_device
-from raycap.steps.explain.terms_and_frames import Explaining, Frames, frames_of
+from raycap.steps.core.contract import Input, Node
+from raycap.steps.core.inference import worker_device
+from raycap.steps.core.stage import Compute, Site, Stage
+from raycap.steps.explain.terms_and_frames import Explaining, frames_of
 
 if TYPE_CHECKING:
     from raycap.explain.explainer import ConceptExplainer, WordExplainer
@@ -58,17 +59,19 @@ class Explain(Explaining):
                     "Leave out `captioner` and `features`, or use explain_vlm to ask the model itself"
                 )
 
-    def explain(self, context: Context, split: str) -> Facts:
-        node, frames = context.node, {}
+    def stage(self, site: Site) -> Stage:
+        node, frames = site.node, {}
         inputs = self.text_inputs(node)
         if self.tagger:
             inputs["images"] = node.input("images")
-            frames["images"] = frames_of(context, node.input("images"), split)
+            frames["images"] = node.input("images")
         if self.captioner:
             inputs["features"] = captioner_input(node.input("features"))
-            frames["features"] = frames_of(context, node.input("features").input("images"), split)
-        build = partial(self._load, node, list(inputs), frames, context.placement)
-        return map_rows(context, [split], list(inputs.values()), build, self.batch_size or _BATCH)[split]
+            frames["features"] = node.input("features").input("images")
+        load = partial(self._load, node, list(inputs), frames, site.placement)
+        return Stage(
+            list(inputs.values()), load, self.batch(site.placement, _BATCH, _BATCH), reads_files=True
+        )
 
     def _concept_explainer(self, node: Node, device: "Device") -> "ConceptExplainer":
         from raycap.explain.explainer import ConceptExplainer
@@ -85,7 +88,7 @@ class Explain(Explaining):
         return WordExplainer(cast(Any, served(source, tokens, device)), prompt, self.words, self.sure_from)
 
     def _load(
-        self, node: Node, fields: list[str], frames: Mapping[str, Frames], placement: Placement
+        self, node: Node, fields: list[str], frames: Mapping[str, Node], placement: Placement
     ) -> Compute:
         from raycap.explain.explainer import View
 
@@ -94,8 +97,11 @@ class Explain(Explaining):
         by_captioner = self._word_explainer(node, device) if self.captioner else None
 
         def compute(ids: list[str], *values: Any) -> list[list[str]]:
-            batch = dict(zip(fields, values, strict=True))
-            views = {name: View(device.put(batch[name]), [*map(each, ids)]) for name, each in frames.items()}
+            batch = dict(zip(fields, values[:-1], strict=True))
+            views = {
+                name: View(device.put(batch[name]), frames_of(each, ids, values[-1]))
+                for name, each in frames.items()
+            }
             captions, terms = read(batch)
             placed = [{term: term.framed() for term in row if term.is_modality} for row in terms]
             if by_tagger:

@@ -1,28 +1,22 @@
 """Finds the terms to explain, and where each image lies in its decoded square, for both explaining steps."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from raycap.corpus.columnar.file_table import ImageFile
-from raycap.corpus.corpus import Corpus, content_of
+from raycap.corpus.corpus import Corpus
 from raycap.corpus.images.basics import Unreadable
 from raycap.errors import InputError
 from raycap.explain.frames import frame_of, size_of
 from raycap.explain.regions import WHOLE, Box
 from raycap.explain.terms import SCISPACY, Term, TermFinder, scispacy_version
-from raycap.files import locate
-from raycap.steps.core.contract import Context, Facts, Input, Node, Product, by_image
-from raycap.steps.core.row_mapping import InferenceStep
-from raycap.steps.images.decode import Decode, decoder_of
+from raycap.steps.core.contract import Context, Facts, Input, Node, Product
+from raycap.steps.core.inference import InferenceStep
+from raycap.steps.images.decode import decoder_of
 
 NAMES = "names.json"
-
-Frames = Callable[[str], Box]
-"""Takes an image's ID."""
 
 Batch = dict[str, Any]
 """A batch's values in each input, by the input's field."""
@@ -54,7 +48,7 @@ class Explaining(InferenceStep):
 
     def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
         pixels = node.input("images")
-        if decoder_of(pixels).slots(corpus.splits[split]):
+        if decoder_of(pixels).slots(corpus.splits[split].views is not None):
             raise InputError(
                 f"it marks places in single images, and each row of '{pixels.name}' holds the several of a "
                 "study or a volume. Leave this step out, and give single images to `raycap explain`."
@@ -78,13 +72,9 @@ class Explaining(InferenceStep):
         context.node.fit.write(NAMES, json.dumps(names).encode())
         return {"scispacy": scispacy}
 
-    @by_image
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        # One at a time, since an ID names a file only within its split.
-        return {split: self.explain(context, split) for split in splits}
-
-    def explain(self, context: Context, split: str) -> Facts:
-        raise NotImplementedError
+    @property
+    def streams(self) -> bool:
+        return False  # Its pictures are drawn on the stored pixels.
 
     def text_inputs(self, node: Node) -> dict[str, Node]:
         return {name: node.input(name) for name in ("captions", "concepts") if name in node.inputs}
@@ -102,17 +92,14 @@ class Explaining(InferenceStep):
         return read
 
 
-def frames_of(context: Context, pixels: Node, split: str) -> Frames:
+def frames_of(pixels: Node, ids: Sequence[str], contents: Sequence[Callable[[], bytes]]) -> list[Box]:
     """A padded image's proportions are not stored, so the worker reads them from its file."""
-    step = decoder_of(pixels)
-    files = {} if step.shape == "stretch" else context.corpus.splits[split].files
-    return partial(_frame, step, context.corpus.address, files)
-
-
-def _frame(step: Decode, address: str, files: Mapping[str, ImageFile], key: str) -> Box:
-    if step.shape == "stretch":
-        return WHOLE
-    try:
-        return frame_of(size_of(content_of(locate(address)[0], files[key])), step.size, step.shape)
-    except (Unreadable, OSError) as error:
-        raise InputError(f"{files[key].path} was decoded, and cannot be read again: {error}") from error
+    step, frames = decoder_of(pixels), []
+    for key, content in zip(ids, contents, strict=True):
+        try:
+            frames.append(
+                WHOLE if step.shape == "stretch" else frame_of(size_of(content()), step.size, step.shape)
+            )
+        except (Unreadable, OSError) as error:
+            raise InputError(f"The image {key} was decoded, and cannot be read again: {error}") from error
+    return frames

@@ -13,9 +13,9 @@ from raycap.explain.regions import stored
 from raycap.explain.replies import PROMPT, BadReply, question, regions_from
 from raycap.explain.terms import Term
 from raycap.prompt_templates import template_of
-from raycap.steps.core.contract import Context, Facts, Node
-from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly
-from raycap.steps.explain.terms_and_frames import Explaining, Frames, frames_of
+from raycap.steps.core.contract import Node
+from raycap.steps.core.stage import Compute, Outcome, Site, Stage
+from raycap.steps.explain.terms_and_frames import Explaining, frames_of
 from raycap.steps.refiners.chat_replies import Replying
 
 
@@ -29,19 +29,20 @@ class ExplainVlm(Explaining, Replying):
     max_tokens: int = Field(512, ge=1, le=4096)
     """The most tokens in a reply."""
 
-    def explain(self, context: Context, split: str) -> Facts:
-        node = context.node
-        inputs = self.text_inputs(node) | {"images": node.input("images")}
-        frames = frames_of(context, node.input("images"), split)
-        build = partial(self._load, node, list(inputs), frames, self.chat(context))
-        batch = self.batch(context.placement, 4)
-        return map_fallibly(context, [split], list(inputs.values()), build, batch, self.max_failures)[split]
+    def stage(self, site: Site) -> Stage:
+        inputs = self.text_inputs(site.node) | {"images": site.node.input("images")}
+        load, batch = (
+            partial(self._load, site.node, list(inputs), self.chat(site)),
+            self.batch(site.placement, 4),
+        )
+        return Stage(list(inputs.values()), load, batch, reads_files=True, max_failures=self.max_failures)
 
-    def _load(self, node: Node, fields: list[str], frames: Frames, connect: Callable[[], Chat]) -> Attempt:
+    def _load(self, node: Node, fields: list[str], connect: Callable[[], Chat]) -> Compute:
         chat, read = connect(), self.term_reader(node)
 
         def attempt(ids: list[str], *values: Any) -> list[Outcome]:
-            batch = dict(zip(fields, values, strict=True))
+            batch = dict(zip(fields, values[:-1], strict=True))
+            frames = frames_of(node.input("images"), ids, values[-1])
             captions, terms = read(batch)
             outcomes = [
                 Outcome(stored(t.framed() for t in row if t.is_modality), tried=False) for row in terms
@@ -51,7 +52,7 @@ class ExplainVlm(Explaining, Replying):
             requests = [
                 Request(
                     question(self.prompt, captions[row], own, self.scale),
-                    [unpadded(batch["images"][row], frames(ids[row]))],
+                    [unpadded(batch["images"][row], frames[row])],
                 )
                 for row, own in asked.items()
             ]

@@ -1,18 +1,19 @@
 """`embed`: one vector for each image, from a frozen vision encoder."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Literal
 
 from raycap.engine.resources import Placement
 from raycap.pretrained import Source
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Model, Node, streamed
-from raycap.steps.core.row_mapping import Int8Step, map_rows, worker_device
+from raycap.steps.core.contract import Input, Model
+from raycap.steps.core.inference import Int8Step, worker_device
+from raycap.steps.core.stage import Compute, Site, Stage
 
 
 class Embed(Int8Step):
     kind = "embed"
     yields = "embeddings"
+    shares = "images"
 
     images: Annotated[str, Input("pixels")]
     """The step that gives the pixels."""
@@ -24,15 +25,13 @@ class Embed(Int8Step):
     across_views: Literal["mean", "max"] = "mean"
     """How the vectors of a study's images become one: their mean, or the largest value in each place."""
 
-    def shares(self, node: Node) -> tuple[str, Node]:
-        return self.kind, node.input("images")
-
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        build = partial(self._load, context.node.models["model"], context.placement)
-        facts = {"bf16": self.may_be_bf16(context.placement)}
-        batch = self.batch(context.placement, 8)
-        return map_rows(context, splits, [context.node.input("images")], build, batch, facts)
+    def stage(self, site: Site) -> Stage:
+        node, placement = site.node, site.placement
+        load, facts = (
+            partial(self._load, node.models["model"], placement),
+            {"bf16": self.may_be_bf16(placement)},
+        )
+        return Stage([node.input("images")], load, self.batch(placement, 8), facts, takes_tensors=True)
 
     def _load(self, source: Source, placement: Placement) -> Compute:
         from raycap.models.packed_linear import with_packed_weights
@@ -41,4 +40,4 @@ class Embed(Int8Step):
 
         device = worker_device(placement, self.precision)
         encoder = with_packed_weights(device.serve(load_encoder(source, self.pooling)))
-        return lambda ids, pixels: device.take(pooled(encoder, device.put(pixels), self.across_views).float())
+        return lambda ids, pixels: pooled(encoder, device.put(pixels), self.across_views).float()

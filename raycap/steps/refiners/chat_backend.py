@@ -8,11 +8,12 @@ from pydantic import Field, model_validator
 
 from raycap.chat.messages import Chat
 from raycap.chat.settings import Endpoint
+from raycap.engine.kept_models import kept
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.pretrained import Source
-from raycap.steps.core.contract import Context, Model
-from raycap.steps.core.row_mapping import InferenceStep, worker_device
-from raycap.steps.core.runners import Runner
+from raycap.steps.core.contract import Model
+from raycap.steps.core.inference import InferenceStep, worker_device
+from raycap.steps.core.stage import BatchSize, Site
 from raycap.store.folder import Folder
 
 REPLIES = "replies"
@@ -53,19 +54,23 @@ class Chatting(InferenceStep):
             workers=self.resources.workers or 1, cpus=self.resources.cpus or 1, gpus=0
         )
 
-    def batch(self, placement: Placement, on_cpu: int) -> int:
-        if self.endpoint:
-            return self.batch_size or _ROUNDS * (self.endpoint.concurrency // placement.workers)
-        return self.batch_size or (_GPU_BATCH if placement.gpus else on_cpu)
+    @property
+    def streams(self) -> bool:
+        return False  # Rows that failed are made again by the next run, and none may be built on them yet.
 
-    def chat(self, context: Context) -> Callable[[], Chat]:
+    def batch(self, placement: Placement, on_cpu: int, on_gpu: int = _GPU_BATCH) -> BatchSize:
+        if self.endpoint:
+            on_cpu = _ROUNDS * (self.endpoint.concurrency // placement.workers)
+        return super().batch(placement, on_cpu, on_gpu)
+
+    def chat(self, site: Site) -> Callable[[], Chat]:
         """Call the result on the worker. The key is read there, so it never travels with the work."""
         if self.endpoint is None:
-            return partial(self._local, context.node.models["model"], context.placement, context.runner)
-        share = self.endpoint.concurrency // context.placement.workers
-        return partial(self._remote, self.endpoint, context.store / REPLIES, share)
+            return partial(self._local, site.node.models["model"], site.placement)
+        share = self.endpoint.concurrency // site.placement.workers
+        return partial(self._remote, self.endpoint, site.store and site.store / REPLIES, share)
 
-    def _local(self, source: Source, placement: Placement, runner: Runner) -> Chat:
+    def _local(self, source: Source, placement: Placement) -> Chat:
         from raycap.chat.loading import load_generator
         from raycap.chat.local import LocalChat
 
@@ -75,9 +80,9 @@ class Chatting(InferenceStep):
             model, processor = load_generator(source, device, self.quantize == "nf4")
             return LocalChat(model, processor, device, self.split_images, self.image_size)
 
-        return runner.kept(("chat", source, device, self.quantize, self.split_images, self.image_size), load)
+        return kept(("chat", source, device, self.quantize, self.split_images, self.image_size), load)
 
-    def _remote(self, endpoint: Endpoint, replies: Folder, concurrency: int) -> Chat:
+    def _remote(self, endpoint: Endpoint, replies: Folder | None, concurrency: int) -> Chat:
         from raycap.chat.endpoint import EndpointChat
 
         return EndpointChat(endpoint, replies, concurrency, self.image_size)

@@ -12,9 +12,8 @@ from raycap.decoding.settings import Decoding, key_of
 from raycap.refiners.prompts import caption_in
 from raycap.settings import Unhashed
 from raycap.steps.captions.guided_decoding import Guided
-from raycap.steps.core.contract import Context, Facts, Node, Product, by_image
-from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly
-from raycap.steps.core.runners import Runner
+from raycap.steps.core.contract import Node, Product
+from raycap.steps.core.stage import Compute, Outcome, Site, Stage
 from raycap.steps.refiners.chat_backend import Chatting
 
 Row = dict[str, Any]
@@ -54,21 +53,16 @@ class Asking(Replying, Guided):
         """Runs once on each worker."""
         raise NotImplementedError
 
-    @by_image
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        node = context.node
+    def stage(self, site: Site) -> Stage:
+        node = site.node
         fields = [name for name in ("drafts", "neighbours", "tags", "images") if name in node.inputs]
         inputs = [*map(node.input, fields), *self.guidance_inputs(node)]
-        build = partial(self._load, node, fields, self.chat(context), context.runner)
-        return map_fallibly(
-            context, splits, inputs, build, self.batch(context.placement, 4), self.max_failures
-        )
+        load = partial(self._load, node, fields, self.chat(site))
+        return Stage(inputs, load, self.batch(site.placement, 4), max_failures=self.max_failures)
 
-    def _load(
-        self, node: Node, fields: Sequence[str], connect: Callable[[], Chat], runner: Runner
-    ) -> Attempt:
+    def _load(self, node: Node, fields: Sequence[str], connect: Callable[[], Chat]) -> Compute:
         chat, question = connect(), self.question(node)
-        guide = self.guide(node, chat.tokenizer, runner)
+        guide = self.guide(node, chat.tokenizer)
 
         def attempt(ids: list[str], *values: Any) -> list[Outcome]:
             rows = [dict(zip(fields, row, strict=True)) for row in zip(*values[: len(fields)], strict=True)]

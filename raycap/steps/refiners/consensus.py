@@ -16,8 +16,9 @@ from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import needs_concept_names, needs_images, needs_models, needs_references
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.settings import Precision
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import InferenceStep, map_rows, worker_device
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.inference import InferenceStep, worker_device
+from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.scoring.metric_settings import Measured
 
 _TEXTS = "texts.json"
@@ -68,17 +69,15 @@ class Consensus(InferenceStep, Measured):
         context.node.fit.write(_TEXTS, json.dumps(self.also_reads(context.corpus)).encode())
         return {}
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        node = context.node
-        texts = json.loads(node.fit.read(_TEXTS)) if self.fits else {"references": ()}
+    def stage(self, site: Site) -> Stage:
+        node = site.node
+        texts = json.loads(node.fit.read(_TEXTS)) if self.fits else {"references": (), "concept_names": ()}
         inputs = [*node.inputs["of"], *node.inputs.get("against", ())]
         retrieved = [each.step.yields == "neighbours" for each in inputs]
-        build = partial(
-            self._load, self.panel(context, **texts), retrieved, len(node.inputs["of"]), context.placement
+        load = partial(
+            self._load, self.panel(node, **texts), retrieved, len(node.inputs["of"]), site.placement
         )
-        batch = self.batch(context.placement, 16) if needs_models([self.metric]) else None
-        return map_rows(context, splits, inputs, build, batch)
+        return Stage(inputs, load, self.batch(site.placement, 16) if needs_models([self.metric]) else None)
 
     def _load(
         self, recipe: PanelRecipe, retrieved: list[bool], offered: int, placement: Placement

@@ -1,14 +1,14 @@
 """`rerank`: puts first the candidate caption that matches the image best."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Annotated
 
 from raycap.engine.resources import Placement
 from raycap.matching.settings import MatcherKind
 from raycap.pretrained import Source
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Model, streamed
-from raycap.steps.core.row_mapping import InferenceStep, map_rows, worker_device
+from raycap.steps.core.contract import Input, Model
+from raycap.steps.core.inference import InferenceStep, worker_device
+from raycap.steps.core.stage import Compute, Site, Stage
 
 
 class Rerank(InferenceStep):
@@ -24,12 +24,10 @@ class Rerank(InferenceStep):
     model_kind: MatcherKind = "auto"
     """Which loader reads the model. `auto` tells it from the model's name and files."""
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        node = context.node
-        build = partial(self._load, node.models["model"], context.placement)
-        inputs = [node.input("captions"), node.input("images")]
-        return map_rows(context, splits, inputs, build, self.batch(context.placement, 8))
+    def stage(self, site: Site) -> Stage:
+        inputs = [site.node.input("captions"), site.node.input("images")]
+        load = partial(self._load, site.node.models["model"], site.placement)
+        return Stage(inputs, load, self.batch(site.placement, 8))
 
     def _load(self, source: Source, placement: Placement) -> Compute:
         from raycap.matching.models import load_matcher

@@ -8,13 +8,13 @@ from pydantic import Field
 
 from raycap.chat.messages import EMPTY
 from raycap.decoding.settings import key_of
+from raycap.engine.kept_models import kept
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.steps.captions.guided_decoding import Guided
-from raycap.steps.core.contract import Context, Facts, Input, Node, by_image
-from raycap.steps.core.failing_rows import Attempt, Outcome, map_fallibly
-from raycap.steps.core.row_mapping import Int8Step, worker_device
-from raycap.steps.core.runners import Runner
+from raycap.steps.core.contract import Input, Node
+from raycap.steps.core.inference import Int8Step, worker_device
+from raycap.steps.core.stage import Compute, Outcome, Site, Stage
 from raycap.steps.refiners.train_rewriter import TrainRewriter, has_text
 
 
@@ -34,19 +34,21 @@ class Rewrite(Int8Step, Guided):
         if learnt != given:
             raise InputError(f"'{model.name}' reads the drafts of {learnt} step(s), not {given}")
 
-    @by_image
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        node = context.node
-        inputs = [*node.inputs["drafts"], *self.guidance_inputs(node)]
-        build = partial(self._load, node, context.placement, context.runner)
-        # Only a poor model writes nothing, and a sweep must be able to score that one too.
-        return map_fallibly(context, splits, inputs, build, self.batch(context.placement, 32), 1)
+    @property
+    def streams(self) -> bool:
+        return False  # Rows that failed are made again by the next run, and none may be built on them yet.
 
-    def _load(self, node: Node, placement: Placement, runner: Runner) -> Attempt:
+    def stage(self, site: Site) -> Stage:
+        inputs = [*site.node.inputs["drafts"], *self.guidance_inputs(site.node)]
+        load = partial(self._load, site.node, site.placement)
+        # Only a poor model writes nothing, and a sweep must be able to score that one too.
+        return Stage(inputs, load, self.batch(site.placement, 32), max_failures=1)
+
+    def _load(self, node: Node, placement: Placement) -> Compute:
         device, model = worker_device(placement, self.precision), node.input("model")
         step, count = cast(TrainRewriter, model.step), len(node.inputs["drafts"])
-        rewriter = runner.kept(("rewriter", model.fit.address, device), partial(step.trained, model, device))
-        guide = self.guide(node, rewriter.tokenizer, runner)
+        rewriter = kept(("rewriter", model.fit.address, device), partial(step.trained, model, device))
+        guide = self.guide(node, rewriter.tokenizer)
 
         def attempt(ids: list[str], *values: list[list[str]]) -> list[Outcome]:
             drafts = list(zip(*values[:count], strict=True))

@@ -17,12 +17,11 @@ from raycap.prompt_templates import fields_of, fill, template_of
 from raycap.refiners.prompts import ALIGN, FUSE, numbered, one_line
 from raycap.steps.core.contract import Context, Facts, File, Input, Model, Node, Product
 from raycap.steps.core.corrections import Correction, Stored
-from raycap.steps.core.row_mapping import join
 from raycap.steps.core.stored_runs import ROUNDED_START, is_published_in_bf16, ran_in_bf16
 from raycap.steps.core.training import Encode, Labelled, TrainingStep, load_weights, train
 from raycap.steps.images.split import Split
 from raycap.store.folder import Folder
-from raycap.store.shards import read_all
+from raycap.store.shards import joined, read_all
 from raycap.training.settings import WEIGHTS, Training
 
 if TYPE_CHECKING:
@@ -130,7 +129,7 @@ class TrainRewriter(TrainingStep):
     def _examples(self, context: Context, part: str) -> Examples:
         sources = [self.part(context, node, part) for node in context.node.inputs["drafts"]]
         labels = sources[0][1]
-        rows = join([read_all(shards, labels) for shards, _ in sources])
+        rows = joined([read_all(shards, labels) for shards, _ in sources])
         examples = {
             key: (self.prompt_for(drafts), labels[key])
             for key, *drafts in zip(rows[0].ids, *(each.values for each in rows), strict=True)

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
 from typing import Annotated
 
@@ -13,8 +12,8 @@ from raycap.corpus.submissions import FALLBACK_CAPTION
 from raycap.errors import InputError
 from raycap.retrieval.composing.sentence import compose, worths_in
 from raycap.retrieval.neighbours import neighbours_in
-from raycap.steps.core.contract import Compute, Context, Facts, Input, streamed
-from raycap.steps.core.row_mapping import map_rows
+from raycap.steps.core.contract import Context, Facts, Input
+from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.retrieval.pool import readable_pool
 from raycap.steps.retrieval.regression import Regression, regression_in
 from raycap.store.results import Result
@@ -58,10 +57,9 @@ class Compose(Regression):
         context.node.fit.write(_WORDS, json.dumps(words).encode())
         return {"images": len(worths), "words": len(words)}
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        inputs = [context.node.input("embeddings"), context.node.input("neighbours")]
-        return map_rows(context, splits, inputs, partial(self._load, context.node.fit), context.shard_size)
+    def stage(self, site: Site) -> Stage:
+        inputs = [site.node.input("embeddings"), site.node.input("neighbours")]
+        return Stage(inputs, partial(self._load, site.node.fit))
 
     def _load(self, fit: Result) -> Compute:
         regression = regression_in(fit)

@@ -1,6 +1,5 @@
 """Embeddings from the job's own models, as both teams retrieve with: a tagger's, or InstructBLIP's."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, cast
 
@@ -10,8 +9,9 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.steps.captions.vision_tokens import VisionTokens, has_own_shape, is_vlm
 from raycap.steps.concepts.concept_training import ConceptTraining
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, RayStep, streamed
-from raycap.steps.core.row_mapping import InferenceStep, map_rows, worker_device
+from raycap.steps.core.contract import Input, Node
+from raycap.steps.core.inference import InferenceStep, worker_device
+from raycap.steps.core.stage import Compute, Site, Stage, StagedStep
 
 
 class EmbedTagger(InferenceStep):
@@ -29,20 +29,21 @@ class EmbedTagger(InferenceStep):
         if cast(ConceptTraining, node.input("model").step).rows_field != "images":
             raise InputError(f"'{self.model}' is a probe, and has no features of its own")
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        node, placement = context.node, context.placement
-        build = partial(self._load, node.input("model"), placement)
-        facts = {"bf16": self.may_be_bf16(placement)}
-        return map_rows(context, splits, [node.input("images")], build, self.batch(placement, 8), facts)
+    def stage(self, site: Site) -> Stage:
+        node, placement = site.node, site.placement
+        load, facts = (
+            partial(self._load, node.input("model"), placement),
+            {"bf16": self.may_be_bf16(placement)},
+        )
+        return Stage([node.input("images")], load, self.batch(placement, 8, 512), facts, takes_tensors=True)
 
     def _load(self, tagger: Node, placement: Placement) -> Compute:
         device = worker_device(placement, self.precision)
         model = device.serve(cast(ConceptTraining, tagger.step).trained(tagger))
-        return lambda ids, pixels: model.embedding(device.put(pixels)).float().cpu().numpy()
+        return lambda ids, pixels: model.embedding(device.put(pixels)).float()
 
 
-class EmbedTokens(RayStep):
+class EmbedTokens(StagedStep):
     """The class token of stored vision tokens, or a vlm's mean token. The tower does not run again."""
 
     kind = "embed_tokens"
@@ -56,15 +57,14 @@ class EmbedTokens(RayStep):
         if not cast(VisionTokens, node.input("features").step).store:
             raise InputError(f"it reads stored tokens, and '{self.features}' has `store: false`")
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        tokens = context.node.input("features")
+    def stage(self, site: Site) -> Stage:
+        tokens = site.node.input("features")
         # Tokens from before this fact was recorded get the wider allowance for rounding.
-        facts = {"bf16": any(tokens.facts(split).get("bf16", True) for split in splits)}
+        facts = {"bf16": site.facts(tokens).get("bf16", True)}
         pooled = _mean_tokens if is_vlm(tokens) else _class_tokens
         if has_own_shape(tokens):
             pooled = _mean_tokens_before_the_grid
-        return map_rows(context, splits, [tokens], lambda: pooled, facts=facts)
+        return Stage([tokens], lambda: pooled, facts=facts)
 
 
 def _class_tokens(ids: list[str], tokens: np.ndarray) -> np.ndarray:

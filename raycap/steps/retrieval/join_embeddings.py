@@ -1,6 +1,5 @@
 """`join_embeddings`: several encoders' vectors as one, in which each encoder counts alike."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Annotated
 
@@ -10,15 +9,15 @@ from safetensors.numpy import load, save
 
 from raycap.errors import InputError
 from raycap.retrieval.centring import centred_units, mean_of
-from raycap.steps.core.contract import Compute, Context, Facts, Input, RayStep, streamed
-from raycap.steps.core.row_mapping import map_rows
+from raycap.steps.core.contract import Context, Facts, Input
+from raycap.steps.core.stage import Compute, Site, Stage, StagedStep
 from raycap.steps.retrieval.pool import on_a_worker
 from raycap.store.results import Result
 
 _CENTRES = "centres.safetensors"
 
 
-class JoinEmbeddings(RayStep):
+class JoinEmbeddings(StagedStep):
     kind = "join_embeddings"
     yields = "embeddings"
     work = "tasks"
@@ -44,11 +43,10 @@ class JoinEmbeddings(RayStep):
         on_a_worker(context, work)
         return {}
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        sources = context.node.inputs["of"]
-        bf16 = any(each.facts(splits[0]).get("bf16") for each in sources)
-        return map_rows(context, splits, sources, partial(_joiner, context.node.fit), facts={"bf16": bf16})
+    def stage(self, site: Site) -> Stage:
+        sources = site.node.inputs["of"]
+        bf16 = any(site.facts(each).get("bf16") for each in sources)
+        return Stage(sources, partial(_joiner, site.node.fit), facts={"bf16": bf16})
 
 
 def _joiner(fit: Result) -> Compute:

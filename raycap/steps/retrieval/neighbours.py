@@ -1,20 +1,24 @@
 """`neighbours`: each image's most similar labelled images, with their captions."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import distributions
 
 import numpy as np
 
-from raycap.engine.mapper import Mapper
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.extras import FAISS_GPU_BUILDS
 from raycap.retrieval.neighbours import Neighbour, stored
 from raycap.retrieval.settings import Indexing
-from raycap.steps.core.contract import Compute, Context, Facts, streamed
-from raycap.steps.core.row_mapping import map_items, map_rows
-from raycap.steps.retrieval.pool import Retriever, copy_similarity, exact_index, pool_captions, pool_rows
+from raycap.steps.core.contract import Context, Facts
+from raycap.steps.core.stage import Compute, Site, Stage
+from raycap.steps.retrieval.pool import (
+    Retriever,
+    copy_similarity,
+    exact_index,
+    on_a_worker,
+    pool_captions,
+    pool_rows,
+)
 from raycap.store.results import Result
 
 _INDEX = "index.safetensors"
@@ -38,15 +42,14 @@ class Neighbours(Retriever):
     def fit(self, context: Context) -> Facts:
         facts = self.keep_pool(context)
         if self.index.kind != "exact":
-            builder = _Builder(self.index, facts, context.placement.threads)
-            map_items(context, builder, [context.node.fit], lambda images: context.stop_if_cancelled())
+            on_a_worker(
+                context, partial(_build_index, self.index, context.node.fit, facts, context.placement.threads)
+            )
         return facts
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        node = context.node
-        build = partial(self._load, node.fit, context.placement, copy_similarity(node))
-        return map_rows(context, splits, [node.input("embeddings")], build, context.shard_size)
+    def stage(self, site: Site) -> Stage:
+        load = partial(self._load, site.node.fit, site.placement, copy_similarity(site))
+        return Stage([site.node.input("embeddings")], load)
 
     def _load(self, fit: Result, placement: Placement, copy: float) -> Compute:
         from raycap.retrieval.approximate import opened
@@ -72,22 +75,8 @@ class Neighbours(Retriever):
         return compute
 
 
-@dataclass
-class _Builder(Mapper[Result]):
-    settings: Indexing
-    facts: Facts
-    threads: int
-    has_model = False
+def _build_index(settings: Indexing, fit: Result, facts: Facts, threads: int) -> None:
+    from raycap.retrieval.approximate import build
 
-    def read(self, item: Result) -> None:
-        return None
-
-    def write(self, item: Result, inputs: None) -> int:
-        from raycap.retrieval.approximate import build
-
-        captions = pool_captions(item)
-        item.write(
-            _INDEX,
-            build(partial(pool_rows, item, self.facts, captions), len(captions), self.settings, self.threads),
-        )
-        return len(captions)
+    captions = pool_captions(fit)
+    fit.write(_INDEX, build(partial(pool_rows, fit, facts, captions), len(captions), settings, threads))

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from raycap.corpus.tables.labels import Task
-from raycap.engine.mapper import Mapper
 from raycap.engine.resources import Resources, Work
 from raycap.errors import InputError
-from raycap.steps.core.contract import Context, Facts, Input, Node, Product, RayStep
+from raycap.steps.core.contract import Context, Facts, Input, Product
 from raycap.steps.core.learner import Learner
-from raycap.steps.core.row_mapping import map_items
+from raycap.steps.core.stage import Site, StagedStep
 from raycap.store.results import Result
 from raycap.store.shards import RowReader, Rows, Shard
 
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 _CAPTIONS = "captions.json"
 
 
-class Retriever(RayStep, Learner):
+class Retriever(StagedStep, Learner):
     yields: ClassVar[Product] = "neighbours"
     learns: ClassVar[Task] = "captions"
     work: ClassVar[Work] = "inference"
@@ -78,20 +77,10 @@ def readable_pool(step: Learner, context: Context, parts: Iterable[str]) -> tupl
     return {key: label for key, label in labels.items() if key in readable}, facts
 
 
-class _Once(Mapper[Callable[[], None]]):
-    has_model = False
-
-    def read(self, item: Callable[[], None]) -> None:
-        return None
-
-    def write(self, item: Callable[[], None], inputs: None) -> int:
-        item()
-        return 0
-
-
 def on_a_worker(context: Context, work: Callable[[], None]) -> None:
     """For a fit that reads the pool's embeddings, which the driver never holds."""
-    map_items(context, _Once(), [work], lambda images: context.stop_if_cancelled())
+    context.runner.call(work, context.placement)
+    context.stop_if_cancelled()
 
 
 def pool_captions(fit: Result) -> dict[str, str]:
@@ -117,10 +106,10 @@ def exact_index(fit: Result, wanted: Container[str], threads: int, copy: float) 
     return index
 
 
-def copy_similarity(node: Node) -> float:
+def copy_similarity(site: Site) -> float:
     """From which cosine two embeddings are of the same picture."""
     from raycap.retrieval.index import COPY, COPY_IN_BF16
 
-    results = (node.fit, *node.input("embeddings").rows.values())
     # A stored k-NN fit may not say.
-    return COPY_IN_BF16 if any(result.facts.get("bf16") for result in results) else COPY
+    facts = site.node.fit.facts, site.facts(site.node.input("embeddings"))
+    return COPY_IN_BF16 if any(each.get("bf16") for each in facts) else COPY

@@ -7,15 +7,16 @@ import numpy as np
 
 from raycap.engine.resources import Resources, Work
 from raycap.retrieval.settings import Ridge
-from raycap.steps.core.contract import Context, Facts, Input, RayStep
+from raycap.steps.core.contract import Context, Facts, Input
 from raycap.steps.core.learner import Learner
+from raycap.steps.core.stage import StagedStep
 from raycap.steps.retrieval.pool import on_a_worker, pool_rows
 from raycap.store.results import Result
 
 _RIDGE = "ridge.safetensors"
 
 
-class Regression(RayStep, Learner, Ridge):
+class Regression(StagedStep, Learner, Ridge):
     work: ClassVar[Work] = "inference"
 
     embeddings: Annotated[str, Input("embeddings")]

@@ -1,7 +1,6 @@
 """`topic_neighbours`: similar images from within the topics of an image's concepts."""
 
 import json
-from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from typing import Annotated, Any
@@ -14,8 +13,8 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.retrieval.neighbours import Neighbour, stored
 from raycap.steps.concepts.concept_vectors import vectors_of
-from raycap.steps.core.contract import Compute, Context, Facts, Input, Node, streamed
-from raycap.steps.core.row_mapping import map_rows
+from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.retrieval.pool import Retriever, copy_similarity, pool_captions, pool_rows
 
 _TOPICS = "topics.json"
@@ -60,13 +59,9 @@ class TopicNeighbours(Retriever):
         context.node.fit.write(_TOPICS, json.dumps({"topics": topics, "concepts": concepts}).encode())
         return facts | {"topics": len(set(topics.values()))}
 
-    @streamed
-    def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
-        node = context.node
-        build = partial(self._load, node, context.placement, copy_similarity(node))
-        return map_rows(
-            context, splits, [node.input("embeddings"), node.input("concepts")], build, context.shard_size
-        )
+    def stage(self, site: Site) -> Stage:
+        load = partial(self._load, site.node, site.placement, copy_similarity(site))
+        return Stage([site.node.input("embeddings"), site.node.input("concepts")], load)
 
     def _load(self, node: Node, placement: Placement, copy: float) -> Compute:
         from raycap.retrieval.index import Index

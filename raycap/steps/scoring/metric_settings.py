@@ -15,7 +15,7 @@ from raycap.metrics.registry import (
     require_caption_metrics,
 )
 from raycap.metrics.settings import MetricModels
-from raycap.steps.core.contract import Context, Node, Step
+from raycap.steps.core.contract import Node, Step
 
 MODEL_PREFIX = "metric_models."
 
@@ -60,18 +60,13 @@ class Measured(Step):
             )
         return sorted(set(corpus.names.values()))
 
-    def panel(
-        self, context: Context, references: Sequence[str], concept_names: Sequence[str] | None = None
-    ) -> PanelRecipe:
+    def panel(self, node: Node, references: Sequence[str], concept_names: Sequence[str] = ()) -> PanelRecipe:
         """Call it on the driver, and its result on the worker. `references` are for `Panel.weigh_by`."""
         names = list(self.metric_names())
         return PanelRecipe(
             names,
-            {
-                field: context.node.models[MODEL_PREFIX + field]
-                for field in models_for(names, self.metric_models)
-            },
+            {field: node.models[MODEL_PREFIX + field] for field in models_for(names, self.metric_models)},
             self.metric_models.bertscore_open_layer,
             list(references) if needs_references(names) else (),
-            self.concept_names(context.corpus) if concept_names is None else concept_names,
+            concept_names,
         )

@@ -66,7 +66,7 @@ class Score(Measured):
         }
 
     def _further(self, context: Context, predicted: dict[str, dict[str, str]]) -> dict[str, Scores]:
-        recipe = self.panel(context, ())
+        recipe = self.panel(context.node, (), self.concept_names(context.corpus))
         if self.needs():
             return score_on_pool(context, recipe, predicted)
         panel, scores = recipe(), {}

@@ -1,97 +1,66 @@
-"""Scores captions by metrics that need models, on a pool of actors."""
+"""Scores captions by metrics that need models, on the workers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
-from raycap.corpus.columnar.file_table import ImageFile
-from raycap.corpus.corpus import content_of
-from raycap.corpus.images.basics import MAX_BYTES, Unreadable
+from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import decode
-from raycap.engine.mapper import Mapper
+from raycap.engine.kept_models import kept
 from raycap.engine.resources import Placement
-from raycap.files import locate
 from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import needs_images
 from raycap.steps.core.contract import Context
-from raycap.steps.core.row_mapping import run_missing, worker_device
-from raycap.store.shards import Rows, Shard, read_all
+from raycap.steps.core.inference import worker_device
+from raycap.steps.core.stage import Compute, Stage
+from raycap.store.shards import read_all
 
 Captions = Mapping[str, str]
+Content = Callable[[], bytes]
 
 
 def score_on_pool(
     context: Context, recipe: PanelRecipe, predicted: Mapping[str, Captions]
 ) -> dict[str, dict[str, np.ndarray]]:
     """`predicted` and the result go by split. Each metric's scores are in the order of the gold table."""
-    corpus, splits = context.corpus, list(predicted)
-    gold = {split: corpus.labels(split, "captions") for split in splits}
-
-    def work(split: str, output: Shard) -> _Pairs:
-        ids = context.shard_ids(split, output.number)
-        captions = {key: predicted[split][key] for key in ids if key in gold[split]}
-        files = corpus.splits[split].files if needs_images(recipe.names) else {}
-        return _Pairs(
-            split, captions, {key: files[key] for key in captions if key in files}, output, len(ids)
-        )
-
-    run_missing(context, splits, _PairScorer(recipe, gold, corpus.address, context.placement), work)
-    columns = {
-        split: read_all(context.node.shards(split)).take(list(gold[split])).values.T for split in splits
-    }
-    return {split: dict(zip(recipe.names, columns[split], strict=True)) for split in splits}
+    scores = {}
+    for split, captions in predicted.items():
+        gold = context.corpus.labels(split, "captions")
+        load = partial(_load, recipe, captions, gold, context.placement)
+        context.runner.apply(context, split, Stage([], load, reads_files=True))
+        columns = read_all(context.node.shards(split)).take(list(gold)).values.T
+        scores[split] = dict(zip(recipe.names, columns, strict=True))
+    return scores
 
 
-class _Pairs(NamedTuple):
-    split: str
-    captions: dict[str, str]
-    files: dict[str, ImageFile]
-    output: Shard
-    images: int
+def _load(recipe: PanelRecipe, captions: Captions, gold: Captions, placement: Placement) -> Compute:
+    # bf16 would move the third digit of a score that is compared with published ones.
+    device = worker_device(placement, "fp32")
+    panel = kept((repr(recipe), device), partial(recipe, device))
+    panel.weigh_by(list(gold.values()))
+
+    def compute(ids: list[str], contents: Sequence[Content]) -> np.ndarray:
+        """An image without a gold caption gets zeros, which nothing reads."""
+        table = np.zeros((len(ids), len(recipe.names)))
+        if rows := [row for row, key in enumerate(ids) if key in gold]:
+            pixels, readable = _decoded([contents[row] for row in rows], panel.image_size)
+            scores = panel([captions[ids[row]] for row in rows], [gold[ids[row]] for row in rows], pixels)
+            # No caption matches an image that cannot be read.
+            columns = [each * readable if needs_images([name]) else each for name, each in scores.items()]
+            table[rows] = np.stack(columns, axis=1)
+        return table
+
+    return compute
 
 
-@dataclass
-class _PairScorer(Mapper[_Pairs]):
-    recipe: PanelRecipe
-    gold: Mapping[str, Mapping[str, str]]
-    address: str
-    placement: Placement
-    weighed_by: str | None = None
-
-    def load(self) -> None:
-        # bf16 would move the third digit of a score that is compared with published ones.
-        self.panel = self.recipe(worker_device(self.placement, "fp32"))
-
-    def read(self, item: _Pairs) -> dict[str, bytes]:
-        contents = {}
-        for key, file in item.files.items():
-            with suppress(Unreadable):
-                contents[key] = content_of(locate(self.address)[0], file) if file.size <= MAX_BYTES else b""
-        return contents
-
-    def write(self, item: _Pairs, inputs: dict[str, bytes]) -> int:
-        ids, gold = list(item.captions), self.gold[item.split]
-        if self.weighed_by != item.split:
-            self.panel.weigh_by(list(gold.values()))
-            self.weighed_by = item.split
-        pixels, readable = self._decoded(ids, inputs)
-        scores = self.panel(list(item.captions.values()), [gold[key] for key in ids], pixels)
-        # No caption matches an image that cannot be read.
-        columns = [each * readable if needs_images([name]) else each for name, each in scores.items()]
-        item.output.write(Rows(ids, np.stack(columns, axis=1)))
-        return item.images
-
-    def _decoded(
-        self, ids: Sequence[str], contents: dict[str, bytes]
-    ) -> tuple[np.ndarray | None, np.ndarray]:
-        readable = np.zeros(len(ids), bool)
-        if (size := self.panel.image_size) is None:
-            return None, readable
-        pixels = np.zeros((len(ids), size, size, 3), np.uint8)
-        for row, key in enumerate(ids):
-            with suppress(Unreadable):
-                pixels[row], readable[row] = decode(contents.get(key, b""), size), True
-        return pixels, readable
+def _decoded(contents: Sequence[Content], size: int | None) -> tuple[np.ndarray | None, np.ndarray]:
+    readable = np.zeros(len(contents), bool)
+    if size is None:
+        return None, readable
+    pixels = np.zeros((len(contents), size, size, 3), np.uint8)
+    for row, content in enumerate(contents):
+        with suppress(Unreadable):
+            pixels[row], readable[row] = decode(content(), size), True
+    return pixels, readable

@@ -40,11 +40,19 @@ def test_each_backbone_trains_throughout_and_scores_alike_in_any_batch(name):
     np.testing.assert_allclose(Scorer(model, CPU)(PIXELS), alone, atol=1e-5)
 
 
-def test_the_compiled_tagger_gives_the_eager_scores_on_a_short_batch():
+def test_the_compiled_tagger_gives_the_eager_scores_and_pads_no_batch():
     torch.manual_seed(0)
     model = CnnTagger(load_backbone("test_resnet"), 4)
     expected = Scorer(model, CPU)(PIXELS)
-    np.testing.assert_allclose(Scorer(model, CPU, compiled_batch=8)(PIXELS), expected, atol=1e-4)
+    scorer = Scorer(model, CPU, compiles=True)
+    for _ in range(2):
+        np.testing.assert_allclose(scorer(PIXELS), expected, atol=1e-4)
+    assert scorer.compiled is not None and scorer.compiled_sizes == {len(PIXELS)}
+    # After running out of memory the batch is halved, which helps only if it stays that small.
+    sizes = []
+    model.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0])))
+    np.testing.assert_allclose(scorer(PIXELS[:2]), expected[:2], atol=1e-4)
+    assert sizes == [2]
 
 
 def test_a_backbone_loads_from_a_folder(tmp_path):

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import raycap
-from raycap.steps.images.decode import Decode
+from raycap.pipeline.pictures import Packer
 from tests.direct import without_ray
 from tests.predicting.trained import TAGGER
 
@@ -37,11 +37,11 @@ def ensemble(_ensemble, tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """The name of each file that is decoded from here on."""
-    names, row = [], Decode.row
+    names, row = [], Packer.decoded
 
     def noting(self, files, *rest):
         names.extend(file.path.rpartition("/")[2] for file in files)
         return row(self, files, *rest)
 
-    monkeypatch.setattr(Decode, "row", noting)
+    monkeypatch.setattr(Packer, "decoded", noting)
     return names

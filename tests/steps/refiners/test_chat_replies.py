@@ -14,9 +14,9 @@ from raycap.engine.resources import Cluster, Machine
 from raycap.errors import InputError, RaycapError
 from raycap.job.graph import build_graph
 from raycap.job.spec.schema import validate
+from raycap.pipeline.failures import STREAK
 from raycap.refiners.prompts import caption_in, numbered
 from raycap.retrieval.neighbours import neighbours_in
-from raycap.steps.core.failing_rows import STREAK
 from tests.chat.server import Raw
 
 REFERENCES = {"drafts": "drafts", "neighbours": "near"}

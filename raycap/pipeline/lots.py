@@ -1,0 +1,63 @@
+"""One shard on its way through a worker, and what the driver hears of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from raycap.corpus.columnar.file_table import ImageFile
+from raycap.stopwatch import Lap
+from raycap.store.shards import Rows
+
+FILES = ""
+"""In place of a step's name, for the rows that a stage with `reads_files` gets."""
+
+
+class Work(NamedTuple):
+    """What is to be done for one shard. Steps go by name."""
+
+    split: str
+    number: int
+    images: int
+    computed: tuple[str, ...]
+    """The steps whose rows are made, feeds included."""
+    unnoted: tuple[str, ...] = ()
+    """The feeds that note their rejects even if they have none, which shows that the shard was read."""
+    files: dict[str, Sequence[ImageFile]] | None = None
+    is_study: bool = False
+
+
+@dataclass(eq=False)
+class Lot:
+    work: Work
+    rows: dict[str, Rows] = field(default_factory=dict)
+    rejects: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By feed and ID, why an image could not be read."""
+    failed: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By stage and ID, why a row is only a stand-in."""
+    skipped: Counter[str] = field(default_factory=Counter)
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of each ID's files, if the driver has not read them."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """By step."""
+    phases: dict[str, float] = field(default_factory=dict)
+
+    def spent(self, phase: str, seconds: float, step: str | None = None) -> None:
+        self.phases[phase] = self.phases.get(phase, 0) + seconds
+        if step is not None:
+            self.seconds[step] = self.seconds.get(step, 0) + seconds
+
+
+@dataclass
+class Done:
+    images: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+    """By step."""
+    laps: list[Lap] = field(default_factory=list)
+    """One for each shard, if the pipeline is timed."""
+
+    def add(self, other: "Done") -> None:
+        self.images += other.images
+        self.laps += other.laps
+        for step, seconds in other.seconds.items():
+            self.seconds[step] = self.seconds.get(step, 0) + seconds

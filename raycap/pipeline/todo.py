@@ -1,0 +1,77 @@
+"""The shards that a pipeline has yet to work through."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from raycap.corpus.corpus import Split
+from raycap.corpus.splits import subset
+from raycap.pipeline.batching import inputs_of
+from raycap.pipeline.lots import Work
+from raycap.pipeline.stages import Pipeline
+from raycap.steps.core.contract import Node
+
+
+@dataclass
+class Todo:
+    """It keeps the files in Arrow, and makes each shard's own list only when a worker gets to it."""
+
+    works: list[Work]
+    starts: list[int]
+    """Each shard's first row in its split."""
+    splits: Mapping[str, Split]
+    """Empty if no file is read."""
+
+    def __len__(self) -> int:
+        return len(self.works)
+
+    def __iter__(self) -> Iterator[Work]:
+        for work, start in zip(self.works, self.starts, strict=True):
+            if (split := self.splits.get(work.split)) is None:
+                yield work
+            else:
+                files = split.images_in(start, start + work.images)
+                yield work._replace(files=files, is_study=split.views is not None)
+
+    def part(self, start: int, stop: int) -> "Todo":
+        """Some shards with only their own files, to send to a worker."""
+        works, starts = self.works[start:stop], []
+        rows: dict[str, list[np.ndarray]] = {work.split: [] for work in works}
+        counts = dict.fromkeys(rows, 0)
+        for work, first in zip(works, self.starts[start:stop], strict=True):
+            starts.append(counts[work.split])
+            counts[work.split] += work.images
+            rows[work.split].append(np.arange(first, first + work.images))
+        splits = {name: subset(self.splits[name], np.concatenate(rows[name])) for name in rows if self.splits}
+        return Todo(works, starts, splits)
+
+
+def missing_shards(
+    pipeline: Pipeline, due: Mapping[Node, Sequence[str]], splits: Mapping[str, Split], shard_size: int
+) -> Todo:
+    """`due` has each feed and stage with the splits whose rows it is to make, or to pass on."""
+    todo, bare = Todo([], [], {}), {}
+    for name in dict.fromkeys(name for names in due.values() for name in names):
+        nodes = [node for node in (*pipeline.feeds, *pipeline.stages) if name in due[node]]
+        kept = {node for node in nodes if (node, name) in pipeline.kept}
+        unrecorded = [each for each in nodes if each in pipeline.feeds and each not in kept]
+        unrecorded = [each for each in unrecorded if not each.rows[name].is_stored]
+        stored, split = {node: node.rows[name].names() for node in nodes}, splits[name]
+        for number, start in enumerate(range(0, len(split.ids), shard_size)):
+            unnoted = [
+                each.name for each in unrecorded if each.shard(name, number).rejects_name not in stored[each]
+            ]
+            wanted, computed = {*unnoted, *(each.name for each in kept)}, list[str]()
+            for node in reversed(nodes):
+                is_absent = node.name in unnoted or node.shard(name, number).name not in stored[node]
+                if node.name in wanted and is_absent:
+                    computed.insert(0, node.name)
+                    wanted.update(inputs_of(pipeline.stages[node]) if node in pipeline.stages else ())
+            if computed:
+                images = min(shard_size, len(split.ids) - start)
+                todo.works.append(Work(name, number, images, tuple(computed), tuple(unnoted)))
+                todo.starts.append(start)
+        bare[name] = Split(split.ids, split.files, views=split.views)
+    todo.splits = bare if pipeline.reads_files else {}
+    return todo
