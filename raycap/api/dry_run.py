@@ -8,7 +8,7 @@ from raycap.job.plan import demand, whole_job
 from raycap.job.workspace import Workspace
 
 if TYPE_CHECKING:
-    from raycap.estimating.memory import Estimate
+    from raycap.sizing.memory import Estimate
 
 
 def describe(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:

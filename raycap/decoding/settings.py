@@ -55,3 +55,8 @@ class Decoding(Settings):
         if self.groups > 1 and (self.sample or self.beams % self.groups):
             raise ValueError("groups must divide beams, and does not go with `sample`")
         return self
+
+    @property
+    def sequences(self) -> int:
+        """How many are decoded side by side for each prompt."""
+        return self.candidates if self.sample else self.beams

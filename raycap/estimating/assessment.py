@@ -11,14 +11,13 @@ from raycap.engine.cluster.hardware import Hardware, hardware_of, this_machine
 from raycap.engine.resources import Cluster, Placement
 from raycap.errors import InputError
 from raycap.estimating.fitting import Shortfall, gigabytes, remedy, shortfall
-from raycap.estimating.kinds import wrong_kinds
-from raycap.estimating.memory import Estimate
 from raycap.estimating.missing import supplies_of
-from raycap.estimating.steps import Facts, estimate
 from raycap.files import is_local
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.plan import Plan
 from raycap.pretrained import Source
+from raycap.sizing.memory import Estimate
+from raycap.sizing.sizes import Sizes, Unknown
 from raycap.steps.captions.vision_tokens import VisionTokens
 from raycap.steps.core.contract import Node
 from raycap.steps.core.training import TrainingStep
@@ -55,7 +54,7 @@ class Assessment:
         self.supplies = supplies_of(plan.nodes, prints, stored)
         usable = {node.name: self._usable_models(node) for node in plan.nodes}
         images = {node.name: self._images(node, splits[node]) for node in plan.nodes}
-        self.facts = Facts(plan.corpus, plan.job.shard_size, usable, images)
+        self.sizes = Sizes(plan.corpus, plan.job.shard_size, usable, images)
         self.disk = 0
         """What the steps so far will add to the store."""
         for node in plan.nodes:
@@ -73,10 +72,16 @@ class Assessment:
         folder = Path(self.plan.store.path)
         return shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
 
+    def estimate(self, node: Node, placement: Placement) -> Estimate | None:
+        try:
+            return node.step.estimate(node, placement, self.sizes)
+        except Unknown:
+            return None
+
     def _usable_models(self, node: Node) -> dict[str, Source]:
         """Also notes the step's own problem, which goes before its wait for another."""
         verdict, models = self.verdicts[node], self.supplies.models[node]
-        wrong = [] if verdict.stored else wrong_kinds(node.step, models)
+        wrong = [] if verdict.stored else node.step.model_faults(models)
         lacks = [] if verdict.problem else [str(each) for each in self.supplies.lacks.get(node, ())]
         if wrong or lacks:
             verdict.problem = "\n".join(wrong or lacks[:1])
@@ -102,7 +107,7 @@ class Assessment:
         if verdict.stored:
             return
         try:
-            verdict.estimate = found = estimate(node, placement, self.facts)
+            verdict.estimate = found = self.estimate(node, placement)
         except Exception as error:  # Any model's own code runs here, and some cannot without weights.
             verdict.notes.append(f"It has no estimate: {str(error).partition(chr(10))[0]}")
             return
@@ -131,7 +136,7 @@ class Assessment:
     def _fix(self, node: Node, placement: Placement) -> list[str]:
         def fits(changed: Node) -> bool:
             placed = self.plan.place(changed, self.cluster)
-            found = estimate(changed, placed, self.facts)
+            found = self.estimate(changed, placed)
             return found is not None and not self._shortfall(found, placed)
 
         return [_assignment(node, *change) for change in remedy(node, placement, fits) or ()]

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from raycap.engine.cluster.hardware import Hardware
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
-from raycap.estimating.memory import GB, Estimate, Memory
+from raycap.sizing.memory import GB, Estimate, Memory
 from raycap.steps.captions.train_captioner import TrainCaptioner
 from raycap.steps.concepts.train_tagger import CnnTraining
 from raycap.steps.core.contract import Node

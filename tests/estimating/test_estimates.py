@@ -18,8 +18,8 @@ from raycap.engine.cluster import hardware
 from raycap.engine.cluster.remote_calls import granted_gpus, on_a_worker
 from raycap.engine.cluster.runtime import joined_cluster
 from raycap.engine.resources import Cluster, Limits, Machine, NodeType, Resources
-from raycap.estimating import shapes
 from raycap.job.spec.files import parse_assignments
+from raycap.sizing import shapes
 from tests.estimating.conftest import GB, node
 
 

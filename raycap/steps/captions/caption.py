@@ -1,6 +1,7 @@
 """`caption`: decodes one or more captions for each image."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -11,9 +12,18 @@ from raycap.captions.settings import Quoting
 from raycap.decoding.settings import key_of
 from raycap.engine.kept_models import kept
 from raycap.engine.resources import Placement
+from raycap.sizing import memory
+from raycap.sizing.memory import Estimate, Memory
+from raycap.sizing.sizes import Sizes
 from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.captions.prompt_inputs import Prompting, prompter
-from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
+from raycap.steps.captions.train_captioner import (
+    captioner_sizes,
+    merged_adapters,
+    require_same_base,
+    served,
+    taught,
+)
 from raycap.steps.captions.vision_tokens import captioner_input
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.inference import Int8Step, worker_device
@@ -92,3 +102,15 @@ class Caption(Int8Step, Guided, Prompting):
             ]
 
         return compute
+
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        trainer, size = node.input("model").step, memory.value_bytes(self.precision, placement)
+        model, weights, prompt = captioner_sizes(node, trainer, sizes)
+        row = memory.writing(model.captioner.stack, prompt, self.max_tokens, self.sequences, size)
+        row += size * model.stored
+        rows, nf4 = (
+            min(self.batch(placement, 64).first, sizes.shard_size),
+            getattr(trainer, "quantize", None) == "nf4",
+        )
+        shards = Estimate(Memory(guessed=2 * 2 * sizes.shard_size * model.stored))
+        return memory.inference(replace(weights, trained=0), rows * row, size, placement, nf4) + shards

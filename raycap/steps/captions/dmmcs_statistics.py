@@ -13,6 +13,7 @@ from raycap.captions.dmmcs.vectors import Format, read_vectors
 from raycap.corpus.corpus import Corpus
 from raycap.errors import InputError
 from raycap.files import is_local, locate
+from raycap.models import kinds
 from raycap.steps.core.contract import Context, Facts, File, Model, Node, Step
 
 STATISTICS = "statistics.safetensors"
@@ -23,7 +24,7 @@ class DmmcsStatistics(Step):
     yields = "statistics"
     learns = "captions"
 
-    model: Annotated[str, Model()] = "sentence-transformers/all-MiniLM-L6-v2"
+    model: Annotated[str, Model(kinds.TEXT)] = "sentence-transformers/all-MiniLM-L6-v2"
     """The text encoder that gives each word a vector: a hub name or a folder."""
     file: Annotated[str | None, File()] = None
     """fastText or word2vec vectors, which are then used in place of the model."""

@@ -5,14 +5,21 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from raycap.captions.settings import DEFAULT_MODEL, DEFAULT_PROMPT, QFormer
+from raycap.engine.resources import Placement
+from raycap.models import kinds
 from raycap.pretrained import Source
+from raycap.sizing import memory, shapes
+from raycap.sizing.memory import Estimate, Memory
+from raycap.sizing.shapes import Assembly, Weights
+from raycap.sizing.sizes import Sizes
 from raycap.steps.captions.vlm import Vlm
 from raycap.steps.core.contract import Context, Facts, Model, Node, Product, Step
+from raycap.steps.images.decode import decoder_of
 from raycap.store.folder import Folder
 
 
@@ -22,7 +29,7 @@ class InstructBlip(Step):
     kind = "instructblip"
     yields = "instructblip"
 
-    model: Annotated[str, Model()] = DEFAULT_MODEL
+    model: Annotated[str, Model(kinds.INSTRUCTBLIP)] = DEFAULT_MODEL
     """An InstructBLIP checkpoint: a hub name or a folder."""
 
     def fit(self, context: Context) -> Facts:
@@ -52,15 +59,25 @@ class _Built(Step):
             _model_folder(context.node).upload(Path(folder))
         return {}
 
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        model = shapes.blip(self.assembly(node, sizes))
+        total = model.captioner.weights.total + model.tower_weights
+        return memory.process(placement) + Estimate(
+            Memory(4 * total, 4 * total), disk=4 * total, weights=Weights(total)
+        )
+
+    def assembly(self, node: Node, sizes: Sizes) -> Assembly:
+        raise NotImplementedError
+
 
 class AssembleInstructBlip(_Built):
     """A new InstructBLIP, from a pretrained vision encoder and language model, and an untrained Q-Former."""
 
     kind = "assemble_instructblip"
 
-    vision: Annotated[str, Model()] = "facebook/dinov2-small"
+    vision: Annotated[str, Model(kinds.VIT)] = "facebook/dinov2-small"
     """A pretrained ViT or DINOv2 for the vision tower: a hub name or a folder."""
-    language: Annotated[str, Model()] = "google/flan-t5-small"
+    language: Annotated[str, Model(kinds.LANGUAGE)] = "google/flan-t5-small"
     """A pretrained language model: a hub name or a folder."""
     size: int = Field(224, ge=16, le=2048)
     """The side of the images that the tower takes. It must be a multiple of the tower's patch."""
@@ -73,6 +90,11 @@ class AssembleInstructBlip(_Built):
         models = context.node.models
         return self._store(
             context, partial(assemble, models["vision"], models["language"], self.qformer, self.size)
+        )
+
+    def assembly(self, node: Node, sizes: Sizes) -> Assembly:
+        return Assembly(
+            sizes.model(node.name, "vision"), sizes.model(node.name, "language"), self.qformer, self.size
         )
 
 
@@ -98,6 +120,9 @@ class TinyInstructBlip(_Built):
         texts = [DEFAULT_PROMPT, *context.corpus.labels("train", "captions").values()]
         return self._store(context, partial(save_tiny, texts, self.language, self.width, self.size))
 
+    def assembly(self, node: Node, sizes: Sizes) -> Assembly:
+        return Assembly(None, self.language, QFormer(head_width=self.width // QFormer().heads), self.size)
+
 
 def _model_folder(node: Node) -> Folder:
     return node.fit / "model"
@@ -111,3 +136,11 @@ def source_of(node: Node) -> Iterator[Source]:
         return
     with _model_folder(node).on_disk() as folder:
         yield Source(str(folder))
+
+
+def captioning_sizes(tokens: Node, sizes: Sizes, *recipe: Any) -> shapes.Captioning:
+    if isinstance((base := tokens.input("model")).step, Vlm):
+        return shapes.vlm(sizes.model(base.name), base.step, decoder_of(tokens.input("images")).size, *recipe)
+    return shapes.blip(
+        base.step.assembly(base, sizes) if isinstance(base.step, _Built) else sizes.model(base.name), *recipe
+    )

@@ -11,11 +11,14 @@ from raycap.decoding.settings import key_of
 from raycap.engine.resources import Placement, Resources
 from raycap.metrics.registry import needs_images
 from raycap.settings import SPEED_ONLY
-from raycap.steps.captions.train_captioner import Example, TrainCaptioner
+from raycap.sizing import memory
+from raycap.sizing.memory import Estimate, Memory
+from raycap.sizing.sizes import Sizes
+from raycap.steps.captions.train_captioner import Example, TrainCaptioner, captioner_sizes
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.inference import worker_device
 from raycap.steps.core.training import Encode, train
-from raycap.steps.scoring.metric_settings import Measured
+from raycap.steps.scoring.metric_settings import Measured, metric_models
 from raycap.store.shards import RowReader, Shard
 from raycap.training.settings import Training
 
@@ -93,3 +96,22 @@ class RewardedTraining(TrainCaptioner, Measured):
             ]
 
         return self.objective(model, reward(device)), encode
+
+    def _exploring(
+        self, node: Node, placement: Placement, sizes: Sizes, tokens: int, copies: int, keeps_start: bool
+    ) -> Estimate:
+        """The estimate, for `copies` samples of up to so many tokens for each image."""
+        (model, weights, prompt), size = (
+            captioner_sizes(node, self, sizes),
+            memory.value_bytes(self.precision, placement),
+        )
+        rows = memory.rows_in_a_pass(self.train, placement)
+        more = Memory(
+            size * weights.trained * keeps_start,
+            rows * memory.writing(model.captioner.stack, prompt, tokens, copies, size),
+        )
+        more += Memory() if self.reward_resources else metric_models(node, placement, sizes)
+        written = max(tokens, min(self.max_tokens, sizes.caption_tokens))
+        return self._estimate(node, placement, sizes, written, copies, True) + memory.on_device(
+            more, placement
+        )

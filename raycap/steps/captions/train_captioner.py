@@ -1,16 +1,23 @@
 """`train_captioner`: fine-tunes a captioner with cross-entropy."""
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, cast
 
 from pydantic import Field
 
 from raycap.captions.settings import DEFAULT_PROMPT, Lora, Quoting, Recipe
+from raycap.engine.resources import Placement
 from raycap.errors import InputError
+from raycap.sizing import memory, shapes
+from raycap.sizing.memory import Estimate
+from raycap.sizing.shapes import Weights
+from raycap.sizing.sizes import TOKENS_IN_A_WORD, Sizes
+from raycap.steps.captions.instructblip import captioning_sizes
 from raycap.steps.captions.prompt_inputs import Prompting, prompter
-from raycap.steps.captions.vision_tokens import base_captioner, captioner_input, is_vlm
+from raycap.steps.captions.vision_tokens import VisionTokens, base_captioner, captioner_input, is_vlm
 from raycap.steps.concepts.knn import Knn
-from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.contract import Context, Facts, Input, Node, Step
 from raycap.steps.core.corrections import Correction, Stored
 from raycap.steps.core.learner import Learner
 from raycap.steps.core.stored_runs import ROUNDED_START, is_published_in_bf16, ran_in_bf16
@@ -208,9 +215,47 @@ class TrainCaptioner(TrainingStep, Prompting):
         fit_frozen_layers(model, device, self.quantize == "nf4")
         return model
 
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        return self._estimate(node, placement, sizes, min(self.max_tokens, sizes.caption_tokens), 1, False)
+
+    def _estimate(
+        self, node: Node, placement: Placement, sizes: Sizes, written: int, copies: int, decodes: bool
+    ) -> Estimate:
+        """Each image has `copies` texts of `written` tokens."""
+        (model, weights, prompt), size = (
+            captioner_sizes(node, self, sizes),
+            memory.value_bytes(self.precision, placement),
+        )
+        recomputes, reads_once = self.train.activation_checkpointing, is_vlm(node.input("features"))
+        row = memory.learning_to_write(
+            model.captioner.stack, prompt, written, copies, size, recomputes, reads_once
+        )
+        if model.across:
+            # The Q-Former looks at the image in every second layer.
+            row += (
+                size * sum(model.across.kept(prompt, seen, recomputes) for seen in (0, model.positions)) / 2
+            )
+        working = memory.rows_in_a_pass(self.train, placement) * row
+        return memory.training(weights, working, size, self.train, placement, self.quantize == "nf4", decodes)
+
 
 def served(model: Node, tokens: Node, device: "Device") -> "Captioner":
     """A trained captioner or a base model, ready for inference."""
     if isinstance(model.step, TrainCaptioner):
         return device.serve(model.step.trained(model, tokens, device))
     return device.serve(base_captioner(tokens, device))
+
+
+def captioner_sizes(node: Node, trainer: Step, sizes: Sizes) -> tuple[shapes.Captioning, Weights, int]:
+    """The model, the weights that the step loads, and the tokens of its prompt."""
+    tokens = node.input("features")
+    recipe = (trainer.recipe, trainer.lora) if isinstance(trainer, TrainCaptioner) else ()
+    model = captioning_sizes(tokens, sizes, *recipe)
+    tower = 0 if cast(VisionTokens, tokens.step).store else model.tower_weights
+    prompt, quoting = taught(node if trainer is node.step else node.input("model"))
+    quoted = sum(getattr(each.step, "count", 0) for each in node.inputs.get("neighbours", ()))
+    length = TOKENS_IN_A_WORD * len(prompt.split()) + quoted * min(
+        TOKENS_IN_A_WORD * quoting.words, sizes.caption_tokens
+    )
+    weights = model.captioner.weights
+    return model, replace(weights, total=weights.total + tower), model.queries + round(length)

@@ -3,7 +3,11 @@
 from typing import TYPE_CHECKING
 
 from raycap.captions.settings import Grouping
+from raycap.engine.resources import Placement
+from raycap.sizing.memory import Estimate
+from raycap.sizing.sizes import Sizes
 from raycap.steps.captions.rewarded_training import RewardedTraining
+from raycap.steps.core.contract import Node
 
 if TYPE_CHECKING:
     from raycap.captions.protocol import Captioner
@@ -20,3 +24,6 @@ class TrainGrpo(RewardedTraining, Grouping):
         from raycap.captions.grpo import GrpoObjective
 
         return GrpoObjective(model, self, reward, self.qformer_rate)
+
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        return self._exploring(node, placement, sizes, self.explore.max_tokens, self.samples, self.kl > 0)

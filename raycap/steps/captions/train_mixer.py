@@ -3,7 +3,11 @@
 from typing import TYPE_CHECKING
 
 from raycap.captions.settings import Mixing
+from raycap.engine.resources import Placement
+from raycap.sizing.memory import Estimate
+from raycap.sizing.sizes import Sizes
 from raycap.steps.captions.rewarded_training import RewardedTraining
+from raycap.steps.core.contract import Node
 from raycap.steps.core.corrections import Correction, Stored
 
 if TYPE_CHECKING:
@@ -33,3 +37,6 @@ class TrainMixer(RewardedTraining, Mixing):
         from raycap.captions.mixer import MixerObjective
 
         return MixerObjective(model, self, reward, self.qformer_rate)
+
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        return self._exploring(node, placement, sizes, self.explore.max_tokens, 1 + self.samples, False)

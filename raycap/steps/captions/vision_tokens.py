@@ -3,13 +3,19 @@
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal, cast
 
+import numpy as np
+
 from raycap.engine.resources import Placement, Resources, Work
-from raycap.steps.captions.instructblip import source_of
+from raycap.sizing import memory
+from raycap.sizing.memory import Estimate, Memory
+from raycap.sizing.shapes import Weights
+from raycap.sizing.sizes import Sizes
+from raycap.steps.captions.instructblip import captioning_sizes, source_of
 from raycap.steps.captions.vlm import Vlm
 from raycap.steps.core.contract import Input, Node
 from raycap.steps.core.inference import Int8Step, worker_device
 from raycap.steps.core.stage import Compute, Site, Stage
-from raycap.steps.images.decode import decoder_of
+from raycap.steps.images.decode import decoder_of, views_of
 
 if TYPE_CHECKING:
     import torch
@@ -64,6 +70,25 @@ class VisionTokens(Int8Step):
         device = worker_device(placement, self.precision)
         tower = with_packed_weights(device.serve(self.tower(base, device.dtype)))
         return lambda ids, pixels: tower(device.put(pixels))
+
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate | None:
+        if not self.store:
+            return None
+        model, size = (
+            captioning_sizes(node, sizes),
+            memory.value_bytes(self.precision, placement),
+        )
+        row = model.stored * np.dtype(self.dtype).itemsize * views_of(node, sizes)
+        working = (
+            size
+            * min(self.batch(placement, 4).first, sizes.shard_size)
+            * views_of(node, sizes)
+            * model.tiles
+            * model.tower.layer(model.positions)
+            / 2
+        )
+        shards = Estimate(Memory(guessed=3 * sizes.shard_size * row), disk=sizes.images[node.name] * row)
+        return memory.inference(Weights(model.tower_weights), working, size, placement) + shards
 
 
 def is_vlm(tokens: Node) -> bool:

@@ -1,8 +1,12 @@
 """`vlm`: a vision-language model from transformers, as the model that a job starts from."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 from raycap.captions.settings import Viewing
+from raycap.models import kinds
+from raycap.models.configs import transformers_config
+from raycap.pretrained import Source
 from raycap.steps.core.contract import Context, Facts, Model, Step
 
 
@@ -12,10 +16,18 @@ class Vlm(Step, Viewing):
     kind = "vlm"
     yields = "vlm"
 
-    model: Annotated[str, Model()] = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    model: Annotated[str, Model(kinds.ANY)] = "HuggingFaceTB/SmolVLM-256M-Instruct"
     """SmolVLM, Idefics2 or 3, Gemma 3, MedGemma, Qwen2-VL, 2.5-VL or 3-VL, LLaVA or BLIP: a hub name or a
     folder."""
 
     def fit(self, context: Context) -> Facts:
         source = context.node.models["model"]
         return {"model": source.name, "revision": source.revision}
+
+    def model_faults(self, models: Mapping[str, Source]) -> list[str]:
+        if (faults := super().model_faults(models)) or "model" not in models:
+            return faults
+        from raycap.captions.vlm.loading import unsupported
+
+        reason = unsupported(transformers_config(models["model"]), self)
+        return [f"{models['model'].name} {reason}."] if reason else []

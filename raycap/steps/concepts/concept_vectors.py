@@ -8,6 +8,7 @@ from raycap.corpus.corpus import Corpus
 from raycap.corpus.tables.concept_cells import spelled_as
 from raycap.corpus.tables.matrices import read_matrix, require_distinct
 from raycap.errors import InputError
+from raycap.models import kinds
 from raycap.steps.core.contract import Context, Facts, File, Model, Node, Step
 from raycap.store.shards import Rows, Shard
 
@@ -16,7 +17,7 @@ class ConceptVectors(Step):
     kind = "concept_vectors"
     yields = "vectors"
 
-    model: Annotated[str, Model()] = "ncbi/MedCPT-Query-Encoder"
+    model: Annotated[str, Model(kinds.TEXT)] = "ncbi/MedCPT-Query-Encoder"
     """The text encoder that reads each concept's name: a hub name or a folder."""
     pooling: Literal["first", "mean"] = "first"
     """MedCPT is read at its `first` token. A sentence encoder, such as MiniLM, needs the `mean` of all."""

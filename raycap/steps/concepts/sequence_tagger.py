@@ -10,6 +10,7 @@ from pydantic import Field
 from raycap.concepts.settings import Augment, SequenceLoss, SequenceShape
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
+from raycap.models import kinds
 from raycap.steps.concepts.concept_training import ConceptTraining
 from raycap.steps.concepts.concept_vectors import vectors_of
 from raycap.steps.core.contract import Facts, Input, Model, Node
@@ -33,7 +34,7 @@ class TrainSequenceTagger(ConceptTraining):
     """The step that gives the pixels."""
     vectors: Annotated[str | None, Input("vectors")] = None
     """A `concept_vectors` step, whose vectors the decoder's table of concepts starts from."""
-    backbone: Annotated[str | None, Model()] = None
+    backbone: Annotated[str | None, Model(kinds.BACKBONE)] = None
     """A pretrained timm or transformers encoder, in place of the paper's small random one."""
     backbone_rate: float = Field(0.1, gt=0)
     """A factor on that encoder's learning rate."""

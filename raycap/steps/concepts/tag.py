@@ -13,12 +13,17 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.models.cpu import has_bf16
 from raycap.settings import SPEED_ONLY
+from raycap.sizing import memory
+from raycap.sizing.memory import Estimate
+from raycap.sizing.shapes import Weights
+from raycap.sizing.sizes import Sizes
 from raycap.steps.concepts.concept_training import ConceptTraining
+from raycap.steps.concepts.train_tagger import CnnTraining, tagger_sizes
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.inference import Int8Step, worker_device
 from raycap.steps.core.precisions import chose
 from raycap.steps.core.stage import Compute, Site, Stage
-from raycap.steps.images.decode import decoder_of
+from raycap.steps.images.decode import decoder_of, views_of
 from raycap.store.folder import Folder
 from raycap.store.shards import Shard
 from raycap.training.settings import WEIGHTS
@@ -151,6 +156,20 @@ class Tag(Int8Step):
         )
         scorer = Scorer(model, device, compiles)
         return lambda ids, pixels: scorer.start(pixels)
+
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        scores = Estimate(disk=4 * sizes.concepts * sizes.images[node.name])
+        if not isinstance(node.input("model").step, CnnTraining):
+            return memory.process(placement) + scores
+        (model, weights), size = tagger_sizes(node, sizes), memory.value_bytes(self.precision, placement)
+        working = (
+            3
+            * size
+            * model.largest
+            * views_of(node, sizes)
+            * min(self.batch(placement, 8).first, sizes.shard_size)
+        )
+        return memory.inference(Weights(weights.total), working, size, placement) + scores
 
 
 def _name(start: str, graph: bytes) -> str:

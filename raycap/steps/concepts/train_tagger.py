@@ -1,15 +1,24 @@
 """`train_tagger`: AUEB's CNN-FFNN."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from pydantic import Field, StringConstraints
 
 from raycap.concepts.settings import Augment
+from raycap.engine.resources import Placement
+from raycap.models import kinds
 from raycap.plugins.names import reference_of
+from raycap.pretrained import Source
+from raycap.sizing import memory, shapes
+from raycap.sizing.encoders import backbone_of
+from raycap.sizing.memory import Estimate
+from raycap.sizing.shapes import Weights
+from raycap.sizing.sizes import Sizes, Unknown
 from raycap.steps.concepts.concept_training import MultiLabelTraining
 from raycap.steps.core.contract import Facts, Input, Model, Node
 from raycap.steps.core.training import Labelled
+from raycap.steps.images.decode import decoder_of, views_of
 from raycap.training.settings import Training
 
 if TYPE_CHECKING:
@@ -39,13 +48,25 @@ class CnnTraining(MultiLabelTraining):
             "loss": self.loss_function(facts, targets),
         }
 
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        model, weights = tagger_sizes(node, sizes)
+        values = (model.kept / 3 if self.train.activation_checkpointing else model.kept) + 2 * model.largest
+        values *= views_of(node, sizes)
+        working = (
+            memory.rows_in_a_pass(self.train, placement)
+            * values
+            * memory.value_bytes(self.precision, placement)
+        )
+        # A tagger's weights stay in fp32, whatever its activations are in.
+        return memory.training(weights, working, 4, self.train, placement)
+
 
 class TrainTagger(CnnTraining):
     """Fine-tunes an image backbone to score every concept, as in AUEB's CNN-FFNN."""
 
     kind = "train_tagger"
 
-    backbone: Annotated[str, Model()] = "efficientnet_b0.ra_in1k"
+    backbone: Annotated[str, Model(kinds.BACKBONE)] = "efficientnet_b0.ra_in1k"
     """A timm model or a transformers vision encoder, as a name or a folder, or your own `module:Name`, which
     returns a torch module."""
     pretrained: bool = True
@@ -91,3 +112,21 @@ class TrainTagger(CnnTraining):
         from raycap.concepts.taggers.cnn import TaggerObjective
 
         return TaggerObjective(self.started(node, facts, targets), **self.options(facts, targets))
+
+    def model_faults(self, models: Mapping[str, Source]) -> list[str]:
+        if self.pretrained or self._own_backbone():
+            return super().model_faults(models)
+        import timm
+
+        return [] if timm.is_model(self.backbone) else [f"timm has no architecture named '{self.backbone}'."]
+
+
+def tagger_sizes(node: Node, sizes: Sizes) -> tuple[shapes.Backbone, Weights]:
+    first = next((each for each in reversed(node.lineage()) if isinstance(each.step, TrainTagger)), None)
+    if first is None or (step := cast(TrainTagger, first.step)).backbone in step.own_code():
+        raise Unknown
+    source = sizes.model(first.name, "backbone") if step.pretrained else step.backbone
+    side = step.size or decoder_of(node.input("images")).size
+    model = backbone_of(source, side)
+    total = model.weights + model.features + (model.features + 1) * sizes.concepts
+    return model, Weights(total, total)

@@ -16,10 +16,13 @@ from raycap.corpus.tables.labels import Task
 from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.failures import Cancelled
 from raycap.engine.resources import Placement, Resources, Work
+from raycap.models.kinds import ModelKind
 from raycap.plugins.names import is_reference
 from raycap.pretrained import Source
 from raycap.progress import Meter, Progress
 from raycap.settings import SPEED_ONLY, Settings, Unhashed, marks_of
+from raycap.sizing.memory import Estimate
+from raycap.sizing.sizes import Sizes
 from raycap.steps.core.corrections import Correction
 from raycap.stopwatch import Lap
 from raycap.store.folder import Folder
@@ -64,6 +67,9 @@ class Input(Unhashed):
 
 class Model(Unhashed):
     """Marks a field that names a pretrained model. Its commit or content counts, and its place does not."""
+
+    def __init__(self, kind: ModelKind | None = None) -> None:
+        self.kind = kind
 
 
 class File(Unhashed):
@@ -172,6 +178,15 @@ class Step(Settings):
 
     def check(self, node: Node) -> None:
         """Raise `InputError` if the inputs cannot work together."""
+
+    def model_faults(self, models: Mapping[str, Source]) -> list[str]:
+        """For a dry run, what keeps it from loading these models, which go by their settings' names."""
+        marked = ((name, mark.kind) for name, mark in self._marked(Model) if mark.kind and name in models)
+        return [fault for name, kind in marked if (fault := kind.fault(name, models[name]))]
+
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate | None:
+        """One worker's memory, and the step's disk. None if it loads no large model and stores little."""
+        return None
 
     def members(self) -> Sequence[Self]:
         """The copies that `repeat` asks for."""

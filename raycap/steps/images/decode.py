@@ -10,6 +10,10 @@ from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit, decode_plainly
 from raycap.corpus.images.views import STUDY_VIEWS, decode_views
 from raycap.corpus.images.windows import Windows
+from raycap.engine.resources import Placement
+from raycap.sizing import memory
+from raycap.sizing.memory import Estimate, Memory
+from raycap.sizing.sizes import Sizes
 from raycap.steps.core.contract import Node
 from raycap.steps.core.stage import Feed, Site, StagedStep
 from raycap.steps.images.misread_files import MISREAD_FILES
@@ -53,7 +57,20 @@ class Decode(StagedStep):
     def stage(self, site: Site) -> Feed:
         return Feed(self.row, self.slots, self.size, None if self.draft else self.shape)
 
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        image = 3 * self.size**2 * views_of(node, sizes)
+        # A shard is held as an array, as its file's bytes, and as those with their checksum.
+        return Estimate(
+            Memory(guessed=0.2 * memory.GB + 3 * sizes.shard_size * image),
+            disk=sizes.images[node.name] * image,
+        )
+
 
 def decoder_of(pixels: Node) -> Decode:
     """The step that gave these pixels their size and shape, which a step that changes them must keep."""
     return next(each.step for each in reversed(pixels.lineage()) if isinstance(each.step, Decode))
+
+
+def views_of(node: Node, sizes: Sizes) -> int:
+    """The most images in one of its rows."""
+    return max(decoder_of(node).slots(split.views is not None) or 1 for split in sizes.corpus.splits.values())

@@ -4,10 +4,17 @@ from functools import partial
 from typing import Annotated, Literal
 
 from raycap.engine.resources import Placement
+from raycap.models import kinds
 from raycap.pretrained import Source
-from raycap.steps.core.contract import Input, Model
+from raycap.sizing import memory
+from raycap.sizing.encoders import encoder_of
+from raycap.sizing.memory import Estimate
+from raycap.sizing.shapes import Weights
+from raycap.sizing.sizes import Sizes
+from raycap.steps.core.contract import Input, Model, Node
 from raycap.steps.core.inference import Int8Step, worker_device
 from raycap.steps.core.stage import Compute, Site, Stage
+from raycap.steps.images.decode import decoder_of
 
 
 class Embed(Int8Step):
@@ -17,7 +24,7 @@ class Embed(Int8Step):
 
     images: Annotated[str, Input("pixels")]
     """The step that gives the pixels."""
-    model: Annotated[str, Model()]
+    model: Annotated[str, Model(kinds.ENCODER)]
     """A timm, transformers or open_clip vision encoder: a hub name or a folder."""
     pooling: Literal["model", "mean", "both"] = "model"
     """`model` takes the encoder's own pooled vector, `mean` the mean of its tokens, and `both` the two side
@@ -41,3 +48,13 @@ class Embed(Int8Step):
         device = worker_device(placement, self.precision)
         encoder = with_packed_weights(device.serve(load_encoder(source, self.pooling)))
         return lambda ids, pixels: pooled(encoder, device.put(pixels), self.across_views).float()
+
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        weights, values, width = encoder_of(sizes.model(node.name), decoder_of(node.input("images")).size)
+        size, rows = (
+            memory.value_bytes(self.precision, placement),
+            min(self.batch(placement, 8).first, sizes.shard_size),
+        )
+        return memory.inference(Weights(weights), size * values * rows, size, placement) + Estimate(
+            disk=4 * width * sizes.images[node.name]
+        )

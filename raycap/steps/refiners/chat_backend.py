@@ -10,6 +10,7 @@ from raycap.chat.messages import Chat
 from raycap.chat.settings import Endpoint
 from raycap.engine.kept_models import kept
 from raycap.engine.resources import Placement, Resources, Work
+from raycap.models import kinds
 from raycap.pretrained import Source
 from raycap.steps.core.contract import Model
 from raycap.steps.core.inference import InferenceStep, worker_device
@@ -23,7 +24,7 @@ _GPU_BATCH = 16
 
 
 class Chatting(InferenceStep):
-    model: Annotated[str | None, Model()] = None
+    model: Annotated[str | None, Model(kinds.CHAT)] = None
     """A chat model to load: a hub name or a folder. Give this or `endpoint`."""
     endpoint: Endpoint | None = None
     """An OpenAI-compatible server to ask. Give this or `model`."""

@@ -1,6 +1,7 @@
 """Asks a chat model about each image, and stores its replies as captions."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, Self
 
@@ -9,12 +10,20 @@ from pydantic import Field, model_validator
 from raycap.chat.messages import EMPTY, Chat, Failure, Request, reworded
 from raycap.chat.settings import beyond_endpoints
 from raycap.decoding.settings import Decoding, key_of
+from raycap.engine.resources import Placement
 from raycap.refiners.prompts import caption_in
 from raycap.settings import Unhashed
+from raycap.sizing import memory
+from raycap.sizing.encoders import writer_of
+from raycap.sizing.memory import Estimate
+from raycap.sizing.sizes import Sizes
 from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.core.contract import Node, Product
 from raycap.steps.core.stage import Compute, Outcome, Site, Stage
 from raycap.steps.refiners.chat_backend import Chatting
+
+_CHAT_PROMPT = 512
+"""Tokens, for a prompt with its images. It depends on the model's processor, which is not loaded."""
 
 Row = dict[str, Any]
 """One image's value in each input, by the input's field."""
@@ -44,6 +53,14 @@ class Replying(Chatting, Decoding):
     def identity(self) -> dict[str, Any]:
         # Replies are stored, so a new result is cheap, and a lower share asks again for the rows that failed.
         return super().identity() | ({"max_failures": self.max_failures} if self.endpoint else {})
+
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        model, size = writer_of(sizes.model(node.name)), memory.value_bytes(self.precision, placement)
+        row = memory.writing(model.stack, _CHAT_PROMPT, self.max_tokens, self.sequences, size)
+        rows = min(self.batch(placement, 4).first, sizes.shard_size)
+        return memory.inference(
+            replace(model.weights, trained=0), rows * row, size, placement, self.quantize == "nf4"
+        )
 
 
 class Asking(Replying, Guided):

@@ -1,14 +1,23 @@
 """`rerank`: puts first the candidate caption that matches the image best."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated
 
 from raycap.engine.resources import Placement
 from raycap.matching.settings import MatcherKind
+from raycap.models import kinds
+from raycap.models.configs import config_file
 from raycap.pretrained import Source
-from raycap.steps.core.contract import Input, Model
+from raycap.sizing import memory
+from raycap.sizing.encoders import encoder_of
+from raycap.sizing.memory import Estimate
+from raycap.sizing.shapes import Weights
+from raycap.sizing.sizes import Sizes
+from raycap.steps.core.contract import Input, Model, Node
 from raycap.steps.core.inference import InferenceStep, worker_device
 from raycap.steps.core.stage import Compute, Site, Stage
+from raycap.steps.images.decode import decoder_of
 
 
 class Rerank(InferenceStep):
@@ -19,7 +28,7 @@ class Rerank(InferenceStep):
     """The step whose candidate captions are put in order."""
     images: Annotated[str, Input("pixels")]
     """The step that gives the pixels."""
-    model: Annotated[str, Model()]
+    model: Annotated[str, Model(kinds.IMAGE_TEXT)]
     """An image-text model such as CLIP, SigLIP or MedCLIP: a hub name or a folder."""
     model_kind: MatcherKind = "auto"
     """Which loader reads the model. `auto` tells it from the model's name and files."""
@@ -36,3 +45,17 @@ class Rerank(InferenceStep):
         device = worker_device(placement, self.precision)
         matcher = device.serve(load_matcher(source, self.model_kind))
         return lambda ids, candidates, pixels: reranked(matcher, pixels, candidates)
+
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        weights, values, _ = encoder_of(sizes.model(node.name), decoder_of(node.input("images")).size)
+        size, rows = (
+            memory.value_bytes(self.precision, placement),
+            min(self.batch(placement, 8).first, sizes.shard_size),
+        )
+        return memory.inference(Weights(weights), size * values * rows, size, placement)
+
+    def model_faults(self, models: Mapping[str, Source]) -> list[str]:
+        """MedCLIP and MedImageInsight have loaders of their own."""
+        source = models.get("model")
+        is_usual = source and "medimageinsight" not in source.name.lower() and config_file(source)
+        return super().model_faults(models) if is_usual and self.model_kind == "auto" else []

@@ -1,6 +1,7 @@
 """`rewrite`: applies a fuser or an aligner to drafts, which need not be those that it was trained on."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, cast
 
@@ -11,6 +12,10 @@ from raycap.decoding.settings import key_of
 from raycap.engine.kept_models import kept
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
+from raycap.sizing import memory
+from raycap.sizing.encoders import writer_of
+from raycap.sizing.memory import Estimate
+from raycap.sizing.sizes import Sizes
 from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.core.contract import Input, Node
 from raycap.steps.core.inference import Int8Step, worker_device
@@ -59,6 +64,16 @@ class Rewrite(Int8Step, Guided):
             return list(map(_outcome, drafts, written))
 
         return attempt
+
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        trainer, size = node.input("model"), memory.value_bytes(self.precision, placement)
+        model, prompt = (
+            writer_of(sizes.model(trainer.name)),
+            cast(TrainRewriter, trainer.step).draft_tokens(trainer, sizes),
+        )
+        row = memory.writing(model.stack, prompt, self.max_tokens, self.sequences, size)
+        rows = min(self.batch(placement, 32).first, sizes.shard_size)
+        return memory.inference(replace(model.weights, trained=0), rows * row, size, placement)
 
 
 def _outcome(drafts: Sequence[list[str]], written: list[str]) -> Outcome:

@@ -9,12 +9,17 @@ from pydantic import Field, field_validator
 
 from raycap.corpus.tables.labels import Task
 from raycap.decoding.settings import Decoding
-from raycap.engine.resources import Resources, Work
+from raycap.engine.resources import Placement, Resources, Work
 from raycap.errors import InputError
 from raycap.files import address
+from raycap.models import kinds
 from raycap.pretrained import Source
 from raycap.prompt_templates import fields_of, fill, template_of
 from raycap.refiners.prompts import ALIGN, FUSE, numbered, one_line
+from raycap.sizing import memory
+from raycap.sizing.encoders import writer_of
+from raycap.sizing.memory import Estimate
+from raycap.sizing.sizes import TOKENS_IN_A_WORD, Sizes
 from raycap.steps.core.contract import Context, Facts, File, Input, Model, Node, Product
 from raycap.steps.core.corrections import Correction, Stored
 from raycap.steps.core.stored_runs import ROUNDED_START, is_published_in_bf16, ran_in_bf16
@@ -154,6 +159,20 @@ class TrainRewriter(TrainingStep):
         device.serve(rewriter.model)
         return rewriter
 
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
+        model, size = writer_of(sizes.model(node.name)), memory.value_bytes(self.precision, placement)
+        lengths = self.draft_tokens(node, sizes), min(self.max_tokens, sizes.caption_tokens)
+        row = memory.learning_to_write(model.stack, *lengths, 1, size, self.train.activation_checkpointing)
+        working, decodes = row * memory.rows_in_a_pass(self.train, placement), self.stop_on == "rouge_l"
+        return memory.training(model.weights, working, size, self.train, placement, decodes=decodes)
+
+    def draft_tokens(self, node: Node, sizes: Sizes) -> int:
+        drafts = len(node.inputs["drafts"]) * getattr(self, "per_step", 1)
+        return min(
+            self.prompt_tokens,
+            round(TOKENS_IN_A_WORD * len(self.prompt.split())) + drafts * sizes.caption_tokens,
+        )
+
 
 class TrainFuser(TrainRewriter):
     """Fine-tunes an encoder-decoder to merge several drafts into the gold caption: AUEB's LM-Fuser."""
@@ -164,7 +183,7 @@ class TrainFuser(TrainRewriter):
     """The steps whose captions it learns to fuse."""
     per_step: int = Field(1, ge=1, le=64)
     """How many of each step's candidates it reads."""
-    model: Annotated[str, Model()] = "google/flan-t5-large"
+    model: Annotated[str, Model(kinds.ENCODER_DECODER)] = "google/flan-t5-large"
     """A pretrained encoder-decoder: a hub name or a folder."""
     prompt: Annotated[str, template_of("drafts")] = FUSE
     """The model's input. {drafts} becomes numbered lines."""
@@ -186,7 +205,7 @@ class TrainAligner(TrainRewriter):
 
     drafts: Annotated[str, Input("captions")]
     """The step whose captions it learns to correct."""
-    model: Annotated[str, Model()] = "GanjinZero/biobart-v2-large"
+    model: Annotated[str, Model(kinds.ENCODER_DECODER)] = "GanjinZero/biobart-v2-large"
     """A pretrained encoder-decoder: a hub name or a folder."""
     prompt: Annotated[str, template_of("draft")] = ALIGN
     """The model's input. It must hold {draft}."""

@@ -1,9 +1,10 @@
 """Gives a step the caption metrics that it names, with their models."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raycap.corpus.corpus import Corpus
+from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import (
@@ -15,9 +16,16 @@ from raycap.metrics.registry import (
     require_caption_metrics,
 )
 from raycap.metrics.settings import MetricModels
+from raycap.models import kinds
+from raycap.models.configs import parameters_of
+from raycap.pretrained import Source
+from raycap.sizing import memory
+from raycap.sizing.memory import Estimate, Memory
+from raycap.sizing.sizes import Sizes
 from raycap.steps.core.contract import Node, Step
 
 MODEL_PREFIX = "metric_models."
+_KINDS = {"bertscore": kinds.TEXT, "bertscore_open": kinds.TEXT, "nli_consistency": kinds.ENTAILMENT}
 
 
 class Measured(Step):
@@ -70,3 +78,24 @@ class Measured(Step):
             list(references) if needs_references(names) else (),
             concept_names,
         )
+
+    def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate | None:
+        models = metric_models(node, placement, sizes)
+        return memory.process(placement) + memory.on_device(models, placement) if models.total else None
+
+    def model_faults(self, models: Mapping[str, Source]) -> list[str]:
+        named = {
+            MODEL_PREFIX + field: kind for field, kind in _KINDS.items() if MODEL_PREFIX + field in models
+        }
+        return [fault for name, kind in named.items() if (fault := kind.fault(name, models[name]))]
+
+
+def metric_models(node: Node, placement: Placement, sizes: Sizes) -> Memory:
+    """They run in fp32. Any that are missing are left out, so that the rest still counts."""
+    sources = {
+        source
+        for setting, source in sizes.models[node.name].items()
+        if setting.startswith(MODEL_PREFIX) and not setting.endswith("_tokenizer")
+    }
+    held = 4 * sum(map(parameters_of, sources))
+    return Memory(held, held / 4) if placement.gpus else Memory(0, held / 4, held)

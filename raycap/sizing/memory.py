@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from raycap.engine.resources import Placement
-from raycap.estimating.shapes import Stack, Weights
 from raycap.settings import ServingPrecision
+from raycap.sizing.shapes import Stack, Weights
 from raycap.training.settings import Training
 
 GB = 2**30
