@@ -3,6 +3,10 @@
 from typing import Any
 
 import deepspeed
+import torch
+from deepspeed.accelerator import set_accelerator
+from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+from deepspeed.accelerator.cuda_accelerator import CUDA_Accelerator
 from deepspeed.utils import groups
 from torch import Tensor, distributed
 
@@ -15,6 +19,12 @@ def _require(owner: Any, name: str) -> Any:
             f"This DeepSpeed has no {name}, which raycap needs. Install the version in constraints.txt."
         )
     return getattr(owner, name)
+
+
+def compute_on(where: torch.device) -> None:
+    """DeepSpeed takes any GPU that it sees when it is first imported, which merely saving a transformers
+    model does, and would move every model there."""
+    set_accelerator(CUDA_Accelerator() if where.type == "cuda" else CPU_Accelerator())
 
 
 def skip_shared_memory_build() -> None:

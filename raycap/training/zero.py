@@ -43,6 +43,7 @@ class Sharded:
         )
         decodes = objective.decodes or objective.explores
         self.twin = _hollow_copy(model) if decodes and settings.zero_stage == 3 else None
+        internals.compute_on(device.where)
         internals.skip_shared_memory_build()
         deepspeed.init_distributed(distributed.get_backend(), verbose=False)
         internals.use_default_group()
