@@ -68,12 +68,15 @@ def _predict(
     studies = Studies(job.columns, record["study_depth"]) if "study_depth" in record else None
     corpus = replace(new_images(images, shown, studies), names=record.get("names", {}))
     with open_workspace(out, corpus, address, shown) as workspace:
+        workspace.runtime.libraries = ["data"]
         job = job.model_copy(update=workspace.sharded(job))
         targets = {node: [NEW] for node in (*graph.submitted.values(), *add_probabilities(graph))}
         plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
         plan.let_pass(targets, ("pixels", "scores", "tokens"))
         executor, rejects = execute(plan, workspace)
-        written = executor.reading(partial(outputs.write_predictions, workspace.out, graph, corpus, NEW))
+        written = executor.reading(
+            partial(outputs.write_predictions, workspace.out, graph, corpus, NEW, executor.each)
+        )
         shown.warn(written["warnings"])
         return {
             "out": workspace.out.address,

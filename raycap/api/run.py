@@ -47,7 +47,9 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
     workspace.progress.warn(doubts := list(cautions.of_job(graph, plan.job.train_on == "all")))
     executor, rejects = execute(plan, workspace)
     metrics = executor.reading(lambda: outputs.write_metrics(out, document, graph, workspace.corpus))
-    written = executor.reading(lambda: outputs.write_predictions(out, graph, workspace.corpus, "test"))
+    written = executor.reading(
+        lambda: outputs.write_predictions(out, graph, workspace.corpus, "test", executor.each)
+    )
     workspace.progress.warn(afterwards := [*cautions.of_training(graph), *written["warnings"]])
     outputs.write_run(out, document, plan)
     report = executor.reading(lambda: write_report(out, workspace.corpus, force=bool(executor.computed)))

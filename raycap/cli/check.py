@@ -99,7 +99,7 @@ def _of_submission(submission: str, data: str | None, gold: str | None, columns:
         if gold:
             require_columns(gold, columns)
             return read_table(gold, TASKS, columns).origin.ids
-        return open_corpus(str(data), columns).split("test").submission_order(task)
+        return list(open_corpus(str(data), columns).split("test").submission_order(task))
 
     if data and gold:
         raise InputError("Give the ground truth once: as DATA, or with --gold.")

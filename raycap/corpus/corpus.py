@@ -83,9 +83,9 @@ class Split:
     def labels(self, task: Task) -> Mapping[str, Any] | None:
         return self.concepts if task == "concepts" else self.captions
 
-    def submission_order(self, task: Task) -> list[str]:
+    def submission_order(self, task: Task) -> Texts:
         """The ground truth's order where there is one."""
-        return list(self.labels(task) or self.concepts or self.captions or self.ids)
+        return Texts(self.labels(task) or self.concepts or self.captions or self.ids)
 
 
 @dataclass

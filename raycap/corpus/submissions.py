@@ -3,8 +3,10 @@
 import csv
 import re
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
-from io import BytesIO, StringIO
+from collections.abc import Iterable, Sequence
+from io import BytesIO
+from types import SimpleNamespace
+from typing import Any
 
 from raycap.corpus.tables.labels import Task
 from raycap.corpus.tables.rows import cell_text
@@ -33,14 +35,15 @@ def caption_of(candidates: Sequence[str] | None) -> str:
     return f" {caption}" if is_formula(caption) else caption or FALLBACK_CAPTION
 
 
-def submission(
-    task: Task, order: Sequence[str], predictions: Mapping[str, Sequence[str]], has_names: bool = False
-) -> bytes:
+def header_of(task: Task, has_names: bool) -> str:
     """With `has_names`, the concepts are labels of any name, and not only CUIs."""
-    if task == "concepts":
-        rows = ((key, _cell(concepts_of(predictions.get(key)))) for key in order)
-        return _csv(("ID", "Labels" if has_names else "CUIs"), rows)
-    return _csv(("ID", "Caption"), ((key, caption_of(predictions.get(key))) for key in order))
+    return f"ID,{'Caption' if task == 'captions' else 'Labels' if has_names else 'CUIs'}\n"
+
+
+def lines_of(task: Task, predictions: Iterable[tuple[str, Sequence[str] | None]]) -> list[str]:
+    """A submission's line for each ID. An image without a prediction still gets one."""
+    cell: Any = caption_of if task == "captions" else lambda concepts: _cell(concepts_of(concepts))
+    return _lines((key, cell(predicted)) for key, predicted in predictions)
 
 
 def zipped(content: bytes) -> bytes:
@@ -48,13 +51,13 @@ def zipped(content: bytes) -> bytes:
     with zipfile.ZipFile(archive, "w") as opened:
         member = zipfile.ZipInfo("submission.csv")
         member.external_attr = 0o644 << 16
-        opened.writestr(member, content, zipfile.ZIP_DEFLATED)
+        opened.writestr(member, content, zipfile.ZIP_DEFLATED, compresslevel=1)
     return archive.getvalue()
 
 
 def rejects_table(rejects: Iterable[tuple[str, str]]) -> bytes:
     rows = ((f"'{key}" if is_formula(key) else key, reason) for key, reason in rejects)
-    return _csv(("ID", "reason"), rows)
+    return "".join(_lines([("ID", "reason"), *rows])).encode()
 
 
 def _cell(concepts: list[str]) -> str:
@@ -62,7 +65,7 @@ def _cell(concepts: list[str]) -> str:
     return f" {text}" if is_formula(text) else text
 
 
-def _csv(header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:
-    text = StringIO()
-    csv.writer(text, lineterminator="\n").writerows([header, *rows])
-    return text.getvalue().encode()
+def _lines(rows: Iterable[Sequence[str]]) -> list[str]:
+    lines: list[str] = []
+    csv.writer(SimpleNamespace(write=lines.append), lineterminator="\n").writerows(rows)
+    return lines

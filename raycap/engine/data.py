@@ -197,6 +197,8 @@ def _dataset(rows: list[dict[str, Any]]) -> Any:
     """Each row is a block, which is the unit that Ray hands to a worker, and repeats after a crash."""
     dataset = ray.data.from_items(rows, override_num_blocks=len(rows))
     dataset.context.enable_progress_bars, dataset.context.target_max_block_size = False, 1
+    # The driver keeps few parcels under way. Sharing out the cluster among them would double its work.
+    dataset.context.op_resource_reservation_enabled = False
     return dataset
 
 

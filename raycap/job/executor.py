@@ -43,7 +43,7 @@ class Executor:
 
     def __post_init__(self) -> None:
         self.runner = self._runner = self.runner or Runner(self.runtime)
-        self._room = Room(self.runtime)
+        self._room, self.each = Room(self.runtime), self._runner.each
         self._maker = Maker(self.plan, self.runtime, self.progress, self.runner, self.on_epoch)
         self._mender = Mender(self.plan, self.progress, self._maker.waiting)
         self._trains_long = False

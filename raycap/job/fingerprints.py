@@ -13,6 +13,7 @@ from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError
 from raycap.files import info_of, locate
+from raycap.pieces import Each
 from raycap.plugins.loading import code_of, load
 from raycap.pretrained import Source, resolve
 from raycap.progress import Progress
@@ -131,11 +132,11 @@ class Fingerprints:
                 self.undigested[split] = notes
         return self._known["images", split]
 
-    def settle(self, split: str) -> None:
+    def settle(self, split: str, each: Each) -> None:
         """Call it once every image of the split has been decoded."""
         if not self._stands_in and split in self.undigested:
             del self.undigested[split]
-            self._image_digests.settle(self.corpus.splits[split], self.images(split))
+            self._image_digests.settle(self.corpus.splits[split], self.images(split), each)
 
     def earlier_images(self, split: str) -> Iterator[tuple[str, np.ndarray]]:
         return self._image_digests.earlier(self.images(split))

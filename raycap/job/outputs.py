@@ -1,6 +1,6 @@
 """What a run leaves for people: submissions, predictions.parquet, metrics.json, rejects.csv and run.json."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -9,14 +9,14 @@ from raycap.corpus import submissions
 from raycap.corpus.corpus import Corpus
 from raycap.job import cautions
 from raycap.job.controls import controls_of
+from raycap.job.gathering import Gathered
 from raycap.job.graph import TASKS, Graph
 from raycap.job.own_code import digests_of, keep_source, outlines_of
 from raycap.job.plan import Plan
-from raycap.job.predictions import CUT, NO_CAPTION, predictions_table, stored_records
 from raycap.job.rejects import rejects_of
 from raycap.job.run_folder import PREDICTIONS, set_submissions_aside
 from raycap.job.run_record import RUN
-from raycap.records import Record
+from raycap.pieces import Each
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
 from raycap.store.results import fingerprint
@@ -35,44 +35,30 @@ def write_rejects(out: Folder, plan: Plan) -> int:
     return len(rejects)
 
 
-def write_submissions(out: Folder, graph: Graph, corpus: Corpus, split: str) -> dict[str, str]:
-    """Those of an earlier job, which would pass for this one's, are set aside."""
-    written = {}
+def write_predictions(out: Folder, graph: Graph, corpus: Corpus, split: str, each: Each) -> dict[str, Any]:
+    """Writes the submissions and predictions.parquet, and returns what the command's outcome says of them.
+
+    An earlier job's submissions, which would pass for this one's, are set aside.
+    """
+    if not graph.submitted or split not in corpus.splits:
+        set_submissions_aside(out)
+        return {"submissions": {}, "predictions": None, "warnings": []}
+    gathered, written = Gathered(graph, corpus, split, each), {}
     for task in TASKS:
-        if task in graph.submitted and split in corpus.splits:
-            order = corpus.splits[split].submission_order(task)
-            predictions = graph.submitted[task].predictions(split)
-            content = submissions.submission(task, order, predictions, bool(corpus.named_labels))
-            if out.exists(name := f"{task}/submission.csv") and out.read(name, 0) != content:
-                set_submissions_aside(out, (task,))
+        name, content = f"{task}/submission.csv", task in graph.submitted and gathered.submission(task)
+        if not content or (out.exists(name) and out.read(name, 0) != content):
+            set_submissions_aside(out, (task,))
+        if content:
             out.write(name, content)
             out.write(f"{task}/submission.zip", submissions.zipped(content))
-            written[str(task)] = f"{out.address}/{task}/submission.csv"
-        else:
-            set_submissions_aside(out, (task,))
-    return written
-
-
-def write_predictions(out: Folder, graph: Graph, corpus: Corpus, split: str) -> dict[str, Any]:
-    """Writes the submissions and predictions.parquet, and returns what the command's outcome says of them."""
-    written = write_submissions(out, graph, corpus, split)
-    if not written:
-        set_submissions_aside(out)
-        return {"submissions": written, "predictions": None, "warnings": []}
-    uncaptioned: list[str] = []
-    cut: list[str] = []
-
-    def counted() -> Iterator[list[Record]]:
-        for records in stored_records(graph, corpus, split):
-            uncaptioned.extend(record.id for record in records if NO_CAPTION in record.warnings)
-            cut.extend(record.id for record in records if CUT in record.warnings)
-            yield records
-
-    out.write(PREDICTIONS, predictions_table(counted()))
+            written[str(task)] = f"{out.address}/{name}"
+    out.write(PREDICTIONS, gathered.predictions())
     return {
         "submissions": written,
         "predictions": f"{out.address}/{PREDICTIONS}",
-        "warnings": list(cautions.of_submission(corpus.splits[split].ids, uncaptioned, cut)),
+        "warnings": list(
+            cautions.of_submission(corpus.splits[split].ids, gathered.uncaptioned, gathered.cut)
+        ),
     }
 
 

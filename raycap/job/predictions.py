@@ -1,12 +1,10 @@
-"""Joins the submitted steps' rows into a record for each image, and writes them as predictions.parquet."""
+"""Joins the submitted steps' rows into a record for each image."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from raycap.corpus.corpus import Corpus
 from raycap.corpus.submissions import FALLBACK_CAPTION, caption_of, concepts_of
 from raycap.job.graph import Graph
-from raycap.job.rejects import rejects_of
 from raycap.records import Candidate, Concept, Record
 from raycap.steps.core.contract import Facts, Node
 from raycap.steps.core.probabilities import Probabilities, columns_of, mean_score, scores_behind
@@ -58,56 +56,3 @@ class Recorder:
             return list(map(float, rows[self.looked_up]))
         scores = [rows[node] for node in self.scores]
         return [mean_score(cui, self.columns, scores) if scores else None for cui in cuis]
-
-
-def stored_records(graph: Graph, corpus: Corpus, split: str) -> Iterator[list[Record]]:
-    """Shard by shard, so that one shard's scores are held at a time. Unreadable images come last."""
-    recorder = Recorder(graph, corpus.names, lambda node: node.rows[split].facts)
-    nodes = recorder.nodes
-    lineage = {each for node in nodes for each in node.lineage()}
-    rejects = {key: reason for (part, key), reason in rejects_of(lineage).items() if part == split}
-    for shards in zip(*(node.shards(split) for node in nodes), strict=True):
-        rows = {
-            node: dict(zip(*shard.read(), strict=True)) for node, shard in zip(nodes, shards, strict=True)
-        }
-        yield [
-            recorder.record(key, {node: each[key] for node, each in rows.items()})
-            for key in rows[nodes[0]]
-            if key not in rejects
-        ]
-    yield [Record(key, error=reason) for key, reason in rejects.items()]
-
-
-def predictions_table(shards: Iterator[list[Record]]) -> bytes:
-    import pyarrow as pa
-    from pyarrow import parquet
-
-    text, texts = pa.string(), pa.list_(pa.string())
-    schema = pa.schema(
-        {
-            "ID": text,
-            "caption": text,
-            "candidates": texts,
-            "scores": pa.list_(pa.float32()),
-            "concepts": texts,
-            "names": texts,
-            "probabilities": pa.list_(pa.float32()),
-            "error": text,
-        }
-    )
-    batches = [pa.RecordBatch.from_pylist(list(map(_row, records)), schema) for records in shards]
-    parquet.write_table(pa.Table.from_batches(batches, schema), sink := pa.BufferOutputStream())
-    return bytes(sink.getvalue())
-
-
-def _row(record: Record) -> dict[str, Any]:
-    return {
-        "ID": record.id,
-        "caption": record.caption,
-        "candidates": record.candidates,
-        "scores": [each.score for each in record.candidates],
-        "concepts": record.concepts,
-        "names": [each.name for each in record.concepts],
-        "probabilities": [each.probability for each in record.concepts],
-        "error": record.error,
-    }

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from threading import RLock, Timer
@@ -14,6 +13,7 @@ from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.dealing import Dealer
 from raycap.engine.kept_models import keeping
 from raycap.engine.resources import Placement
+from raycap.pieces import in_turn
 from raycap.pipeline.applying import apply
 from raycap.pipeline.local import work_here
 from raycap.pipeline.lots import Done
@@ -74,15 +74,14 @@ class Runner:
             return on_a_worker(work, one)
 
     def each(self, works: Sequence[Callable[[], T]]) -> Iterator[T]:
-        """Small pieces of work side by side, in their order: on Ray's free cores if it is up already."""
+        """Does pieces of work on Ray's free cores if it is up already, and else here."""
         if len(works) > 1 and self.runtime.has_ray:
             from raycap.engine.cluster.remote_calls import on_free_cores
 
-            self.close()
-            yield from on_free_cores(works)
+            with self._room(Placement(1, 1, 0)):
+                yield from on_free_cores(works)
         else:
-            with ThreadPoolExecutor(local.cores()) as pool:
-                yield from pool.map(lambda work: work(), works)
+            yield from in_turn(works)
 
     def train(
         self, work: Callable[..., None], placement: Placement, scratch: str, restarts: int, watch: Any

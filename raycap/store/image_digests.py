@@ -2,20 +2,22 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from raycap.corpus.corpus import Split, in_stored_order
 from raycap.corpus.layouts.parquet_images import forget_groups
+from raycap.pieces import Each, in_turn, pieces_of
 from raycap.progress import Progress
 from raycap.store.digests import Digests, file_digest
 from raycap.store.folder import Folder, Garbled
-from raycap.store.manifest import Manifest, joined_digest, listing_of, shape_of
+from raycap.store.manifest import Manifest, Noted, joined_digest, listing_of, shape_of
 from raycap.store.results import Result
 
 FEW_IMAGES = 4096
@@ -27,6 +29,7 @@ _NOTES = "read"
 _MANIFEST = re.compile(r"([-0-9a-z]+)\.([0-9a-f]{20})\.safetensors")
 _RECENT = 8
 _CHUNK = 4096
+_NOTES_A_PIECE = 256
 
 
 @dataclass
@@ -72,17 +75,19 @@ class ImageDigests:
         is_open = token.startswith(_LISTED) and not self._recalled(token)
         return self.digests.folder / _NOTES / token if is_open else None
 
-    def settle(self, split: Split, token: str) -> None:
+    def settle(self, split: Split, token: str, each: Each = in_turn) -> None:
         """Call it once the workers have read the split."""
         if (notes := self.notes_for(token)) is None:
             return
         manifest, names = Manifest(split), sorted(notes.names())
+        manifest.hash_in_pieces(each)
         if earlier := self.manifest(token):
             manifest.learn_from(earlier)
-        with ThreadPoolExecutor(16) as pool:
-            for start in range(0, len(names), 64):
-                for found in pool.map(lambda name: _noted(notes, name), names[start : start + 64]):
-                    manifest.note(found)
+        pieces = [
+            partial(_noted, notes, names[part.start : part.stop])
+            for part in pieces_of(len(names), _NOTES_A_PIECE)
+        ]
+        manifest.note(list(each(pieces)))
         if _is_little(manifest, ~manifest.known):
             self._read(manifest, ~manifest.known)
         self._keep(token, shape_of(split), manifest)
@@ -157,12 +162,13 @@ class ImageDigests:
                 [file_digest(self.fs, each) for each in split.images_of(key)], split.views is not None
             )
 
-        progress = self.progress or Progress(False)
+        progress, found = self.progress or Progress(False), []
         with progress.meter("Reading images", len(order)) as meter, ThreadPoolExecutor(16) as pool:
             for start in range(0, len(order), _CHUNK):
                 chunk = order[start : start + _CHUNK]
-                manifest.note(dict(zip(chunk, pool.map(digest, chunk), strict=True)))
+                found.append(Noted.of(dict(zip(chunk, pool.map(digest, chunk), strict=True))))
                 meter.update(start + len(chunk))
+        manifest.note(found)
         forget_groups()
 
 
@@ -172,10 +178,14 @@ def leave_note(notes: Folder, digests: Mapping[str, str]) -> None:
     notes.write_record(name, {"digests": digests}, indent=None)
 
 
-def _noted(notes: Folder, name: str) -> dict[str, str]:
-    with suppress(FileNotFoundError, Garbled, KeyError):
-        return dict(notes.read_record(name)["digests"])
-    return {}
+def _noted(notes: Folder, names: Sequence[str]) -> Noted:
+    def read(name: str) -> dict[str, str]:
+        with suppress(FileNotFoundError, Garbled, KeyError):
+            return dict(notes.read_record(name)["digests"])
+        return {}
+
+    with ThreadPoolExecutor(16) as pool:
+        return Noted.of({key: digest for note in pool.map(read, names) for key, digest in note.items()})
 
 
 def _is_little(manifest: Manifest, rows: np.ndarray) -> bool:

@@ -2,18 +2,35 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from safetensors.numpy import load, save
 
+from raycap.corpus.columnar.arrays import from_bytes, in_numpy, numbers, positions, taken, texts, to_bytes
 from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.corpus import Split
+from raycap.corpus.splits import subset
+from raycap.pieces import Each, pieces_of
 from raycap.store import checksums
 
 _ARRAYS = ("names", "files", "sizes", "contents", "known")
 _BATCH = 2**14
+
+
+class Noted(NamedTuple):
+    """Some images' digests."""
+
+    ids: pa.Array
+    contents: np.ndarray
+
+    @staticmethod
+    def of(digests: Mapping[str, str]) -> "Noted":
+        contents = bytes.fromhex("".join(digest or "0" * 64 for digest in digests.values()))
+        return Noted(texts(digests), np.frombuffer(contents, np.uint8).reshape(-1, 32))
 
 
 class Manifest:
@@ -45,13 +62,20 @@ class Manifest:
     def sizes(self) -> np.ndarray:
         return _sizes(self.split)
 
-    def note(self, digests: Mapping[str, str]) -> None:
-        for key, digest in digests.items():
-            if (row := self.split.file_table.ids.find(key)) >= 0:
-                self.contents[row], self.known[row] = (
-                    np.frombuffer(bytes.fromhex(digest or "0" * 64), np.uint8),
-                    True,
-                )
+    def hash_in_pieces(self, each: Each) -> None:
+        """Fills in `names` and `files`, which take several seconds for a million images."""
+        bare = Split(self.split.ids, self.split.files, views=self.split.views)
+        parts = (
+            subset(bare, np.arange(rows.start, rows.stop)) for rows in pieces_of(len(bare.ids), 2 * _BATCH)
+        )
+        hashes = zip(*each([partial(_names_and_files, part) for part in parts]), strict=True)
+        self.names, self.files = map(np.concatenate, hashes)
+
+    def note(self, notes: Sequence[Noted]) -> None:
+        if notes:
+            rows = positions(pa.concat_arrays([each.ids for each in notes]), self.split.file_table.ids.array)
+            self.contents[rows[rows >= 0]] = np.concatenate([each.contents for each in notes])[rows >= 0]
+            self.known[rows[rows >= 0]] = True
 
     def learn_from(self, earlier: "Manifest") -> np.ndarray:
         """Takes the digests of the files that are listed as before. Returns which have their old size."""
@@ -70,25 +94,29 @@ class Manifest:
 
     def digest(self) -> str:
         """As `Digests.of` gives it for the same files."""
-        import pyarrow.compute as pc
-
-        from raycap.corpus.columnar.arrays import in_numpy
-
         ids, whole = self.split.file_table.ids, hashlib.sha256()
         order = in_numpy(pc.sort_indices(ids.array)).astype(np.int64)
         for rows in np.split(order, range(_BATCH, len(order), _BATCH)):
-            digests, is_read = (
-                self.contents[rows].tobytes().hex(),
-                (self.contents[rows].max(axis=1) > 0).tolist(),
+            contents = self.contents[rows]
+            is_read = contents.any(axis=1)
+            digests = from_bytes(
+                bytearray(contents[is_read].tobytes().hex(), "ascii"), np.append(0, 64 * is_read.cumsum())
             )
-            for place, key in enumerate(ids.at(rows)):
-                whole.update(f"{key}\0{digests[64 * place : 64 * place + 64 * is_read[place]]}\0".encode())
+            empty, nul = texts(["", "\0"])
+            lines, offsets = to_bytes(
+                pc.binary_join_element_wise(taken(ids.array, rows), digests, empty, nul)
+            )
+            whole.update(lines[: offsets[-1]].data)
         return whole.hexdigest()
 
     def _rows_in(self, earlier: "Manifest") -> np.ndarray:
         order = np.argsort(earlier.names)
         rows = order[np.searchsorted(earlier.names[order], self.names).clip(max=len(order) - 1)]
         return np.where(earlier.names[rows] == self.names, rows, -1)
+
+
+def _names_and_files(split: Split) -> tuple[np.ndarray, np.ndarray]:
+    return (manifest := Manifest(split)).names, manifest.files
 
 
 def joined_digest(files: Sequence[str], is_study: bool) -> str:
@@ -114,8 +142,8 @@ def shape_of(split: Split) -> str:
 def _sizes(split: Split) -> np.ndarray:
     if split.views is not None:
         return np.fromiter((sum(file.size for file in files) for files in _files(split)), np.int64)
-    batches = split.file_table.table.select(["size"]).to_batches(_BATCH)
-    return np.fromiter((size or 0 for batch in batches for size in batch["size"].to_pylist()), np.int64)
+    sizes = split.file_table.cells.columns["size"]
+    return in_numpy(pc.coalesce(sizes, numbers(np.zeros(1, np.int64))[0]))
 
 
 def _files(split: Split) -> Iterator[Sequence[ImageFile]]:

@@ -39,6 +39,7 @@ _OWN = re.compile(
     r"|model/qformer_tokenizer/[a-z_]*\.json"
 )
 _READERS = 4
+_EMPTY_NOTE = b"{}"
 _PARTS: dict[str, Any] = {"identity": dict, "facts": dict, "seconds": int | float}
 
 
@@ -98,8 +99,9 @@ class Result(Folder):
 
     def noted_rejects(self) -> dict[str, str]:
         """Why each image that its shards lack could not be read."""
+        names = (name for name, entry in self.files().items() if entry.size != len(_EMPTY_NOTE))
         with ThreadPoolExecutor(_READERS) as pool:
-            notes = pool.map(self.read, sorted(name for name in self.names() if name.endswith(REJECTS)))
+            notes = pool.map(self.read, sorted(name for name in names if name.endswith(REJECTS)))
             return {key: reason for note in notes for key, reason in json.loads(note).items()}
 
     def names(self) -> set[str]:
@@ -166,8 +168,11 @@ class Result(Folder):
         files = self.files()
         sizes = {name: files[name].size for name in sorted(files) if not _UNCHECKED.fullmatch(name)}
         unsealed = [name for name in sizes if "/" in name or not name.endswith(checksums.ENDINGS)]
+        # Nearly every shard of images that only passed has a note of no rejects, which need not be read.
+        empty = {name for name in unsealed if name.endswith(REJECTS) and sizes[name] == len(_EMPTY_NOTE)}
+        sums, unsealed = dict.fromkeys(sorted(empty), zlib.crc32(_EMPTY_NOTE)), sorted({*unsealed} - empty)
         with ThreadPoolExecutor(_READERS) as pool:
-            sums = dict(zip(unsealed, pool.map(self._crc32, unsealed), strict=True))
+            sums.update(zip(unsealed, pool.map(self._crc32, unsealed), strict=True))
         record = {"identity": identity, "seconds": round(seconds, 2), "facts": facts}
         self.write_record(RECORD, record | {"files": sizes, "crc32": sums})
         vars(self).pop("facts", None)

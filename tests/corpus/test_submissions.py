@@ -7,7 +7,13 @@ import zipfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raycap.corpus.submissions import rejects_table, submission, zipped
+from raycap.corpus.submissions import header_of, lines_of, rejects_table, zipped
+
+
+def submission(task, order, predictions):
+    return "".join(
+        [header_of(task, False), *lines_of(task, ((key, predictions.get(key)) for key in order))]
+    ).encode()
 
 
 def checked_rows(content, header, order):

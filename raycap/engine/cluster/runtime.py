@@ -126,6 +126,8 @@ class Runtime:
     def __init__(self, address: str | None = None, log: Path | None = None) -> None:
         self.address, self.log = address or os.environ.get("RAY_ADDRESS"), log
         self.cancelled = Event()
+        self.libraries = ["data", "train", "tune"]
+        """Those of Ray's that the command may use. Each takes a while to import."""
         self._open, self._embedded, self._hushed = ExitStack(), False, False
 
     def __enter__(self) -> Self:
@@ -180,7 +182,7 @@ class Runtime:
                 embedded_ray(cores()) if self._embedded else joined_ray(str(self.address))
             )
         # Steps run side by side on threads, and Ray's libraries import each other in circles.
-        for module in ("data", "train", "tune"):
+        for module in self.libraries:
             import_module(f"raycap.engine.{module}")
         return joined_cluster()
 

@@ -68,7 +68,7 @@ class Maker:
         result.commit(self.plan.identities[result.name], facts, seconds)
         for split, rows in node.rows.items():
             if rows is result and feeds(node) and self.plan.prints:
-                self.plan.prints.settle(split)
+                self.plan.prints.settle(split, self.runner.each)
         self.made.add(result.name)
         self.worked.add(node)
 

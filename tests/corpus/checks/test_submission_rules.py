@@ -5,6 +5,7 @@ import pytest
 from raycap.corpus import submissions
 from tests.cli.test_commands import as_json, invoke
 from tests.corpus.saving import saved, zipped
+from tests.corpus.test_submissions import submission
 
 GOLD = "ID,CUIs\nb,C1\na,C2\n"
 
@@ -88,7 +89,7 @@ def test_raycaps_own_submissions_pass_and_a_zip_holds_nothing_else(tmp_path):
         ("concepts", [f"C{n % 150}" for n in range(300)]),
         ("captions", ['=A, "b"\nc,\u2028d\x85\f']),
     ):
-        content = submissions.submission(task, ["b", "a"], {"a": row})
+        content = submission(task, ["b", "a"], {"a": row})
         saved(tmp_path, {"submission.zip": submissions.zipped(content), "own.csv": content})
         assert (
             f"No faults found in 2 rows of {task}"
