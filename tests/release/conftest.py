@@ -1,10 +1,22 @@
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 RELEASES = sorted(folder.parent for folder in Path(__file__).parent.glob("*/stored.tar.xz"))
 RECORDED_AT = "/tmp/raycap-release"
+WITH_PLACES = ("*/run.json", "*/steps/runs/*.json", "*/steps/vlm-fit-*/result.json")
+
+
+def contents(folder, names):
+    return {name: Path(folder, name).read_bytes() for name in names}
+
+
+@pytest.fixture
+def no_workers():
+    with mock.patch("ray.init", side_effect=AssertionError("There is work to do")):
+        yield
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -17,7 +29,7 @@ def stored(release, tmp_path, monkeypatch):
     """What the release stored, as the working directory. Only the places that it recorded are changed."""
     with tarfile.open(release / "stored.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    for file in (*tmp_path.glob("*/run.json"), *tmp_path.glob("run/steps/runs/*.json")):
+    for file in (file for pattern in WITH_PLACES for file in tmp_path.glob(pattern)):
         file.write_text(file.read_text().replace(RECORDED_AT, str(tmp_path)))
     monkeypatch.chdir(tmp_path)
     return tmp_path

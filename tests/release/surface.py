@@ -9,10 +9,14 @@ from pydantic import BaseModel
 from raycap.cli.main import app
 
 
+def named(path):
+    module, name = path.split(":")
+    return getattr(import_module(module), name)
+
+
 def described(path):
     """A function's arguments, or a class's bases, fields and own methods. Anything else only has to exist."""
-    module, name = path.split(":")
-    value = getattr(import_module(module), name)
+    value = named(path)
     if inspect.isclass(value):
         members = {
             name: _arguments(getattr(value, name))

@@ -13,19 +13,12 @@ from safetensors.numpy import load_file
 
 import raycap
 from tests.cli.test_commands import invoke
+from tests.release.conftest import contents
 
 SUBMISSIONS = ("concepts/submission.csv", "captions/submission.csv", "rejects.csv")
 NO_TRACKER = {"tracking": None}
-
-
-def contents(folder, names):
-    return {name: Path(folder, name).read_bytes() for name in names}
-
-
-@pytest.fixture
-def no_workers():
-    with mock.patch("ray.init", side_effect=AssertionError("There is work to do")):
-        yield
+WHOLE_CHECKPOINTS = "5977cbb"
+"""Later releases store a checkpoint in pieces."""
 
 
 def test_the_run_holds_every_kind_of_file_that_the_release_documented(stored):
@@ -81,9 +74,10 @@ def test_report_compare_and_explain_read_the_run(stored, no_workers):
     assert len(list(Path("explained").glob("phantom_test_*.json"))) == 6
 
 
-def test_a_stopped_training_goes_on_from_its_checkpoint(stored, direct):
+def test_a_stopped_training_goes_on_from_its_checkpoint(release, stored, direct):
     (checkpoint,) = Path("run/steps").glob("*/checkpoint.safetensors")
     so_far = load_file(checkpoint)["history/losses"].tolist()
+    assert ("pieces/index" in load_file(checkpoint)) == (release.name != WHOLE_CHECKPOINTS)
     job = yaml.safe_load(Path("job.yaml").read_text())
     steps = {name: job["steps"][name] for name in ("pixels", "tagger", "features", "probe")}
     job = {"shard_size": job["shard_size"], "steps": steps}

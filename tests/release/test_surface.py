@@ -1,14 +1,18 @@
-"""A program that was written against a release still works. Additions are free, and nothing else is."""
+"""A program that was written against a release still works. Additions are free, and a break is listed."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 from raycap.job.graph import build_graph
 from raycap.job.spec.bundled import bundled_jobs
 from raycap.job.spec.files import read_job
 from raycap.job.spec.schema import validate
 from tests.cli.test_commands import invoke
-from tests.release import surface
+from tests.release import breaks, surface
+from tests.release.conftest import RELEASES
 
 LIMITS = (
     "type",
@@ -41,14 +45,43 @@ def broken_calls(then, now):
 def test_every_public_name_is_at_its_import_path_with_its_arguments(release):
     broken = {}
     for path, then in pinned(release, "api").items():
-        now = surface.described(path)
+        if path in breaks.REMOVED_NAMES:
+            continue
+        now = surface.described(breaks.todays(path))
         broken[path] = broken_calls(then.get("arguments", []), now.get("arguments", []))
         broken[path] += [
             each for part in ("bases", "fields") for each in then.get(part, ()) if each not in now[part]
         ]
         for name, arguments in then.get("methods", {}).items():
-            broken[f"{path}.{name}"] = broken_calls(arguments, now["methods"].get(name, []))
+            if name not in removed_methods(breaks.todays(path)):
+                broken[f"{path}.{name}"] = broken_calls(arguments, now["methods"].get(name, []))
     assert {path: names for path, names in broken.items() if names} == {}
+
+
+def removed_methods(path):
+    bases = surface.named(path).__mro__
+    return {
+        name for kind, own in breaks.REMOVED_METHODS.items() if surface.named(kind) in bases for name in own
+    }
+
+
+def test_each_listed_break_is_one():
+    then = {path: each for release in RELEASES for path, each in pinned(release, "api").items()}
+    assert not any(map(find_spec, breaks.MOVED_MODULES))
+    for path in breaks.REMOVED_NAMES:
+        assert path in then
+        with pytest.raises(AttributeError):
+            surface.named(breaks.todays(path))
+    for path, names in breaks.REMOVED_METHODS.items():
+        assert names <= then[path]["methods"].keys() - surface.described(path)["methods"].keys()
+
+
+def test_the_changelog_names_each_break():
+    paths = {path for release in RELEASES for path in pinned(release, "api") if breaks.todays(path) != path}
+    names = {path.partition(":")[2] for path in paths | breaks.REMOVED_NAMES}
+    names = names.union(*breaks.MOVED_MODULES.items(), *breaks.REMOVED_METHODS.values())
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    assert {name for name in names if f"`{name}`" not in changelog} == set()
 
 
 def test_every_command_takes_its_flags_and_demands_no_new_one(release):
