@@ -187,7 +187,8 @@ class Job(Settings):
     device: DeviceName = "auto"
     """Where models run. `auto` takes GPUs if the cluster has any."""
     shard_size: int = Field(128, ge=1, le=65536)
-    """The images in a shard, which is the unit of work and of resuming."""
+    """The images in a shard, which is the unit of storing and of resuming. Images that the store has
+    already keep the shards that they are in."""
     max_rejects: float = Field(MAX_REJECTS, ge=0, le=1)
     """The share of a split's images that may be unreadable before the job stops."""
     steps: dict[str, Annotated[Step, BeforeValidator(_typed_step)]] = Field(min_length=1, max_length=500)
