@@ -103,8 +103,7 @@ class Exploring(Drawing):
     diversity: float = Field(1.0, ge=0)
     """In diverse beam search, what a group pays for each earlier beam that took the same token."""
     exact: bool = False
-    """Score a sample also without the tokens that `top_p` and `min_tokens` ruled out when it was drawn. The
-    temperature and `no_repeat_ngram` always count."""
+    """It has no effect, since a sample is always scored as it was drawn. Stored runs may name it."""
 
 
 class Rewarding(Settings):
@@ -155,12 +154,7 @@ class Mixing(Rewarding):
 
     def scored_as(self) -> Decoding | None:
         """The sampling under which a sample is scored. None is the model's own distribution."""
-        explore = self.explore
-        if explore.method != "top_p" or not (
-            explore.exact or explore.temperature != 1 or explore.no_repeat_ngram
-        ):
-            return None
-        return self._decoding(sample=True, **({} if explore.exact else {"top_p": 1.0, "min_tokens": 0}))
+        return self._decoding(sample=True) if self.explore.method == "top_p" else None
 
 
 class Grouping(Rewarding):

@@ -112,7 +112,7 @@ def _choosers(node: Node, split: str, sweep: Mapping[str, Any] | None) -> list[s
         if each.step.fits
         and each.step.learns
         and split in each.step.fit_splits()
-        and (not isinstance(each.step, TrainingStep) or each.step.train.heeds_validation())
+        and (not isinstance(each.step, TrainingStep) or each.step.training().heeds_validation())
     ]
     if sweep is None or sweep["split"] != split:
         return steps

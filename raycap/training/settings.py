@@ -37,7 +37,8 @@ class Training(Settings):
     """Stop after this many epochs with no better validation. Null never stops early."""
     keep: Literal["best", "last", "best_or_start"] = "best"
     """Which epoch's weights are kept: the `best` on validation, or the `last`. `best_or_start` also validates
-    the model that training starts from, and keeps that if no epoch beats it."""
+    the model that training starts from, and keeps that if no epoch beats it. In a step that learns from a
+    reward, `best` does so too."""
     average: float = Field(0.0, ge=0, lt=1)
     """Validate and keep a moving average of the weights (EMA), with this decay for each step, such as 0.99.
     0 keeps the weights themselves."""

@@ -75,7 +75,7 @@ def test_the_loss_is_the_papers_formula_on_the_very_tokens_drawn(tiny, language,
         samples=3,
         baseline=baseline,
         cut_penalty=0.25,
-        explore=Exploring(min_tokens=0, max_tokens=6),
+        explore=Exploring(top_p=1, min_tokens=0, max_tokens=6),
     )
     objective, batch = setup(tiny[language], settings, lengths, "lora")
     model, plain = objective.model, CaptionObjective(objective.model, PROMPT)
@@ -99,7 +99,7 @@ def test_the_loss_is_the_papers_formula_on_the_very_tokens_drawn(tiny, language,
     def loss(row, tokens):
         return plain.eval()(**plain.collate(TOKENS[[row]], [tokens])).item()
 
-    samples = written(Decoding(sample=True, candidates=3, top_p=0.95, max_tokens=6, seed=4))
+    samples = written(Decoding(sample=True, candidates=3, max_tokens=6, seed=4))
     expected = 0.0
     for row, (own, (greedy,)) in enumerate(
         zip(samples, written(Decoding(beams=1, max_tokens=6)), strict=True)

@@ -51,13 +51,11 @@ def test_a_sample_is_scored_with_the_probability_with_which_it_was_drawn(
         assert (-model.losses(reading, labels).sum(1)).tolist() != pytest.approx(chances, abs=0.1)
 
 
-@pytest.mark.parametrize("exact", [False, True])
-def test_mixer_scores_samples_as_they_were_drawn_and_gold_captions_plainly(exact, tmp_path_factory):
-    pair = Pair(tiny_vlm("idefics3", tmp_path_factory))
-    rules = {"temperature": 0.5, "no_repeat_ngram": 1, "max_tokens": 6}
-    explore = (
-        Exploring(exact=True, top_p=0.6, **rules) if exact else Exploring(top_p=1, min_tokens=0, **rules)
-    )
+@pytest.mark.parametrize(
+    "rules", [{}, {"top_p": 0.6}, {"temperature": 0.5, "no_repeat_ngram": 1, "top_p": 1, "min_tokens": 0}]
+)
+def test_mixer_scores_samples_as_they_were_drawn_and_gold_captions_plainly(rules, tmp_path_factory):
+    pair, explore = Pair(tiny_vlm("idefics3", tmp_path_factory)), Exploring(max_tokens=6, **rules)
     settings = Mixing(alpha=0.5, samples=2, explore=explore)
     objective = MixerObjective(pair.model, settings, lengths)
     batch = batch_of(objective, pair)

@@ -4,6 +4,8 @@ from unittest import mock
 
 import pytest
 
+from raycap.steps.captions.train_mixer import TrainMixer
+
 RELEASES = sorted(folder.parent for folder in Path(__file__).parent.glob("*/stored.tar.xz"))
 RECORDED_AT = "/tmp/raycap-release"
 WITH_PLACES = ("*/run.json", "*/steps/runs/*.json", "*/steps/vlm-fit-*/result.json")
@@ -32,4 +34,6 @@ def stored(release, tmp_path, monkeypatch):
     for file in (file for pattern in WITH_PLACES for file in tmp_path.glob(pattern)):
         file.write_text(file.read_text().replace(RECORDED_AT, str(tmp_path)))
     monkeypatch.chdir(tmp_path)
+    # Two later corrections train these releases' Mixer again, and with it much of the job.
+    monkeypatch.setattr(TrainMixer, "corrections", TrainMixer.corrections[:2])
     return tmp_path

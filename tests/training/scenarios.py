@@ -91,11 +91,13 @@ RESUMES = {
 MIXED = {"mixer": True, "recipe": "bridge"}
 SCENARIOS |= {
     "mixer2": MIXED | {"train": {"zero_stage": 2}},
-    "mixer3": MIXED | {"train": {"zero_stage": 3, "accumulation": 2}},
-    "mixer3_resumed": MIXED | {"train": {"zero_stage": 3, "checkpoint_steps": 2}, "stop": 5},
+    "mixer3": MIXED | {"train": {"zero_stage": 3, "accumulation": 2, "checkpoint_steps": 2}},
     "mixer_uneven": MIXED
     | {"uneven": True, "model": "llama", "pixels": True, "train": {"zero_stage": 3, "epochs": 1}},
 }
+# In bf16, another division into passes rounds otherwise, and so soon draws other samples.
+RESUMES["mixer3_bf16"] = SCENARIOS["mixer3"] | {"precision": "bf16"}
+SCENARIOS["mixer3_resumed"] = SCENARIOS["mixer3"] | {"stop": 5}
 for name, scenario in RESUMES.items():
     SCENARIOS |= {name: scenario, f"{name}_resumed": scenario | {"stop": 5}}
 
@@ -142,7 +144,15 @@ def build(scenario, models):
     return objective, train, valid, Training(**BASE | scenario.get("train", {}))
 
 
-def run(scenario, models, folder):
+def state_of(loop):
+    return {
+        (kind, name): values.tolist()
+        for kind in loop.checkpoints.kinds
+        for name, (_, values) in loop.sharded.fragments(kind).items()
+    }
+
+
+def run(scenario, models, folder, saved=None):
     from raycap.training.loop import Diverged, Loop
 
     objective, train, valid, settings = build(scenario, models)
@@ -150,23 +160,29 @@ def run(scenario, models, folder):
     if "nf4" in scenario:
         fit_frozen_layers(objective.model, device, nf4=True)
     loop = Loop(objective, train, valid, settings, device, Folder(folder))
-    resumed_at = len(loop.history.losses)
+    resumed = {"resumed_at": len(loop.history.losses)}
+    if saved and "then" not in scenario:
+        resumed["restored_exactly"] = state_of(loop) == saved
 
     def on_step(history):
+        nonlocal saved
+        if len(history.losses) + 1 == scenario.get("stop"):
+            saved = state_of(loop)
         if len(history.losses) == scenario.get("stop"):
             raise InterruptedError
         if len(history.losses) == scenario.get("poison") and distributed.get_rank() == 1:
             objective.register_forward_hook(lambda module, inputs, loss: loss * torch.nan)
 
     try:
-        return asdict(loop.run(on_step)) | {"resumed_at": resumed_at}
+        return asdict(loop.run(on_step)) | resumed
     except Diverged as error:
         return {"error": str(error)}
     except InterruptedError:
         distributed.barrier()
         if (then := scenario.get("then", {})) is None:
             return {}
-        return run(scenario | {"stop": None, "train": scenario["train"] | then}, models, folder)
+        again = scenario | {"stop": None, "train": scenario["train"] | then}
+        return run(again, models, folder, saved) | {"interrupted": loop.history.losses}
 
 
 if __name__ == "__main__":

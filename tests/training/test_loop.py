@@ -125,6 +125,7 @@ def test_bf16_stays_close_to_fp32(results, models, name):
 @pytest.mark.parametrize("name", RESUMES)
 def test_a_resumed_run_equals_an_unbroken_one(results, root, name):
     assert results[f"{name}_resumed"]["resumed_at"] == 4
+    assert results[f"{name}_resumed"]["restored_exactly"]
     assert losses_of(results[f"{name}_resumed"]) == pytest.approx(losses_of(results[name]), rel=1e-6)
     torch.testing.assert_close(
         load_file(root / f"{name}_resumed" / WEIGHTS), load_file(root / name / WEIGHTS)

@@ -16,6 +16,7 @@ from raycap.sizing.memory import Estimate, Memory
 from raycap.sizing.sizes import Sizes
 from raycap.steps.captions.train_captioner import Example, TrainCaptioner, captioner_sizes
 from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.corrections import Correction
 from raycap.steps.core.inference import worker_device
 from raycap.steps.core.training import Encode, train
 from raycap.steps.scoring.metric_settings import Measured, metric_models
@@ -27,6 +28,13 @@ if TYPE_CHECKING:
     from raycap.captions.rewarded import Reward
     from raycap.models.devices import Device
     from raycap.training.objective import Objective
+
+UNCOMPARED_START = Correction(
+    "uncompared-start",
+    "fit",
+    "an earlier raycap kept its best epoch without checking that it beats the model that it started from",
+    lambda stored: stored.node.step.train.keep == "best",
+)
 
 
 class RewardedTraining(TrainCaptioner, Measured):
@@ -41,6 +49,11 @@ class RewardedTraining(TrainCaptioner, Measured):
 
     def objective(self, model: "Captioner", reward: "Reward") -> "Objective":
         raise NotImplementedError
+
+    def training(self) -> Training:
+        """Learning from samples is noisy enough for every epoch to be worse than the start."""
+        keep = "best_or_start" if self.train.keep == "best" else self.train.keep
+        return self.train.model_copy(update={"keep": keep})
 
     def metric_names(self) -> Sequence[str]:
         return list(self.reward)

@@ -6,7 +6,7 @@ from raycap.captions.settings import Grouping
 from raycap.engine.resources import Placement
 from raycap.sizing.memory import Estimate
 from raycap.sizing.sizes import Sizes
-from raycap.steps.captions.rewarded_training import RewardedTraining
+from raycap.steps.captions.rewarded_training import UNCOMPARED_START, RewardedTraining
 from raycap.steps.core.contract import Node
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ class TrainGrpo(RewardedTraining, Grouping):
     """Fine-tunes a captioner on a reward with GRPO, which compares the samples of each image."""
 
     kind = "train_grpo"
+    corrections = (*RewardedTraining.corrections, UNCOMPARED_START)
 
     def objective(self, model: "Captioner", reward: "Reward") -> "Objective":
         from raycap.captions.grpo import GrpoObjective

@@ -6,7 +6,8 @@ from raycap.captions.settings import Mixing
 from raycap.engine.resources import Placement
 from raycap.sizing.memory import Estimate
 from raycap.sizing.sizes import Sizes
-from raycap.steps.captions.rewarded_training import RewardedTraining
+from raycap.steps.captions.rewarded_training import UNCOMPARED_START, RewardedTraining
+from raycap.steps.captions.train_captioner import TrainCaptioner
 from raycap.steps.core.contract import Node
 from raycap.steps.core.corrections import Correction, Stored
 
@@ -17,20 +18,34 @@ if TYPE_CHECKING:
 
 
 def _drew_otherwise(stored: Stored) -> bool:
-    step = stored.node.step
-    return bool(step.alpha and step.scored_as() is not None)
+    step, explore = stored.node.step, stored.node.step.explore
+    has_rules = explore.exact or explore.temperature != 1 or explore.no_repeat_ngram
+    return bool(step.alpha and explore.method == "top_p" and has_rules)
+
+
+def _drew_from_fewer_tokens(stored: Stored) -> bool:
+    step, explore = stored.node.step, stored.node.step.explore
+    rules_out = explore.top_p < 1 or explore.min_tokens
+    return bool(step.alpha and explore.method == "top_p" and rules_out and not explore.exact)
 
 
 class TrainMixer(RewardedTraining, Mixing):
     kind = "train_mixer"
     corrections = (
-        *RewardedTraining.corrections,
+        *TrainCaptioner.corrections,
         Correction(
             "scored-as-drawn",
             "fit",
             "an earlier raycap scored the samples without their temperature and blocked n-grams",
             _drew_otherwise,
         ),
+        Correction(
+            "scored-in-nucleus",
+            "fit",
+            "an earlier raycap drew the samples with `top_p` and `min_tokens`, and scored them without",
+            _drew_from_fewer_tokens,
+        ),
+        UNCOMPARED_START,
     )
 
     def objective(self, model: "Captioner", reward: "Reward") -> "Objective":

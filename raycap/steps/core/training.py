@@ -62,6 +62,10 @@ class TrainingStep(RayStep, Learner):
     def fit_splits(self) -> tuple[str, ...]:
         return ("train", "valid")
 
+    def training(self) -> Training:
+        """The settings that the loop follows."""
+        return self.train
+
     def most_workers(self) -> int:
         return max(1, self.train.batch_size // self.train.accumulation)
 
@@ -190,7 +194,8 @@ def _work(
         device = worker_device(placement, step.precision)
     torch.manual_seed(step.train.seed)
     objective, encode = build(device)
-    loop = Loop(objective, data[0].examples(encode), data[1].examples(encode), step.train, device, result)
+    examples = data[0].examples(encode), data[1].examples(encode)
+    loop = Loop(objective, *examples, step.training(), device, result)
     if loop.rank == 0:
         precision.leave_in(result)
         if cut := sum(map(objective.is_cut, loop.train.targets)):

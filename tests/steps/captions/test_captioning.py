@@ -176,7 +176,9 @@ def test_mixer_goes_on_from_a_captioner_with_its_reward_on_an_actor(cluster, sma
 
     written, gold = rows_of(copy, "mixed", "valid"), open_corpus(job["data"]).labels("valid", "captions")
     pair = [captions[0] for captions in written.values()], [gold[key] for key in written]
-    assert -min(history["valid_losses"]) == pytest.approx(np.mean(2 * rouge1(*pair) + rouge_l(*pair)))
+    assert -min(history["start_loss"], *history["valid_losses"]) == pytest.approx(
+        np.mean(2 * rouge1(*pair) + rouge_l(*pair))
+    )
 
     with pytest.raises(InputError, match="left beside its actors"):
         raycap.run(job, out=copy, overrides={"mixer.alpha": 0.5, "mixer.reward_resources.workers": 2})
