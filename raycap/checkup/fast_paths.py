@@ -18,6 +18,7 @@ from raycap.captions.instructblip.t5_training_pass import decoder_states
 from raycap.checkup.comparison import compared
 from raycap.checkup.decoders import BEAMS, T5, Decoder, Llama, Recorder
 from raycap.checkup.findings import Finding, attempted, failure
+from raycap.checkup.fused_layers import fast_tower, fused_decoder
 from raycap.concepts.taggers.cnn import CnnTagger, load_backbone
 from raycap.concepts.taggers.multilabel import Scorer
 from raycap.corpus.images.decode import decode
@@ -214,6 +215,8 @@ def check_fast_paths(gpu: bool) -> dict[str, Finding]:
         "JPEG decoder": run(jpeg_decoder, True),
         "Triton attention": run(triton_attention, True),
         "compiled tagger": run(compiled_tagger, True),
+        "fast tower": run(fast_tower, True),
+        "fused decoder layers": run(fused_decoder, True),
         # Last, because a recording that fails can leave the GPU unusable to this process.
         "CUDA graphs": run(partial(cuda_graphs, kind=T5), True),
         "decoder-only CUDA graphs": run(partial(cuda_graphs, kind=Llama), True),

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 COMPILE = "RAYCAP_COMPILE"
-"""The variable that turns fused layers off, with 0."""
+"""The variable that turns fused layers and the towers' fast paths off, with 0."""
 BACKEND = "inductor"
 
 # Roughly, with an empty cache: the seconds of compiling, and the share of the plain time that it saves.
@@ -48,6 +48,7 @@ class Fused:
         options: Any = _OPTIONS if BACKEND == "inductor" else None
         self.compiled: Any = torch.compile(plain, fullgraph=True, backend=BACKEND, options=options)
         """None once it has fallen back."""
+        self.failure: str | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Fused":
         return self
@@ -70,12 +71,12 @@ class Fused:
         return output
 
     def give_up(self, reason: str) -> None:
-        self.compiled = None
+        self.compiled, self.failure = None, reason
         logging.getLogger(__name__).warning(f"Running {self.name} unfused, which is slower: {reason}")
 
     def _fast(self, *args: Any, **kwargs: Any) -> Any:
-        for each in tree_leaves((args, kwargs)):
-            if isinstance(each, Tensor) and each.ndim and not isinstance(each, nn.Parameter):
+        for each in tensors_in((args, kwargs)):
+            if each.ndim and not isinstance(each, nn.Parameter):
                 torch._dynamo.maybe_mark_dynamic(each, 0)
         with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
             return self.compiled(*args, **kwargs)
@@ -90,13 +91,17 @@ def fuse_layers(layers: Iterable[nn.Module]) -> list[Fused]:
     fused: dict[type[nn.Module], Fused] = {}
     for layer in layers:
         if (kind := type(layer)) not in fused:
-            fused[kind] = Fused(_forward, kind.__name__)
+            fused[kind] = Fused(own_forward, kind.__name__)
         vars(layer)["forward"] = partial(fused[kind], layer)
     return list(fused.values())
 
 
-def _forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def own_forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(layer).forward(layer, *args, **kwargs)
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
 @contextmanager
@@ -136,11 +141,11 @@ def _results(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
 
     args, kwargs = tree_map_only(Tensor, apart, (args, kwargs))
     leaves = tree_leaves((args, kwargs))
-    tensors = [each for each in leaves if isinstance(each, Tensor)]
+    tensors = tensors_in(leaves)
     weights = [weight for each in leaves if isinstance(each, nn.Module) for weight in each.parameters()]
     # Hooks of its own hide this pass from activation checkpointing, which counts what is saved.
     with same_draws(tensors[0]), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each):
-        outputs = [each for each in tree_leaves(function(*args, **kwargs)) if isinstance(each, Tensor)]
+        outputs = tensors_in(function(*args, **kwargs))
         if ends := [each for each in outputs if each.requires_grad]:
             starts = [each for each in (*tensors, *weights) if each.requires_grad]
             pulls = [torch.randn(each.shape, dtype=each.dtype, device=each.device) for each in ends]

@@ -4,7 +4,7 @@ Each axis is a matrix product with the image's own weights, so a batch is a few 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -34,6 +34,21 @@ def squared(images: Sequence[Tensor], shapes: Sequence[tuple[int, int]], size: i
     return whole
 
 
+def lanczos(images: Tensor, height: int, width: int) -> Tensor:
+    """uint8 (..., height, width) at a new size, as by torchvision's Lanczos filter on a CPU."""
+
+    def weights(old: int, new: int) -> Tensor:
+        taps, sides = math.ceil(6 * max(1, old / new)) + 1, torch.tensor([[old], [new]])
+        return _weights(sides[0], sides[1], old, new, taps, _lanczos, 3)[0].to(images.device)
+
+    with torch.autocast(images.device.type, enabled=False):
+        if width != images.shape[-1]:
+            images = _rounded(images.float() @ weights(images.shape[-1], width).T)
+        if height != images.shape[-2]:
+            images = _rounded(weights(images.shape[-2], height) @ images.float())
+    return images.to(torch.uint8)
+
+
 def _batches(sides: Sequence[torch.Size]) -> Iterator[list[int]]:
     """Images of like size go together."""
     rows: list[int] = []
@@ -59,7 +74,24 @@ def _padded(images: Sequence[Tensor], width: Tensor, height: Tensor, widest: int
     return flat.unfold(0, widest, 1)[starts].float()
 
 
-def _weights(old: Tensor, new: Tensor, longest: int, size: int, taps: int) -> Tensor:
+def _bicubic(x: Tensor) -> Tensor:
+    near, far = ((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * _CUBIC
+    return torch.where(x < 1, near, far)
+
+
+def _lanczos(x: Tensor) -> Tensor:
+    return x.sinc() * (x / 3).sinc()
+
+
+def _weights(
+    old: Tensor,
+    new: Tensor,
+    longest: int,
+    size: int,
+    taps: int,
+    curve: Callable[[Tensor], Tensor] = _bicubic,
+    reach: int = 2,
+) -> Tensor:
     """(images, size, longest): what each source pixel gives to each place along one side of the square.
 
     At most `taps` of them give to any one place.
@@ -67,10 +99,9 @@ def _weights(old: Tensor, new: Tensor, longest: int, size: int, taps: int) -> Te
     old, new = old[:, None, None], new[:, None, None]
     place = torch.arange(size, device=old.device)[:, None] - (size - new) // 2
     centre, stretch = (place + 0.5) * old / new, (old / new).clamp(min=1)
-    source = (centre - 2 * stretch + 0.5).long().clamp(min=0) + torch.arange(taps, device=old.device)
+    source = (centre - reach * stretch + 0.5).long().clamp(min=0) + torch.arange(taps, device=old.device)
     x = ((source + 0.5 - centre) / stretch).abs()
-    near, far = ((_CUBIC + 2) * x - (_CUBIC + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * _CUBIC
-    weights = torch.where(x < 1, near, far) * ((x < 2) & (source < old))
+    weights = curve(x) * ((x < reach) & (source < old))
     weights = torch.where((place >= 0) & (place < new), weights / weights.sum(2, keepdim=True), 0)
     matrix = weights.new_zeros(len(old), size, longest)
     return matrix.scatter_add_(2, source.clamp(max=longest - 1), weights)

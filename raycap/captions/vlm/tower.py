@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from raycap.captions.settings import Viewing
 from raycap.captions.vlm import own_shape
+from raycap.captions.vlm.lanczos import keep_lanczos
 from raycap.captions.vlm.loading import load_whole, name_of
 from raycap.errors import InputError
 from raycap.models.views import for_each_view
@@ -26,6 +27,7 @@ class Tower(nn.Module):
         if not self.is_blip:
             whole.set_submodule(name_of(whole.get_decoder(), whole), nn.Identity())
         self.vision = (whole.vision_model if self.is_blip else whole.base_model).requires_grad_(False).eval()
+        keep_lanczos(image_processor)
         self.image_processor, self.token_type = image_processor, token_type
         self.grids = own_shape.Grids(image_processor) if viewing.own_shape else None
 

@@ -7,6 +7,7 @@ import numpy as np
 from raycap.matching.models import Matcher
 from raycap.metrics.scorer import Scorer
 from raycap.models.devices import Device
+from raycap.models.towers import quicken
 
 SCALE = 2.5
 _IMAGES_ON_CPU = 8
@@ -20,6 +21,7 @@ class Similarity(Scorer):
 
     def __init__(self, matcher: Matcher, device: Device) -> None:
         self.matcher, self.device, self.size = device.serve(matcher), device, matcher.size
+        quicken(self.matcher)
 
     def match(self, captions: Sequence[str], pixels: np.ndarray) -> np.ndarray:
         """An image that comes several times, as it does with several samples, is encoded once."""

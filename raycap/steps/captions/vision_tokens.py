@@ -50,25 +50,30 @@ class VisionTokens(Int8Step):
     def stage(self, site: Site) -> Stage:
         node, placement = site.node, site.placement
         load, facts = (
-            partial(self._load, node.input("model"), placement),
+            partial(self._load, node.input("model"), placement, site.images_a_worker),
             {"bf16": self.may_be_bf16(placement)},
         )
         return Stage([node.input("images")], load, self.batch(placement, 4, 128), facts, takes_tensors=True)
 
-    def tower(self, base: Node, dtype: "torch.dtype") -> "torch.nn.Module":
+    def tower(self, base: Node, dtype: "torch.dtype", images: int = 0) -> "torch.nn.Module":
+        """`images` is how many it will be given, if that is known."""
         from raycap.captions.instructblip.tower import Tower
         from raycap.captions.vlm.tower import Tower as VlmTower
+        from raycap.models.towers import quicken
 
         with source_of(base) as source:
             if isinstance(base.step, Vlm):
-                return VlmTower.load(source, base.step, self.dtype)
-            return Tower.load(source, dtype, self.dtype)
+                tower: torch.nn.Module = VlmTower.load(source, base.step, self.dtype)
+            else:
+                tower = Tower.load(source, dtype, self.dtype)
+        quicken(tower, images)
+        return tower
 
-    def _load(self, base: Node, placement: Placement) -> Compute:
+    def _load(self, base: Node, placement: Placement, images: int) -> Compute:
         from raycap.models.packed_linear import with_packed_weights
 
         device = worker_device(placement, self.precision)
-        tower = with_packed_weights(device.serve(self.tower(base, device.dtype)))
+        tower = with_packed_weights(device.serve(self.tower(base, device.dtype, images)))
         return lambda ids, pixels: tower(device.put(pixels))
 
     def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate | None:

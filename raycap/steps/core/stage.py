@@ -82,6 +82,10 @@ class Site:
     is_trial: bool = False
     """Whether this process may be given the same images again, by a sweep's next trial."""
 
+    @property
+    def images_a_worker(self) -> int:
+        return self.images // max(1, self.placement.workers)
+
     def vocabulary(self, scores: Node) -> list[str]:
         """The concept of each column."""
         return list(self.facts(scores)["vocabulary"])

@@ -35,18 +35,21 @@ class Embed(Int8Step):
     def stage(self, site: Site) -> Stage:
         node, placement = site.node, site.placement
         load, facts = (
-            partial(self._load, node.models["model"], placement),
+            partial(self._load, node.models["model"], placement, site.images_a_worker),
             {"bf16": self.may_be_bf16(placement)},
         )
         return Stage([node.input("images")], load, self.batch(placement, 8), facts, takes_tensors=True)
 
-    def _load(self, source: Source, placement: Placement) -> Compute:
+    def _load(self, source: Source, placement: Placement, images: int) -> Compute:
         from raycap.models.packed_linear import with_packed_weights
+        from raycap.models.towers import quicken
         from raycap.models.views import pooled
         from raycap.retrieval.encoders import load_encoder
 
         device = worker_device(placement, self.precision)
-        encoder = with_packed_weights(device.serve(load_encoder(source, self.pooling)))
+        model = device.serve(load_encoder(source, self.pooling))
+        quicken(model, images)
+        encoder = with_packed_weights(model)
         return lambda ids, pixels: pooled(encoder, device.put(pixels), self.across_views).float()
 
     def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:

@@ -35,15 +35,17 @@ class Rerank(InferenceStep):
 
     def stage(self, site: Site) -> Stage:
         inputs = [site.node.input("captions"), site.node.input("images")]
-        load = partial(self._load, site.node.models["model"], site.placement)
+        load = partial(self._load, site.node.models["model"], site.placement, site.images_a_worker)
         return Stage(inputs, load, self.batch(site.placement, 8))
 
-    def _load(self, source: Source, placement: Placement) -> Compute:
+    def _load(self, source: Source, placement: Placement, images: int) -> Compute:
         from raycap.matching.models import load_matcher
         from raycap.matching.rerank import reranked
+        from raycap.models.towers import quicken
 
         device = worker_device(placement, self.precision)
         matcher = device.serve(load_matcher(source, self.model_kind))
+        quicken(matcher, images)
         return lambda ids, candidates, pixels: reranked(matcher, pixels, candidates)
 
     def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
