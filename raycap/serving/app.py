@@ -17,15 +17,17 @@ from raycap.predicting.given_images import study_of
 from raycap.records import Record
 from raycap.serving.batcher import Batcher, Predict
 from raycap.serving.limits import Limits
+from raycap.serving.memory import Full, Memory
 from raycap.serving.uploads import announced_bytes, uploads_of
 
 _FILE = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "properties": {"images": {"type": "array", "items": _FILE}}}
 _BODY = {"multipart/form-data": {"schema": _FORM}, "application/octet-stream": {"schema": _FILE}}
 _REFUSALS: dict[int | str, dict[str, Any]] = {
+    400: {"description": "The form is broken or cut off."},
     401: {"description": "The token is missing or wrong."},
     413: {"description": "The request is too large."},
-    422: {"description": "An image cannot be read."},
+    422: {"description": "An image cannot be read, or a study has several patients."},
     503: {"description": "The queue is full. Try again."},
 }
 
@@ -60,15 +62,18 @@ class Health(BaseModel):
 
 
 class _Room:
-    """Counts the images, or the bytes, in the server. All requests run on one thread."""
+    """Counts the images that have arrived and are not answered. All requests run on one thread."""
 
     def __init__(self, most: int) -> None:
         self.most, self.taken = most, 0
 
+    def require(self, count: int) -> None:
+        if self.taken + count > self.most:
+            raise Full
+
     @contextmanager
     def taking(self, count: int) -> Iterator[None]:
-        if self.taken + count > self.most:
-            raise HTTPException(503, "The queue is full. Try again.", {"Retry-After": "1"})
+        self.require(count)
         self.taken += count
         try:
             yield
@@ -81,7 +86,7 @@ def web_app(
 ) -> FastAPI:
     """`running` counts the replicas that are up."""
     batcher = Batcher(predict, limits.batch_size, limits.upload_bytes)
-    room, memory = _Room(limits.queue), _Room(limits.queue_bytes)
+    room, memory = _Room(limits.queue), Memory(limits.queue_bytes)
 
     @asynccontextmanager
     async def feeding(app: FastAPI) -> AsyncIterator[None]:
@@ -115,11 +120,15 @@ def web_app(
     )
     async def predict_images(request: Request, study: str | None = None) -> dict[str, Any]:
         """A prediction for each image file, in their order. With `study`, one for them all, with that ID."""
-        with room.taking(1), memory.taking(announced_bytes(request, limits)):
-            contents = await uploads_of(request, limits)
-            contents = contents if study is None else [study_of(contents, study)]
-            with room.taking(len(contents) - 1):
-                answers = await batcher.records_of(contents)
+        try:
+            with memory.share(announced_bytes(request, limits)) as share:
+                room.require(1)
+                contents = await uploads_of(request, limits, memory, share)
+                contents = contents if study is None else [study_of(contents, study)]
+                with room.taking(len(contents)):
+                    answers = await batcher.records_of(contents)
+        except Full:
+            raise HTTPException(503, "The queue is full. Try again.", {"Retry-After": "1"}) from None
         records = []
         for content, answer in zip(contents, answers, strict=True):
             if not isinstance(answer, Record):

@@ -11,7 +11,7 @@ class Limits(Settings):
     batch_size: int = Field(ge=1)
     """The most images that a replica is given at once."""
     queue: int = Field(ge=1)
-    """The most images that are being received, are waiting or are being computed."""
+    """The most images that are waiting or are being computed."""
     max_upload_mb: float = Field(gt=0)
     """The largest request, in MiB."""
 

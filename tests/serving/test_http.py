@@ -1,11 +1,12 @@
 """The routes, the queue and the batching, in front of a stand-in that says each file's content back."""
 
 import asyncio
+import select
 import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from threading import Event
 from unittest import mock
 
@@ -18,6 +19,7 @@ from raycap.records import Record
 from raycap.serving.app import web_app
 from raycap.serving.limits import Limits
 from raycap.serving.serve import answering
+from tests.corpus.saving import png
 
 
 class Echo:
@@ -173,3 +175,64 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
 def test_a_port_in_use_is_told(trained):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(raycap.InputError, match="in use"):
         raycap.serve(trained[0], port=taken.getsockname()[1])
+
+
+def form_of(*files):
+    request = requests.Request(
+        "POST", "http://localhost", files=[("images", each) for each in files]
+    ).prepare()
+    return request.body, {"Content-Type": request.headers["Content-Type"]}
+
+
+def test_a_form_that_is_cut_off_anywhere_is_refused():
+    body, headers = form_of(("a.png", b"front"), ("b.png", b"side"))
+    with server() as (url, model), requests.Session() as client:
+        for end in range(1, len(body) - 2, 3):
+            for data in (body[:end], iter([body[:end]])):
+                assert client.post(f"{url}/predict", data=data, headers=headers).status_code == 400
+        assert model.batches == []
+        assert captions(client.post(f"{url}/predict", data=body[:-2], headers=headers)) == ["front", "side"]
+
+
+def test_a_part_that_was_meant_as_a_file_or_the_study_is_not_dropped():
+    with server() as (url, _):
+        for fields in ({"images": "b.png"}, {"other": png(0)}, {"study": "s1"}):
+            assert send(url, b"a", data=fields).status_code == 400
+        assert captions(send(url, b"a", data={"note": "urgent"})) == ["a"]
+
+
+@contextmanager
+def stalled(url, count, header, sent):
+    """Uploads that the server has begun to read, and that go no further."""
+    with ExitStack() as stack:
+        clients = []
+        for _ in range(count):
+            client = socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), timeout=60)
+            clients.append(stack.enter_context(client))
+            client.sendall(b"POST /predict HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n")
+            client.sendall(header + b"\r\n\r\n")
+            assert client.recv(100).startswith(b"HTTP/1.1 100")
+            client.sendall(sent)
+        requests.get(f"{url}/health")
+        yield clients
+
+
+@pytest.mark.parametrize(
+    ("header", "sent"), [(b"Transfer-Encoding: chunked", b"1\r\na\r\n"), (b"Content-Length: 67108864", b"a")]
+)
+def test_stalled_uploads_lock_nobody_out(header, sent):
+    with server(max_upload_mb=64, queue=32) as (url, _), stalled(url, 40, header, sent):
+        assert captions(send(url, b"a")) == ["a"]
+        assert captions(requests.post(f"{url}/predict", data=iter([b"b", b"c"]))) == ["bc"]
+
+
+@pytest.mark.parametrize(("size", "patience"), [(500, 60), (2000, 0)], ids=["smaller", "they are silent"])
+def test_unfinished_uploads_that_fill_the_memory_give_way(size, patience):
+    with (
+        mock.patch.object(Limits, "queue_bytes", 4000),
+        mock.patch("raycap.serving.memory.STALLED_SECONDS", patience),
+        server() as (url, _),
+        stalled(url, 4, b"Content-Length: 1001", bytes(1000)) as clients,
+    ):
+        assert requests.post(f"{url}/predict", data=b"a" * size).status_code == 200
+        assert select.select(clients, [], [], 60)[0][0].recv(100).startswith(b"HTTP/1.1 503")
