@@ -13,7 +13,7 @@ from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.images import basics
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit, decode
-from raycap.corpus.layouts.archives import Member, read_member
+from raycap.corpus.layouts.archives import Member, member_head, read_member
 from raycap.corpus.layouts.parquet_images import Cell, read_cell
 from raycap.corpus.tables.concept_cells import CUI
 from raycap.corpus.tables.labels import Origin, Task
@@ -100,6 +100,8 @@ class Corpus:
     """The DICOM objects that were passed over, such as structured reports."""
     study_depth: int | None = None
     """Where the IDs are studies: how far below its study's folder an image lies, or 0 if there is none."""
+    has_volumes: dict[tuple[str, ...], bool] = field(default_factory=dict)
+    """What `unit_of` has found, by splits. A part of this corpus shares it, and so its rows' shape."""
 
     def __post_init__(self) -> None:
         note = (
@@ -157,6 +159,19 @@ def content_of(fs: Any, file: ImageFile) -> bytes:
         return fetch(fs, file.path, 0)
 
     return read_listed(fs, file, read)
+
+
+def head_of(fs: Any, file: ImageFile, length: int) -> bytes:
+    """Its first bytes. A Parquet cell comes whole."""
+
+    def read() -> bytes:
+        if isinstance(file.inside, Member):
+            return member_head(fs, file.path, file.inside, length)
+        return fetch(fs, file.path, 0, min(length, file.size))
+
+    if isinstance(file.inside, Cell):
+        return content_of(fs, file)
+    return read_listed(fs, file, read) if file.size else b""
 
 
 def read_listed(fs: Any, file: ImageFile, read: Callable[[], T]) -> T:

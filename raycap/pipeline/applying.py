@@ -41,7 +41,7 @@ def apply(
     for node in budgets:
         for split in due[node]:
             forget_failures(node, split)
-    todo = missing_shards(pipeline, due, corpus.splits, context.shard_size)
+    todo = missing_shards(pipeline, due, corpus, context.shard_size)
     used = {name for work in todo.works for name in work.computed}
     sent = replace(
         pipeline,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.images.views import Unit
 from raycap.stopwatch import Lap
 from raycap.store.shards import Rows
 
@@ -24,7 +25,7 @@ class Work(NamedTuple):
     unnoted: tuple[str, ...] = ()
     """The feeds that note their rejects even if they have none, which shows that the shard was read."""
     files: dict[str, Sequence[ImageFile]] | None = None
-    is_study: bool = False
+    unit: Unit = "image"
 
 
 @dataclass(eq=False)

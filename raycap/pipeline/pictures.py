@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raycap.corpus.images.plain_jpeg import plain_jpeg_channels
+from raycap.corpus.images.views import Unit
 from raycap.steps.core.stage import Feed
 
 
@@ -54,8 +55,8 @@ def _fill(target: np.ndarray, image: np.ndarray) -> None:
 class Packer:
     """Decodes a shard's images. Threads may share one."""
 
-    def __init__(self, feed: Feed, is_study: bool, for_gpu: bool = False) -> None:
-        self.feed, self.slots = feed, feed.slots(is_study)
+    def __init__(self, feed: Feed, unit: Unit, for_gpu: bool = False) -> None:
+        self.feed, self.slots = feed, feed.slots(unit)
         self.leaves_jpegs = for_gpu and feed.fit is not None and self.slots is None
 
     def decoded(self, files: Sequence[Any], read: Callable[[Any], bytes]) -> np.ndarray | tuple[bytes, int]:

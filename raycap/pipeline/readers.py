@@ -76,8 +76,8 @@ class Readers:
                     pipeline.corpus,
                     pipeline.listed_on,
                     work.files or {},
-                    Packer(feed, work.is_study, for_gpu),
-                    work.is_study,
+                    Packer(feed, work.unit, for_gpu),
+                    work.unit == "study",
                     work.split in pipeline.undigested,
                 )
             )

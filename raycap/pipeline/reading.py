@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.corpus import image_content, in_stored_order
 from raycap.corpus.images.basics import Unreadable
+from raycap.corpus.images.decode import UnexpectedVolume
 from raycap.corpus.stamps import matches_listed_hash, require_unchanged
+from raycap.errors import InputError, RaycapError
 from raycap.files import is_local, locate
 from raycap.pipeline.pictures import Packer, Pictures
 from raycap.store.manifest import joined_digest
@@ -58,6 +60,16 @@ class Reading:
                 return self.packer.decoded(self.files[key], content_of)
             except Unreadable as reason:
                 return str(reason)
+            except MemoryError:
+                raise RaycapError(
+                    f"Ran out of memory while reading the image {key}. Give the job more memory or fewer "
+                    "workers, and run it again: finished work is kept."
+                ) from None
+            except UnexpectedVolume:
+                raise InputError(
+                    f"The image {key} is a volume, which raycap could not tell beforehand. Set `views: 4` "
+                    "in the step `decode`, or give it as a file whose name ends in .dcm or .nii."
+                ) from None
             finally:
                 seconds.append(time.thread_time() - began)
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raycap.corpus.corpus import Split
+from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.splits import subset
+from raycap.corpus.volumes import unit_of
 from raycap.pipeline.batching import inputs_of
 from raycap.pipeline.lots import Work
 from raycap.pipeline.stages import Pipeline
@@ -32,7 +33,7 @@ class Todo:
                 yield work
             else:
                 files = split.images_in(start, start + work.images)
-                yield work._replace(files=files, is_study=split.views is not None)
+                yield work._replace(files=files)
 
     def part(self, start: int, stop: int) -> "Todo":
         """Some shards with only their own files, to send to a worker."""
@@ -48,7 +49,7 @@ class Todo:
 
 
 def missing_shards(
-    pipeline: Pipeline, due: Mapping[Node, Sequence[str]], splits: Mapping[str, Split], shard_size: int
+    pipeline: Pipeline, due: Mapping[Node, Sequence[str]], corpus: Corpus, shard_size: int
 ) -> Todo:
     """`due` has each feed and stage with the splits whose rows it is to make, or to pass on."""
     todo, bare = Todo([], [], {}), {}
@@ -57,7 +58,7 @@ def missing_shards(
         kept = {node for node in nodes if (node, name) in pipeline.kept}
         unrecorded = [each for each in nodes if each in pipeline.feeds and each not in kept]
         unrecorded = [each for each in unrecorded if not each.rows[name].is_stored]
-        stored, split = {node: node.rows[name].names() for node in nodes}, splits[name]
+        stored, split = {node: node.rows[name].names() for node in nodes}, corpus.splits[name]
         for number, start in enumerate(range(0, len(split.ids), shard_size)):
             unnoted = [
                 each.name for each in unrecorded if each.shard(name, number).rejects_name not in stored[each]
@@ -70,7 +71,8 @@ def missing_shards(
                     wanted.update(inputs_of(pipeline.stages[node]) if node in pipeline.stages else ())
             if computed:
                 images = min(shard_size, len(split.ids) - start)
-                todo.works.append(Work(name, number, images, tuple(computed), tuple(unnoted)))
+                unit = unit_of(corpus, name) if pipeline.feeds else "image"
+                todo.works.append(Work(name, number, images, tuple(computed), tuple(unnoted), unit=unit))
                 todo.starts.append(start)
         bare[name] = Split(split.ids, split.files, views=split.views)
     todo.splits = bare if pipeline.reads_files else {}

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image
 
 from raycap.corpus.corpus import image_content
 from raycap.corpus.images.basics import Unreadable, require_few_pixels
+from raycap.corpus.images.blame import raise_if_machines_fault, require_room
 from raycap.corpus.images.signatures import holds_no_pixels
 from raycap.corpus.layouts.listing import last
 from raycap.corpus.stamps import stamped
@@ -90,6 +91,8 @@ def _saved(image: Any) -> bytes:
         plain = image.convert("RGBA") if image.has_transparency_data else image
         plain.save(file := BytesIO(), "TIFF", compression="raw", exif=_orientation_of(image))
     except (OSError, ValueError, SystemError) as error:
+        raise_if_machines_fault(error)
+        require_room(image.width * image.height)
         raise Unreadable(f"damaged image: {error}") from None
     return file.getvalue()
 

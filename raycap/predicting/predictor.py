@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from itertools import islice
 from threading import Lock
-from typing import Any
+from typing import Any, get_args
 
 from raycap.api.predict import pinned_job, record_of
 from raycap.corpus.corpus import named_labels
 from raycap.corpus.images.basics import Unreadable
+from raycap.corpus.images.decode import is_volume
+from raycap.corpus.images.views import Unit
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.files import Place
@@ -47,8 +49,8 @@ class Predictor:
         self._models = InMemory(list(graph.submitted.values()), placement, named_labels(names))
         self._recorder = Recorder(graph, names, lambda node: self._models.pipeline.stages[node].facts)
         self._packers = {
-            is_study: {node: Packer(feed, is_study) for node, feed in self._models.pipeline.feeds.items()}
-            for is_study in (False, True)
+            unit: {node: Packer(feed, unit) for node, feed in self._models.pipeline.feeds.items()}
+            for unit in get_args(Unit)
         }
         self._of_studies = "study_depth" in record
         self._at_once, self._turn, self._pool = job.shard_size, Lock(), ThreadPoolExecutor(cpus)
@@ -85,19 +87,18 @@ class Predictor:
             if isinstance(reason, str)
         }
         sound = [place for place in range(len(contents)) if place not in records]
-        # A study's row has another shape than a single image's.
-        singles = [place for place in sound if isinstance(contents[place].file, bytes)]
-        for is_study, alike in enumerate((singles, [place for place in sound if place not in singles])):
-            if alike:
-                images = [(contents[place].id, decoded[place]) for place in alike]
-                records.update(zip(alike, self._records(images, bool(is_study)), strict=True))
+        # A study's or a volume's row has another shape than a single image's.
+        for unit in self._packers:
+            if alike := [place for place in sound if decoded[place][0] == unit]:
+                images = [(contents[place].id, decoded[place][1]) for place in alike]
+                records.update(zip(alike, self._records(images, unit), strict=True))
         return [records[place] for place in range(len(contents))]
 
-    def _records(self, images: Sequence[tuple[str, dict[Node, Any]]], is_study: bool) -> Iterator[Record]:
+    def _records(self, images: Sequence[tuple[str, dict[Node, Any]]], unit: Unit) -> Iterator[Record]:
         ids, nodes = [key for key, _ in images], self._recorder.nodes
         pictures = {
             node: packer.packed(ids, [each[node] for _, each in images])
-            for node, packer in self._packers[is_study].items()
+            for node, packer in self._packers[unit].items()
         }
         with self._turn:
             lot = self._models.lot(pictures, nodes)
@@ -107,12 +108,16 @@ class Predictor:
                 key, {node: lot.rows[node.name].values[row] for node in nodes}, failures
             )
 
-    def _decoded(self, content: Content) -> dict[Node, Any] | str:
-        """The pixels for each decoding step, or why there are none."""
-        packers = self._packers[not isinstance(content.file, bytes)]
+    def _decoded(self, content: Content) -> tuple[Unit, dict[Node, Any]] | str:
+        """What it is and its pixels for each decoding step, or why there are none."""
+        if content.error:
+            return content.error
         try:
-            return content.error or {
-                node: each.decoded(content.files, bytes) for node, each in packers.items()
+            unit: Unit = "study"
+            if isinstance(content.file, bytes):
+                unit = "volume" if is_volume(content.file) else "image"
+            return unit, {
+                node: each.decoded(content.files, bytes) for node, each in self._packers[unit].items()
             }
         except Unreadable as reason:
             return str(reason)

@@ -53,7 +53,7 @@ def mixed_files():
 
 def packed(files, fit="stretch", size=32):
     feed = Decode(use="decode", size=size, shape=fit).stage(None)
-    packer = Packer(feed, False, for_gpu=True)
+    packer = Packer(feed, "image", for_gpu=True)
     return packer.packed(
         list(map(str, range(len(files)))), [packer.decoded([each], bytes) for each in files]
     ), feed

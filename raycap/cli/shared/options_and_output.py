@@ -49,6 +49,8 @@ def reported(as_json: bool) -> Iterator[None]:
             yield
     except KeyboardInterrupt:
         _fail("Interrupted. Run the same command again to resume.", 1, as_json)
+    except MemoryError:
+        _fail("Ran out of memory. Give the command more, and run it again.", 1, as_json)
     except RaycapError as error:
         message = "\n".join([str(error), *getattr(error, "__notes__", ())])
         _fail(message, 2 if isinstance(error, InputError) else 1, as_json)

@@ -13,6 +13,7 @@ from raycap.corpus.corpus import Corpus, image_content
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.views import STUDY_VIEWS, decode_views, views_in
 from raycap.corpus.images.windows import Windows
+from raycap.corpus.volumes import unit_of
 from raycap.errors import InputError
 from raycap.files import Place, locate
 
@@ -26,7 +27,7 @@ Row = tuple[str, str]
 
 def write_sheet(place: Place, corpus: Corpus, blank: Sequence[Row], window: Windows | None = None) -> int:
     """Returns how many images it shows: first some of the `blank`, then others from all over the corpus."""
-    slots = STUDY_VIEWS if any(split.views is not None for split in corpus.splits.values()) else 1
+    slots = STUDY_VIEWS if any(unit_of(corpus, name) != "image" for name in corpus.splits) else 1
     room, flagged = TILES // slots, set(blank)
     others = [(name, key) for name, split in corpus.splits.items() for key in split.ids]
     others = [row for row in others if row not in flagged]

@@ -28,9 +28,15 @@ def decode(
     return squared(*_opened(content, (size, fit) if draft else None, window), size, fit)
 
 
-def decode_plainly(content: bytes, size: int, fit: Fit, draft: bool, window: Windows | None) -> np.ndarray:
-    """As `decode`, but a grey image keeps its one channel."""
-    image = _square(*_opened(content, (size, fit) if draft else None, window), size, fit)
+class UnexpectedVolume(Exception):
+    """A file has several slices, and its row has room for one."""
+
+
+def decode_plainly(
+    content: bytes, size: int, fit: Fit, draft: bool, window: Windows | None, is_flat: bool = False
+) -> np.ndarray:
+    """As `decode`, but a grey image keeps its one channel. With `is_flat`, a volume is an error."""
+    image = _square(*_opened(content, (size, fit) if draft else None, window, is_flat), size, fit)
     return np.asarray(image).reshape(size, size, -1)
 
 
@@ -68,13 +74,19 @@ def scan_in(content: bytes) -> "Dicom | Nifti | None":
     return None
 
 
+def is_volume(content: bytes) -> bool:
+    return (scan := scan_in(content)) is not None and scan.slices > 1
+
+
 def _opened(
-    content: bytes, draft: tuple[int, Fit] | None, window: Windows | None
+    content: bytes, draft: tuple[int, Fit] | None, window: Windows | None, is_flat: bool = False
 ) -> tuple[Image.Image, Size]:
     if not content:
         raise Unreadable("empty file")
     if scan := scan_in(content):
         shown = Image.fromarray(scan.picture(scan.slices // 2, window))
+        if is_flat and scan.slices > 1:
+            raise UnexpectedVolume
         return shown, shown.size
     return photo(content, partial(fitted_shape, size=draft[0], fit=draft[1]) if draft else None)
 

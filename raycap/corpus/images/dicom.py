@@ -20,6 +20,7 @@ from pydicom.pixels import apply_color_lut, get_decoder
 
 from raycap.corpus.images import basics, dicom_codecs, dicom_greys, signatures
 from raycap.corpus.images.basics import Unreadable, Unsupported, as_bytes
+from raycap.corpus.images.blame import raise_if_machines_fault, require_room
 from raycap.corpus.images.windows import Windows
 
 P = ParamSpec("P")
@@ -34,7 +35,15 @@ _PLAIN_SYNTAXES = {
 }
 _DAMAGED = "damaged DICOM file"
 
+
+def _is_files_fault(record: logging.LogRecord) -> bool:
+    """pydicom logs what a codec raises, and then raises a RuntimeError that has lost it."""
+    raise_if_machines_fault(record.exc_info[1] if record.exc_info else None)
+    return True
+
+
 logging.getLogger("pydicom").propagate = False
+logging.getLogger("pydicom.pixels.decoders.base").addFilter(_is_files_fault)
 
 
 class Position(NamedTuple):
@@ -46,16 +55,23 @@ class Position(NamedTuple):
     """Towards the patient's left, back or head; and the slice's number, which settles a tie."""
 
 
+class Patient(NamedTuple):
+    """Only to be compared, and never shown. Either may be blank."""
+
+    id: str
+    name: str
+
+
 def _discreet(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def call(*arguments: P.args, **options: P.kwargs) -> T:
         warnings.filterwarnings("ignore", module=r"pydicom|raycap\.corpus\.images\.dicom")
         try:
             return function(*arguments, **options)
-        except (Unreadable, ImportError):
+        except Unreadable:
             raise
-        except Exception:  # pydicom and its decoders raise many types.
-            pass
+        except Exception as error:  # pydicom and its decoders raise many types.
+            raise_if_machines_fault(error)
         raise Unreadable(_DAMAGED)
 
     return call
@@ -103,6 +119,11 @@ class Dicom:
         return dicom_greys.is_unusual(self._data, self.slices // 2)
 
     @_discreet
+    def patient(self) -> Patient:
+        key, name = (str(self._data.get(each) or "").casefold() for each in ("PatientID", "PatientName"))
+        return Patient(key.strip(), " ".join(name.replace("^", " ").split()))
+
+    @_discreet
     def position(self) -> Position | None:
         """None for what is no slice. Radiographs may share a series, but have no place in the patient."""
         data = self._data
@@ -142,4 +163,5 @@ def _stored(data: Dataset, frame: int) -> tuple[np.ndarray, int]:
         with suppress(RuntimeError):
             values, about = decoder.as_array(data, index=frame, decoding_plugin=plugin)
             return values, int(about.get("bits_stored") or 32)
+    require_room(data.Rows * data.Columns)
     raise Unreadable(_DAMAGED)

@@ -15,6 +15,7 @@ from nibabel.arrayproxy import ArrayProxy
 
 from raycap.corpus.images import basics
 from raycap.corpus.images.basics import Unreadable, Unsupported
+from raycap.corpus.images.blame import raise_if_machines_fault
 from raycap.corpus.images.signatures import HEAD, is_gzip, nifti_version
 from raycap.corpus.images.windows import Windows, exactly, windowed
 
@@ -32,7 +33,8 @@ def _damage_named() -> Iterator[None]:
         yield
     except Unreadable:
         raise
-    except Exception:  # nibabel and gzip raise many types.
+    except Exception as error:  # nibabel and gzip raise many types.
+        raise_if_machines_fault(error)
         raise Unreadable("damaged NIfTI file") from None
 
 
@@ -73,6 +75,9 @@ class Nifti:
 
     def position(self) -> None:
         """It is no slice of a series."""
+
+    def patient(self) -> None:
+        """It names none."""
 
     def _plane(self, number: int) -> np.ndarray:
         across, dimensions = self._across, len(self._image.shape)

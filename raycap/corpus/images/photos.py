@@ -1,5 +1,6 @@
 """JPEG, PNG, TIFF, BMP and WebP files, through Pillow."""
 
+import math
 import struct
 from collections.abc import Callable
 from io import BytesIO
@@ -8,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from raycap.corpus.images.basics import MAX_PIXELS, Unreadable, Unsupported, require_few_pixels, stretched
+from raycap.corpus.images.blame import raise_if_machines_fault, require_room
 
 Size = tuple[int, int]
 
@@ -37,7 +39,22 @@ def photo(content: bytes, draft: Callable[[int, int], Size] | None = None) -> tu
     except UnidentifiedImageError:
         raise _why_unidentified(content) from None
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
+        raise_if_machines_fault(error)
+        require_room(_pixels_in(content))
         raise Unreadable(f"damaged image: {error}") from None
+
+
+def _pixels_in(content: bytes) -> int:
+    """By its header, or 0. Pillow opens a WebP file only with room for its pixels, so that is read here."""
+    if content[8:15] == b"WEBPVP8":
+        kind, sides = content[15:16], int.from_bytes(content[21:30], "little")
+        first, bits, step = {b"L": (0, 14, 14), b"X": (24, 24, 24)}.get(kind, (40, 14, 16))
+        return min(MAX_PIXELS, math.prod((sides >> at) % 2**bits + 1 for at in (first, first + step)))
+    try:
+        return math.prod(Image.open(BytesIO(content), formats=_FORMATS).size)
+    except Exception as error:  # As in `photo`.
+        raise_if_machines_fault(error)
+        return 0
 
 
 def _upright(content: bytes, draft: Callable[[int, int], Size] | None) -> tuple[Image.Image, Size]:
@@ -73,8 +90,8 @@ def _why_unidentified(content: bytes) -> Unreadable:
             return Unsupported("a JPEG of more than 8 bits, or neither grey nor in colour")
         if is_tiff and (str(error) == "unknown pixel mode" or str(error).isdigit()):
             return Unsupported("a TIFF with this compression, number format or number of channels")
-    except Exception:  # As in `photo`.
-        pass
+    except Exception as error:  # As in `photo`.
+        raise_if_machines_fault(error)
     return Unreadable("damaged image: its header cannot be read")
 
 
@@ -90,7 +107,8 @@ def is_deep_white_is_zero(content: bytes) -> bool:
     """Whether it is a TIFF of more than 8 bits in which 0 is white."""
     try:
         image = Image.open(BytesIO(content), formats=("TIFF",))
-    except Exception:  # As in `photo`.
+    except Exception as error:  # As in `photo`.
+        raise_if_machines_fault(error)
         return False
     return _is_deep(image) and _is_white_zero(image)
 

@@ -33,6 +33,9 @@ _WITHOUT_PIXELS = re.compile(
 _SIGNS_OF_PIXELS = re.compile(
     rb"\x28\0\x10\0|\0\x28\0\x10|\xe0\x7f[\x08\x09\x10]\0|\x7f\xe0\0\x10|1\.2\.840\.10008\.1\.2\.1\.99"
 )
+# The elements Rows and NumberOfFrames, little-endian, with or without their VR.
+_ROWS = re.compile(rb"\x28\0\x10\0(?:US\x02\0|\x02\0\0\0)")
+_SEVERAL_FRAMES = re.compile(rb"\x28\0\x08\0(?:IS.\0|.\0\0\0)(?!1[ \0])", re.DOTALL)
 
 
 def has_preamble(head: bytes) -> bool:
@@ -59,6 +62,11 @@ def holds_no_pixels(content: bytes) -> bool:
     if is_of_private_class(content):
         return not _SIGNS_OF_PIXELS.search(content)
     return bool(_WITHOUT_PIXELS.fullmatch(_class_of(content)))
+
+
+def says_one_frame(head: bytes) -> bool:
+    """Whether it is DICOM, and goes past the place where a file with more frames would say so."""
+    return is_dicom(head) and bool(_ROWS.search(head)) and not _SEVERAL_FRAMES.search(head)
 
 
 def is_gzip(head: bytes) -> bool:

@@ -1,10 +1,10 @@
 """Chooses the images that stand for a study or a volume, and decodes them into one row."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -14,10 +14,16 @@ from raycap.corpus.images.decode import Fit, decode, scan_in, squared
 from raycap.corpus.images.windows import Windows
 
 File = TypeVar("File")
+Unit = Literal["image", "volume", "study"]
+"""What a row stands for."""
 
 MAX_SLICES = 100_000
 STUDY_VIEWS = 4
-"""The slots of a study, unless the job asks for another number."""
+"""The slots of a study or a volume, unless the job asks for another number."""
+
+
+class SeveralPatients(Unreadable):
+    """A study's files are not of one patient."""
 
 
 class View(NamedTuple):
@@ -44,7 +50,7 @@ def decode_views(
     # Every file is read to find its place. Few are kept, because a series may have thousands.
     content = lru_cache(slots)(lambda number: read(files[number]))
     images = []
-    for view in chosen(stacks_of(len(files), content), slots):
+    for view in chosen(stacks_of(range(len(files)), content), slots):
         with _naming(view.file, len(files)):
             if scan := scan_in(content(view.file)):
                 shown = Image.fromarray(scan.picture(view.slice, window))
@@ -62,13 +68,15 @@ def views_in(row: np.ndarray) -> list[np.ndarray]:
     return [row] if row.ndim == 3 else [view for slot, view in enumerate(row) if not slot or view.any()]
 
 
-def stacks_of(count: int, content: Callable[[int], bytes]) -> list[Sequence[View]]:
+def stacks_of(files: Sequence[File], read: Callable[[File], bytes]) -> list[Sequence[View]]:
     """The slices of each series, multi-frame file or volume, in order. Any other image is a stack of one."""
     stacks: dict[Hashable, list[View]] = defaultdict(list)
-    heights = {}
-    for number in range(count):
-        with _naming(number, count):
-            scan = scan_in(content(number))
+    heights, patients = {}, {}
+    for number, file in enumerate(files):
+        with _naming(number, len(files)):
+            scan = scan_in(read(file))
+            if scan and len(files) > 1 and (patient := scan.patient()):
+                patients[number] = patient
             if scan and scan.slices > MAX_SLICES:
                 raise Unreadable(f"more than {MAX_SLICES:,} slices")
             if scan and (position := scan.position()):
@@ -76,7 +84,17 @@ def stacks_of(count: int, content: Callable[[int], bytes]) -> list[Sequence[View
                 heights[number] = position.along
             else:
                 stacks[number] = [View(number, each) for each in range(scan.slices if scan else 1)]
+    require_one_patient(patients, len(files))
     return [sorted(stack, key=lambda view: heights.get(view.file, ())) for stack in stacks.values()]
+
+
+def require_one_patient(patients: Mapping[int, tuple[str, str]], count: int) -> None:
+    """By PatientID, and by name where a file has none. The reason quotes neither."""
+    for field in range(1 if all(key for key, _ in patients.values()) else 2):
+        places = {each[field]: number + 1 for number, each in reversed(list(patients.items())) if each[field]}
+        if len(places) > 1:
+            one, other, *_ = sorted(places.values())
+            raise SeveralPatients(f"images {one} and {other} of {count} are of different patients")
 
 
 def chosen(stacks: Sequence[Sequence[View]], slots: int) -> list[View]:
@@ -89,10 +107,15 @@ def chosen(stacks: Sequence[Sequence[View]], slots: int) -> list[View]:
         :slots
     ]
     return [
-        stack[(2 * part + 1) * len(stack) // (2 * parts)]
+        stack[place]
         for stack, parts in zip(stacks, map(dealt.count, range(len(stacks))), strict=True)
-        for part in range(parts)
+        for place in middles(len(stack), parts)
     ]
+
+
+def middles(length: int, most: int) -> list[int]:
+    parts = min(length, most)
+    return [(2 * part + 1) * length // (2 * parts) for part in range(parts)]
 
 
 @contextmanager

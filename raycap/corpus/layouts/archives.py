@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from raycap.corpus.images.basics import Unreadable
+from raycap.corpus.images.blame import raise_if_machines_fault
 from raycap.errors import InputError
 from raycap.files import fetch, name_of
 from raycap.storage_retries import patiently
@@ -80,5 +81,6 @@ def _unpacked(fs: Any, path: str, member: Member, packed: int, most: int) -> byt
         if member.is_deflated:
             return zlib.decompressobj(-zlib.MAX_WBITS).decompress(stream, most)
         return bytes(stream[:most])
-    except (struct.error, zlib.error):
+    except (struct.error, zlib.error) as error:
+        raise_if_machines_fault(error)
         raise Unreadable(_DAMAGED) from None

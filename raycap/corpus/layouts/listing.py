@@ -14,17 +14,17 @@ import pyarrow.compute as pc
 from raycap.corpus.columnar.arrays import BATCH, in_numpy, matching
 from raycap.corpus.columnar.file_table import FileTable, ImageFile, escaped, joined_files
 from raycap.corpus.columnar.texts import Texts
-from raycap.corpus.corpus import content_of, image_content, read_listed
+from raycap.corpus.corpus import content_of, head_of, image_content
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.signatures import HEAD, PREAMBLE, holds_no_pixels, is_dicom, is_of_private_class
-from raycap.corpus.layouts.archives import Member, member_head, members_of
+from raycap.corpus.layouts.archives import members_of
 from raycap.corpus.layouts.status import Status
 from raycap.corpus.layouts.walking import STRAY, listed
 from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import DICOM_ENDINGS, IMAGE_ENDINGS
 from raycap.corpus.tables.rows import Held, Source
 from raycap.errors import InputError
-from raycap.files import Place, address, fetch, info_of, is_local, locate
+from raycap.files import Place, address, info_of, is_local, locate
 from raycap.storage_retries import patiently
 
 # DICOM files are named IM0001 or 1.2.840.113619.5, so only an ending that starts with a letter rules one out.
@@ -163,15 +163,9 @@ class Tree:
 
 def kind_of(fs: Any, file: ImageFile) -> Literal["dicom", "without pixels", "other"]:
     """By its first bytes. Only a DICOM object of a maker's own class is read whole."""
-
-    def read() -> bytes:
-        if isinstance(file.inside, Member):
-            return member_head(fs, file.path, file.inside, HEAD)
-        return fetch(fs, file.path, 0, min(HEAD, file.size))
-
     head = b""
     with suppress(Unreadable):
-        head = read_listed(fs, file, read) if file.size > PREAMBLE else b""
+        head = head_of(fs, file, HEAD) if file.size > PREAMBLE else b""
         if holds_no_pixels(image_content(fs, file) if is_of_private_class(head) else head):
             return "without pixels"
     return "dicom" if is_dicom(head) else "other"

@@ -8,6 +8,7 @@ from traceback import walk_tb
 from typing import Any, NamedTuple
 
 from raycap.corpus.images.basics import Unreadable
+from raycap.corpus.images.blame import raise_if_machines_fault
 
 MAX_GROUP_BYTES = 2**31
 # A row group's text columns lie together between its images, and a longer read would fetch those too.
@@ -48,8 +49,9 @@ def forget_groups() -> None:
 
 def is_damage(error: Exception) -> bool:
     """Arrow raises a bare OSError for a file that it cannot parse, and so may the storage below it."""
+    raise_if_machines_fault(error)
     *_, (frame, _line) = walk_tb(error.__traceback__)
-    return "pyarrow" in PurePath(frame.f_code.co_filename).parts and not isinstance(error, MemoryError)
+    return "pyarrow" in PurePath(frame.f_code.co_filename).parts
 
 
 @lru_cache(64)

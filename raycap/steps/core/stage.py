@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from raycap.corpus.images.decode import Fit
+from raycap.corpus.images.views import Unit
 from raycap.engine.resources import Placement
 from raycap.steps.core.contract import Facts, Node, RayStep
 from raycap.store.folder import Folder
@@ -59,8 +60,8 @@ class Feed:
 
     row: Callable[[Sequence[Any], Callable[[Any], bytes], int | None], np.ndarray]
     """From an ID's files, a way to read one, and the slots, to pixels of one channel or three."""
-    slots: Callable[[bool], int | None]
-    """From whether the IDs are studies, to the number of images in a row, or None for a single one."""
+    slots: Callable[[Unit], int | None]
+    """From what the IDs stand for, to the number of images in a row, or None for a single one."""
     size: int
     fit: Fit | None
     """How a plain JPEG file is made square, if a GPU may do that in place of `row`."""

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.images.basics import Unreadable
+from raycap.corpus.volumes import unit_of
 from raycap.errors import InputError
 from raycap.explain.frames import frame_of, size_of
 from raycap.explain.regions import WHOLE, Box
@@ -48,10 +49,11 @@ class Explaining(InferenceStep):
 
     def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
         pixels = node.input("images")
-        if decoder_of(pixels).slots(corpus.splits[split].views is not None):
+        if decoder_of(pixels).slots(unit_of(corpus, split)):
             raise InputError(
                 f"it marks places in single images, and each row of '{pixels.name}' holds the several of a "
-                "study or a volume. Leave this step out, and give single images to `raycap explain`."
+                "study or a volume. Leave this step out, and give single images to `raycap explain`. "
+                "For volumes, `views: 1` in that step takes the middle slice alone."
             )
         return super().rows_also_read(node, corpus, split)
 

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
+from raycap.corpus.corpus import Corpus
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit, decode_plainly
-from raycap.corpus.images.views import STUDY_VIEWS, decode_views
+from raycap.corpus.images.views import STUDY_VIEWS, Unit, decode_views
 from raycap.corpus.images.windows import Windows
+from raycap.corpus.volumes import unit_of
 from raycap.engine.resources import Placement
 from raycap.sizing import memory
 from raycap.sizing.memory import Estimate, Memory
@@ -18,13 +20,14 @@ from raycap.steps.core.contract import Node
 from raycap.steps.core.stage import Feed, Site, StagedStep
 from raycap.steps.images.misread_files import MISREAD_FILES
 from raycap.steps.images.negative_tiffs import NEGATIVE_TIFFS
+from raycap.steps.images.wrong_verdicts import SEVERAL_PATIENTS, SHORT_OF_MEMORY
 
 
 class Decode(StagedStep):
     kind = "decode"
     yields = "pixels"
     work = "tasks"
-    corrections = (NEGATIVE_TIFFS, MISREAD_FILES)
+    corrections = (NEGATIVE_TIFFS, MISREAD_FILES, SHORT_OF_MEMORY, SEVERAL_PATIENTS)
 
     size: int = Field(224, ge=16, le=2048)
     """The side of the square that each image becomes, in pixels."""
@@ -37,13 +40,15 @@ class Decode(StagedStep):
     """The window for CT and NIfTI files, in place of their own: a name such as `lung`, or a `level` and a
     `width`. A list of three gives the red, green and blue."""
     views: int | None = Field(None, ge=1, le=64)
-    """The most images in one row: of a study, or slices of a volume. By default 4 for a study, and else 1."""
+    """The most images in one row: of a study, or slices of a volume. By default 4 for both."""
 
-    def slots(self, is_study: bool) -> int | None:
+    def slots(self, unit: Unit) -> int | None:
         """The length of its rows' axis of images, or None where a row is one image and has no such axis."""
-        if is_study:
-            return self.views or STUDY_VIEWS
-        return None if self.views == 1 else self.views
+        slots = self.views or (1 if unit == "image" else STUDY_VIEWS)
+        return None if slots == 1 and unit != "study" else slots
+
+    def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
+        return {"slices": STUDY_VIEWS} if not self.views and unit_of(corpus, split) == "volume" else None
 
     def row(self, files: Sequence[Any], read: Callable[[Any], bytes], slots: int | None) -> np.ndarray:
         """The pixels of one ID, with one channel if they are grey. Raises `Unreadable`."""
@@ -52,7 +57,7 @@ class Decode(StagedStep):
             return views[..., :1] if (views[..., 1:] == views[..., :1]).all() else views
         if not files:
             raise Unreadable("no image file")
-        return decode_plainly(read(files[0]), self.size, self.shape, self.draft, self.window)
+        return decode_plainly(read(files[0]), self.size, self.shape, self.draft, self.window, not self.views)
 
     def stage(self, site: Site) -> Feed:
         return Feed(self.row, self.slots, self.size, None if self.draft else self.shape)
@@ -73,4 +78,4 @@ def decoder_of(pixels: Node) -> Decode:
 
 def views_of(node: Node, sizes: Sizes) -> int:
     """The most images in one of its rows."""
-    return max(decoder_of(node).slots(split.views is not None) or 1 for split in sizes.corpus.splits.values())
+    return max(decoder_of(node).slots(unit_of(sizes.corpus, name)) or 1 for name in sizes.corpus.splits)
