@@ -33,8 +33,9 @@ gpu-tests: install
 	DS_ACCELERATOR=cuda $(BIN)/pytest tests/test_gpu.py
 
 gpu-demo: install
-	rm -rf build/gpu/demo
-	$(BIN)/raycap demo --out build/gpu/demo --set device=cuda
+	rm -rf build/gpu/demo build/gpu/demo-on-cuda
+	$(BIN)/raycap demo --out build/gpu/demo
+	$(BIN)/raycap demo --out build/gpu/demo-on-cuda --set device=cuda
 
 $(GPU_BENCHMARKS): gpu-%: install
 	mkdir -p build/gpu

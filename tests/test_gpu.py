@@ -1,6 +1,8 @@
-"""The paths that only a GPU takes, against the CPU's. They need no Ray."""
+"""The paths that only a GPU takes, against the CPU's."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,16 +11,20 @@ from safetensors.torch import load_file
 
 from benchmarks.taggers import draw_taggers, tagger
 from raycap.concepts.taggers.multilabel import Scorer
+from raycap.corpus.images.decode import decode
 from raycap.decoding.decoder_only.graphed import GraphedStepper
 from raycap.decoding.generators import stepper_for
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
 from raycap.decoding.t5_graphed import GraphedT5Stepper
+from raycap.models import resizing
 from raycap.models.devices import Device
+from raycap.pipeline import gpu_decoder
 from raycap.pipeline.values import leaving, on_host
 from tests.decoding.attention import kernel_error
 from tests.decoding.decoder_only.test_steppers import KINDS, ragged, random_decoder
 from tests.decoding.test_search import END, ours, prompts, random_t5, tokens_of
+from tests.pipeline.test_gpu_decoder import mixed_files, packed, picture, saved
 from tests.training.scenarios import SCENARIOS, build, run
 from tests.training.test_loop import losses_of, plain
 
@@ -47,6 +53,46 @@ def trained(tiny, tmp_path, monkeypatch):
         models,
         tmp_path / "-".join([name, *more]),
     )
+
+
+def test_the_demo_runs_as_the_readme_gives_it(tmp_path):
+    """It computes on CPUs, beside a GPU that every library can see."""
+    as_a_users = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
+    subprocess.run([sys.executable, "-m", "raycap", "demo"], cwd=tmp_path, env=as_a_users, check=True)
+    assert (tmp_path / "runs/demo/report.html").exists()
+
+
+def assert_nvjpeg_gives_pillows_pictures(files, fit="stretch"):
+    (pictures, feed), decoder = packed(files, fit, 64), gpu_decoder.GpuDecoder(gpu_decoder.worker_gpu())
+    pixels = decoder.pixels(pictures, feed)
+    assert torch.is_tensor(pixels), "It was left to the host"
+    off = np.abs(pixels.cpu().numpy().astype(int) - np.stack([decode(file, 64, fit) for file in files]))
+    assert off.mean((1, 2, 3)).max() < gpu_decoder.TOLERANCE
+
+
+@pytest.mark.parametrize("fit", ["stretch", "pad", "shrink"])
+def test_nvjpeg_gives_pillows_grey_pictures_among_files_that_the_host_decodes(fit):
+    grey = [saved(picture(seed, size=(40 + 37 * seed, 450 - 9 * seed))) for seed in range(12)]
+    assert_nvjpeg_gives_pillows_pictures([*grey[:5], *mixed_files()[1], *grey[5:]], fit)
+
+
+@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
+def test_nvjpeg_gives_pillows_colour_pictures(subsampling):
+    pictures = [picture(seed, "RGB", (90 + 31 * seed, 71)) for seed in range(12)]
+    assert_nvjpeg_gives_pillows_pictures([saved(each, subsampling=subsampling) for each in pictures])
+
+
+def test_nvjpeg_does_not_write_over_pictures_that_wait_to_be_resized(monkeypatch):
+    """Its hardware heeds no stream, and is given the memory that the last group of files has just freed."""
+    files = [saved(picture(seed, size=(512, 512))) for seed in range(64)]
+
+    def late(*given, padded=resizing._padded):
+        torch.cuda._sleep(10**8)
+        return padded(*given)
+
+    monkeypatch.setattr(gpu_decoder, "_BYTES_AT_ONCE", sum(map(len, files)) // 8)
+    monkeypatch.setattr(resizing, "_padded", late)
+    assert_nvjpeg_gives_pillows_pictures(files)
 
 
 def test_batches_that_are_all_sent_before_any_is_awaited_come_back_whole():
