@@ -1,6 +1,7 @@
 """The main job, `jobs/instructblip.yaml`, on Ray from files to submissions, with random weights.
 
-It has no peer. It shows that the job runs at full size, and where its time goes.
+It has no peer. It shows that the job runs at full size, and where its time goes. Then it times the whole
+command `raycap predict` with that run.
 """
 
 import gc
@@ -14,7 +15,7 @@ from transformers import BlipImageProcessor, InstructBlipProcessor
 
 import raycap
 from benchmarks.inputs import SOURCE, Inputs
-from benchmarks.timing import timed
+from benchmarks.timing import python, timed
 from benchmarks.xl import FULL, ON_CPUS, QUERIES, Scale, instructblip
 from raycap.models.devices import Device
 
@@ -37,8 +38,16 @@ def _seconds(out: Path) -> dict[str, float]:
     }
 
 
+def _predicted(run: Path, files: Path, device: str) -> dict[str, Any]:
+    out, images = run.with_name("predicted"), len(list(files.iterdir()))
+    seconds, _ = python("-m", "raycap", "predict", run, files, "--out", out, "--device", device)
+    written = sum(each.stat().st_size for each in out.rglob("*") if each.is_file())
+    return {"images": images, "seconds": round(seconds, 1), "bytes_written_an_image": round(written / images)}
+
+
 def measure(device: Device | None = None) -> dict[str, Any]:
     scale, unit = (FULL, 256) if device else (ON_CPUS, 8)
+    where, new = ("cuda", 8192) if device else ("cpu", 2 * unit)
     counts = {"train": 4 * unit, "valid": unit, "test": 4 * unit}
     with TemporaryDirectory() as scratch:
         inputs, model, out = Inputs(Path(scratch)), Path(scratch, "model"), Path(scratch, "run")
@@ -46,12 +55,14 @@ def measure(device: Device | None = None) -> dict[str, Any]:
         gc.collect()
         torch.cuda.empty_cache()
         overrides = {
-            "device": "cuda" if device else "cpu",
+            "device": where,
             "base.model": str(model),
             "tagger.backbone": "efficientnet_b0",
             "tagger.pretrained": False,
             "tagger.train.epochs": 1,
             "captioner.train.epochs": 1,
+            # Random weights never end a caption, and the job's own limit is far above a real one's length.
+            "captions.max_tokens": 40,
         }
         seconds, _ = timed(
             raycap.run, "instructblip", data=inputs.corpus(counts), out=out, overrides=overrides
@@ -59,6 +70,7 @@ def measure(device: Device | None = None) -> dict[str, Any]:
         return {
             "seconds": round(seconds),
             "seconds_by_step": _seconds(out),
+            "predict": _predicted(out, inputs.corpus({"test": new}) / "test", where),
             "images": counts,
             "inputs": SOURCE,
             "model": str(scale),
