@@ -1,84 +1,76 @@
-"""raycap's decoding and scorer as a GPU's actor uses them, against a DataLoader loop. It needs no Ray."""
+"""`raycap predict` against PyTorch scripts with the same weights: whole commands, start-up included.
 
-from collections.abc import Callable, Sequence
-from functools import partial
+On JPEG files the peer decodes with nvJPEG, and a DataLoader with Pillow stands under `against`. On PNG files
+that DataLoader is the peer. A steady rate leaves out the first and the last tenth of a command's images.
+"""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from PIL import Image
 
-from benchmarks.inputs import SOURCE, Inputs
-from benchmarks.machine import CORES
-from benchmarks.peers.onnx_taggers import resized
-from benchmarks.taggers import BACKBONE, SIZE, draw_taggers, tagger
-from benchmarks.timing import in_turns, timed
+from benchmarks.taggers import BACKBONE
+from benchmarks.tagging import Contest
+from benchmarks.timing import lowest_of, medians, python
 
-IMAGES_A_CORE = 2048
-
-Side = Callable[[Sequence[str]], np.ndarray]
+IMAGES = 131_072
+BATCH = 256
+"""The scripts'."""
 
 
-def _batches(
-    files: Sequence[str], read: Callable[[str], np.ndarray], batch: int, workers: int, **options: Any
-) -> Any:
-    import torch
+class Race(Contest):
+    def __init__(self, folder: Path, images: int, device: str, batch: int) -> None:
+        super().__init__(folder, 1, images)
+        self.device, self.batch, self.run = device, batch, self.finished("auto")
+        self.steady: dict[str, list[float]] = defaultdict(list)
 
-    def collate(names: list[str]) -> Any:
-        return torch.from_numpy(np.stack([*map(read, names)]))
+    def predict(self, run: Path, out: Path) -> float:
+        seconds, _ = python("-m", "raycap", "predict", run, self.files, "--out", out, "--device", self.device)
+        self._note("raycap", [each.stat().st_mtime for each in out.glob("steps/threshold-rows-*/*.parquet")])
+        return seconds
 
-    return torch.utils.data.DataLoader(files, batch, num_workers=workers, collate_fn=collate, **options)  # type: ignore[arg-type]
+    def peer(self, name: str, side: str) -> Callable[[], float]:
+        self.submissions[name] = out = self.folder / f"{name}.csv"
+        order = {"side": side, "folder": self.files, "batch": self.batch, "device": self.device, "out": out}
+        order |= {"backbone": BACKBONE, "weights": self.weights[0]}
+
+        def rate() -> float:
+            seconds, printed = python("-m", "benchmarks.peers.torch_taggers", json.dumps(order, default=str))
+            self._note(name, json.loads(printed.splitlines()[-1]))
+            return self.images / seconds
+
+        return rate
+
+    def _note(self, name: str, times: Sequence[float]) -> None:
+        """At each of these times, an equal share of the images was done."""
+        middle = sorted(times)[len(times) // 10 : len(times) - len(times) // 10]
+        if len(set(middle)) > 1:
+            done = self.images * (len(middle) - 1) / len(times)
+            self.steady[name].append(round(done / (middle[-1] - middle[0])))
+
+    def against(self, sides: Mapping[str, str], repeats: int) -> dict[str, Any]:
+        self.steady.clear()
+        result = self.result({name: self.peer(name, side) for name, side in sides.items()}, repeats)
+        return result | {"peer": sides["peer"], "steady_images_per_second": medians(self.steady)}
+
+    def turn_to_png(self) -> None:
+        """The same pictures, which repeat as hard links as the JPEG files do."""
+        for each in self.inputs.examples:
+            Image.open(each.file).save(each.file.with_suffix(".png"))
+        jpegs, self.files = sorted(self.files.iterdir()), self.folder / "png"
+        self.files.mkdir()
+        for jpeg, each in zip(jpegs, self.inputs.first(self.images), strict=True):
+            os.link(each.file.with_suffix(".png"), self.files / f"{jpeg.stem}.png")
 
 
-def dataloader(weights: Path, batch: int, workers: int, device: str) -> Side:
-    """The tagger as plain PyTorch runs it best: channels-last, in inference mode, and in bf16 on a GPU."""
-    import torch
-
-    torch.backends.cudnn.benchmark = on_gpu = device == "cuda"
-    model: Any = tagger(weights).to(device, torch.bfloat16 if on_gpu else torch.float32)
-    model = model.to(memory_format=torch.channels_last)
-
-    @torch.inference_mode()
-    def scores(files: Sequence[str]) -> np.ndarray:
-        batches = _batches(files, resized, batch, workers, pin_memory=on_gpu)
-        logits = torch.cat([model(each.to(device, non_blocking=True)) for each in batches])
-        return logits.float().sigmoid().cpu().numpy()
-
-    return scores
-
-
-def raycap_methods(weights: Path, batch: int, workers: int, device: str) -> Side:
-    from raycap.concepts.taggers.multilabel import Scorer
-    from raycap.corpus.images.decode import decode
-    from raycap.models.devices import Device
-
-    on_gpu = device == "cuda"
-    scorer = Scorer(tagger(weights), Device.choose(on_gpu), on_gpu)
-
-    def scores(files: Sequence[str]) -> np.ndarray:
-        batches = _batches(files, lambda file: decode(Path(file).read_bytes(), SIZE), batch, workers)
-        return np.concatenate([each.cpu() for each in [scorer.start(each.numpy()) for each in batches]])
-
-    return scores
-
-
-def compare(folder: Path, repeats: int) -> dict[str, Any]:
-    """Both sides are warm: compiling and cuDNN's search are left out. The peer takes its best batch size."""
-    inputs, workers = Inputs(folder), CORES - 1
-    (weights,) = draw_taggers(folder, 1, inputs.pixels(16, SIZE))
-    files = [str(each.file) for each in inputs.first(IMAGES_A_CORE * CORES)]
-    own = raycap_methods(weights, 128, workers, "cuda")
-    peers = {batch: dataloader(weights, batch, workers, "cuda") for batch in (128, 256, 512)}
-
-    def rate(side: Side) -> float:
-        return len(files) / timed(side, files)[0]
-
-    difference = max(float(np.abs(own(files[:512]) - peer(files[:512])).mean()) for peer in peers.values())
-    batch = max(peers, key=lambda each: rate(peers[each]))
-    sides = {"raycap": partial(rate, own), "peer": partial(rate, peers[batch])}
-    return in_turns(sides, repeats, "images_per_second") | {
-        "images": len(files),
-        "peers_batch_size": batch,
-        "mean_difference_of_scores": difference,
-        "inputs": SOURCE,
-        "model": f"{BACKBONE}, random weights",
-    }
+def compare(
+    folder: Path, repeats: int, images: int = IMAGES, device: str = "cuda", batch: int = BATCH
+) -> dict[str, Any]:
+    race = Race(folder, images, device, batch)
+    jpeg = race.against({"peer": "nvjpeg", "dataloader": "dataloader"}, repeats)
+    race.turn_to_png()
+    return lowest_of({"jpeg": jpeg, "png": race.against({"peer": "dataloader"}, repeats)})

@@ -7,7 +7,6 @@ import torch
 from benchmarks import checkpoint, decode_on_gpu, finetune, scst, tag_on_a_gpu
 from benchmarks.inputs import Inputs
 from benchmarks.peers.captioning import Guidance
-from benchmarks.taggers import draw_taggers
 from benchmarks.timing import in_turns, python, timed
 from benchmarks.xl import Scale
 from raycap.captions.dmmcs.guide import Dmmcs
@@ -67,14 +66,16 @@ def test_scst(direct):
     assert scst.measure(CPU, TINY, images=2, repeats=1)["identical_greedy_captions"] == "3 of 3"
 
 
+@pytest.mark.slow
 def test_tag(tmp_path):
-    inputs = Inputs(tmp_path)
-    (weights,), files = (
-        draw_taggers(tmp_path, 1, inputs.pixels(5, 224)),
-        [str(each.file) for each in inputs.first(5)],
-    )
-    expected = tag_on_a_gpu.dataloader(weights, 2, 0, "cpu")(files)
-    np.testing.assert_allclose(tag_on_a_gpu.raycap_methods(weights, 4, 0, "cpu")(files), expected, atol=1e-4)
+    rows = tag_on_a_gpu.compare(tmp_path, repeats=1, images=144, device="cpu", batch=16)["rows"]
+    assert [list(rows[kind]["steady_images_per_second"]) for kind in ("jpeg", "png")] == [
+        ["raycap", "peer", "dataloader"],
+        ["raycap", "peer"],
+    ]
+    assert rows["jpeg"]["f1_against_raycaps_concepts"]["peer"] > 0.9
+    assert rows["jpeg"]["f1_against_raycaps_concepts"]["dataloader"] > 0.99
+    assert rows["png"]["f1_against_raycaps_concepts"]["peer"] > 0.99
 
 
 @torch.no_grad()
