@@ -67,7 +67,7 @@ class Race:
         for number in range(images):
             os.link(files[number % len(files)], own / f"images/image_{number}.jpg")
         driver = apart("pretended_gpu", [own, devices], **{LOG: str(own / "batches")})
-        began, ended = np.loadtxt(own / "batches", ndmin=2).T
+        began, ended, used = np.loadtxt(own / "batches", ndmin=2).T
         span, written = (
             ended.max() - began.min(),
             (each.stat().st_size for each in (own / "out").rglob("*.*")),
@@ -77,6 +77,11 @@ class Race:
             "busy": round((ended - began).sum() / span / devices, 3),
             "images_per_second": round(images / span, 1),
             "bytes_written_an_image": round(sum(written) / images),
+            **(
+                {"worker_cpu_microseconds_an_image": round(np.ptp(used) / images * 1e6)}
+                if devices == 1
+                else {}
+            ),
             **driver,
         }
 

@@ -57,7 +57,7 @@ class _Pretended(StagedStep):
             began = time.time()
             time.sleep(seconds := len(ids) / self.images_a_second)
             with open(os.environ[LOG], "a") as log:
-                print(began, began + seconds, file=log)
+                print(began, began + seconds, time.process_time(), file=log)
         return self.rows(len(ids))
 
 

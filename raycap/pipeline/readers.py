@@ -42,7 +42,7 @@ class Readers:
         }
 
     def use_gpu(self) -> None:
-        """Call it once the models are loaded. What was read until then reaches them from the host."""
+        """Call it once the models are loaded, since it imports torch."""
         if self._on_gpu:
             from raycap.pipeline import gpu_decoder
 

@@ -61,7 +61,9 @@ class Worker:
         under_way: dict[Lot, Order] = {}
         try:
             for lot in through(self._models, self._lots(take, under_way)):
-                self._hand_on(lot, under_way.pop(lot))
+                self._hand_on(lot, under_way[lot])
+                del under_way[lot]
+                self._await_writers()
         except BaseException as error:
             for order in (*under_way.values(), *self._reading.values()):
                 order.outcome.set_exception(error)
@@ -84,7 +86,8 @@ class Worker:
             awaited = list(self._reading)[: None if self.readers.gpu else 1]
             wait(awaited, return_when=FIRST_COMPLETED)
             ready = next(filter(Future.done, awaited))
-            under_way[lot := ready.result()] = self._reading.pop(ready)
+            lot = ready.result()
+            under_way[lot] = self._reading.pop(ready)
             self._read_bytes = _bytes_of(lot)
             self._read_ahead(take)
             yield lot
@@ -106,6 +109,8 @@ class Worker:
         self._written_bytes = _bytes_of(lot)
         lot.rows = {name: rows._replace(values=leaving(rows.values)) for name, rows in lot.rows.items()}
         self._writing.add(self._writer_pool.submit(self._write, lot, order.outcome))
+
+    def _await_writers(self) -> None:
         self._writing = {each for each in self._writing if not each.done()}
         if len(self._writing) > _fitting(self._written_bytes, self._writers):
             wait(self._writing, return_when=FIRST_COMPLETED)

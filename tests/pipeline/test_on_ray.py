@@ -1,5 +1,6 @@
 """Pools of actors on a real Ray, whose GPU exists in name only."""
 
+import shutil
 from contextlib import closing
 
 import pytest
@@ -61,6 +62,17 @@ def test_a_workers_error_comes_back_in_its_own_words_and_frees_its_cpu(
     with pytest.raises(RaycapError, match=message) as caught:
         run_steps(images, tmp_path, [summing(fault=fault)], Placement(1, 1, 0), runner, shard_size)
     assert type(caught.value) is kind
+
+
+def test_a_file_that_vanishes_fails_its_parcel_and_does_not_hang_it(runner, images, tmp_path, summing):
+    class Deleting(type(summing())):
+        def stage(self, site):
+            (folder / "phantom_test_20.png").unlink()
+            return super().stage(site)
+
+    folder = shutil.copytree(images, tmp_path / "images")
+    with pytest.raises(StorageError, match=r"phantom_test_20\.png was there when the job began"):
+        run_steps(folder, tmp_path, [Deleting(**dict(summing()))], Placement(1, 1, 1), runner)
 
 
 def test_a_refused_write_reaches_the_driver_in_its_own_words(runner, images, tmp_path, summing):
