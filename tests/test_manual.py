@@ -19,6 +19,7 @@ from raycap.job.spec.files import extended, overridden, parse_assignments, read_
 from raycap.job.spec.parsing import Tally, parse
 from raycap.job.spec.schema import Job, validate
 from raycap.steps import core
+from tests.release import breaks
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "cluster/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -129,9 +130,9 @@ def test_nothing_is_left_out_of_the_manual():
 def test_the_python_page_lists_every_public_name_and_each_exists():
     listed = set(spans(ROOT / "docs/python.md"))
     released = {
-        name.replace(":", ".")
+        breaks.todays(name).replace(":", ".").removeprefix("raycap.steps.core.")
         for file in ROOT.glob("tests/release/*/api.txt")
-        for name in file.read_text().split()
+        for name in set(file.read_text().split()) - breaks.REMOVED_NAMES
     }
     assert released | {f"raycap.{name}" for name in raycap.__all__} | set(core.__all__) <= listed
     for name in (name for name in listed if name.startswith("raycap.")):

@@ -72,14 +72,6 @@ class Split:
             return self.views.get(key, ())
         return [self.files[key]] if key in self.files else []
 
-    def images_in(self, start: int, stop: int) -> dict[str, Sequence[ImageFile]]:
-        """`images_of` for each of these rows, several times as fast."""
-        ids = self.ids[start:stop]
-        if self.views is not None:
-            return {key: self.views.get(key, ()) for key in ids}
-        files = self.file_table.run(start, stop)
-        return {key: [file] if file else [] for key, file in zip(ids, files, strict=True)}
-
     def labels(self, task: Task) -> Mapping[str, Any] | None:
         return self.concepts if task == "concepts" else self.captions
 

@@ -7,7 +7,7 @@ from raycap.corpus.submissions import FALLBACK_CAPTION, caption_of, concepts_of
 from raycap.job.graph import Graph
 from raycap.records import Candidate, Concept, Record
 from raycap.steps.core.contract import Facts, Node
-from raycap.steps.core.probabilities import Probabilities, columns_of, mean_score, scores_behind
+from raycap.steps.core.probabilities import Probabilities, columns_of, mean_scores, scores_behind
 
 NO_CAPTION = f"The model wrote nothing, so the caption is '{FALLBACK_CAPTION}'"
 CUT = "The caption reached max_tokens, and was cut off"
@@ -55,4 +55,4 @@ class Recorder:
         if self.looked_up:
             return list(map(float, rows[self.looked_up]))
         scores = [rows[node] for node in self.scores]
-        return [mean_score(cui, self.columns, scores) if scores else None for cui in cuis]
+        return [*mean_scores(cuis, self.columns, scores)] if scores else [None] * len(cuis)

@@ -5,13 +5,40 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raycap.corpus.columnar.file_table import ImageFile
+import numpy as np
+import pyarrow as pa
+
+from raycap.corpus.columnar.arrays import taken, texts
+from raycap.corpus.columnar.file_table import FileRows, FileTable, ImageFile
+from raycap.corpus.columnar.texts import Texts
+from raycap.corpus.corpus import Split
 from raycap.corpus.images.views import Unit
 from raycap.stopwatch import Lap
 from raycap.store.shards import Rows
 
 FILES = ""
 """In place of a step's name, for the rows that a stage with `reads_files` gets."""
+
+
+class Files(NamedTuple):
+    """A shard's image files. They stay in Arrow until a reader needs them, which spares the GPU's process."""
+
+    ids: pa.Array = texts(())
+    rows: FileRows = FileRows.of(())
+    studies: dict[str, Sequence[ImageFile]] | None = None
+
+    @staticmethod
+    def of(split: Split, rows: np.ndarray) -> "Files":
+        ids, table = taken(split.file_table.ids.array, rows), split.file_table
+        if split.views is not None:
+            return Files(ids, studies={key: split.views.get(key, ()) for key in ids.to_pylist()})
+        return Files(ids, FileRows(table.prefix, table.cells.whole(rows)))
+
+    def by_id(self) -> dict[str, Sequence[ImageFile]]:
+        if self.studies is not None:
+            return self.studies
+        files = FileTable(ids := Texts(self.ids), self.rows).aligned()
+        return {key: [file] if file else [] for key, file in zip(ids, files, strict=True)}
 
 
 class Work(NamedTuple):
@@ -24,7 +51,7 @@ class Work(NamedTuple):
     """The steps whose rows are made, feeds included."""
     unnoted: tuple[str, ...] = ()
     """The feeds that note their rejects even if they have none, which shows that the shard was read."""
-    files: dict[str, Sequence[ImageFile]] | None = None
+    files: Files = Files()
     unit: Unit = "image"
 
 

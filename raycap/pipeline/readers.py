@@ -63,7 +63,7 @@ class Readers:
         return lot
 
     def _files(self, work: Work) -> Rows:
-        (fs, _), files = locate(self.pipeline.corpus), work.files or {}
+        (fs, _), files = locate(self.pipeline.corpus), work.files.by_id()
         return Rows([*files], [partial(image_content, fs, next(iter(each), None)) for each in files.values()])
 
     def _decode(self, lot: Lot, node: Node) -> None:
@@ -75,9 +75,8 @@ class Readers:
                 Reading(
                     pipeline.corpus,
                     pipeline.listed_on,
-                    work.files or {},
+                    work.files,
                     Packer(feed, work.unit, for_gpu),
-                    work.unit == "study",
                     work.split in pipeline.undigested,
                 )
             )

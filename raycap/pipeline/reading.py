@@ -2,7 +2,6 @@
 
 import socket
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +15,7 @@ from raycap.corpus.images.decode import UnexpectedVolume
 from raycap.corpus.stamps import matches_listed_hash, require_unchanged
 from raycap.errors import InputError, RaycapError
 from raycap.files import is_local, locate
+from raycap.pipeline.lots import Files
 from raycap.pipeline.pictures import Packer, Pictures
 from raycap.store.manifest import joined_digest
 
@@ -35,14 +35,13 @@ class Read(NamedTuple):
 class Reading:
     corpus: str
     listed_on: str
-    files: dict[str, Sequence[ImageFile]]
+    files: Files
     packer: Packer
-    is_study: bool
     with_digests: bool
 
     def __call__(self) -> Read:
-        fs, _ = locate(self.corpus)
-        unsure = {file.path: file for files in self.files.values() for file in files}
+        (fs, _), listed = locate(self.corpus), self.files.by_id()
+        unsure = {file.path: file for files in listed.values() for file in files}
         digests: dict[ImageFile, str] = {}
         seconds: list[float] = []
 
@@ -57,7 +56,7 @@ class Reading:
         def decoded(key: str) -> Any:
             began = time.thread_time()
             try:
-                return self.packer.decoded(self.files[key], content_of)
+                return self.packer.decoded(listed[key], content_of)
             except Unreadable as reason:
                 return str(reason)
             except MemoryError:
@@ -73,18 +72,18 @@ class Reading:
             finally:
                 seconds.append(time.thread_time() - began)
 
-        order = in_stored_order({key: files[0] for key, files in self.files.items() if files}, self.files)
+        order = in_stored_order({key: files[0] for key, files in listed.items() if files}, listed)
         with ThreadPoolExecutor(_REQUESTS) as pool:
             each: Any = map if is_local(fs) else pool.map
             images = dict(zip(order, each(decoded, order), strict=True))
             # The shard is stored under the fingerprint of the files as they were listed.
             here = self.listed_on == socket.gethostname()
             list(each(partial(require_unchanged, fs, listed_here=here), unsure.values()))
-        rejects = {key: images[key] for key in self.files if isinstance(images[key], str)}
-        ids = [key for key in self.files if key not in rejects]
+        rejects = {key: images[key] for key in listed if isinstance(images[key], str)}
+        ids = [key for key in listed if key not in rejects]
         joined = {
-            key: joined_digest([digests[file] for file in files], self.is_study)
-            for key, files in (self.files.items() if self.with_digests else ())
+            key: joined_digest([digests[file] for file in files], self.files.studies is not None)
+            for key, files in (listed.items() if self.with_digests else ())
             if all(file in digests for file in files)
         }
         return Read(self.packer.packed(ids, [images[key] for key in ids]), rejects, joined, sum(seconds))

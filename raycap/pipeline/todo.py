@@ -9,14 +9,14 @@ from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.splits import subset
 from raycap.corpus.volumes import unit_of
 from raycap.pipeline.batching import inputs_of
-from raycap.pipeline.lots import Work
+from raycap.pipeline.lots import Files, Work
 from raycap.pipeline.stages import Pipeline
 from raycap.steps.core.contract import Node
 
 
 @dataclass
 class Todo:
-    """It keeps the files in Arrow, and makes each shard's own list only when a worker gets to it."""
+    """It cuts out each shard's own files only when a worker gets to it."""
 
     works: list[Work]
     starts: list[int]
@@ -32,8 +32,7 @@ class Todo:
             if (split := self.splits.get(work.split)) is None:
                 yield work
             else:
-                files = split.images_in(start, start + work.images)
-                yield work._replace(files=files)
+                yield work._replace(files=Files.of(split, np.arange(start, start + work.images)))
 
     def part(self, start: int, stop: int) -> "Todo":
         """Some shards with only their own files, to send to a worker."""

@@ -82,7 +82,7 @@ class Shard(NamedTuple):
                 "ID": pa.array(rows.ids, pa.string()),
                 "values": pa.array(rows.values, pa.list_(pa.string())),
             }
-            if any(isinstance(text, Candidate) for row in rows.values for text in row):
+            if Candidate in set(map(type, chain(*rows.values))):
                 for name, kind in (("score", pa.float64()), ("is_cut", pa.bool_())):
                     marks = [[getattr(text, name, None) for text in row] for row in rows.values]
                     columns[name] = pa.array(marks, pa.list_(kind))

@@ -44,15 +44,17 @@ def columns_of(vocabulary: Sequence[str]) -> dict[str, int]:
     return {cui: column for column, cui in enumerate(vocabulary)}
 
 
-def mean_score(cui: str, columns: Sequence[Mapping[str, int]], rows: Sequence[Any]) -> float:
-    """Of one image in several steps. As in a blend, a step that lacks the concept gives 0."""
-    return sum(float(row[each[cui]]) for each, row in zip(columns, rows, strict=True) if cui in each) / len(
-        rows
-    )
+def mean_scores(
+    cuis: Sequence[str], columns: Sequence[Mapping[str, int]], rows: Sequence[Any]
+) -> list[float]:
+    """Of one image in several steps. As in a blend, a step that lacks a concept gives 0."""
+    pairs = zip(columns, rows, strict=True)
+    first, *others = ([row.item(own[cui]) if cui in own else 0.0 for cui in cuis] for own, row in pairs)
+    return [sum(each) / len(rows) for each in zip(first, *others, strict=True)] if others else first
 
 
 def _look_up(columns: Sequence[Mapping[str, int]]) -> Compute:
     return lambda ids, concepts, *scores: [
-        [repr(mean_score(cui, columns, rows)) for cui in concepts_of(chosen)]
+        list(map(repr, mean_scores(concepts_of(chosen), columns, rows)))
         for chosen, *rows in zip(concepts, *scores, strict=True)
     ]
