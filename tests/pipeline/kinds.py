@@ -47,8 +47,11 @@ class Summing(StagedStep):
     model: str = "one"
     fault: str = ""
     tensors: bool = False
+    deletes: str = ""
 
     def stage(self, site):
+        if self.deletes:
+            os.unlink(self.deletes)
         load = partial(self._load, site.node.name)
         return Stage(site.node.parents, load, BatchSize(self.size, self.size), takes_tensors=self.tensors)
 

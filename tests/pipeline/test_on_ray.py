@@ -17,7 +17,7 @@ from tests.pipeline.kinds import notes, run_steps, sums_of
 def runner(cluster):
     import ray
 
-    with closing(Runner(Runtime("local"))) as made:
+    with Runtime("local") as runtime, closing(Runner(runtime)) as made:
         yield made
     everything = ray.remote(num_cpus=2, num_gpus=1)(lambda: "free")
     assert ray.get(everything.remote(), timeout=120) == "free"
@@ -65,14 +65,15 @@ def test_a_workers_error_comes_back_in_its_own_words_and_frees_its_cpu(
 
 
 def test_a_file_that_vanishes_fails_its_parcel_and_does_not_hang_it(runner, images, tmp_path, summing):
-    class Deleting(type(summing())):
-        def stage(self, site):
-            (folder / "phantom_test_20.png").unlink()
-            return super().stage(site)
-
     folder = shutil.copytree(images, tmp_path / "images")
     with pytest.raises(StorageError, match=r"phantom_test_20\.png was there when the job began"):
-        run_steps(folder, tmp_path, [Deleting(**dict(summing()))], Placement(1, 1, 1), runner)
+        run_steps(
+            folder,
+            tmp_path,
+            [summing(deletes=str(folder / "phantom_test_20.png"))],
+            Placement(1, 1, 1),
+            runner,
+        )
 
 
 def test_a_refused_write_reaches_the_driver_in_its_own_words(runner, images, tmp_path, summing):
