@@ -21,7 +21,7 @@ class BatchSizer:
 
     def attempt(self, ids: list[str], compute: Callable[[], Any]) -> Any | None:
         """What `compute` gives, or None if it ran out of memory. The size is then smaller."""
-        cuda = _cuda() if self.size != self.most else None
+        cuda = _cuda() if len(ids) == self.size != self.most else None
         if cuda:
             cuda.reset_peak_memory_stats()
             before = cuda.memory_allocated()

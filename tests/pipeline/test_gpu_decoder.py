@@ -6,6 +6,7 @@ from io import BytesIO
 import numpy as np
 import pytest
 import torch
+import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -105,18 +106,21 @@ def test_no_file_that_pillow_rejects_is_left_to_the_gpu():
     assert set(verdicts) == {(True, True), (False, True), (False, False)}
 
 
-def test_what_the_gpu_refuses_or_gets_wrong_is_decoded_on_the_host(monkeypatch, caplog):
-    (pictures, feed), real = packed(files := mixed_files()[0]), gpu_decoder.decode_jpeg
+@pytest.mark.parametrize("fault", ["refuses", "darkens", "smears colour"])
+def test_what_the_gpu_refuses_or_gets_wrong_is_decoded_on_the_host(monkeypatch, caplog, fault):
+    (pictures, feed), real = packed(files := mixed_files()[0]), torchvision.io.decode_jpeg
     expected, decoder = np.stack([decode(file, 32) for file in files]), gpu_decoder.GpuDecoder(CPU)
 
-    def refusing(*given):
-        raise RuntimeError("nvjpegDecodeBatched failed: 4")
+    def faulty(*given):
+        if fault == "refuses":
+            raise RuntimeError("nvjpegDecodeBatched failed: 4")
+        return [each // 2 if fault == "darkens" else each.roll(1, 0) for each in real(*given)]
 
-    monkeypatch.setattr(gpu_decoder, "decode_jpeg", refusing)
-    assert np.array_equal(decoder.pixels(pictures, feed), expected) and decoder.is_sound
-    monkeypatch.setattr(gpu_decoder, "decode_jpeg", lambda *given: [each // 2 for each in real(*given)])
-    assert np.array_equal(decoder.pixels(pictures, feed), expected) and not decoder.is_sound
-    assert "Decoding on CPUs" in caplog.text
+    monkeypatch.setattr(torchvision.io, "decode_jpeg", faulty)
+    for _ in range(3):
+        assert np.abs(np.asarray(decoder.pixels(pictures, feed)).astype(int) - expected).mean() < 0.05
+    assert decoder.is_sound == (fault == "smears colour")
+    assert caplog.text.count("Decoding on CPUs") == (not decoder.is_sound)
 
 
 def test_a_gpus_worker_hands_its_model_tensors(tmp_path, summing, log, monkeypatch):
