@@ -4,14 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import ValidationError
 
+from raycap.corpus.tables.columns import Columns
 from raycap.errors import InputError, suggest
 from raycap.files import Place, address
 from raycap.job.outputs import METRICS
 from raycap.job.run_record import RUN, read_run
 from raycap.job.workspace import store_of
+from raycap.metrics.by_label import ranked_in
 from raycap.metrics.paired import paired_test
-from raycap.metrics.registry import PROFILES, model_fields_of, needs_concept_names, reported
+from raycap.metrics.registry import PROFILES, model_fields_of, needs_concept_names, of_labels_in, reported
 from raycap.metrics.submission_files import Marking
 from raycap.progress import Progress
 from raycap.steps.scoring.metric_settings import MODEL_PREFIX
@@ -37,11 +40,13 @@ def compare(
     device: str = "auto",
     page: Place | None = None,
     data: Place | None = None,
+    columns: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Return what `raycap compare --json` prints. Each difference is B's score less A's.
 
     With `gold`, `a` and `b` are submission files. Without, they are run folders, and `b` defaults to `a`.
+    `columns` names the gold table's, as in a job.
     `page` is an HTML file to write, with the images on which they differ most. For runs it needs their
     corpus, which is at `data` if it has moved.
     """
@@ -50,7 +55,7 @@ def compare(
     if page and not str(page).lower().endswith((".html", ".htm")):
         raise InputError(f"--page names the file to write, such as compare.html, and not '{page}'.")
     if gold is None:
-        if manual or images or names or models:
+        if manual or images or names or models or columns:
             raise InputError("A run's stored scores are compared as they are. To score files, give --gold.")
         if b is None and not (step_a or step_b):
             raise InputError("Name a second run, or a step of this one with --step-a or --step-b.")
@@ -62,7 +67,7 @@ def compare(
         return outcome
     if b is None or step_a or step_b or split:
         raise InputError("With --gold, name two submission files, and no step or split.")
-    marking = Marking(gold, manual, metrics, images, names, models or {}, device)
+    marking = Marking(gold, manual, metrics, images, names, models or {}, device, _columns(columns or {}))
     first, second = marking.score([a, b], Progress(progress))
     outcome = {
         "a": str(a),
@@ -76,6 +81,13 @@ def compare(
     return outcome
 
 
+def _columns(given: Mapping[str, Any]) -> Columns:
+    try:
+        return Columns.model_validate(dict(given))
+    except ValidationError as error:
+        raise InputError(f"columns.{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from None
+
+
 def _write(page: Place, content: bytes) -> str:
     folder, _, name = (place := address(page)).rpartition("/")
     Folder(f"{folder}/").write(name, content)
@@ -86,6 +98,8 @@ class _Scored(NamedTuple):
     identity: dict[str, Any]
     scores: dict[str, np.ndarray]
     """In the order of the sorted IDs."""
+    ranked: list[str]
+    """The labels that its AUROC is averaged over."""
 
     def measure(self, name: str) -> Any:
         """Whatever sets a metric's scale."""
@@ -96,6 +110,7 @@ class _Scored(NamedTuple):
             self.identity.get("code", {}).get(name),
             needs_concept_names([name]) and self.identity.get("corpus"),
             name == "f1_secondary" and self.identity["manual"],
+            any(each.ranks for each in of_labels_in([name])) and self.ranked,
         )
 
 
@@ -130,7 +145,9 @@ class _Run(NamedTuple):
         columns = parquet_columns(result.read(PER_IMAGE))
         order = np.argsort(columns.pop("ID"))
         scores = {name: np.array(values, float)[order] for name, values in columns.items()}
-        return _Scored(result.read_record(RECORD)["identity"], scores)
+        return _Scored(
+            result.read_record(RECORD)["identity"], scores, ranked_in(result.facts.get("labels", {}))
+        )
 
 
 def _compare_runs(

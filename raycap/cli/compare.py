@@ -7,12 +7,14 @@ import typer
 import raycap
 from raycap.cli.shared.metric_options import (
     Device,
+    GoldColumns,
     Images,
     Manual,
     Metrics,
     Models,
     Names,
     assigned,
+    columns_of,
     listed,
     span,
 )
@@ -39,6 +41,7 @@ def compare(
         typer.Option(metavar="FILE.html", help="Write a page with the images where they differ most."),
     ] = None,
     data: Annotated[str | None, typer.Option(help="The runs' corpus for --page, if it has moved.")] = None,
+    column: GoldColumns = None,
     as_json: Json = False,
 ) -> None:
     """Test whether B scores differently from A on the same images."""
@@ -58,6 +61,7 @@ def compare(
             device=device,
             page=page,
             data=data,
+            columns=columns_of(column).model_dump(exclude_none=True),
         )
     if as_json:
         print_json(outcome)
@@ -83,7 +87,7 @@ def _show(outcome: dict[str, Any]) -> None:
     )
     print_table(("metric", "A", "B", "B - A", "95% interval", "p", "images"), rows)
     if names := outcome.get("left_out"):
-        print(f"Left out, because one side lacks them or used another model: {', '.join(names)}")
+        print(f"Left out, because one side lacks them, or used other models or labels: {', '.join(names)}")
     if chosen := dict.fromkeys(outcome.get("chosen_on_split", ())):
         print(f"Chosen on {outcome['split']}, so their scores there are optimistic: {', '.join(chosen)}")
     if ceilings := outcome.get("uses_gold"):

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from raycap.cli.shared.metric_options import (
-    ColumnNames,
     Device,
+    GoldColumns,
     Images,
     Manual,
     Metrics,
@@ -30,7 +30,7 @@ def score(
     models: Models = None,
     device: Device = "auto",
     intervals: Annotated[bool, typer.Option("--intervals", help="Add 95% intervals to the JSON.")] = False,
-    column: ColumnNames = None,
+    column: GoldColumns = None,
     as_json: Json = False,
 ) -> None:
     """Score a submission as the challenge's evaluator does. By default, by the metrics that need no model."""

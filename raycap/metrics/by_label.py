@@ -69,8 +69,13 @@ def label_table(predicted: Sets, gold: Sets, scores: Columns | None) -> dict[str
             "precision": hits / chosen if chosen else None,
             "recall": hits / support if support else None,
             "f1": 2 * hits / (chosen + support),
-        } | _of_ranking(None if scores is None else _column(scores, label, len(gold)), true)
+        } | _of_ranking((scores or {}).get(label), true)
     return table
+
+
+def ranked_in(table: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """The labels of a `label_table` over which AUROC and average precision are averaged."""
+    return [label for label, figures in table.items() if figures["auroc"] is not None]
 
 
 def _of_ranking(scores: np.ndarray | None, true: np.ndarray) -> dict[str, Any]:
@@ -110,15 +115,10 @@ def _flags(sets: Sequence[Collection[str]], labels: Sequence[str]) -> Iterator[n
     return (np.bincount(rows.get(label, []), minlength=len(sets)) > 0 for label in labels)
 
 
-def _column(scores: Columns, label: str, images: int) -> np.ndarray:
-    """A label that the model does not know ties every image."""
-    return scores[label] if label in scores else np.zeros(images)
-
-
 def _rankable(scores: Columns, gold: Sets) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The labels that some images have and others lack."""
+    """The labels that the model has scores for, and that some images have and others lack."""
     pairs = zip(labels := _labels_in(gold), _flags(gold, labels), strict=True)
-    return ((_column(scores, label, len(gold)), true) for label, true in pairs if not true.all())
+    return ((scores[label], true) for label, true in pairs if label in scores and not true.all())
 
 
 def _ranked(scores: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,6 +1,6 @@
 """Scores submission files against a gold table, in this process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,14 +10,15 @@ from pydantic import ValidationError
 from raycap.corpus.corpus import Corpus, load_image
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.layouts.discover import NEW, open_images
+from raycap.corpus.layouts.studies import lifted
+from raycap.corpus.layouts.table_set import Labels
 from raycap.corpus.tables.columns import USUAL, Columns
 from raycap.corpus.tables.concept_cells import has_names, spell_alike
 from raycap.corpus.tables.labels import (
     Task,
-    read_captions,
-    read_concepts,
     read_names,
     require_columns,
+    table_of,
     tasks_in,
 )
 from raycap.errors import InputError, sample, suggest
@@ -33,6 +34,7 @@ from raycap.progress import Progress
 Scores = dict[str, np.ndarray]
 
 _PAIRS_AT_ONCE = 256
+_SUBMITTED = (["id", "cuis"], ["id", "labels"], ["id", "caption"])
 
 
 @dataclass(frozen=True)
@@ -49,23 +51,23 @@ class Marking:
     models: Mapping[str, Any] = field(default_factory=dict)
     device: str = "auto"
     columns: Columns = USUAL
-    """Those of the gold table. The other tables may have these or the usual ones."""
+    """Those of the gold table alone."""
 
     def score(self, submissions: Sequence[Place], progress: Progress) -> list[Scores]:
         """Each submission's scores for each image, in the gold table's order."""
         read_anew()
         task = self._task(submissions)
         names = self._names(task)
-        read: Any = read_concepts if task == "concepts" else read_captions
-        if not (truth := read(self.gold, self.columns)):
+        if not (truth := read_labels(self.gold, task, progress, self.columns)):
             raise InputError(f"{self.gold} has no rows.")
-        tables = [read(place, self.columns) for place in submissions]
+        tables = [read_labels(place, task, progress) for place in submissions]
         for table in tables:
             require_same_ids(table, truth)
         if task == "concepts":
-            manual = read_concepts(self.manual, self.columns) if self.manual else None
+            manual = read_labels(self.manual, task, progress) if self.manual else None
             if has_names(truth.values()):
                 spell_alike([labels for table in (truth, *tables) for labels in table.values()])
+                progress.warn(_of_unmatched(truth, tables))
                 names += [] if self.metrics else label_metrics(has_scores=False)
             return [per_image(names, table, truth, manual) for table in tables]
         images = self._images(truth) if registry.needs_images(names) else None
@@ -77,7 +79,7 @@ class Marking:
         in_gold = tasks_in(self.gold, self.columns)
         shared = set(in_gold)
         for place in submissions:
-            shared &= set(held := tasks_in(place, self.columns))
+            shared &= set(held := tasks_in(place))
             if len(shared) != 1:
                 raise InputError(
                     f"{self.gold} holds {' and '.join(in_gold)}, and {place} holds {' and '.join(held)}. "
@@ -137,6 +139,31 @@ class Marking:
         if self.device == "cuda" and not gpu:
             raise InputError("PyTorch sees no GPU. Use --device cpu.")
         return recipe(Device.choose(gpu, "fp32"))
+
+
+def read_labels(place: Place, task: Task, progress: Progress, columns: Columns = USUAL) -> dict[str, Any]:
+    """Says what it read, unless that is a submission's two columns."""
+    table = table_of(place, task, columns)
+    is_by_study = table.is_by_study or bool(columns.study)
+    keys = table.read["study" if is_by_study else "id"]
+    if [name.lower() for name in table.origin.header] not in _SUBMITTED:
+        progress.say(
+            f"Note: {place} has its IDs in {keys[0]}, and its {task} in {sample(table.read[task], 40)}."
+        )
+    for note in table.notes:
+        progress.say(f"Note: {note}")
+    (labels := Labels()).add(table)
+    return dict((lifted(labels) if is_by_study else labels).values[task].items())
+
+
+def _of_unmatched(gold: Mapping[str, Any], tables: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    true = {label for labels in gold.values() for label in labels}
+    predicted = {label for table in tables for labels in table.values() for label in labels}
+    if missed := sorted(true - predicted):
+        yield (
+            f"These labels of the gold are never predicted, and count as missed: {sample(missed, 20)}. If "
+            "one is a column that holds no finding, name the others with --column concepts=A,B."
+        )
 
 
 def _score_captions(

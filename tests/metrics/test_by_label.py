@@ -74,7 +74,7 @@ def test_labels_that_cannot_be_ranked_or_that_the_model_lacks():
     assert {label: row["auroc"] for label, row in table.items()} == {
         "always": None,
         "never": None,
-        "unknown": 0.5,
+        "unknown": None,
     }
     assert table["never"]["recall"] is None and table["unknown"]["precision"] is None
     assert by_label.macro_f1(predicted, gold).mean() == pytest.approx((2 / 3 + 0) / 2)

@@ -24,6 +24,10 @@ ColumnNames = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="ROLE=NAME", help="A column's own name, as in captions=report."),
 ]
+GoldColumns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="ROLE=NAME", help="A column's name in the gold, as in captions=report."),
+]
 
 
 def columns_of(given: list[str] | None) -> "Columns":

@@ -89,6 +89,8 @@ class Table:
     notes: list[str] = field(default_factory=list)
     spare: dict[Task, list[str]] = field(default_factory=dict)
     """The columns that look like labels and were not read."""
+    read: dict[Role, list[str]] = field(default_factory=dict)
+    """The columns of each role."""
 
     @property
     def is_by_study(self) -> bool:
@@ -170,6 +172,7 @@ def read_table(
     origin = Origin(str(place), rows.header, list(at), lines=lines)
     key: Role = "id" if "id" in at else "study"
     table = Table(origin, {}, images, [*rows.notes], _spare(rows, at, flags, columns))
+    table.read = {role: [rows.names[position] for position in each] for role, each in at.items()}
     if flags and at.get("concepts") is flags:
         table.notes.append(f"These columns of {place} are read as labels: {_names(rows, flags)}.")
     for name, line, cell in spoilt:
@@ -334,6 +337,11 @@ def _read_widely(place: Source, values: Sequence[Role], columns: Columns) -> Tab
 
 
 def _labels(place: Source, task: Task, columns: Columns) -> dict[str, Any]:
+    return dict(table_of(place, task, columns).values[task].items())
+
+
+def table_of(place: Source, task: Task, columns: Columns = USUAL) -> Table:
+    """A table that stands alone, and must hold this task's labels."""
     try:
         table = read_table(place, (task,), columns, ("study",))
     except NoHeader:
@@ -341,4 +349,4 @@ def _labels(place: Source, task: Task, columns: Columns) -> dict[str, Any]:
     table.origin.require_distinct()
     if task not in table.values:
         raise NoHeader(f"{place} has no column '{columns.name_of(task)}'. {has(table.origin.header)}")
-    return dict(table.values[task].items())
+    return table

@@ -8,13 +8,13 @@ import numpy as np
 
 from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.layouts.discover import NEW, open_images
-from raycap.corpus.tables.labels import read_captions, read_concepts, read_names
+from raycap.corpus.tables.labels import Task, read_names
 from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job.finished_run import open_finished
 from raycap.job.run_record import read_run
 from raycap.metrics.registry import METRICS
-from raycap.metrics.submission_files import Marking
+from raycap.metrics.submission_files import Marking, read_labels
 from raycap.progress import Progress
 from raycap.report.gather.examples import submitted
 from raycap.report.gather.rerun import settings_of
@@ -59,8 +59,8 @@ def page_of_files(
     """`scores` are each file's, in the gold table's order."""
     metric = next(iter(outcome["metrics"]))
     task = _task_of(metric)
-    read: Any = read_concepts if task == "concepts" else read_captions
-    gold, *predicted = (read(place, marking.columns) for place in (marking.gold, outcome["a"], outcome["b"]))
+    gold = read_labels(marking.gold, task, quiet := Progress(False), marking.columns)
+    predicted = [read_labels(outcome[side], task, quiet) for side in "ab"]
     images = open_images(marking.images, gold) if marking.images else None
     split = Split(list(gold), images.splits[NEW].files if images else {})
     setattr(split, task, gold)
@@ -71,7 +71,7 @@ def page_of_files(
     return comparison_page(sides, outcome, corpus, [Judged(task, "gold", metric, gold, predicted, by_id)])
 
 
-def _task_of(metric: str) -> str:
+def _task_of(metric: str) -> Task:
     """The user's own metrics are of captions."""
     return METRICS[metric].task if metric in METRICS else "captions"
 
