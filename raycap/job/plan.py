@@ -65,7 +65,7 @@ class Plan:
                 and (feeds(node) or streams(node))
                 and node.step_name not in self.job.keep_rows
             ):
-                learnt = {split for each in readers[node] for split in self._learns_from(each, node)}
+                learnt = {split for each in self.nodes for split in self._learns_from(each, node)}
                 for split in node.rows.keys() - learnt - set(targets.get(node, ())):
                     own = [each for each in readers[node] if split in each.rows]
                     if own and all(map(streams, own)):
@@ -78,9 +78,11 @@ class Plan:
         return {each for each, split in readers if self.lacks(each, split)}
 
     def _learns_from(self, reader: Node, node: Node) -> Iterable[str]:
+        if reader.fitted is None or reader.fitted.name not in self.identities:
+            return ()
         fields = {name for name, group in reader.inputs.items() if node in group}
-        is_fitted_here = reader.fitted is not None and reader.fitted.name in self.identities
-        return reader.step.fit_splits() if is_fitted_here and fields - set(reader.step.fit_ignores()) else ()
+        is_read = fields - set(reader.step.fit_ignores()) or node in reader.step.fit_reaches(reader)
+        return reader.step.fit_splits() if is_read else ()
 
     def lacks(self, node: Node, split: str) -> bool:
         """Rows that have passed are lacking again once a step needs them that cannot read the files."""

@@ -53,6 +53,7 @@ class Caption(Int8Step, Guided, Prompting):
     def check(self, node: Node) -> None:
         super().check(node)
         require_same_base(node)
+        self.require_as_trained(node, node.input("model"))
 
     @property
     def fits(self) -> bool:

@@ -22,6 +22,16 @@ class Prompting(Step):
     def prompt_inputs(self, node: Node) -> dict[str, Node]:
         return {name: node.input(name) for name in ("neighbours", "concepts") if name in node.inputs}
 
+    def require_as_trained(self, node: Node, model: Node) -> None:
+        """A model that learnt to lean on its prompt writes far worse captions without it."""
+        learnt = self.prompt_inputs(model)
+        if lacking := [name for name in learnt if name not in node.inputs]:
+            fields = ", ".join(f"`{name}: {learnt[name].step_name}`" for name in lacking)
+            raise InputError(
+                f"'{model.step_name}' was trained with {' and '.join(lacking)} in its prompts, and this step "
+                f"gives it none. Add {fields}"
+            )
+
     def named_in_prompts(self, corpus: Corpus) -> Mapping[str, str]:
         if self.concepts and not corpus.names:
             raise InputError(f"{corpus.address} has no cui_mapping.csv, so its concepts have no names.")

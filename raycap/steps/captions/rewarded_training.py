@@ -61,16 +61,28 @@ class RewardedTraining(TrainCaptioner, Measured):
     def helpers(self) -> Resources | None:
         return self.reward_resources
 
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if self.model:
+            self.require_as_trained(node, node.input("model"))
+
+    def fit_reaches(self, node: Node) -> Sequence[Node]:
+        """The pixels that the reward sees."""
+        seen = node.inputs.get("reward_images") or node.input("features").inputs["images"]
+        return seen if needs_images(self.reward) else ()
+
     def fit(self, context: Context) -> Facts:
         node, data = context.node, self.examples(context)
         panel = self.panel(
             node, [example.caption for example in data[0].labels.values()], self.concept_names(context.corpus)
         )
-        pixels = node.input("reward_images") if self.reward_images else node.input("features").input("images")
-        shown = [shard for split in self.fit_splits() for shard in pixels.shards(split)]
-        reward: Callable[..., Reward] = partial(
-            self._reward, panel, shown if needs_images(self.reward) else []
-        )
+        shown = [
+            shard
+            for each in self.fit_reaches(node)
+            for split in self.fit_splits()
+            for shard in each.shards(split)
+        ]
+        reward: Callable[..., Reward] = partial(self._reward, panel, shown)
         with ExitStack() as stack:
             if helpers := context.placement.helpers:
                 from raycap.engine.actor_pool import actor_pool

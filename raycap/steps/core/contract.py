@@ -141,6 +141,10 @@ class Step(Settings):
         """The inputs whose rows only `apply` reads."""
         return ()
 
+    def fit_reaches(self, node: Node) -> Sequence[Node]:
+        """The steps behind its inputs whose rows `fit` reads too."""
+        return ()
+
     def memorises(self) -> tuple[str, ...]:
         """Validation splits that it fits so closely that nothing built on it can be scored there."""
         return ()
