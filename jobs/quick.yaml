@@ -10,7 +10,7 @@ steps:
     backbone: resnet18.a1_in1k
     size: 160
     min_count: 10
-    augment: {crop: 0.5, flip: 0.5}
+    augment: {crop: 0.5}
     train: {epochs: 6, learning_rate: 1e-3, schedule: cosine, patience: null, keep: last}
   scores: {use: tag, model: tagger, images: pixels}
   concepts: {use: threshold, scores: scores, search: grid}

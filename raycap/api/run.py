@@ -9,6 +9,7 @@ from raycap.files import Place
 from raycap.job import cautions, outputs
 from raycap.job.executor import Executor
 from raycap.job.graph import build_graph
+from raycap.job.label_cautions import of_labels
 from raycap.job.plan import Plan
 from raycap.job.run_folder import set_submissions_aside, writing_to
 from raycap.job.spec.schema import validate
@@ -50,7 +51,8 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
     written = executor.reading(
         lambda: outputs.write_predictions(out, graph, workspace.corpus, "test", executor.each)
     )
-    workspace.progress.warn(afterwards := [*cautions.of_training(graph), *written["warnings"]])
+    of_models = executor.reading(lambda: [*cautions.of_training(graph), *of_labels(graph, workspace.corpus)])
+    workspace.progress.warn(afterwards := [*of_models, *written["warnings"]])
     outputs.write_run(out, document, plan)
     report = executor.reading(lambda: write_report(out, workspace.corpus, force=bool(executor.computed)))
     track(out, document, graph, metrics, workspace.progress)

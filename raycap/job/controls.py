@@ -11,6 +11,7 @@ import numpy as np
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.tables.labels import Task
 from raycap.job.graph import TASKS, Graph
+from raycap.metrics.by_label import ranked_in
 from raycap.metrics.controls.blind import blind_captions, blind_concepts, blind_labels
 from raycap.metrics.intervals import bootstrap_interval
 from raycap.metrics.panel import PanelRecipe
@@ -32,7 +33,7 @@ def controls_of(graph: Graph, corpus: Corpus, sweep: Mapping[str, Any] | None) -
         scorers = {name: each for name, each in graph.scorers.items() if graph.nodes[name].task == task}
         baseline: dict[str, Scores] = {}
         if any(each.rows for each in scorers.values()) and "train" in corpus.splits:
-            predictions, baseline = _blind(task, corpus, list(scorers.values()))
+            predictions, baseline = _blind(task, corpus, list(scorers.values()), _ranked(graph))
             if predictions:
                 blind[task] = {"predictions": predictions} | _by_split(baseline)
         for name, scorer in scorers.items():
@@ -45,7 +46,15 @@ def controls_of(graph: Graph, corpus: Corpus, sweep: Mapping[str, Any] | None) -
     return {"blind": blind, "controls": controls, "chosen_on": chosen}
 
 
-def _blind(task: Task, corpus: Corpus, scorers: list[Node]) -> tuple[dict[str, Any], dict[str, Scores]]:
+def _ranked(graph: Graph) -> dict[str, list[str]]:
+    """By split, the labels that the submitted step's AUROC is averaged over, and so the baseline's too."""
+    scored = graph.scorers[tagger.name].rows if (tagger := graph.submitted.get("concepts")) else {}
+    return {split: ranked_in(rows.facts.get("labels", {})) for split, rows in scored.items()}
+
+
+def _blind(
+    task: Task, corpus: Corpus, scorers: list[Node], ranked: Mapping[str, list[str]]
+) -> tuple[dict[str, Any], dict[str, Scores]]:
     """Each metric's blind prediction, and by split each image's scores."""
     train = corpus.splits["train"]
     if not (labels := train.labels(task)):
@@ -63,8 +72,10 @@ def _blind(task: Task, corpus: Corpus, scorers: list[Node]) -> tuple[dict[str, A
         sets |= blind_labels(ordered) if further else {}
         for split in splits:
             gold, manual = corpus.labels(split, task), corpus.splits[split].manual
+            known = ranked.get(split) or {label for each in gold.values() for label in each if further}
+            ties = dict.fromkeys(known, np.zeros(len(gold)))
             scores[split] = {
-                name: per_image([name], dict.fromkeys(gold, sets.get(name, [])), gold, manual)[name]
+                name: per_image([name], dict.fromkeys(gold, sets.get(name, [])), gold, manual, ties)[name]
                 for name in [*metrics_for(task, manual is not None), *further]
             }
         return {name: sets[name] for each in scores.values() for name in each if name in sets}, scores

@@ -76,9 +76,16 @@ def medcat(monkeypatch):
 
 
 @pytest.fixture
-def as_official(monkeypatch, medcat):
-    """The tiny models pass for the official ones."""
+def as_official(monkeypatch, medcat, tmp_path):
+    """The tiny models pass for the official ones, and two abbreviations for NLTK's tables."""
+    import nltk
+
     from raycap.metrics.model_based import loaders
 
+    (tables := tmp_path / "nltk/tokenizers/punkt_tab/english").mkdir(parents=True)
+    (tables / "abbrev_types.txt").write_text("fig\napprox")
+    for name in ("collocations.tab", "sent_starters.txt", "ortho_context.tab"):
+        (tables / name).touch()
+    monkeypatch.setattr(nltk.data, "path", [str(tmp_path / "nltk")])
     monkeypatch.setattr(loaders, "BERTSCORE_LAYER", 2)
     monkeypatch.setattr(loaders, "OFFICIAL", dict.fromkeys(loaders.OFFICIAL, ("", {})))

@@ -9,7 +9,7 @@ import transformers as hf
 
 from raycap.errors import InputError, RaycapError
 from raycap.metrics.metric import Gain, Pooled
-from raycap.metrics.model_based.entailment import plain_splitter
+from raycap.metrics.model_based.sentences import plain_splitter
 from raycap.metrics.model_based.umls import SEMANTIC_TYPES
 from raycap.metrics.registry import METRICS, needs_images
 from tests.metrics.conftest import PACK, panel_of

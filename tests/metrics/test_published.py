@@ -35,8 +35,9 @@ def test_alignscore_large_gives_the_score_in_its_repositorys_eighth_issue():
 def test_alignscore_base_tells_support_from_contradiction():
     cached(DEFAULTS.alignscore, "AlignScore-base.ckpt")
     cached(DEFAULTS.alignscore_tokenizer, "vocab.json", "tokenizer.json")
-    scores = panel_of(["alignscore"], {})(["There is a mass.", "There is no mass."], ["CT shows a mass."] * 2)
-    assert scores["alignscore"][0] > 0.5 > scores["alignscore"][1]
+    panel = panel_of(["alignscore_custom"], {"alignscore_custom": DEFAULTS.alignscore})
+    scores = panel(["There is a mass.", "There is no mass."], ["CT shows a mass."] * 2)
+    assert scores["alignscore_custom"][0] > 0.5 > scores["alignscore_custom"][1]
 
 
 def test_bertscore_gives_the_scores_on_the_evaluate_librarys_card():

@@ -10,7 +10,8 @@ from raycap.errors import InputError
 from raycap.matching.weights import fill
 from raycap.metrics.model_based.batches import LONGEST
 from raycap.metrics.model_based.checkpoints import first_file, read_lightning
-from raycap.metrics.model_based.entailment import Entailment, evaluators_splitter
+from raycap.metrics.model_based.entailment import Entailment
+from raycap.metrics.model_based.sentences import Splitter
 from raycap.models.devices import Device
 from raycap.pretrained import Source, load_tokenizer
 
@@ -41,7 +42,7 @@ def load_aligner(source: Source) -> Aligner:
     return model
 
 
-def alignscore(model: Aligner, vocabulary: Source, device: Device) -> Entailment:
+def alignscore(model: Aligner, vocabulary: Source, split: Splitter, device: Device) -> Entailment:
     tokenizer = load_tokenizer(vocabulary)
     config = model.base_model.config
     if (len(tokenizer), tokenizer.pad_token_id) != (config.vocab_size, config.pad_token_id):
@@ -50,7 +51,7 @@ def alignscore(model: Aligner, vocabulary: Source, device: Device) -> Entailment
         )
     # RoBERTa's positions start at 2.
     longest = min(LONGEST, config.max_position_embeddings - 2)
-    return Entailment(model, _ALIGNED, tokenizer, longest, evaluators_splitter(), device)
+    return Entailment(model, _ALIGNED, tokenizer, longest, split, device)
 
 
 def _checkpoint(source: Source) -> Path:

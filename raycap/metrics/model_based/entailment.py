@@ -1,54 +1,21 @@
 """How well a reference supports a caption, sentence by sentence: AlignScore's `nli_sp`, on any NLI head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from nltk.tokenize.punkt import PunktParameters, PunktSentenceTokenizer, PunktTokenizer
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from raycap.errors import InputError
 from raycap.metrics.model_based.batches import Tokens, longest_input, score_each
 from raycap.metrics.model_based.checkpoints import whole_model
+from raycap.metrics.model_based.sentences import Splitter, plain_splitter
 from raycap.metrics.scorer import Scorer
 from raycap.models.devices import Device
 from raycap.pretrained import Source, load_tokenizer, loading
 
 CHUNK_WORDS = 350
-_ABBREVIATIONS = (
-    "dr",
-    "mr",
-    "mrs",
-    "ms",
-    "prof",
-    "st",
-    "vs",
-    "a.m",
-    "p.m",
-    "u.s",
-    "inc",
-    "co",
-    "corp",
-    "ltd",
-)
-
-Splitter = Callable[[str], list[str]]
-
-
-def plain_splitter() -> Splitter:
-    """NLTK's Punkt algorithm with a few abbreviations in place of its trained tables."""
-    parameters = PunktParameters()
-    parameters.abbrev_types = set(_ABBREVIATIONS)
-    return PunktSentenceTokenizer(parameters).tokenize
-
-
-def evaluators_splitter() -> Splitter:
-    """With NLTK's English tables where they are installed. They are never downloaded."""
-    try:
-        return PunktTokenizer("english").tokenize
-    except LookupError:
-        return plain_splitter()
 
 
 class Entailment(Scorer):

@@ -63,10 +63,12 @@ def bleurt(metric: Computed, supplies: Supplies) -> Scorer:
 
 def alignscore(metric: Computed, supplies: Supplies) -> Scorer:
     from raycap.metrics.model_based.alignscore import alignscore, load_aligner
+    from raycap.metrics.model_based.sentences import evaluators_splitter, plain_splitter
 
     model = load_aligner(_source(metric, supplies))
     _require_official(metric, supplies, model.base_model.config.to_dict())
-    return alignscore(model, supplies.sources[metric.models[1]], _device(supplies))
+    split = evaluators_splitter() if metric.stand_in else plain_splitter()
+    return alignscore(model, supplies.sources[metric.models[1]], split, _device(supplies))
 
 
 def nli_consistency(metric: Computed, supplies: Supplies) -> Scorer:

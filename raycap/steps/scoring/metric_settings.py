@@ -9,6 +9,7 @@ from raycap.errors import InputError
 from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import (
     code_for,
+    model_fields_of,
     models_for,
     needs_concept_names,
     needs_references,
@@ -55,8 +56,16 @@ class Measured(Step):
         return self.applies if name.startswith(MODEL_PREFIX) else super().still_reads(name)
 
     def also_reads(self, corpus: Corpus) -> Any:
+        self.require_tables()
         others, names = super().also_reads(corpus), self.concept_names(corpus)
         return [others, names] if names else others
+
+    def require_tables(self) -> None:
+        """While the job is planned, so that hours of training do not end in this refusal."""
+        if "alignscore" in model_fields_of(self.metric_names()):
+            from raycap.metrics.model_based.sentences import evaluators_splitter
+
+            evaluators_splitter()
 
     def concept_names(self, corpus: Corpus) -> list[str]:
         """Empty unless a metric reads them."""

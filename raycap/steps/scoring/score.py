@@ -20,6 +20,7 @@ from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.scoring.label_scores import score_columns
 from raycap.steps.scoring.metric_settings import Measured
 from raycap.steps.scoring.score_on_actors import score_on_pool
+from raycap.steps.scoring.wrong_scores import SENTENCE_SPLITTER, UNKNOWN_LABELS
 from raycap.store.shards import parquet_bytes
 
 PER_IMAGE = "per_image.parquet"
@@ -32,6 +33,7 @@ class Score(Measured):
 
     kind = "score"
     yields = "metrics"
+    corrections = (UNKNOWN_LABELS, SENTENCE_SPLITTER)
 
     predictions: Annotated[str, Input("concepts", "captions")]
     """The step whose concepts or captions are scored."""
@@ -56,6 +58,7 @@ class Score(Measured):
         return bool(self.metrics)
 
     def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
+        self.require_tables()
         return self.concept_names(corpus) or None
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
