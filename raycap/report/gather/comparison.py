@@ -73,7 +73,7 @@ def page_of_files(
 
 def _task_of(metric: str) -> Task:
     """The user's own metrics are of captions."""
-    return METRICS[metric].task if metric in METRICS else "captions"
+    return "concepts" if metric in METRICS and METRICS[metric].task == "concepts" else "captions"
 
 
 def _differing(records: Sequence[Mapping[str, Any]]) -> list[tuple[str, str, str]]:
