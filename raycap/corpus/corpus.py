@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from raycap.corpus.columnar.column import Column
 from raycap.corpus.columnar.file_table import FileTable, ImageFile
 from raycap.corpus.columnar.local_stamps import DANGLING
 from raycap.corpus.columnar.texts import Texts
@@ -54,6 +55,8 @@ class Split:
     """Where the `unlisted` are."""
     views: Mapping[str, Sequence[ImageFile]] | None = None
     """All of each study's images, where the IDs are studies. `files` then has the first of each."""
+    patients: Mapping[str, str] | None = None
+    """The digests of each image's patient, with spaces between them. Two images that share one are of one."""
 
     def __post_init__(self) -> None:
         ids = self.ids = self.ids if isinstance(self.ids, Texts) else Texts(self.ids)
@@ -71,6 +74,12 @@ class Split:
         if self.views is not None:
             return self.views.get(key, ())
         return [self.files[key]] if key in self.files else []
+
+    def patients_in(self, start: int, stop: int) -> list[str]:
+        """The `patients` of these rows, with an empty text for each that has none."""
+        if isinstance(self.patients, Column) and self.patients.ids is self.ids:
+            return [each or "" for each in self.patients.run(start, stop)]
+        return [(self.patients or {}).get(key, "") for key in self.ids[start:stop]]
 
     def labels(self, task: Task) -> Mapping[str, Any] | None:
         return self.concepts if task == "concepts" else self.captions
@@ -94,6 +103,8 @@ class Corpus:
     """Where the IDs are studies: how far below its study's folder an image lies, or 0 if there is none."""
     has_volumes: dict[tuple[str, ...], bool] = field(default_factory=dict)
     """What `unit_of` has found, by splits. A part of this corpus shares it, and so its rows' shape."""
+    is_made: bool = False
+    """Whether raycap made its splits."""
 
     def __post_init__(self) -> None:
         note = (

@@ -82,11 +82,18 @@ def pooled(corpus: Corpus) -> Split:
     def merged(name: str) -> Any:
         return dict(chain.from_iterable((getattr(split, name) or {}).items() for split in splits))
 
-    concepts, manual, captions, groups = (
-        Column.of(merged(name)) or None for name in ("concepts", "manual", "captions", "groups")
+    concepts, manual, captions, groups, patients = (
+        Column.of(merged(name)) or None for name in ("concepts", "manual", "captions", "groups", "patients")
     )
     return Split(
-        ids, merged("files"), concepts, manual, captions, groups=groups, views=merged("views") or None
+        ids,
+        merged("files"),
+        concepts,
+        manual,
+        captions,
+        groups=groups,
+        views=merged("views") or None,
+        patients=patients,
     )
 
 
@@ -104,7 +111,12 @@ def subset(pool: Split, rows: np.ndarray) -> Split:
     labels = kept(pool.concepts), kept(pool.manual), kept(pool.captions)
     views = None if pool.views is None else kept(pool.views) or {}
     files = pool.file_table.picked(rows, ids)
-    return Split(ids, files, *labels, groups=kept(pool.groups), origins=pool.origins, views=views)
+    # A copy, so that a worker that is sent a few rows is not sent every patient with them.
+    patients = kept(pool.patients)
+    patients = patients and Column.of(patients).copied()
+    return Split(
+        ids, files, *labels, groups=kept(pool.groups), origins=pool.origins, views=views, patients=patients
+    )
 
 
 def stratified(pool: Split, shares: Mapping[str, float], seed: int) -> dict[str, list[str]]:

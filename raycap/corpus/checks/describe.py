@@ -11,6 +11,7 @@ from raycap.corpus.checks.findings import (
     Finding,
     Places,
     repeats,
+    shared_findings,
     summaries,
     table_findings,
     unnamed_concepts,
@@ -23,7 +24,7 @@ from raycap.corpus.layouts.parquet_images import Cell
 
 
 def table_warnings(corpus: Corpus) -> list[str]:
-    """What can be told without opening an image."""
+    """What can be told without opening an image, and is not about what two splits share."""
     warnings = summaries(table_findings(corpus, Places()))
     release_unused()
     return warnings
@@ -58,7 +59,12 @@ def check(
                 faults.append(Finding("identical", both, key, message, *place_of(split, key, file)))
     unreadable = [each for each in faults if each.kind == "unreadable"]
     of_pixels = [each for each in faults if each.kind != "unreadable"]
-    warned = [*table_findings(corpus, places), *of_pixels, *unnamed_concepts(corpus, places)]
+    warned = [
+        *table_findings(corpus, places),
+        *shared_findings(corpus, places),
+        *of_pixels,
+        *unnamed_concepts(corpus, places),
+    ]
     counts = Counter(reject["split"] for reject in rejects)
     return {
         "corpus": corpus.address,

@@ -77,15 +77,28 @@ def summaries(findings: Iterable[Finding]) -> list[str]:
 def table_findings(corpus: Corpus, places: Places) -> Iterator[Finding]:
     for name, split in corpus.splits.items():
         yield from _of_split(name, split, places)
+
+
+def shared_findings(corpus: Corpus, places: Places) -> Iterator[Finding]:
     for (first, one), (second, other) in combinations(corpus.splits.items(), 2):
-        both, groups = f"{first} and {second}", set((one.groups or {}).values())
-        few, many = sorted((one.file_table.ids, other.file_table.ids), key=len)
-        for key in sorted(many.at(np.flatnonzero(positions(many.array, few.array) >= 0))):
+        both = f"{first} and {second}"
+        for key in shared_ids(one, other):
             yield Finding("shared_id", both, key, f"{key} is in {both}", *places.of(other, key))
-        for key, group in (other.groups or {}).items():
-            if group in groups:
-                message = f"the patient or article of {key} is in {both}"
-                yield Finding("shared_group", both, key, message, *places.of(other, key, "group"))
+        for key in of_shared_patients(one, other):
+            message = f"the patient or article of {key} is in {both}"
+            place = max(places.of(other, key, "group"), places.of(other, key), key=lambda each: bool(each[0]))
+            yield Finding("shared_group", both, key, message, *place)
+
+
+def shared_ids(one: Split, other: Split) -> list[str]:
+    few, many = sorted((one.file_table.ids, other.file_table.ids), key=len)
+    return sorted(many.at(np.flatnonzero(positions(many.array, few.array) >= 0)))
+
+
+def of_shared_patients(one: Split, other: Split) -> list[str]:
+    """The images of `other` whose patient or article `one` has too."""
+    met = set((one.patients or {}).values())
+    return [key for key, patient in (other.patients or {}).items() if patient in met]
 
 
 def repeats(corpus: Corpus) -> Iterator[Finding]:

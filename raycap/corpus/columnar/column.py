@@ -134,6 +134,11 @@ class Column(Mapping[str, T]):
         order = places if np.array_equal(places[kept], places) else places[kept]
         return Column(ids, self.cells, order if np.array_equal(rows, order) else rows, order)
 
+    def copied(self: "Column[str]") -> "Column[str]":
+        """The same texts, without the cells that only other columns use."""
+        used, rows = np.unique(np.append(self.rows, -1), return_inverse=True)
+        return Column(self.ids, Texts(self.cells.at(used[1:])), (rows[:-1] - 1).astype(np.int32), self.order)
+
     def _row(self, key: object) -> int:
         place = self.ids.find(key)
         return -1 if place < 0 else int(self.rows.item(place))

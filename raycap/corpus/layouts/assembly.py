@@ -19,12 +19,15 @@ from raycap.corpus.layouts.file_roles import ALIASES, NAME_TABLES, SPLITS, label
 from raycap.corpus.layouts.image_ids import Images, ends_of, own_names, rows_of
 from raycap.corpus.layouts.listing import Files, Tree, last
 from raycap.corpus.layouts.table_set import Labels
-from raycap.corpus.splits import Holdout, subset
+from raycap.corpus.splits import subset
 from raycap.corpus.tables.columns import Columns, Role
 from raycap.corpus.tables.labels import TASKS, Table, Task, read_names, read_table
 from raycap.corpus.tables.rows import NoHeader, Source
 from raycap.errors import InputError
 from raycap.storage_retries import patiently
+
+UNDIVIDED = "undivided"
+"""In place of a split's name, for a labelled corpus that is divided once its patients are known."""
 
 
 class Matched(NamedTuple):
@@ -41,13 +44,14 @@ class Matched(NamedTuple):
 class Assembly:
     tree: Tree
     columns: Columns
-    holdout: Holdout
     notes: list[str] = field(default_factory=list)
     names: dict[str, str] = field(default_factory=dict)
     met: Files = field(default_factory=dict)
     """The files that were listed and are no images."""
     used: set[str] = field(default_factory=set)
     """Those of them that were read, as they are shown."""
+    headers: dict[str, list[str]] = field(default_factory=dict)
+    """Of the tables that were read, likewise."""
     spare: dict[str, dict[Task, list[str]]] = field(default_factory=dict)
     """The columns of each table that look like labels and were not read."""
     study_depth: int | None = None
@@ -72,6 +76,7 @@ class Assembly:
     def read(self, file: ImageFile, values: Sequence[Role], extras: Sequence[Role] = ()) -> Table:
         table = self.read_source(self.tree.source(file), values, extras)
         self.used.add(self.tree.shown(file))
+        self.headers[self.tree.shown(file)] = table.origin.header
         return table
 
     def read_source(self, source: Source, values: Sequence[Role], extras: Sequence[Role] = ()) -> Table:
@@ -162,7 +167,7 @@ class Assembly:
         )
 
     def divided(self, whole: Split, labels: Labels) -> dict[str, Split]:
-        """By the split column, or else by the holdout. Images with no labels can only be tested."""
+        """By the split column, if there is one. Images with no labels can only be tested."""
         if "split" in labels.values:
             splits = parted(whole, given_splits(whole, labels))
             if "test" in splits:
@@ -170,19 +175,7 @@ class Assembly:
             return splits
         if not (whole.concepts or whole.captions):
             return {"test": whole}
-        groups = aligned(whole.groups or {}, whole.ids)
-        splits = parted(
-            whole, (self.holdout.split_of(group or key) for key, group in zip(whole.ids, groups, strict=True))
-        )
-        sizes = ", ".join(f"{len(splits[name].ids) if name in splits else 0:,} {name}" for name in SPLITS)
-        unit = "image" if whole.views is None else "study"
-        by = (
-            f"{len(set(whole.groups.values())):,} groups"
-            if whole.groups
-            else f"{unit}, because no column names a patient"
-        )
-        self.notes.append(f"The corpus has no splits, so they are made by {by}: {sizes}.")
-        return splits
+        return {UNDIVIDED: whole}
 
     def _of_studies(self, labels: Labels, images: Images) -> Matched:
         lifted = studies.lifted(labels)

@@ -16,6 +16,8 @@ from raycap.corpus.layouts.status import Say, told
 from raycap.corpus.layouts.table_set import Labels
 from raycap.corpus.layouts.unlabelled_studies import count_of_studies, group_unlabelled, new_studies
 from raycap.corpus.layouts.unread import unread
+from raycap.corpus.patients.dividing import divide
+from raycap.corpus.patients.sources import Finder, own_patients
 from raycap.corpus.splits import Holdout
 from raycap.corpus.tables.columns import USUAL, Columns
 from raycap.corpus.tables.concept_cells import CUI, spell_alike
@@ -40,33 +42,44 @@ def open_corpus(
     holdout: Holdout | None = None,
     bear_repeats: bool = False,
     say: Say | None = None,
+    by_patient: bool = True,
 ) -> Corpus:
     """With `bear_repeats`, a table's repeated IDs are left in its origin, for `check` to list them all.
 
-    `say` is told what goes on, if it takes a while.
+    `say` is told what goes on, if it takes a while. Without `by_patient`, only the `group` column keeps
+    images together, which gives the splits of a run whose record does not say `by_patient`.
     """
     with told(say, f"Opening {place}") as status:
         tree = Tree(place, status)
         while len(tree.names) == 1 and usual_name(tree.names[0]).removesuffix("_images") not in ALIASES:
             if not tree.enter(tree.names[0]):
                 break
-        corpus = _best_reading(tree, columns, holdout or Holdout(), bear_repeats)
-    del tree
+        corpus, assembly = _best_reading(tree, columns, bear_repeats)
+        divide(corpus, assembly, holdout or Holdout(), by_patient)
+    del tree, assembly
     release_unused()
     return corpus
 
 
 def open_images(
-    place: Place, ids: Collection[str] = (), say: Say | None = None, studies: Studies | None = None
+    place: Place,
+    ids: Collection[str] = (),
+    say: Say | None = None,
+    studies: Studies | None = None,
+    patients: Columns | None = None,
 ) -> Corpus:
     """A folder, zip or Parquet file of images, as a corpus with the one split `new` and no labels.
 
-    With `ids`, files are found as a table's IDs find them.
+    With `ids`, files are found as a table's IDs find them. With `patients`, the columns of a corpus, the
+    images' patients are found as that corpus's were.
     """
     with told(say, f"Opening {place}") as status:
         tree = Tree(place, status)
-        assembly = Assembly(tree, studies.columns.widened() if studies else USUAL, Holdout())
+        assembly = Assembly(tree, studies.columns.widened() if studies else USUAL)
         split = _new_split(assembly, ids, studies)
+        if patients and split.ids:
+            finder = Finder(Assembly(tree, patients, met=tree.sort()[1]), opens_cells=True, looks_above=True)
+            split.patients = own_patients(split, finder.sources(NEW, split))
     if not split.ids:
         raise InputError(f"{place} holds no images ({', '.join(IMAGE_ENDINGS)}, or DICOM with no ending).")
     for origin in split.origins:
@@ -77,10 +90,11 @@ def open_images(
     return corpus
 
 
-def _best_reading(tree: Tree, columns: Columns, holdout: Holdout, bear_repeats: bool) -> Corpus:
+def _best_reading(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Corpus, Assembly]:
     """By the usual names. If those find no labelled image, by wider ones, then with IDs as studies."""
     asks_for_more = columns.study or columns.sections or columns.uncertain
     outcomes: list[Corpus | InputError] = []
+    assemblies: list[Assembly] = []
 
     def readings() -> Iterator[Columns]:
         yield from () if asks_for_more else (columns,)
@@ -89,17 +103,18 @@ def _best_reading(tree: Tree, columns: Columns, holdout: Holdout, bear_repeats: 
             yield columns.widened(id=None, study=columns.name_of("id"))
 
     for reading in readings():
+        assemblies.append(Assembly(tree, reading))
         try:
-            outcomes.append(corpus := _read(Assembly(tree, reading, holdout), bear_repeats))
+            outcomes.append(corpus := _read(assemblies[-1], bear_repeats))
         except InputError as error:
             outcomes.append(error)
             continue
         if any(split.files and (split.concepts or split.captions) for split in corpus.splits.values()):
-            return corpus
+            return corpus, assemblies[-1]
     usual, wide = outcomes[0], outcomes[not asks_for_more]
     if isinstance(usual, InputError):
         if isinstance(wide, Corpus) and _is_labelled(wide):
-            return wide
+            return wide, assemblies[not asks_for_more]
         if isinstance(wide, InputError):
             raise wide
         empty = [
@@ -113,7 +128,7 @@ def _best_reading(tree: Tree, columns: Columns, holdout: Holdout, bear_repeats: 
     elif not _is_labelled(usual):
         files = sample({origin.file: 0 for split in wide.splits.values() for origin in split.origins})
         usual.notes.append(f"Passed over: no ID in {files} names an image or a folder of images.")
-    return usual
+    return usual, assemblies[0]
 
 
 def _is_labelled(corpus: Corpus) -> bool:

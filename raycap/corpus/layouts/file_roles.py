@@ -48,5 +48,8 @@ def aliases_of(split: str) -> list[str]:
 
 def split_named_in(path: str) -> str | None:
     """As in `data/validation-00000-of-00004.parquet` or `default/test/0000.parquet`."""
-    words = re.findall(r"[a-z]+", path.lower())
-    return next((ALIASES[word] for word in reversed(words) if word in ALIASES), None)
+    return next(reversed(splits_named_in(path)), None)
+
+
+def splits_named_in(path: str) -> list[str]:
+    return [ALIASES[word] for word in re.findall(r"[a-z]+", path.lower()) if word in ALIASES]

@@ -35,6 +35,7 @@ class Images(NamedTuple):
                     raise _clash(tree, files, last(path), [earlier, row])
                 chosen[path], dropped = (row, earlier) if _is_export(name) else (earlier, row)
                 kept[dropped] = False
+                tree.originals[files.cells.one(chosen[path])] = files.cells.one(dropped)
         return Images(files.where(kept), paths.filter(numbers(kept)))
 
 

@@ -47,6 +47,8 @@ class Tree:
             raise InputError(f"{place} does not exist.")
         self.without_pixels: set[str] = set()
         """The DICOM objects that `sort` has passed over, such as structured reports."""
+        self.originals: dict[ImageFile, ImageFile] = {}
+        """The DICOM file beside each export that is used in its place."""
         self._held: FileTable | None = None
         self._sorted: dict[tuple[str, bool], tuple[FileTable, Files]] = {}
         if info["type"] == "directory" or self.fs.isdir(self.root):

@@ -20,7 +20,7 @@ def loose_labels(assembly: Assembly, files: Files) -> Labels:
     labels, refusals = Labels(), list[InputError]()
     tables: dict[str, Table] = {}
     roles: tuple[Role, ...] = (*TASKS, "group", "split", *(("study",) if assembly.columns.is_wide else ()))
-    for name, file in _candidates(assembly, files).items():
+    for name, file in candidates(assembly, files).items():
         try:
             if (assembly.stem(name) or "").endswith("concepts_manual"):
                 labels.add_manual(assembly.read(file, ("concepts",)))
@@ -47,7 +47,7 @@ def loose_labels(assembly: Assembly, files: Files) -> Labels:
     return labels
 
 
-def _candidates(assembly: Assembly, files: Files) -> Files:
+def candidates(assembly: Assembly, files: Files) -> Files:
     """A workbook or JSON beside a text table of the same name is taken for that table's source."""
     named = [
         name

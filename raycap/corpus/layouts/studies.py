@@ -13,6 +13,7 @@ from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.layouts.image_ids import Images, rows_of
 from raycap.corpus.layouts.listing import Tree, last
 from raycap.corpus.layouts.table_set import Labels
+from raycap.corpus.patients.identifiers import key_of, spelled
 from raycap.corpus.tables.labels import TASKS, image_id
 from raycap.errors import InputError, sample
 
@@ -89,15 +90,13 @@ def folder_depth(images: Images, found: Members) -> int:
     return max(depths, key=depths.__getitem__, default=0)
 
 
-def folders_as_studies(tree: Tree, images: Images, depth: int, own_names: Sequence[str]) -> Members:
-    """For images with no table. One that lies in no folder is a study of its own."""
+def folders_as_studies(images: Images, depth: int, own_names: Sequence[str]) -> Members:
+    """For images with no table. One that lies in no study's folder is a study of its own."""
     paths, found = Texts(images.paths), defaultdict(list)
     for row in natural_order(images.paths).tolist():
         parts = paths[row].split("/")
         if depth and len(parts) > 1:
-            found["/".join(parts[:-depth]) or (last(tree.root) if len(parts) == depth else parts[0])].append(
-                row
-            )
+            found["/".join(parts[:-depth]) or parts[0]].append(row)
         else:
             found[own_names[row]].append(row)
     by_name = {last(folder): rows for folder, rows in found.items()}
@@ -112,12 +111,18 @@ def _study_of(labels: Labels) -> dict[str, str]:
 def _one(labels: Labels, role: str, study: str, values: list[Any]) -> Any:
     if role in ("concepts", "manual"):
         return list(dict.fromkeys(chain(*values)))
-    distinct = {" ".join(value.lower().split()): value for value in reversed(values) if value.strip()}
+    plain = (
+        (lambda text: key_of(spelled(text)))
+        if role == "group"
+        else (lambda text: " ".join(text.lower().split()))
+    )
+    distinct = {plain(value): value for value in reversed(values) if value.strip()}
     if len(distinct) > 1:
         file = next((origin.file for origin in labels.origins if role in origin.roles), "The tables")
         other, one = (repr(value[:40]) for value in list(distinct.values())[-2:])
+        quoted = "" if role == "group" else f": {one} and {other}"
         raise InputError(
-            f"{file} gives the images of the study {study} different {_NOUNS[role]}: {one} and {other}. "
+            f"{file} gives the images of the study {study} different {_NOUNS[role]}{quoted}. "
             "A study has one, and its key must be unique in the whole corpus."
         )
     return next(iter(distinct.values()), "")

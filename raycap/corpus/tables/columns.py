@@ -9,7 +9,8 @@ from pydantic import Field, field_validator
 from raycap.errors import InputError
 from raycap.settings import Settings
 
-Role = Literal["id", "captions", "concepts", "group", "split", "image", "name", "study"]
+Role = Literal["id", "captions", "concepts", "group", "split", "image", "name", "study", "patient", "visit"]
+"""`patient` and `visit` only tell which images belong together, and count in every table."""
 Uncertain = Literal["negative", "positive", "separate"]
 Located = dict[Role, list[int]]
 
@@ -25,6 +26,8 @@ _USUAL: dict[Role, tuple[tuple[str, ...], ...]] = {
     "image": (("image",), ("img",)),
     "name": (("canonical name", "name"),),
     "study": ((),),
+    "patient": ((),),
+    "visit": ((), ("studyid", "accession", "accessionnumber", "studyinstanceuid", "studyuid")),
 }
 _WIDER: dict[Role, tuple[tuple[str, ...], ...]] = {
     "id": (("imageindex", "dicomid", "pathtoimage", "filepath", "imagename", "sopinstanceuid"),),
@@ -33,6 +36,18 @@ _WIDER: dict[Role, tuple[tuple[str, ...], ...]] = {
     "group": (("deidpatientid", "mrn"),),
     "study": (("study", "studyid", "accession", "accessionnumber", "studyinstanceuid", "studyuid"), ("uid",)),
 }
+_MASKED = r"(?:anon(?:ym(?:ous|i[sz]ed))?|deid(?:entified)?|pseudo(?:nymi[sz]ed)?|masked|hash(?:ed)?|dicom)"
+_PERSON = r"(?:patient(?:en)?|pat|pt|subject|subj|participant|person|paciente|paziente)"
+_NUMBER = r"(?:u?id|identifier|number|nummer|num|no|nr|key|code)"
+# A number is surer than a name.
+_PATIENT_COLUMNS = [
+    re.compile(rf"(?:{_MASKED}|hospital|local|unique|original)?(?:{names}){_MASKED}?(?:00100020|00100010)?")
+    for names in (
+        rf"{_PERSON}{_NUMBER}|id{_PERSON}|patient|(?:patient)?(?:mrn|medicalrecord|medrec){_NUMBER}?(?:mrn)?"
+        rf"|(?:mr|nhs|chart|unit|hospital|healthrecord)(?:number|num|no)|e?mpi(?:id)?|pid|ipp|nhc|u?subjid",
+        rf"subject|participant|{_PERSON}s?name",
+    )
+]
 _REPORT_COLUMNS = ("findings", "impression")
 _Name = Annotated[str, Field(min_length=1)]
 _Names = Annotated[list[_Name], Field(min_length=1)]
@@ -61,7 +76,8 @@ class Columns(Settings):
     and its split, and it gets one row of results."""
     group: _Name | None = None
     """The column of patients or articles. The images of each stay together in every split that raycap
-    makes."""
+    makes, and never retrieve one another. Without it, patients are found by the usual columns and by
+    folders. DICOM headers count either way."""
     split: _Name | None = None
     """The column that says train, valid or test."""
     image: _Name | None = None
@@ -89,7 +105,7 @@ class Columns(Settings):
             given = _lowered([own] if isinstance(own, str) else [])
             tiers = [(names, given), (names, exact), *((plain, tier) for tier in loose)]
             matches = (at for spelled, tier in tiers for at, name in enumerate(spelled) if name in tier)
-            if (at := next(matches, None)) is not None:
+            if (at := self._patient_in(header) if role == "patient" else next(matches, None)) is not None:
                 found[role] = at
         return found
 
@@ -134,6 +150,14 @@ class Columns(Settings):
             for name in self._label_columns(list(names)) if role == "concepts" else [each]:
                 if name.strip().lower() not in names:
                     raise InputError(f"columns.{role}: {place} has no column '{name}'. {has(names.values())}")
+
+    def _patient_in(self, header: Sequence[str]) -> int | None:
+        if self.group and (own := self.group.strip().lower()) in (names := _lowered(header)):
+            return names.index(own)
+        bare = [re.sub(r"[\W_]", "", name.lower().replace("#", "no")) for name in header]
+        return next(
+            (at for tier in _PATIENT_COLUMNS for at, name in enumerate(bare) if tier.fullmatch(name)), None
+        )
 
     def _label_columns(self, names: Sequence[str]) -> list[str]:
         """The command line gives a list as one text with commas."""

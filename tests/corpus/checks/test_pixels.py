@@ -41,7 +41,7 @@ def test_nearly_blank_images_are_named_and_a_small_bright_object_is_not_blank(tm
 def test_the_sheet_shows_the_blank_first_and_then_what_a_job_sees(tmp_path):
     data = saved(tmp_path / "data", {"a.dcm": ct(LUNG), "b.png": b"?", "c.dcm": ct(0 * LUNG + 2000)})
     report = as_json("check", data, "--sheet", tmp_path / "new/sheet.png", "--window=-700/600")
-    assert "shows 2 images" in report["notes"][0]
+    assert "shows 2 images" in report["notes"][-1]
     sheet = np.asarray(Image.open(tmp_path / "new/sheet.png"))[GAP : GAP + SIDE, GAP:, 0]
     assert (sheet[:, :SIDE] == 255).all()
     assert np.abs(sheet[:, SIDE + GAP : 2 * SIDE + GAP] - through(LUNG, -700, 600)).max() <= 0.501

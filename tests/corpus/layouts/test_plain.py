@@ -62,11 +62,10 @@ def test_articles_may_come_from_a_second_table(tmp_path):
     assert patients_stay_together(open_corpus(saved(tmp_path, {"license_information.csv": licences})))
 
 
-def test_a_corpus_with_splits_is_grouped_only_on_request(tmp_path):
+def test_a_corpus_with_splits_is_grouped_by_patient_and_on_request_by_article(tmp_path):
     files = {"train/a.png": "x", "train_captions.csv": "ID,Caption,patient\na,One,p1\n"}
     saved(tmp_path, files | {"license_information.csv": "ID,PMCID\na,PMC1\nb,PMC2\n"})
-    assert open_corpus(tmp_path).splits["train"].groups is None
-    assert open_corpus(tmp_path, Columns(group="patient")).splits["train"].groups == {"a": "p1"}
+    assert open_corpus(tmp_path).splits["train"].groups == {"a": "p1"}
     saved(tmp_path, {"train_captions.csv": "ID,Caption\na,One\n"})
     assert open_corpus(tmp_path, Columns(group="PMCID")).splits["train"].groups == {"a": "pmc1"}
 
