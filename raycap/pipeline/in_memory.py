@@ -6,7 +6,7 @@ from functools import partial
 from raycap.engine.kept_models import keeping
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
-from raycap.pipeline.lots import Lot, Work
+from raycap.pipeline.lots import PATIENTS, Lot, Work
 from raycap.pipeline.pictures import Pictures
 from raycap.pipeline.stages import Pipeline, through
 from raycap.pipeline.values import on_host
@@ -27,10 +27,13 @@ class InMemory:
         with keeping({}):
             self.loaded = self.pipeline.load()
 
-    def lot(self, pictures: Mapping[Node, Pictures], wanted: Sequence[Node]) -> Lot:
+    def lot(
+        self, pictures: Mapping[Node, Pictures], wanted: Sequence[Node], patients: Sequence[str] = ()
+    ) -> Lot:
         """`pictures` has the same images for each feed. The lot has the rows of the `wanted` steps."""
         ids = next(iter(pictures.values())).ids
         lot = Lot(Work("", 0, len(ids), tuple(node.name for node in self.loaded)))
+        lot.rows[PATIENTS] = Rows(ids, list(patients))
         for node, feed in self.pipeline.feeds.items():
             lot.rows[node.name] = Rows(ids, pictures[node].pixels(feed))
         lot = next(through(self.loaded.values(), [lot]))

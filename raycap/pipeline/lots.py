@@ -18,6 +18,8 @@ from raycap.store.shards import Rows
 
 FILES = ""
 """In place of a step's name, for the rows that a stage with `reads_files` gets."""
+PATIENTS = " "
+"""Likewise for `reads_patients`."""
 
 
 class Files(NamedTuple):
@@ -53,6 +55,7 @@ class Work(NamedTuple):
     """The feeds that note their rejects even if they have none, which shows that the shard was read."""
     files: Files = Files()
     unit: Unit = "image"
+    patients: Rows | None = None
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from raycap.corpus.corpus import image_content
 from raycap.files import locate
 from raycap.pipeline.batching import inputs_of
-from raycap.pipeline.lots import FILES, Lot, Work
+from raycap.pipeline.lots import FILES, PATIENTS, Lot, Work
 from raycap.pipeline.pictures import Packer
 from raycap.pipeline.reading import Reading
 from raycap.pipeline.stages import Pipeline
@@ -55,7 +55,10 @@ class Readers:
                 self._decode(lot, node)
         began = time.perf_counter()
         stages = (stage for node, stage in pipeline.stages.items() if node.name in work.computed)
-        for name in {name for stage in stages for name in inputs_of(stage)}.difference(work.computed):
+        lot.rows |= {PATIENTS: work.patients} if work.patients else {}
+        for name in {name for stage in stages for name in inputs_of(stage)}.difference(
+            work.computed, lot.rows
+        ):
             lot.rows[name] = (
                 self._files(work) if name == FILES else self.nodes[name].shard(work.split, work.number).read()
             )

@@ -61,6 +61,10 @@ class Pipeline:
         return bool(self.feeds) or any(stage.reads_files for stage in self.stages.values())
 
     @property
+    def reads_patients(self) -> bool:
+        return any(stage.reads_patients for stage in self.stages.values())
+
+    @property
     def is_light(self) -> bool:
         """Whether it reads no image and loads no model."""
         return not self.feeds and all(map(follows, self.stages))

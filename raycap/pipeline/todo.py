@@ -12,6 +12,7 @@ from raycap.pipeline.batching import inputs_of
 from raycap.pipeline.lots import Files, Work
 from raycap.pipeline.stages import Pipeline
 from raycap.steps.core.contract import Node
+from raycap.store.shards import Rows
 
 
 @dataclass
@@ -22,7 +23,8 @@ class Todo:
     starts: list[int]
     """Each shard's first row in its split."""
     splits: Mapping[str, Split]
-    """Empty if no file is read."""
+    """Empty if no file is read, and no patient."""
+    with_patients: bool = False
 
     def __len__(self) -> int:
         return len(self.works)
@@ -32,7 +34,13 @@ class Todo:
             if (split := self.splits.get(work.split)) is None:
                 yield work
             else:
-                yield work._replace(files=Files.of(split, np.arange(start, start + work.images)))
+                stop = start + work.images
+                own = (
+                    Rows(split.ids[start:stop], split.patients_in(start, stop))
+                    if self.with_patients
+                    else None
+                )
+                yield work._replace(files=Files.of(split, np.arange(start, stop)), patients=own)
 
     def part(self, start: int, stop: int) -> "Todo":
         """Some shards with only their own files, to send to a worker."""
@@ -44,14 +52,14 @@ class Todo:
             counts[work.split] += work.images
             rows[work.split].append(np.arange(first, first + work.images))
         splits = {name: subset(self.splits[name], np.concatenate(rows[name])) for name in rows if self.splits}
-        return Todo(works, starts, splits)
+        return Todo(works, starts, splits, self.with_patients)
 
 
 def missing_shards(
     pipeline: Pipeline, due: Mapping[Node, Sequence[str]], corpus: Corpus, shard_size: int
 ) -> Todo:
     """`due` has each feed and stage with the splits whose rows it is to make, or to pass on."""
-    todo, bare = Todo([], [], {}), {}
+    todo, bare = Todo([], [], {}, pipeline.reads_patients), {}
     for name in dict.fromkeys(name for names in due.values() for name in names):
         nodes = [node for node in (*pipeline.feeds, *pipeline.stages) if name in due[node]]
         kept = {node for node in nodes if (node, name) in pipeline.kept}
@@ -74,5 +82,6 @@ def missing_shards(
                 todo.works.append(Work(name, number, images, tuple(computed), tuple(unnoted), unit=unit))
                 todo.starts.append(start)
         bare[name] = Split(split.ids, split.files, views=split.views)
-    todo.splits = bare if pipeline.reads_files else {}
+        bare[name].patients = split.patients if todo.with_patients else None
+    todo.splits = bare if pipeline.reads_files or todo.with_patients else {}
     return todo

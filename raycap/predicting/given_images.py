@@ -1,6 +1,7 @@
 """Turns each form in which a program may hold an image into the content of a file, with an ID."""
 
 from collections.abc import Sequence
+from functools import partial
 from hashlib import sha256
 from io import BytesIO
 from os import PathLike
@@ -14,6 +15,7 @@ from raycap.corpus.images.basics import Unreadable, require_few_pixels
 from raycap.corpus.images.blame import raise_if_machines_fault, require_room
 from raycap.corpus.images.signatures import holds_no_pixels
 from raycap.corpus.layouts.listing import last
+from raycap.corpus.patients.headers import Header, header_in, patient_of
 from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import image_id
 from raycap.errors import InputError
@@ -28,6 +30,13 @@ class Content(NamedTuple):
     file: bytes | tuple[bytes, ...]
     """Several are the images of one study."""
     error: str | None = None
+    path: str = ""
+
+    @property
+    def patient(self) -> str:
+        """Its digests, by the path and by the first file that has a DICOM header."""
+        headers = (header_in(partial(_start_of, file)) for file in self.files)
+        return patient_of(self.path, next(filter(any, headers), Header()))
 
     @property
     def files(self) -> tuple[bytes, ...]:
@@ -50,7 +59,7 @@ def content_of(image: Given) -> Content:
         content = _read(str(image)) if is_path else _saved(image)
     except Unreadable as reason:
         return Content(key, b"", str(reason))
-    return Content(key or sha256(content).hexdigest()[:16], content)
+    return Content(key or sha256(content).hexdigest()[:16], content, path=str(image) if is_path else "")
 
 
 def study_of(images: Sequence[Content], key: str | None = None) -> Content:
@@ -60,11 +69,16 @@ def study_of(images: Sequence[Content], key: str | None = None) -> Content:
     )
     files = tuple(file for each in images for file in each.files)
     files = tuple(file for file in files if not holds_no_pixels(file)) or files
-    return Content(key or next((each.id for each in images), ""), files, next(errors, None))
+    first = next(iter(images), Content("", b""))
+    return Content(key or first.id, files, next(errors, None), first.path)
 
 
 def id_of(path: str) -> str:
     return image_id(last(path))
+
+
+def _start_of(content: bytes, length: int) -> bytes:
+    return content[:length]
 
 
 def _read(place: str) -> bytes:

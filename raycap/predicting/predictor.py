@@ -90,18 +90,19 @@ class Predictor:
         # A study's or a volume's row has another shape than a single image's.
         for unit in self._packers:
             if alike := [place for place in sound if decoded[place][0] == unit]:
-                images = [(contents[place].id, decoded[place][1]) for place in alike]
+                images = [(contents[place], decoded[place][1]) for place in alike]
                 records.update(zip(alike, self._records(images, unit), strict=True))
         return [records[place] for place in range(len(contents))]
 
-    def _records(self, images: Sequence[tuple[str, dict[Node, Any]]], unit: Unit) -> Iterator[Record]:
-        ids, nodes = [key for key, _ in images], self._recorder.nodes
+    def _records(self, images: Sequence[tuple[Content, dict[Node, Any]]], unit: Unit) -> Iterator[Record]:
+        ids, nodes = [content.id for content, _ in images], self._recorder.nodes
         pictures = {
             node: packer.packed(ids, [each[node] for _, each in images])
             for node, packer in self._packers[unit].items()
         }
+        patients = [content.patient for content, _ in images if self._models.pipeline.reads_patients]
         with self._turn:
-            lot = self._models.lot(pictures, nodes)
+            lot = self._models.lot(pictures, nodes, patients)
         for row, key in enumerate(ids):
             failures = [f"{step} failed: {why[key]}" for step, why in lot.failed.items() if key in why]
             yield self._recorder.record(

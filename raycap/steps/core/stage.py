@@ -50,6 +50,8 @@ class Stage:
     """Whether threads can share it, and spend most of their time outside Python's interpreter lock."""
     reads_files: bool = False
     """Whether `compute` gets a last argument: for each ID, a function that gives its file's content."""
+    reads_patients: bool = False
+    """Whether it gets one more: for each ID, the digests of its patient, or else an empty text."""
     max_failures: float | None = None
     """If it is set, each row is an `Outcome`, and this share of a split's rows may fail."""
 
