@@ -17,7 +17,7 @@ from raycap.files import Place, is_local, locate
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import Graph, build_graph
 from raycap.job.plan import Plan, make_plan
-from raycap.job.run_record import RUN
+from raycap.job.run_record import BY_PATIENT, RUN
 from raycap.job.spec.schema import Job
 from raycap.job.workspace import corpus_of, open_workspace, store_of
 from raycap.progress import Progress
@@ -63,9 +63,10 @@ def explain_run(
         added = {name: _default_step(build_graph(job, checked=False))}
         job = job_of(finished, record, device, wanted, added)
     if images is None:
-        corpus, split = _run_corpus(job), "test"
+        corpus, split = _run_corpus(job, record), "test"
     else:
-        corpus, split = new_images(images, shown), NEW
+        retrieves = any(step.avoids_own_patient for step in job.steps.values())
+        corpus, split = new_images(images, shown, patients=job.columns if retrieves else None), NEW
         corpus.names = _names(record, job) if added else {}
     _require_apart(target, corpus, images)
     chosen = _chosen(corpus.split(split), ids, limit)
@@ -119,9 +120,9 @@ def _default_step(graph: Graph) -> dict[str, Any]:
     return {"use": "explain", **prompt} | {field: node.name for field, node in inputs.items()}
 
 
-def _run_corpus(job: Job) -> Corpus:
+def _run_corpus(job: Job, record: Mapping[str, Any]) -> Corpus:
     try:
-        corpus = corpus_of(job, Progress(False))
+        corpus = corpus_of(job, Progress(False), BY_PATIENT in record)
         corpus.split("test")
     except InputError as error:
         raise InputError(
@@ -154,7 +155,8 @@ def _chosen(split: Split, ids: Sequence[str], limit: int | None) -> Split:
         return {key: table[key] for key in keys if key in table} if table else {}
 
     # The labels are for steps that are marked as reading them.
-    return Split(keys, part(split.files), part(split.concepts) or None, None, part(split.captions) or None)
+    labels = part(split.concepts) or None, None, part(split.captions) or None
+    return Split(keys, part(split.files), *labels, patients=part(split.patients) or None)
 
 
 def _require_apart(out: Folder, corpus: Corpus, images: Place | None) -> None:

@@ -10,7 +10,9 @@ from raycap.corpus.columnar.natural_order import natural
 from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.layouts.discover import NEW, Studies, open_images
 from raycap.corpus.layouts.listing import kind_of, last
+from raycap.corpus.patients.headers import headers_of, patient_of
 from raycap.corpus.stamps import stamped
+from raycap.corpus.tables.columns import Columns
 from raycap.corpus.tables.labels import image_id
 from raycap.errors import InputError, sample
 from raycap.files import Place, address, info_of, locate
@@ -26,8 +28,13 @@ def places_of(images: Place | Sequence[Place]) -> list[str]:
     return list(map(str, places))
 
 
-def new_images(images: Place | Sequence[Place], progress: Progress, studies: Studies | None = None) -> Corpus:
-    """With `studies`, the images of a folder or zip are grouped into those."""
+def new_images(
+    images: Place | Sequence[Place],
+    progress: Progress,
+    studies: Studies | None = None,
+    patients: Columns | None = None,
+) -> Corpus:
+    """`studies` and `patients` are as in `open_images`."""
     places = places_of(images)
     fs, collections, singles = locate(places[0])[0], [], []
     for place in places:
@@ -37,11 +44,18 @@ def new_images(images: Place | Sequence[Place], progress: Progress, studies: Stu
         if not (info := info_of(fs, path)):
             raise InputError(f"{place} does not exist.")
         if info["type"] == "directory" or fs.isdir(path) or path.lower().endswith((".zip", ".parquet")):
-            collections.append(open_images(place, studies=studies))
+            collections.append(open_images(place, studies=studies, patients=patients))
         else:
             singles.append(stamped(fs, path, info))
     if singles:
         collections.append(_of_files(fs, address(places[0]), singles, bool(studies)))
+        if patients:
+            split = collections[-1].splits[NEW]
+            headers = headers_of(fs, ([file] for file in split.files.values()))
+            split.patients = {
+                key: patient_of(file.path, header)
+                for (key, file), header in zip(split.files.items(), headers, strict=True)
+            }
     for note in (note for corpus in collections for note in corpus.notes):
         progress.say(f"Note: {note}")
     if others := [name for corpus in collections for name in corpus.splits[NEW].unlisted]:
@@ -55,7 +69,9 @@ def new_images(images: Place | Sequence[Place], progress: Progress, studies: Stu
     if len(collections) == 1:
         return collections[0]
     rows = ((key, part.images_of(key)) for part in parts for key in part.ids)
-    return Corpus(address(places[0]), fs, {NEW: _split(fs, rows, bool(studies))}, without_pixels=passed_over)
+    split = _split(fs, rows, bool(studies))
+    split.patients = {key: own for part in parts for key, own in (part.patients or {}).items()} or None
+    return Corpus(address(places[0]), fs, {NEW: split}, without_pixels=passed_over)
 
 
 def _of_files(fs: Any, place: str, files: Sequence[ImageFile], as_studies: bool) -> Corpus:

@@ -25,6 +25,7 @@ from raycap.job.workspace import open_workspace
 from raycap.plugins.loading import read_anew
 from raycap.progress import Progress
 from raycap.steps.core.contract import Node
+from raycap.steps.core.own_patient import knows_patients
 from raycap.store.folder import Folder
 
 
@@ -66,7 +67,10 @@ def _predict(
     shown: Progress,
 ) -> dict[str, Any]:
     studies = Studies(job.columns, record["study_depth"]) if "study_depth" in record else None
-    corpus = replace(new_images(images, shown, studies), names=record.get("names", {}))
+    is_asked = any(knows_patients(each) for node in graph.submitted.values() for each in node.lineage())
+    corpus = replace(
+        new_images(images, shown, studies, job.columns if is_asked else None), names=record.get("names", {})
+    )
     with open_workspace(out, corpus, address, shown) as workspace:
         workspace.runtime.libraries = ["data"]
         job = job.model_copy(update=workspace.sharded(job))

@@ -79,7 +79,7 @@ def final_job(run: Place) -> dict[str, Any]:
             node.rows[split] = Result(f"{store_of(folder, document).address}/{name}")
         steps[unrolled.names[node]] = _settled(node, unrolled.steps[unrolled.names[node]])
     submit = {task: unrolled.names[node] for task, node in graph.submitted.items()}
-    kept = {field: value for field, value in document.items() if field != "sweep"}
+    kept = {field: value for field, value in document.items() if field not in ("sweep", "swept")}
     scored = [split for split in document.get("score_on", ["test"]) if split == "test"]
     return kept | {"train_on": "all", "score_on": scored, "steps": steps, "submit": submit}
 

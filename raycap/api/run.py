@@ -9,7 +9,6 @@ from raycap.files import Place
 from raycap.job import cautions, outputs
 from raycap.job.executor import Executor
 from raycap.job.graph import build_graph
-from raycap.job.label_cautions import of_labels
 from raycap.job.plan import Plan
 from raycap.job.run_folder import set_submissions_aside, writing_to
 from raycap.job.spec.schema import validate
@@ -40,6 +39,7 @@ def run(
         build_graph(typed := validate(document))
         with open_workspace(out, corpus_of(typed, shown), address, shown, dry_run, typed.store) as workspace:
             document |= workspace.sharded(typed)
+            workspace.tell_if_regrouped(typed)
             return describe(document, workspace) if dry_run else complete(document, workspace)
 
 
@@ -51,9 +51,11 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
     written = executor.reading(
         lambda: outputs.write_predictions(out, graph, workspace.corpus, "test", executor.each)
     )
-    of_models = executor.reading(lambda: [*cautions.of_training(graph), *of_labels(graph, workspace.corpus)])
-    workspace.progress.warn(afterwards := [*of_models, *written["warnings"]])
-    outputs.write_run(out, document, plan)
+    of_scores = executor.reading(lambda: cautions.of_scores(plan.job, graph, workspace.corpus, metrics))
+    warnings = [*of_scores, *written["warnings"]]
+    told = {*doubts, *cautions.of_splits(workspace.corpus, plan.job)}
+    workspace.progress.warn(each for each in warnings if each not in told)
+    outputs.write_run(out, document, plan, of_scores)
     report = executor.reading(lambda: write_report(out, workspace.corpus, force=bool(executor.computed)))
     track(out, document, graph, metrics, workspace.progress)
     return {
@@ -61,7 +63,7 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
         "computed": executor.computed,
         "rejects": rejects,
         **written,
-        "warnings": doubts + afterwards,
+        "warnings": warnings,
         "thresholds": outputs.thresholds_of(graph),
         "metrics": metrics,
         "report": report,

@@ -1,5 +1,6 @@
 """An export's model cards."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -8,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import raycap
 from raycap.exporting.models import About
+from raycap.job import cautions
 from raycap.job.graph import Graph
 from raycap.steps.core.contract import Node
 
@@ -20,6 +22,7 @@ _TEMPLATES = Environment(
 )
 # A name of the user's stays inside its code span.
 _TEMPLATES.filters["code"] = lambda text: f"`{' '.join(str(text).replace('`', ' ').split())}`"
+_TEMPLATES.filters["text"] = lambda text: re.sub(r"[\\<\[*]", r"\\\g<0>", " ".join(text.split()))
 
 
 class Cards:
@@ -28,6 +31,7 @@ class Cards:
         self.common = {
             "version": raycap.__version__,
             "corpus": PurePosixPath(record["job"].get("data") or "").name,
+            "warnings": record.get("warnings") or list(cautions.of_metrics(metrics)),
         }
 
     def write_model(self, node: Node, about: About, folder: Path, carries: Sequence[str]) -> None:
@@ -50,10 +54,14 @@ class Cards:
             carries=carries,
         )
 
-    def write_overview(self, outcome: Mapping[str, Any], folder: Path) -> None:
+    def write_overview(self, outcome: Mapping[str, Any], folder: Path, models_only: bool) -> None:
         submitted = list(self.graph.submitted.values())
         self._write(
-            "overview.md", folder, scores=self._scores(submitted), loadable=bool(submitted), **outcome
+            "overview.md",
+            folder,
+            scores=self._scores(submitted),
+            loadable=submitted and not models_only,
+            **outcome,
         )
 
     def _scores(self, nodes: Sequence[Node]) -> list[tuple[str, str, str, float, float | None]]:
@@ -64,8 +72,15 @@ class Cards:
             controls = self.metrics.get("controls", {}).get(node.name, {})
             for split, values in self.metrics.get("steps", {}).get(node.name, {}).items():
                 gain = {name: each for name, each in controls.get(split, {}).items() if name == "image_gain"}
+                is_chosen = split in self.metrics.get("chosen_on", {}).get(node.name, ())
                 rows += [
-                    (node.name, split, metric, value, blind.get(split, {}).get(metric))
+                    (
+                        node.name,
+                        split + " (chosen on)" * is_chosen,
+                        metric,
+                        value,
+                        blind.get(split, {}).get(metric),
+                    )
                     for metric, value in (values | gain).items()
                 ]
         return rows

@@ -24,10 +24,20 @@ from raycap.store.folder import Folder
 _TRAINED = ("tagger", "sequence_tagger", "captioner", "rewriter")
 
 
-def export(run: Place, *, out: Place, adapter: bool = False, progress: bool = True) -> dict[str, Any]:
+def export(
+    run: Place,
+    *,
+    out: Place,
+    adapter: bool = False,
+    with_training_data: bool = False,
+    models_only: bool = False,
+    progress: bool = True,
+) -> dict[str, Any]:
     """Write each trained step to `out/STEP`, and beside them all that `raycap.load` needs.
 
-    With `adapter`, a captioner is written as a PEFT adapter, and not merged into its base model.
+    With `adapter`, a captioner is written as a PEFT adapter, and not merged into its base model. A job that
+    predicts from training images, as retrieval does, needs `with_training_data`, or else `models_only`, which
+    leaves out what `raycap.load` needs.
     """
     finished, shown = Folder(run), Progress(progress)
     record = record_of(finished)
@@ -36,6 +46,8 @@ def export(run: Place, *, out: Place, adapter: bool = False, progress: bool = Tr
     graph = build_graph(job_of(finished, record, "cpu", _wanted(outline_of(record))), checked=False)
     if not (wanted := _wanted(graph)):
         raise InputError(f"The job of {finished.address} trains nothing and predicts nothing.")
+    if models_only and not any(node.step.yields in _TRAINED for node in wanted):
+        raise InputError(f"The job of {finished.address} trains no model that can stand alone.")
     needed = {each for node in wanted for each in node.lineage()}
     nodes = [node for node in graph.nodes.values() if node in needed]
     pin(finished, record, nodes)
@@ -53,12 +65,12 @@ def export(run: Place, *, out: Place, adapter: bool = False, progress: bool = Tr
             loadable.use(node, about["kind"])
         outcome: dict[str, Any] = {
             "models": {name: about["kind"] for name, about in models.items()},
-            **loadable.write(),
+            **({"carries": [], "needs": []} if models_only else loadable.write(with_training_data)),
         }
         for node, name in unrolled.names.items():
             if name in models:
                 cards.write_model(node, models[name], folder / name, outcome["carries"])
-        cards.write_overview(outcome, folder)
+        cards.write_overview(outcome, folder, models_only)
     shown.warn(
         f"The export holds {each}. Share it only as you would the corpus." for each in outcome["carries"]
     )

@@ -1,5 +1,6 @@
 """The part of an export that raycap reads: a run's record and results, cut down to what predicting needs."""
 
+import json
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -8,6 +9,7 @@ from typing import Any
 
 import raycap
 from raycap.api.unrolled import Unrolled
+from raycap.errors import InputError
 from raycap.job.graph import Graph, build_graph
 from raycap.job.own_code import keep_source, outlines_of
 from raycap.job.run_record import EXPORTED, RUN
@@ -16,22 +18,23 @@ from raycap.pretrained import Source
 from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.train_captioner import taught
 from raycap.steps.core.contract import Node
+from raycap.steps.core.own_patient import PATIENTS_FILE
 from raycap.store.checksums import Damaged
 from raycap.store.folder import Folder
 from raycap.store.results import Result
 from raycap.store.shards import Shard
 
-# What a result's files hold of the corpus.
-_CARRIED = {
-    "captions.json": "captions of training images",
-    "texts.json": "captions of training images",
-    "labels.json": "concepts of training images",
-    "topics.json": "concepts of training images",
-    "words.json": "the words of the training captions",
-    "index.safetensors": "embeddings of training images",
-    "ridge.safetensors": "embeddings of training images",
-    "statistics.safetensors": "the words of the training captions",
+# What a result's files hold of single training images.
+_OF_IMAGES = {
+    "captions.json": "captions",
+    "labels.json": "concepts",
+    "topics.json": "concepts",
+    "index.safetensors": "embeddings",
+    "ridge.safetensors": "embeddings",
+    PATIENTS_FILE: "patient digests",
 }
+# A vocabulary is of no image, and a tokenizer is one too.
+_VOCABULARIES = ("words.json", "statistics.safetensors")
 _JOB_FIELDS = ("format", "shard_size", "columns")
 _LEFT_OUT = ("parts.json", "history.json")
 
@@ -45,7 +48,6 @@ class Loadable:
         """The steps that take a model from the export's own folder of their name, each with its field."""
         self.merged: dict[str, Node] = {}
         """The captioners that have become base models."""
-        self.carries: list[str] = []
         self.needs: list[str] = []
 
     def use(self, node: Node, kind: str) -> None:
@@ -80,7 +82,7 @@ class Loadable:
                 "quoting": quoting.model_dump() if step.get("quoting") is None else step["quoting"],
             }
 
-    def write(self) -> dict[str, list[str]]:
+    def write(self, with_training_data: bool) -> dict[str, list[str]]:
         """Returns what it `carries` of the corpus, and what it `needs` from elsewhere."""
         submit = {task: self.unrolled.names[node] for task, node in self.graph.submitted.items()}
         if not submit:
@@ -88,13 +90,26 @@ class Loadable:
         kept = {field: value for field, value in self.record["job"].items() if field in _JOB_FIELDS}
         document = kept | {"steps": self._read_by(list(submit.values())), "submit": submit}
         graph = build_graph(job := validate(document), scored=False, checked=False)
+        fitted = [node for name in graph.nodes if (node := self.nodes.get(name)) and node.fitted]
+        private = [each for node in fitted for each in _of_images(node)]
+        if private and not with_training_data:
+            raise InputError(
+                f"The export would hold part of the corpus: {', '.join(private)}. To write it all the same, "
+                "add --with-training-data, and share it only as you would the corpus. For the trained "
+                "models alone, add --models-only."
+            )
+        words = [
+            f"the words of the training captions (`{node.name}`)"
+            for node in fitted
+            if any(map(node.fit.exists, _VOCABULARIES))
+        ]
         steps = {name: self._pinned(node) for name, node in graph.nodes.items()}
         record = {"raycap": raycap.__version__, "exported": True, "job": document, "steps": steps}
         record |= {"names": self.record.get("names", {}), "own_steps": outlines_of(job)}
         record |= {key: self.record[key] for key in self.record.keys() & {"study_depth"}}
         (top := Folder(self.folder)).write_record(RUN, record)
         keep_source(top)
-        return {"carries": list(dict.fromkeys(self.carries)), "needs": list(dict.fromkeys(self.needs))}
+        return {"carries": private + words, "needs": list(dict.fromkeys(self.needs))}
 
     def _read_by(self, wanted: list[str]) -> dict[str, Any]:
         found: set[str] = set()
@@ -148,12 +163,18 @@ class Loadable:
                 (target := Path(copy.path, file)).parent.mkdir(parents=True, exist_ok=True)
                 with Folder.local_file(fit, file) as path:
                     shutil.copyfile(path, target)
-                self.carries += [f"{_CARRIED[file]} (`{node.name}`)"] if file in _CARRIED else []
         for result, number in fit.facts.get("shards", ()):
             Shard(Folder(self.store / result), number, False).write(
                 Shard(fit.parent / result, number, False).read()
             )
-            what = "pixels" if node.step.yields == "captions" else "embeddings"
-            self.carries.append(f"{what} of training images (`{node.name}`)")
         copy.commit({}, dict(fit.facts), 0)
         return fit.name
+
+
+def _of_images(node: Node) -> list[str]:
+    held = [what for file, what in _OF_IMAGES.items() if node.fit.exists(file)]
+    if node.fit.exists("texts.json") and json.loads(node.fit.read("texts.json"))["references"]:
+        held.append("captions")
+    if node.fit.facts.get("shards"):
+        held += ["pixels" if node.step.yields == "captions" else "embeddings", "IDs"]
+    return [f"{what} of training images (`{node.name}`)" for what in dict.fromkeys(held)]

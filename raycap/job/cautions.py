@@ -1,11 +1,109 @@
-"""What the user should know of a job before it trains, and of its submission afterwards."""
+"""What the user should know of a job before it trains, and of its scores and submission afterwards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+from typing import Any
 
+from raycap.corpus.checks.findings import of_shared_patients, shared_ids
+from raycap.corpus.corpus import Corpus
 from raycap.corpus.submissions import FALLBACK_CAPTION, is_formula
 from raycap.errors import sample
+from raycap.job.controls import SWEEP
 from raycap.job.graph import Graph
+from raycap.job.label_cautions import of_labels
+from raycap.job.rejects import rejects_of
+from raycap.job.spec.schema import Job
 from raycap.steps.core.training import TrainingStep, cut_warnings
+
+
+def of_scores(job: Job, graph: Graph, corpus: Corpus, metrics: Mapping[str, Any]) -> list[str]:
+    """Every reason to doubt a finished run's scores. None quotes an ID, so they may be shown to anyone."""
+    return [
+        *of_splits(corpus, job),
+        *of_job(graph, job.train_on == "all"),
+        *of_training(graph),
+        *of_labels(graph, corpus),
+        *of_rows(graph),
+        *of_metrics(metrics),
+    ]
+
+
+def of_splits(corpus: Corpus, job: Job) -> Iterator[str]:
+    splits = [
+        (name, corpus.splits[name]) for name in ("train", "valid", "dev", "test") if name in corpus.splits
+    ]
+    for (first, one), (second, other) in combinations(splits, 2):
+        is_within_train = job.train_on == "all" and first != "train"
+        if second not in job.score_on or not (other.concepts or other.captions) or is_within_train:
+            continue
+        if shared := of_shared_patients(one, other):
+            unit = "images" if other.views is None else "studies"
+            yield (
+                f"{len(shared):,} of {len(other.ids):,} {second} {unit} are of a patient or article that is "
+                f"in {first} too, so the {second} scores may be too high. `raycap check` lists them."
+            )
+        if shared := shared_ids(one, other):
+            yield (
+                f"{len(shared):,} IDs are in both {first} and {second}. If they name the same images, the "
+                f"{second} scores are too high."
+            )
+    if corpus.is_made and not any(split.groups for _, split in splits):
+        yield (
+            "Nothing names the patients, so one may be in several splits, and the scores may be too high. "
+            "If a column does, give it as `columns.group`."
+        )
+
+
+def of_rows(graph: Graph) -> Iterator[str]:
+    scored = {split for scorer in graph.scorers.values() for split in scorer.rows}
+    if unread := sum(split in scored for split, _ in rejects_of(graph.nodes.values())):
+        yield f"{unread:,} scored images could not be read, and count as if nothing was found in them."
+    for node in graph.nodes.values():
+        if failed := sum(rows.facts.get("failed", 0) for rows in node.rows.values()):
+            yield f"{node.name} failed on {failed:,} rows, which hold only a stand-in."
+
+
+def of_metrics(metrics: Mapping[str, Any]) -> Iterator[str]:
+    """Those that metrics.json alone shows."""
+    for name in metrics.get("uses_gold", ()):
+        yield (
+            f"{name} reads the gold labels of the images that it predicts. Its score is a ceiling, which no "
+            "real use reaches."
+        )
+    chosen = metrics.get("chosen_on", {}).values()
+    for split in sorted({split for marks in chosen for split, by in marks.items() if SWEEP in by}):
+        yield f"A sweep chose this job's settings on {split}, so its {split} scores are optimistic."
+    for task, name in metrics.get("submitted", {}).items():
+        if scored := [
+            split for split in ("test", "dev", "valid") if metrics["steps"].get(name, {}).get(split)
+        ]:
+            yield from _of_headline(metrics, task, name, scored[0])
+
+
+def _of_headline(metrics: Mapping[str, Any], task: str, name: str, split: str) -> Iterator[str]:
+    def of(part: str) -> Any:
+        return metrics.get(part, {}).get(name, {}).get(split, {})
+
+    if (margin := of("controls").get("intervals", {}).get("over_blind")) and margin[0] <= 0:
+        yield (
+            f"{name} {'scores below' if margin[1] < 0 else 'is within the noise of'} the blind baseline, "
+            f"which gives every image the same {'concepts' if task == 'concepts' else 'words'}."
+        )
+    for metric, interval in of("intervals").items():
+        if (
+            interval
+            and (shuffled := of("steps").get(f"{metric}_shuffled")) is not None
+            and shuffled >= interval[0]
+        ):
+            yield (
+                f"The interval of {name} reaches its score on shuffled images, so its {task} may owe little "
+                "to the images."
+            )
+    if split != "test":
+        yield (
+            f"There are no test scores for {task}. Whatever was chosen on {split} makes its scores "
+            "optimistic."
+        )
 
 
 def of_job(graph: Graph, trains_on_all: bool = False) -> Iterator[str]:

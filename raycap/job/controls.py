@@ -24,10 +24,21 @@ SWEEP = "the sweep"
 """How `chosen_on` names a sweep. No step's name has a space."""
 
 Scores = dict[str, np.ndarray]
+Swept = dict[str, list[str]]
+"""A job's `swept`."""
 
 
-def controls_of(graph: Graph, corpus: Corpus, sweep: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The keys `blind`, `controls` and `chosen_on` of metrics.json. `sweep` is the summary of this job's."""
+def swept(document: Mapping[str, Any], summary: Mapping[str, Any] | None) -> Swept:
+    """What the job says of the sweeps that chose it, and what the summary of one that it has won adds."""
+    found = dict(document.get("swept", {}))
+    if summary:
+        steps = {summary["maximize"].partition(".")[0], *summary.get("varied", ())}
+        found[summary["split"]] = sorted(steps.union(found.get(summary["split"], ())))
+    return found
+
+
+def controls_of(graph: Graph, corpus: Corpus, sweep: Swept) -> dict[str, Any]:
+    """The keys `blind`, `controls` and `chosen_on` of metrics.json."""
     blind, controls, chosen = {}, {}, {}
     for task in TASKS:
         scorers = {name: each for name, each in graph.scorers.items() if graph.nodes[name].task == task}
@@ -115,7 +126,7 @@ def _controls(node: Node, corpus: Corpus, split: str, blind: Scores | None) -> d
     return means(scores) | shares | {"intervals": intervals}
 
 
-def _choosers(node: Node, split: str, sweep: Mapping[str, Any] | None) -> list[str]:
+def _choosers(node: Node, split: str, sweep: Swept) -> list[str]:
     """Whatever looked at this split's labels, to choose something that the node's predictions depend on."""
     steps = [
         each.name
@@ -125,7 +136,4 @@ def _choosers(node: Node, split: str, sweep: Mapping[str, Any] | None) -> list[s
         and split in each.step.fit_splits()
         and (not isinstance(each.step, TrainingStep) or each.step.training().heeds_validation())
     ]
-    if sweep is None or sweep["split"] != split:
-        return steps
-    varied = {sweep["maximize"].partition(".")[0], *sweep.get("varied", ())}
-    return steps + [SWEEP] * any(each.name in varied for each in node.lineage())
+    return steps + [SWEEP] * any(each.name in sweep.get(split, ()) for each in node.lineage())

@@ -18,6 +18,7 @@ from raycap.plugins.loading import code_of, load
 from raycap.pretrained import Source, resolve
 from raycap.progress import Progress
 from raycap.steps.core.contract import Node, Step
+from raycap.steps.core.own_patient import kept_patients, met_again, pool_patients
 from raycap.store.digests import Digests
 from raycap.store.folder import Folder
 from raycap.store.image_digests import ImageDigests
@@ -58,9 +59,11 @@ class Fingerprints:
         }
         if (more := step.also_reads(self.corpus)) is not None:
             identity["corpus"] = fingerprint(more)
+        if pool := pool_patients(step, self.corpus):
+            identity["patients"] = fingerprint(pool)
         return identity
 
-    def of_rows(self, node: Node, split: str, shard_size: int) -> Identity:
+    def of_rows(self, node: Node, split: str, shard_size: int, is_pinned: bool = False) -> Identity:
         # A fit's fingerprint covers the step's settings already.
         identity: Identity = (
             {"kind": node.step.kind, "fit": node.fitted.name} if node.fitted else self._common(node)
@@ -74,6 +77,9 @@ class Fingerprints:
             identity["manual"] = fingerprint(self.corpus.splits[split].manual)
         if (more := node.step.rows_also_read(node, self.corpus, split)) is not None:
             identity["corpus"] = fingerprint(more)
+        if node.step.avoids_own_patient and (own := self.corpus.splits[split]).patients:
+            pool = kept_patients(node.fit) if is_pinned else pool_patients(node.step, self.corpus)
+            identity |= {"patients": fingerprint(met)} if (met := met_again(pool, own)) else {}
         return identity
 
     def _common(self, node: Node) -> Identity:

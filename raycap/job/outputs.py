@@ -1,6 +1,6 @@
 """What a run leaves for people: submissions, predictions.parquet, metrics.json, rejects.csv and run.json."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -8,14 +8,14 @@ import raycap
 from raycap.corpus import submissions
 from raycap.corpus.corpus import Corpus
 from raycap.job import cautions
-from raycap.job.controls import controls_of
+from raycap.job.controls import controls_of, swept
 from raycap.job.gathering import Gathered
 from raycap.job.graph import TASKS, Graph
 from raycap.job.own_code import digests_of, keep_source, outlines_of
 from raycap.job.plan import Plan
 from raycap.job.rejects import rejects_of
 from raycap.job.run_folder import PREDICTIONS, set_submissions_aside
-from raycap.job.run_record import RUN
+from raycap.job.run_record import BY_PATIENT, RUN
 from raycap.pieces import Each
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
@@ -87,9 +87,8 @@ def write_metrics(out: Folder, document: Mapping[str, Any], graph: Graph, corpus
     if labels := {split: each.facts["labels"] for split, each in scored.items() if "labels" in each.facts}:
         metrics["labels"] = labels
     sweep = out.read_record(SWEEP_SUMMARY) if out.exists(SWEEP_SUMMARY) else None
-    metrics |= controls_of(
-        graph, corpus, sweep if sweep and sweep["winner"] == fingerprint(document) else None
-    )
+    has_won = sweep and sweep["winner"] == fingerprint(document)
+    metrics |= controls_of(graph, corpus, swept(document, sweep if has_won else None))
     out.write_record(METRICS, metrics)
     return metrics
 
@@ -99,7 +98,7 @@ def uses_gold(graph: Graph) -> list[str]:
     return [name for name in graph.scorers if any(each.step.reveals for each in graph.nodes[name].lineage())]
 
 
-def write_run(out: Folder, document: Mapping[str, Any], plan: Plan) -> None:
+def write_run(out: Folder, document: Mapping[str, Any], plan: Plan, warnings: Sequence[str]) -> None:
     """Names each step's results and models, which is all that `predict` needs."""
     steps = {node.name: _step_record(node, plan) for node in plan.nodes}
     record: dict[str, Any] = {
@@ -107,6 +106,8 @@ def write_run(out: Folder, document: Mapping[str, Any], plan: Plan) -> None:
         "job": dict(document),
         "steps": steps,
         "names": plan.corpus.names,
+        "warnings": list(warnings),
+        BY_PATIENT: True,
     }
     if plan.corpus.study_depth is not None:
         record["study_depth"] = plan.corpus.study_depth

@@ -14,6 +14,7 @@ from raycap.errors import InputError
 from raycap.job.fingerprints import Fingerprints, Identity
 from raycap.job.graph import Graph
 from raycap.job.spec.schema import Job
+from raycap.steps.core import own_patient
 from raycap.steps.core.contract import Node
 from raycap.steps.core.corrections import Stored, Verdicts
 from raycap.steps.core.stage import feeds, streams
@@ -227,6 +228,9 @@ def _bind(plan: Plan, node: Node, splits: set[str], prints: Fingerprints) -> Non
         of = partial(Stored, node, split=split, fs=plan.corpus.fs)
         identity, reasons = plan.verdicts.applied(plan.store, label, identity, corrections, of)
         plan.corrected.setdefault(node, set()).update(reasons)
+        if part == "fit" and "patients" in identity:
+            unaware = {name: each for name, each in identity.items() if name != "patients"}
+            plan.corrected[node].update([own_patient.WHY] * result_for(plan.store, label, unaware).is_stored)
         made = result_for(plan.store, label, identity)
         plan.identities[made.name] = identity
         return made
@@ -237,9 +241,11 @@ def _bind(plan: Plan, node: Node, splits: set[str], prints: Fingerprints) -> Non
     node.models = node.models or {
         field: prints.source(name) for field, name in node.step.model_names().items()
     }
-    if node.step.fits and node.fitted is None:
+    is_pinned = node.fitted is not None
+    if node.step.fits and not is_pinned:
         node.fitted = result("fit", prints.of_fit(node))
     for split in corpus.splits:
         if split in splits:
-            node.rows[split] = result("rows", prints.of_rows(node, split, shard_size), corpus.splits[split])
+            identity = prints.of_rows(node, split, shard_size, is_pinned)
+            node.rows[split] = result("rows", identity, corpus.splits[split])
             node.shard_counts[split] = math.ceil(len(corpus.splits[split].ids) / shard_size)

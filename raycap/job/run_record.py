@@ -10,6 +10,8 @@ from raycap.store.folder import Folder, Garbled
 RUN = "run.json"
 EXPORTED = "raycap.run"
 """The store of an export."""
+BY_PATIENT = "by_patient"
+"""A run whose record lacks this key kept together only what a `group` column named."""
 
 
 class _Source(TypedDict):

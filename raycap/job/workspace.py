@@ -14,9 +14,11 @@ from raycap.corpus.splits import pooled, resplit
 from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place, address, is_local
+from raycap.job import cautions
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import Graph, build_graph
 from raycap.job.plan import Plan, make_plan, whole_job
+from raycap.job.run_record import BY_PATIENT, read_run
 from raycap.job.shard_size import shard_size_for
 from raycap.job.spec.files import extended, overridden, read_job, with_marked_paths
 from raycap.job.spec.schema import JOB_FORMAT, Job, validate
@@ -24,7 +26,7 @@ from raycap.plugins.loading import read_anew
 from raycap.progress import Progress
 from raycap.storage_retries import StorageError, hurried
 from raycap.store.digests import Digests
-from raycap.store.folder import Folder
+from raycap.store.folder import Folder, Garbled
 from raycap.store.usage import Usage, using
 
 JobSource = Place | Mapping[str, Any]
@@ -59,6 +61,23 @@ class Workspace:
         )
         return {"shard_size": size}
 
+    def tell_if_regrouped(self, job: Job) -> None:
+        """Says why the models of the folder's earlier run are not used, if that run parted patients."""
+        with suppress(FileNotFoundError, Garbled):
+            now = self.corpus.splits
+            if not any(split.patients for split in now.values()) or BY_PATIENT in read_run(self.out):
+                return
+            then = corpus_of(job, Progress(False), by_patient=False).splits
+            draws = any(step.yields == "split" for step in job.steps.values())
+            if now.keys() != then.keys() or any(
+                split.ids != then[name].ids or (draws and split.groups != then[name].groups)
+                for name, split in now.items()
+            ):
+                self.progress.say(
+                    "The models are trained again, because the splits of this folder's run were not made by "
+                    "patient. It could be scored on patients that it had trained on."
+                )
+
     def planned(self, document: Mapping[str, Any]) -> tuple[Graph, Plan]:
         """The whole job."""
         graph = build_graph(job := validate(document))
@@ -90,14 +109,18 @@ def default_out(job: JobSource) -> str:
     return f"runs/{'job' if isinstance(job, Mapping) else PurePosixPath(str(job)).stem}"
 
 
-def corpus_of(job: Job, progress: Progress) -> Corpus:
+def corpus_of(job: Job, progress: Progress, by_patient: bool = True) -> Corpus:
     if job.data is None:
         raise InputError("The job names no corpus. Give --data, or set `data` in the job file.")
-    corpus = open_corpus(job.data, job.columns, job.holdout, say=progress.say)
+    corpus = open_corpus(job.data, job.columns, job.holdout, say=progress.say, by_patient=by_patient)
     for note in corpus.notes:
         progress.say(f"Note: {note}")
-    for warning in table_warnings(corpus):
-        progress.say(f"Warning: {warning}")
+    progress.warn(table_warnings(corpus))
+    progress.warn(cautions.of_splits(corpus := _as_trained_on(corpus, job), job))
+    return corpus
+
+
+def _as_trained_on(corpus: Corpus, job: Job) -> Corpus:
     drawn = corpus if job.resplit is None else resplit(corpus, job.resplit)
     if job.train_on == "train":
         return drawn

@@ -10,7 +10,7 @@ from raycap.files import Place
 from raycap.job import outputs
 from raycap.job.finished_run import Finished, open_finished
 from raycap.job.own_code import recorded_job
-from raycap.job.run_record import RUN, read_run
+from raycap.job.run_record import BY_PATIENT, RUN, read_run
 from raycap.job.spec.files import read_job
 from raycap.job.spec.report_settings import Report
 from raycap.job.workspace import corpus_of, job_document
@@ -73,7 +73,7 @@ def opened(out: Folder, record: Mapping[str, Any], data: Place | None, progress:
     """A finished run with its corpus, which is at `data` if it has moved."""
     job = recorded_job(record, job_document(record["job"], data, None))
     try:
-        run = open_finished(out, record, corpus_of(job, progress))
+        run = open_finished(out, record, corpus_of(job, progress, BY_PATIENT in record))
         _require_same_labels(run)
     except InputError as error:
         error.add_note("The page needs the run's corpus. If it has moved, give --data.")

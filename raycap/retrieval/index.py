@@ -1,7 +1,7 @@
 """Nearest neighbours by cosine similarity, with FAISS."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import faiss
@@ -38,9 +38,12 @@ class Index:
             self.flat, self.most = faiss.index_cpu_to_all_gpus(self.flat), _MOST_ON_GPU
 
     def search(
-        self, ids: Sequence[str], vectors: np.ndarray, count: int
+        self, ids: Sequence[str], vectors: np.ndarray, count: int, barred: Sequence[Container[str]] = ()
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each query, up to `count` places in `self.ids` and their similarities, nearest first."""
+        """For each query, up to `count` places in `self.ids` and their similarities, nearest first.
+
+        `barred` has for each query the IDs that it may not find.
+        """
         units, usable = units_of(vectors)
         found = [(np.zeros(0, np.int64), np.zeros(0, np.float32))] * len(ids)
         short, asked = np.flatnonzero(usable) if self.ids else np.zeros(0, int), count + 4
@@ -50,6 +53,8 @@ class Index:
             for row, similarities, places in zip(short, *self.flat.search(units[short], asked), strict=True):
                 same_id = np.array([self.ids[place] == ids[int(row)] for place in places])
                 kept = (places >= 0) & (similarities < np.where(same_id, _ITSELF, self.copy))
+                if barred and (own := barred[int(row)]):
+                    kept &= np.array([self.ids[place] not in own for place in places])
                 found[row] = places[kept][:count], similarities[kept][:count]
                 # Padding shows that an approximate search has nothing more to give.
                 if kept.sum() < count and asked < most and places[-1] >= 0:

@@ -1,7 +1,7 @@
 """DS4DH's cluster RAG: retrieval within the topics of an image's concepts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -54,6 +54,7 @@ class TopicIndex:
         concepts: Sequence[Sequence[str]],
         count: int,
         weighted: bool = False,
+        barred: Sequence[Container[str]] = (),
     ) -> list[list[Match]]:
         """The `count` best by reciprocal rank fusion of each topic's `count` nearest, and the fallback's.
 
@@ -68,7 +69,9 @@ class TopicIndex:
         cosines: list[dict[str, float]] = [{} for _ in ids]
         for topic, rows in sorted(_rows_by_topic(asked).items()):
             index = self.indexes[topic]
-            found = index.search([ids[row] for row in rows], embeddings[rows], count)
+            found = index.search(
+                [ids[row] for row in rows], embeddings[rows], count, barred and [barred[row] for row in rows]
+            )
             for row, (places, similarities) in zip(rows, found, strict=True):
                 for rank, (place, similarity) in enumerate(zip(places, similarities.tolist(), strict=True)):
                     fused[row][index.ids[place]] += 1 / (_RANK_OFFSET + rank) if own[row] else 0

@@ -10,6 +10,7 @@ from raycap.api.run import complete
 from raycap.corpus.submissions import MAX_CONCEPTS
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place
+from raycap.job.controls import swept
 from raycap.job.execution.making import waiting_for
 from raycap.job.outputs import SWEEP_BEST, SWEEP_RESULTS, SWEEP_SUMMARY
 from raycap.job.plan import Plan
@@ -51,6 +52,7 @@ def sweep(
         open_workspace(out, corpus_of(typed, shown), address, shown, dry_run, typed.store) as workspace,
     ):
         document |= workspace.sharded(typed)
+        workspace.tell_if_regrouped(typed)
         experiment = experiment_of(document, settings, workspace.prints, workspace.store)
         search = space.search_of(settings, cheap=experiment.reach is not None)
         listed = None if search == "optuna" else space.configurations(settings, search)
@@ -83,11 +85,13 @@ def sweep(
                 if missing := ledger.missing(count):
                     searcher.search(listed, missing, ledger)
         ranked = ledger.ranked(count)
-        winner = None if ranked[0].score is None else overridden(document, ranked[0].values)
+        varied = {"varied": sorted(experiment.varied)}
+        marked = document | {"swept": swept(document, summary | varied)}
+        winner = None if ranked[0].score is None else overridden(marked, ranked[0].values)
         table = results_table(ranked)
         workspace.out.write(SWEEP_RESULTS, table)
         digests = {"winner": winner and fingerprint(winner), "results": sha256(table).hexdigest()}
-        workspace.out.write_record(SWEEP_SUMMARY, summary | digests | {"varied": sorted(experiment.varied)})
+        workspace.out.write_record(SWEEP_SUMMARY, summary | digests | varied)
         if winner is None:
             raise RaycapError(
                 f"No trial of the sweep gave a score. The first: {ranked[0].error or 'stopped early'}"

@@ -36,7 +36,8 @@ def test_it_trains_on_all_images_for_the_kept_epochs_and_keeps_each_concepts_thr
     }
     found = raycap.run({"device": "cpu", "steps": steps}, data=data, out=first)["thresholds"]["tags"]
     outcome, final = as_json("refit", first), tmp_path / "run-final"
-    assert (outcome["out"], outcome["warnings"], list(outcome["metrics"]["steps"]["tags"])) == (
+    warnings = [each for each in outcome["warnings"] if "blind baseline" not in each]
+    assert (outcome["out"], warnings, list(outcome["metrics"]["steps"]["tags"])) == (
         str(final),
         [],
         ["test"],

@@ -108,7 +108,8 @@ def test_empty_captions_are_counted_and_control_characters_never_submitted(phant
         "\n".join(["ID,Caption", *map(",".join, zip(ids, texts, strict=True))])
     )
     job = {"score_on": ["test"], "steps": {"theirs": {"use": "import_captions", "files": [str(file)]}}}
-    (warning,) = raycap.run(job, data=phantoms, out=tmp_path / "run")["warnings"]
+    blind, shuffled, warning = raycap.run(job, data=phantoms, out=tmp_path / "run")["warnings"]
+    assert "scores below the blind baseline" in blind and "on shuffled images" in shuffled
     assert "wrote nothing for 2 of 24 images" in warning
     written = submission(tmp_path / "run", "captions")
     assert [written[key] for key in ids[:3]] == ["Radiology image.", "Radiology image.", "chest film"]

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 import raycap
 from tests.cli.test_commands import as_json
 from tests.predicting.trained import TAGGER, TAGGING, submission, submitted_rows
+from tests.steps.captions.test_vlm_jobs import corpus as corpus
 from tests.steps.captions.test_vlm_jobs import job_of
 from tests.tiny_vlms import tiny_vlm
 
@@ -47,7 +48,13 @@ def rows_of(run, step):
 def exported(trained, tmp_path_factory):
     """It is moved, and the run is gone."""
     folder = tmp_path_factory.mktemp("exported")
-    outcome = as_json("export", shutil.copytree(trained[0], folder / "run"), "--out", folder / "first")
+    outcome = as_json(
+        "export",
+        shutil.copytree(trained[0], folder / "run"),
+        "--out",
+        folder / "first",
+        "--with-training-data",
+    )
     shutil.rmtree(folder / "run")
     return (folder / "first").rename(folder / "moved"), outcome
 
@@ -168,3 +175,10 @@ def test_a_refused_or_failed_export_leaves_nothing_and_overwrites_nothing(export
     with full, pytest.raises(raycap.InputError, match="No space left"):
         raycap.export(trained[0], out=tmp_path / "full")
     assert [(file.name, json.loads(file.read_text())) for file in tmp_path.iterdir()] == [("notes.json", {})]
+
+
+def test_the_models_alone_hold_no_training_image(trained, tmp_path):
+    outcome = as_json("export", trained[0], "--out", tmp_path, "--models-only")
+    assert not outcome["carries"]
+    assert {each.name for each in tmp_path.iterdir()} == {"README.md", "tagger", "captioner"}
+    assert not any(b"phantom_train" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())

@@ -31,6 +31,8 @@ GoldColumns = Annotated[
 
 
 def columns_of(given: list[str] | None) -> "Columns":
+    from pydantic import ValidationError
+
     from raycap.corpus.tables.columns import Columns
 
     names = {}
@@ -40,7 +42,11 @@ def columns_of(given: list[str] | None) -> "Columns":
         if not name:
             raise InputError(f"--column takes ROLE=NAME, such as {role}=NAME.")
         names[role] = name
-    return Columns(**names)
+    try:
+        return Columns.model_validate(names)
+    except ValidationError as error:
+        role, why = str((first := error.errors()[0])["loc"][0]), first["msg"]
+        raise InputError(f"--column {role}={names[role]}: {why}.") from None
 
 
 def listed(metrics: str | None) -> list[str] | None:

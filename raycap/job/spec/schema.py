@@ -210,6 +210,9 @@ class Job(Settings):
     """The splits that are predicted for scoring, where the corpus has them with labels."""
     sweep: Sweep | None = None
     """What `raycap sweep` searches. `raycap run` ignores it."""
+    swept: dict[Literal["valid", "dev"], list[str]] = Field(default_factory=dict)
+    """By split, the steps whose settings a sweep chose there. A sweep writes it into its winner, whose scores
+    on that split are then marked as optimistic."""
     tracking: Tracking | None = None
     """Where a finished run's settings and numbers are logged."""
     report: Report = Report()
@@ -273,6 +276,7 @@ class Job(Settings):
                 "report",
                 "train_on",
                 "keep_rows",
+                "swept",
             } or not _STEP_NAME.fullmatch(name):
                 raise ValueError(
                     f"'{name}' cannot name a step. Use letters, digits, _ and -, and no field name of the job"

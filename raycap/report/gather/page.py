@@ -9,9 +9,10 @@ from typing import Any
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.phantoms import NOTICE
 from raycap.files import locate
-from raycap.job import outputs
+from raycap.job import cautions, outputs
 from raycap.job.finished_run import Finished
 from raycap.job.graph import TASKS
+from raycap.job.own_code import recorded_job
 from raycap.job.spec.report_settings import Report
 from raycap.report.gather import curves, faults
 from raycap.report.gather.examples import gallery_of, judged_of, mistakes_of
@@ -50,6 +51,8 @@ def page_of(
         corpus=locate(run.corpus.address)[1].rpartition("/")[2],
         synthetic=_is_phantoms(run.corpus),
         shareable=settings.shareable,
+        warnings=record.get("warnings")
+        or [*cautions.of_splits(run.corpus, recorded_job(record)), *cautions.of_metrics(metrics)],
         rerun=rerun_of(run.out, record),
         statistics=statistics(run.corpus),
         boards=[board for board in boards.values() if board],

@@ -103,6 +103,7 @@ class Page:
     corpus: str
     synthetic: bool
     shareable: bool
+    warnings: list[str]
     rerun: Rerun
     statistics: Statistics
     boards: list[Board]

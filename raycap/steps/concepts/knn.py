@@ -1,6 +1,7 @@
 """`knn`: concept scores from the nearest training images."""
 
 import json
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from raycap.concepts.taggers.knn import neighbour_scores
 from raycap.errors import InputError
 from raycap.steps.core.contract import Context, Facts, Input
 from raycap.steps.core.learner import Learner
+from raycap.steps.core.own_patient import keep_patients, knows_patients, own_images
 from raycap.steps.core.stage import Compute, Site, Stage, StagedStep
 from raycap.steps.retrieval.pool import copy_similarity, exact_index, pool_of
 from raycap.store.results import Result
@@ -24,6 +26,7 @@ class Knn(StagedStep, Learner):
     yields = "scores"
     learns = "concepts"
     work = "tasks"
+    avoids_own_patient = True
 
     embeddings: Annotated[str, Input("embeddings")]
     """The step that gives the embeddings."""
@@ -41,20 +44,21 @@ class Knn(StagedStep, Learner):
         if not (vocabulary := vocabulary_of(labels.values())):
             raise InputError("No training image has a concept.")
         context.node.fit.write(_LABELS, json.dumps(labels).encode())
-        return {"vocabulary": vocabulary, **facts}
+        return {"vocabulary": vocabulary, **facts, **keep_patients(context)}
 
     def stage(self, site: Site) -> Stage:
         fit, source = site.node.fit, site.node.input("embeddings")
         load = partial(self._load, fit, site.placement.threads, copy_similarity(site))
-        return Stage([source], load, facts={"vocabulary": fit.facts["vocabulary"]})
+        facts = {"vocabulary": fit.facts["vocabulary"]}
+        return Stage([source], load, facts=facts, reads_patients=knows_patients(site.node))
 
     def _load(self, fit: Result, threads: int, copy: float) -> Compute:
         labels, vocabulary = json.loads(fit.read(_LABELS)), fit.facts["vocabulary"]
-        index = exact_index(fit, labels, threads, copy)
+        index, own = exact_index(fit, labels, threads, copy), own_images(fit)
         targets = indices_of((labels[key] for key in index.ids), vocabulary)
 
-        def compute(ids: list[str], embeddings: np.ndarray) -> np.ndarray:
-            found = index.search(ids, embeddings, self.neighbours)
+        def compute(ids: list[str], embeddings: np.ndarray, patients: Sequence[str] = ()) -> np.ndarray:
+            found = index.search(ids, embeddings, self.neighbours, list(map(own, patients)))
             return neighbour_scores(found, targets, len(vocabulary), self.temperature)
 
         return compute

@@ -103,6 +103,8 @@ class Step(Settings):
     """Whether it writes text with a model that a sweep's process can keep from one trial to the next."""
     searches: ClassVar[bool] = False
     """Whether its `fit` may run a search of its own on Ray."""
+    avoids_own_patient: ClassVar[bool] = False
+    """Whether an image's row comes from labelled images, of which none may be its own patient's."""
     is_baseline: ClassVar[bool] = False
     """Whether it ignores the image, and so is submitted only if nothing else can be."""
 

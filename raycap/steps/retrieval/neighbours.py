@@ -1,5 +1,6 @@
 """`neighbours`: each image's most similar labelled images, with their captions."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 from importlib.metadata import distributions
 
@@ -10,6 +11,7 @@ from raycap.extras import FAISS_GPU_BUILDS
 from raycap.retrieval.neighbours import Neighbour, stored
 from raycap.retrieval.settings import Indexing
 from raycap.steps.core.contract import Context, Facts
+from raycap.steps.core.own_patient import knows_patients, own_images
 from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.retrieval.pool import (
     Retriever,
@@ -49,12 +51,12 @@ class Neighbours(Retriever):
 
     def stage(self, site: Site) -> Stage:
         load = partial(self._load, site.node.fit, site.placement, copy_similarity(site))
-        return Stage([site.node.input("embeddings")], load)
+        return Stage([site.node.input("embeddings")], load, reads_patients=knows_patients(site.node))
 
     def _load(self, fit: Result, placement: Placement, copy: float) -> Compute:
         from raycap.retrieval.approximate import opened
 
-        captions = pool_captions(fit)
+        captions, own = pool_captions(fit), own_images(fit)
         if self.index.kind == "exact":
             index = exact_index(fit, captions, placement.threads, copy)
         else:
@@ -62,14 +64,16 @@ class Neighbours(Retriever):
         if placement.gpus:
             index.to_gpu()
 
-        def compute(ids: list[str], embeddings: np.ndarray) -> list[list[str]]:
+        def compute(ids: list[str], embeddings: np.ndarray, patients: Sequence[str] = ()) -> list[list[str]]:
             return [
                 stored(
                     Neighbour(index.ids[place], round(similarity, 6), captions[index.ids[place]])
                     for place, similarity in zip(places, similarities.tolist(), strict=True)
                     if similarity >= self.floor
                 )
-                for places, similarities in index.search(ids, embeddings, self.count)
+                for places, similarities in index.search(
+                    ids, embeddings, self.count, list(map(own, patients))
+                )
             ]
 
         return compute

@@ -11,6 +11,7 @@ from raycap.engine.resources import Resources, Work
 from raycap.errors import InputError
 from raycap.steps.core.contract import Context, Facts, Input, Product
 from raycap.steps.core.learner import Learner
+from raycap.steps.core.own_patient import keep_patients
 from raycap.steps.core.stage import Site, StagedStep
 from raycap.store.results import Result
 from raycap.store.shards import RowReader, Rows, Shard
@@ -25,6 +26,7 @@ class Retriever(StagedStep, Learner):
     yields: ClassVar[Product] = "neighbours"
     learns: ClassVar[Task] = "captions"
     work: ClassVar[Work] = "inference"
+    avoids_own_patient: ClassVar[bool] = True
 
     embeddings: Annotated[str, Input("embeddings")]
     """The step that gives the embeddings."""
@@ -52,7 +54,7 @@ class Retriever(StagedStep, Learner):
         if not captions:
             raise InputError(f"{context.node.name}: no image of its pool is readable and has a caption.")
         context.node.fit.write(_CAPTIONS, json.dumps(captions).encode())
-        return {"images": len(captions), **facts}
+        return {"images": len(captions), **facts, **keep_patients(context)}
 
 
 def pool_of(

@@ -1,6 +1,7 @@
 """`topic_neighbours`: similar images from within the topics of an image's concepts."""
 
 import json
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from raycap.errors import InputError
 from raycap.retrieval.neighbours import Neighbour, stored
 from raycap.steps.concepts.concept_vectors import vectors_of
 from raycap.steps.core.contract import Context, Facts, Input, Node
+from raycap.steps.core.own_patient import knows_patients, own_images
 from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.retrieval.pool import Retriever, copy_similarity, pool_captions, pool_rows
 
@@ -61,7 +63,8 @@ class TopicNeighbours(Retriever):
 
     def stage(self, site: Site) -> Stage:
         load = partial(self._load, site.node, site.placement, copy_similarity(site))
-        return Stage([site.node.input("embeddings"), site.node.input("concepts")], load)
+        inputs = [site.node.input("embeddings"), site.node.input("concepts")]
+        return Stage(inputs, load, reads_patients=knows_patients(site.node))
 
     def _load(self, node: Node, placement: Placement, copy: float) -> Compute:
         from raycap.retrieval.index import Index
@@ -73,15 +76,19 @@ class TopicNeighbours(Retriever):
         index = TopicIndex(learnt["topics"], vectors_of(node.input("vectors")), new_index)
         for ids, embeddings in chain([first], chunks):
             index.add(ids, embeddings, [learnt["concepts"][key] for key in ids])
+        own = own_images(node.fit)
 
-        def compute(ids: list[str], embeddings: np.ndarray, concepts: list[list[str]]) -> list[list[str]]:
+        def compute(
+            ids: list[str], embeddings: np.ndarray, concepts: list[list[str]], patients: Sequence[str] = ()
+        ) -> list[list[str]]:
+            barred = list(map(own, patients))
             return [
                 stored(
                     Neighbour(key, round(similarity, 6), captions[key])
                     for key, similarity, by_concepts in matches
                     if similarity >= self.floor and (by_concepts is None or by_concepts >= self.concept_floor)
                 )
-                for matches in index.search(ids, embeddings, concepts, self.count, self.weighted)
+                for matches in index.search(ids, embeddings, concepts, self.count, self.weighted, barred)
             ]
 
         return compute
