@@ -74,7 +74,7 @@ class Captioner(protocol.Captioner):
         return cls(model, Text(processor.tokenizer, processor.qformer_tokenizer, model.config), tower)
 
     def published(self, source: Source) -> tuple[Any, Any]:
-        return _whole(source, torch.float32)
+        return _whole(source, None)
 
     def apply_recipe(self, recipe: Recipe, lora: Lora) -> None:
         apply_recipe(self, recipe, lora)

@@ -84,7 +84,7 @@ class Captioner(nn.Module, ABC):
 
     @abstractmethod
     def published(self, source: Source) -> tuple[Any, Any]:
-        """The whole transformers model that this one was loaded from, in fp32, and its processor."""
+        """The whole transformers model that this one was loaded from, still mapped, and its processor."""
 
     def published_name(self, name: str) -> str:
         """What that model calls one of this one's modules or weights."""

@@ -1,12 +1,17 @@
 """Writes a captioner in the forms that transformers and PEFT load without raycap."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import save_file
+from torch import Tensor
 
-from raycap.captions.adapters import finish_lora, merge_lora
+from raycap.captions.adapters import finish_lora
+from raycap.captions.nf4_linear import Nf4Linear
 from raycap.captions.protocol import Captioner
+from raycap.captions.sharded import save_in_shards
 from raycap.errors import InputError, RaycapError
 from raycap.models.adapted_linear import Adapted
 from raycap.pretrained import Source
@@ -14,18 +19,24 @@ from raycap.pretrained import Source
 
 def save_merged(model: Captioner, source: Source, folder: Path) -> None:
     """In fp32, because bf16 would round away most of what the adapters add."""
-    merge_lora(model)
+    finish_lora(model)
     whole, processor = model.published(source)
+    own: dict[str, Callable[[], Tensor]] = {name: each.detach for name, each in model.named_parameters()}
+    for name, layer in model.named_modules():
+        if isinstance(layer, Adapted | Nf4Linear):
+            own[f"{name}.weight"] = partial(_merged_weight, layer)
     weights = {
-        model.published_name(name): each
-        for name, each in model.named_parameters()
-        if not name.startswith("tower.")
+        model.published_name(name): each for name, each in own.items() if not name.startswith("tower.")
     }
-    if unknown := whole.load_state_dict(weights, strict=False).unexpected_keys:
-        raise RaycapError(f"{source.name} has no weight {unknown[0]}, so this model did not start from it.")
+    if unknown := weights.keys() - whole.state_dict().keys():
+        raise RaycapError(f"{source.name} has no weight {min(unknown)}, so this model did not start from it.")
     whole.generation_config.eos_token_id = model.text.ends
-    whole.save_pretrained(folder)
+    save_in_shards(whole, weights, folder)
     processor.save_pretrained(folder)
+
+
+def _merged_weight(layer: Adapted | Nf4Linear) -> Tensor:
+    return layer.merged().weight
 
 
 def save_adapter(model: Captioner, source: Source, folder: Path) -> None:

@@ -44,7 +44,7 @@ class VlmCaptioner(Captioner):
             table.requires_grad_(False)
 
     def published(self, source: Source) -> tuple[Any, Any]:
-        return load_whole(source, self.viewing, torch.float32)
+        return load_whole(source, self.viewing)
 
     def published_name(self, name: str) -> str:
         part, dot, rest = name.partition(".")

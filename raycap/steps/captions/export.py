@@ -25,8 +25,8 @@ def save_captioner(node: Node, folder: Path, adapter: bool = False) -> None:
         raise InputError(f"'{node.name}' trains no captioner.")
     if adapter and not is_adapter(node):
         raise InputError(f"'{node.name}' trained more than LoRA's adapters, so it can only be saved merged.")
-    device = Device.choose(False, "fp32")
-    model = step.finished(node, node.input("features"), device)
-    fit_frozen_layers(model, device, step.quantize == "nf4" and not adapter)
+    # Unless the device is in fp32, the weights keep the checkpoint's format, and stay mapped from its files.
+    model = step.finished(node, node.input("features"), Device.choose(False, "bf16"))
+    fit_frozen_layers(model, Device.choose(False, "fp32"), step.quantize == "nf4" and not adapter)
     with source_of(node.input("features").input("model")) as source:
         model.save(source, folder, adapter)

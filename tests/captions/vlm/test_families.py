@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from peft import PeftModel
 from PIL import Image
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, Qwen2VLImageProcessor
 
 from raycap.captions.adapters import finish_lora, fit_frozen_layers
@@ -244,6 +245,26 @@ def test_transformers_and_peft_load_what_is_saved_and_compute_the_same(pair, tmp
     pair.model.save(pair.source, tmp_path / "merged")
     pair.load_theirs(tmp_path / "merged")
     pair.assert_same_losses(PIXELS[:3], PIXELS[:3, None])
+
+
+def test_a_bf16_model_saved_in_shards_is_what_transformers_saves_of_it_in_fp32(pair, tmp_path, monkeypatch):
+    def tensors(folder):
+        return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+    pair.theirs.to(torch.bfloat16).save_pretrained(tmp_path / "base")
+    pair.processor.save_pretrained(tmp_path / "base")
+    model = load_captioner(source := Source(str(tmp_path / "base")), Viewing(), SIDE, None)
+    adapt(model)
+    model.save(source, tmp_path / "adapter", adapter=True)
+    monkeypatch.setattr("raycap.captions.sharded.SHARD_BYTES", 50_000)
+    model.save(source, tmp_path / "own")
+    base = AutoModelForImageTextToText.from_pretrained(tmp_path / "base", dtype=torch.float32)
+    merged = PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
+    merged.save_pretrained(tmp_path / "theirs")
+    assert len(list((tmp_path / "own").glob("*.safetensors"))) > 1
+    torch.testing.assert_close(tensors(tmp_path / "own"), tensors(tmp_path / "theirs"))
+    loaded = AutoModelForImageTextToText.from_pretrained(tmp_path / "own")
+    torch.testing.assert_close(loaded.state_dict(), merged.state_dict())
 
 
 def test_a_model_in_4_bits_with_a_smaller_tile_is_saved_as_it_computes(tmp_path_factory, tmp_path):
