@@ -24,13 +24,13 @@ def save_in_shards(whole: Any, changed: Mapping[str, Callable[[], Tensor]], fold
     own = whole.state_dict(keep_vars=True)
 
     def weights(shard: list[_Aliases]) -> dict[str, Tensor]:
-        found = {}
+        found: dict[str, Tensor] = {}
         for names in shard:
             tensor = next((changed[name]() for name in names if name in changed), own[names[0]]).detach()
             found |= dict.fromkeys(names, tensor.float() if tensor.is_floating_point() else tensor)
         return found
 
-    shards, files = list(_shards(own)), {}
+    shards, files = list(_shards(own)), dict[str, str]()
     folder.mkdir(parents=True, exist_ok=True)
     for number, shard in enumerate(shards, 1):
         name = (
