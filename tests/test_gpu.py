@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 from benchmarks.taggers import draw_taggers, tagger
 from raycap.concepts.taggers.multilabel import Scorer
 from raycap.corpus.images.decode import decode
-from raycap.decoding.decoder_only.graphed import GraphedStepper
+from raycap.decoding import t5_graphed
+from raycap.decoding.decoder_only import stepper as decoder_only
+from raycap.decoding.decoder_only.layers import fuse_decoder
 from raycap.decoding.generators import stepper_for
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
@@ -127,19 +129,22 @@ def test_cuda_graphs_write_the_cpus_tokens_batch_after_batch(decoding, caplog):
     assert isinstance(stepper, GraphedT5Stepper)
     assert len(stepper.buffers.replays) > 1
     assert all(stepper.buffers.replays.values())
-    assert stepper.has_kernel, caplog.text
+    assert t5_graphed.ATTENTION.has_kernel, caplog.text
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_decoder_only_models_graph_writes_the_cpus_tokens(kind):
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_decoder_only_models_graph_writes_the_cpus_tokens(kind, is_fused, monkeypatch):
+    monkeypatch.setattr(decoder_only, "MOST_SLOTS", 8)
     model, inputs, decoding = random_decoder(kind, 1), ragged(16), Decoding(max_tokens=20)
     expected = tokens_of(search(stepper_for(model, inputs, [END]), decoding, range(16)))
     Device.choose(True, "fp32").serve(model)
+    halves = fuse_decoder(model.model) if is_fused else []
     for _ in range(2):
         stepper = stepper_for(model, {name: each.cuda() for name, each in inputs.items()}, [END])
         assert tokens_of(search(stepper, decoding, range(16))) == expected
-        assert isinstance(stepper, GraphedStepper)
-        assert stepper.replay
+        assert stepper.slots.replays and all(stepper.slots.replays.values())
+        assert decoder_only.ATTENTION.has_kernel and not any(each.failure for each in halves)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])

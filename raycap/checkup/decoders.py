@@ -1,7 +1,6 @@
 """Random decoders, each with a batch to decode by raycap's stepper, by its graph and by transformers."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +8,9 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5ForConditionalGeneration
 
 from raycap.decoding.cuda_graphs import Step
-from raycap.decoding.decoder_only.graphed import GraphedStepper
 from raycap.decoding.decoder_only.passes import Prompts
-from raycap.decoding.decoder_only.stepper import SharedPromptStepper, prefill
+from raycap.decoding.decoder_only.prefill import Embedded
+from raycap.decoding.decoder_only.stepper import SlotStepper
 from raycap.decoding.stepper import Stepper
 from raycap.decoding.t5 import T5Stepper
 from raycap.decoding.t5_graphed import GraphedT5Stepper
@@ -108,8 +107,9 @@ class Llama(Decoder):
 
     def stepper(self, record: Recorder | None = None) -> Stepper:
         decoder, head = self.model.get_decoder(), self.model.get_output_embeddings()
-        given = decoder, head, partial(prefill, decoder, head, Prompts(self.states, self.mask.flip(1))), [1]
-        return GraphedStepper(*given, record=record) if record else SharedPromptStepper(*given)
+        return SlotStepper(
+            decoder, head, Embedded(decoder, Prompts(self.states, self.mask.flip(1))), [1], record
+        )
 
     def by_transformers(self) -> Tensor:
         states, mask = (each.repeat_interleave(BEAMS, 0) for each in (self.states, self.mask.flip(1)))

@@ -23,9 +23,8 @@ from raycap.concepts.taggers.cnn import CnnTagger, load_backbone
 from raycap.concepts.taggers.multilabel import Scorer
 from raycap.corpus.images.decode import decode
 from raycap.corpus.phantoms import draw_phantom
-from raycap.decoding.cuda_graphs import Step, cuda_graph
+from raycap.decoding.cuda_graphs import Step, cuda_graph, release_buffers
 from raycap.decoding.generators import GRAPHS
-from raycap.decoding.t5_graphed import release_buffers
 from raycap.models.devices import Device
 from raycap.models.packed_linear import Products
 from raycap.pipeline import gpu_decoder

@@ -3,14 +3,16 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from raycap.decoding.engine import Search, run
 from raycap.decoding.rules import apply_rules
 from raycap.decoding.settings import Decoding
-from raycap.decoding.stepper import NO_START, Hypothesis, Stepper, survivors
+from raycap.decoding.stepper import NO_START, Hypothesis, Stepper
 
 
 class Candidates(NamedTuple):
@@ -46,7 +48,6 @@ class Guide(ABC):
     def keep(self, rows: Tensor) -> None: ...
 
 
-@torch.no_grad()
 def beam_search(
     decoder: Stepper, settings: Decoding, rescore: Rescorer | Guide | None = None
 ) -> list[list[Hypothesis]]:
@@ -54,101 +55,115 @@ def beam_search(
 
     With several groups, each group's best comes before any group's second.
     """
-    count, width = decoder.begin(settings.beams, settings.max_tokens), settings.beams // settings.groups
-    groups = [_Group(decoder, count, width, settings, rescore) for _ in range(settings.groups)]
-    if isinstance(rescore, Guide):
-        rescore.begin(width)
-
-    for _ in range(settings.max_tokens):
-        history = torch.cat([group.history for group in groups], 1)
-        logits = decoder.step(history[..., -1]).float().contiguous()
-        # In place, because fresh memory of this size costs more than the sum.
-        log_probs = torch.log_softmax(logits, -1, out=logits)
-        apply_rules(log_probs, history, settings, decoder.end, decoder.start != NO_START)
-        parents = []
-        for number, group in enumerate(groups):
-            own = log_probs[:, number * width : (number + 1) * width].contiguous()
-            for earlier in groups[:number]:
-                taken = earlier.taken[:, None].expand(-1, width, -1)
-                own.scatter_add_(-1, taken, own.new_full(taken.shape, -settings.diversity))
-            parents.append(group.advance(own) + number * width)
-        decoder.follow(torch.cat(parents, 1))
-
-        alive = torch.stack([group.alive for group in groups]).any(0)
-        if not alive.all():
-            kept = survivors(alive)
-            if not len(kept):
-                break
-            decoder.keep(kept)
-            for group in groups:
-                group.keep(kept)
-    return [
-        [
-            hypothesis
-            for place in range(width)
-            for hypothesis in sorted(
-                (found[place] for found in row if place < len(found)), key=lambda each: -each.score
-            )
-        ][: settings.candidates]
-        for row in zip(*(group.finished.best(settings.candidates) for group in groups), strict=True)
-    ]
+    search = partial(_Beams, decoder, settings, rescore)
+    return run(decoder, settings.beams, settings.max_tokens, search, in_step=rescore is not None)
 
 
 class _Group:
-    """Beams that compete with each other. Plain beam search has one group."""
+    """Beams that compete with each other, for all rows of the batch. Plain beam search has one group."""
 
-    def __init__(
-        self, decoder: Stepper, count: int, beams: int, settings: Decoding, rescore: Rescorer | Guide | None
-    ) -> None:
-        self.beams, self.settings, self.rescore, self.end = beams, settings, rescore, decoder.end
-        self.rows = torch.arange(count, device=decoder.device)
-        self.history = torch.full((count, beams, 1), decoder.start, device=decoder.device)
-        self.scores = torch.full((count, beams), -torch.inf, device=decoder.device)
+    def __init__(self, total: int, beams: int, limit: int, device: torch.device) -> None:
+        self.scores = torch.full((total, beams), -torch.inf, device=device)
         self.scores[:, 0] = 0
-        self.finished = _Finished(count, beams, settings.max_tokens, decoder.device)
+        self.finished = _Finished(total, beams, limit, device)
 
-    def advance(self, log_probs: Tensor) -> Tensor:
-        """Grow by one token, and return the beam that each new one continues."""
-        beams, length, rescore = self.beams, self.history.shape[-1], self.rescore
-        norm = length**self.settings.length_penalty
+
+class _Grown(NamedTuple):
+    """A group after a step."""
+
+    history: Tensor
+    parents: Tensor
+    taken: Tensor
+    """The tokens that later groups pay for."""
+    alive: Tensor
+
+
+class _Beams(Search):
+    def __init__(
+        self, decoder: Stepper, settings: Decoding, rescore: Rescorer | Guide | None, total: int
+    ) -> None:
+        super().__init__(decoder, settings, settings.beams)
+        self.beams, self.rescore, limit = settings.beams // settings.groups, rescore, settings.max_tokens
+        self.groups = [_Group(total, self.beams, limit, self.device) for _ in range(settings.groups)]
+        self.has_ended = torch.zeros(total, dtype=torch.bool, device=self.device)
+        norms = [max(1, length) ** settings.length_penalty for length in range(limit + 1)]
+        self.norms = torch.tensor(norms, dtype=torch.float32, device=self.device)
+        if isinstance(rescore, Guide):
+            rescore.begin(self.beams)
+
+    def advance(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        logits, has_ended, grown = logits.float().contiguous(), self.has_ended[self.rows], list[_Grown]()
+        # In place, because fresh memory of this size costs more than the sum.
+        log_probs = torch.log_softmax(logits, -1, out=logits)
+        apply_rules(log_probs, self.history, self.settings, self.end, self.start != NO_START)
+        parts = zip(
+            self.groups, log_probs.split(self.beams, 1), self.history.split(self.beams, 1), strict=True
+        )
+        for group, own, history in parts:
+            own = own.contiguous()
+            for earlier in grown:
+                taken = earlier.taken[:, None].expand(-1, self.beams, -1)
+                own.scatter_add_(-1, taken, own.new_full(taken.shape, -self.settings.diversity))
+            grown.append(self._grown(group, own, history, has_ended))
+        self.history = torch.cat([each.history for each in grown], 1)
+        alive = torch.stack([each.alive for each in grown]).any(0) & ~has_ended
+        self.has_ended[self.rows] = ~alive
+        return torch.cat([each.parents + number * self.beams for number, each in enumerate(grown)], 1), alive
+
+    def _grown(self, group: _Group, log_probs: Tensor, history: Tensor, has_ended: Tensor) -> _Grown:
+        def longer(parents: Tensor, tokens: Tensor) -> Tensor:
+            return torch.cat([history.take_along_dim(parents[..., None], 1), tokens[..., None]], -1)
+
+        beams, rescore, lengths = self.beams, self.rescore, self.lengths[:, None]
+        norms, is_last = self.norms[lengths], lengths == self.settings.max_tokens
         # At most one continuation of each beam ends, so twice the beams always leave enough to go on.
         best = _best_of_each_beam if isinstance(rescore, Guide) else _best_continuations
-        totals, parents, tokens = best(log_probs, self.scores, 2 * beams)
+        totals, parents, tokens = best(log_probs, group.scores[self.rows], 2 * beams)
         ranks = totals
-        if rescore is not None:
+        if rescore is not None:  # All rows are then at the same step.
             if isinstance(rescore, Guide):
-                ranks = rescore.rank(parents, tokens, totals, norm)
+                ranks = rescore.rank(
+                    parents, tokens, totals, history.shape[-1] ** self.settings.length_penalty
+                )
             else:
-                ranks = rescore(Candidates(self.rows, self._grown(parents, tokens)[..., 1:], totals))
+                ranks = rescore(Candidates(self.rows, longer(parents, tokens)[..., 1:], totals))
             ranks, order = ranks.masked_fill(totals.isinf(), -torch.inf).sort(descending=True, stable=True)
             ranks, order = ranks[:, : 2 * beams], order[:, : 2 * beams]
             totals, parents, tokens = (each.gather(1, order) for each in (totals, parents, tokens))
 
-        grown, ends = (
-            self._grown(parents, tokens),
-            (tokens == self.end) | (length == self.settings.max_tokens),
-        )
-        ended = (ranks / norm).masked_fill(~ends, -torch.inf)
-        self.finished.offer(self.rows, grown[:, :beams, 1:], ended[:, :beams])
+        grown, ends = longer(parents, tokens), (tokens == self.end) | is_last
+        ended = (ranks / norms).masked_fill(~ends | has_ended[:, None], -torch.inf)
+        group.finished.offer(self.rows, grown[:, :beams, 1:], ended[:, :beams])
         open_ranks, chosen = ranks.masked_fill(ends, -torch.inf).topk(beams)
-        self.history = grown.take_along_dim(chosen[..., None], 1)
-        self.scores = totals.masked_fill(ends, -torch.inf).gather(1, chosen)
-        self.taken = tokens[:, :beams] if length == self.settings.max_tokens else self.history[..., -1]
-        worst = self.finished.scores[self.rows, -1]
-        self.alive = open_ranks[:, 0] / norm > worst
+        grown = grown.take_along_dim(chosen[..., None], 1)
+        group.scores[self.rows] = totals.masked_fill(ends, -torch.inf).gather(1, chosen)
+        worst = group.finished.scores[self.rows, -1]
+        alive = open_ranks[:, 0] / norms[:, 0] > worst
         if self.settings.early_stopping:
-            self.alive &= worst.isinf()
+            alive &= worst.isinf()
         if isinstance(rescore, Guide):
             rescore.follow(order.gather(1, chosen))
-        return parents.gather(1, chosen)
+        return _Grown(
+            grown, parents.gather(1, chosen), tokens[:, :beams].where(is_last, grown[..., -1]), alive
+        )
 
-    def _grown(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        return torch.cat([self.history.take_along_dim(parents[..., None], 1), tokens[..., None]], -1)
-
-    def keep(self, rows: Tensor) -> None:
-        self.rows, self.history, self.scores = self.rows[rows], self.history[rows], self.scores[rows]
+    def keep(self, rows: Tensor, longest: int) -> None:
+        super().keep(rows, longest)
         if isinstance(self.rescore, Guide):
             self.rescore.keep(rows)
+
+    def results(self) -> list[list[Hypothesis]]:
+        count = self.settings.candidates
+        return [
+            [
+                hypothesis
+                for place in range(self.beams)
+                for hypothesis in sorted(
+                    (found[place] for found in row if place < len(found)), key=lambda each: -each.score
+                )
+            ][:count]
+            for row in zip(*(group.finished.best(count) for group in self.groups), strict=True)
+        ]
 
 
 def _best_of_each_beam(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

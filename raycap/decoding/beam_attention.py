@@ -18,6 +18,7 @@ _LEAST = 16
 def _attend(  # type: ignore[no-untyped-def]
     queries, keys, values, mask, mixed,
     query_row, query_head, query_beam, cache_row, cache_head, mask_row, mask_head, mask_beam, length,
+    SCALE: tl.constexpr,
     BEAMS: tl.constexpr, WIDTH: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
@@ -34,7 +35,7 @@ def _attend(  # type: ignore[no-untyped-def]
         seen = (tl.max(bias, 0) > -float("inf"))[:, None] & (channel < WIDTH)
         places = row * cache_row + head * cache_head + entry[:, None] * WIDTH + channel
         key, value = tl.load(keys + places, seen, 0.0), tl.load(values + places, seen, 0.0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") + bias
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE + bias
         higher = tl.maximum(peak, tl.max(scores, 1))
         shares, shrink = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         total = total * shrink + tl.sum(shares, 1)
@@ -44,8 +45,13 @@ def _attend(  # type: ignore[no-untyped-def]
     tl.store(mixed + places, (weighted / tl.maximum(total, 1e-30)[:, None]).to(query.dtype), real)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """As `scaled_dot_product_attention` with a scale of 1.
+def warps_for(tall: int, wide: int) -> int:
+    """Wide heads need the registers of more threads."""
+    return WARPS if wide <= 64 else min(8, tall * wide // 512)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float = 1.0) -> Tensor:
+    """As `scaled_dot_product_attention`.
 
     Keys and values are laid out alike, with each head's entries one after another.
     """
@@ -55,7 +61,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tenso
     tall, wide = (max(_LEAST, triton.next_power_of_2(side)) for side in (beams, width))
     strides = (*queries.stride()[:3], *keys.stride()[:2], *mask.stride()[:3])
     _attend[rows, heads](
-        queries, keys, values, mask, mixed, *strides, keys.shape[2], beams, width, tall, wide, BLOCK,
-        num_warps=WARPS, num_stages=1,
+        queries, keys, values, mask, mixed, *strides, keys.shape[2], float(scale),
+        beams, width, tall, wide, BLOCK,
+        num_warps=warps_for(tall, wide), num_stages=1,
     )  # fmt: skip
     return mixed.transpose(1, 2)

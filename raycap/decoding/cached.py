@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from inspect import signature
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from raycap.decoding.rules import merge_ends
-from raycap.decoding.stepper import NO_START
+from raycap.decoding.stepper import NO_START, sent
 
 
 def cache_argument(model: Any) -> str:
@@ -76,5 +77,5 @@ class CachedStepper:
     def follow(self, parents: Tensor) -> None:
         self.source = self.source.gather(1, parents)
 
-    def keep(self, rows: Tensor) -> None:
-        self.source = self.source[rows]
+    def keep(self, rows: np.ndarray) -> None:
+        self.source = self.source[sent(rows, self.device)]

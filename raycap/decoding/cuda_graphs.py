@@ -1,13 +1,30 @@
 """Records a function's GPU kernels once, so that they can be launched again without running its Python."""
 
 import logging
+import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 Step = Callable[[], object]
 """It reads and writes tensors that outlive it. What it returns is dropped."""
+
+kept_buffers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+"""By model, the memory that its recordings work on, and those recordings."""
+# Fused attention copies a mask whose rows are not a multiple of this long.
+_STRIDE = 16
+
+
+def release_buffers() -> None:
+    """Give back the memory that earlier searches left for later ones."""
+    kept_buffers.clear()
+
+
+def rounded_up(count: int) -> int:
+    return math.ceil(count / _STRIDE) * _STRIDE
 
 
 class _Recorder:

@@ -1,8 +1,7 @@
 """raycap's search on any transformers generator."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +9,11 @@ from torch import Tensor, nn
 
 from raycap.decoding.beam import Guide, Rescorer
 from raycap.decoding.cached import CachedStepper
+from raycap.decoding.cuda_graphs import cuda_graph
 from raycap.decoding.decoder_only.attention import shares_prompts
-from raycap.decoding.decoder_only.graphed import GraphedStepper
 from raycap.decoding.decoder_only.passes import Prompts
-from raycap.decoding.decoder_only.stepper import Prefill, SharedPromptStepper, prefill, prefill_through
+from raycap.decoding.decoder_only.prefill import Embedded, Reader, ThroughModel
+from raycap.decoding.decoder_only.stepper import SlotStepper
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
 from raycap.decoding.stepper import Hypothesis, Stepper
@@ -29,12 +29,13 @@ GRAPHS = "RAYCAP_CUDA_GRAPHS"
 def stepper_for(model: Any, inputs: Mapping[str, Any], ends: Sequence[int]) -> Stepper:
     """`inputs` are those of the model's forward pass, padded on the left for a decoder-only model."""
     if shares_prompts(model.config):
-        decoder, head = model.get_decoder(), model.get_output_embeddings()
-        if inputs.keys() == {"inputs_embeds", "attention_mask"}:
-            return shared_prompt_stepper(
-                decoder, head, Prompts(inputs["inputs_embeds"], inputs["attention_mask"]), ends
-            )
-        return _decoder_stepper(decoder, head, partial(prefill_through, model, inputs), ends)
+        decoder, head, given = model.get_decoder(), model.get_output_embeddings(), dict(inputs)
+        if given.keys() == {"input_ids", "attention_mask"} and decoder is model.base_model:
+            given["inputs_embeds"] = decoder.get_input_embeddings()(given.pop("input_ids"))
+        if given.keys() == {"inputs_embeds", "attention_mask"}:
+            prompts = Prompts(given["inputs_embeds"], given["attention_mask"])
+            return shared_prompt_stepper(decoder, head, prompts, ends)
+        return _decoder_stepper(decoder, head, ThroughModel(model, inputs), ends)
     if model.config.model_type != "t5" or set(ends) != {model.config.eos_token_id}:
         return CachedStepper(model, inputs, ends)
     mask = inputs["attention_mask"]
@@ -48,14 +49,12 @@ def stepper_for(model: Any, inputs: Mapping[str, Any], ends: Sequence[int]) -> S
 
 
 def shared_prompt_stepper(decoder: Any, head: nn.Module, prompts: Prompts, ends: Sequence[int]) -> Stepper:
-    return _decoder_stepper(decoder, head, partial(prefill, decoder, head, prompts), ends)
+    return _decoder_stepper(decoder, head, Embedded(decoder, prompts), ends)
 
 
-def _decoder_stepper(
-    decoder: Any, head: nn.Module, read: Callable[[], Prefill], ends: Sequence[int]
-) -> Stepper:
+def _decoder_stepper(decoder: Any, head: nn.Module, reader: Reader, ends: Sequence[int]) -> Stepper:
     graphs = _takes_graphs(decoder.get_input_embeddings().weight)
-    return (GraphedStepper if graphs else SharedPromptStepper)(decoder, head, read, ends)
+    return SlotStepper(decoder, head, reader, ends, cuda_graph if graphs else None)
 
 
 def _takes_graphs(like: Tensor) -> bool:

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raycap.decoding.engine import Search, run
 from raycap.decoding.rules import apply_rules
 from raycap.decoding.settings import Decoding
-from raycap.decoding.stepper import NO_START, Hypothesis, Stepper, survivors
+from raycap.decoding.stepper import NO_START, Hypothesis, Stepper
 
 
 def roll_out(
@@ -18,42 +19,52 @@ def roll_out(
 
     A row's draws depend on its key and the seed alone, so they do not change with the batch.
     """
-    width, limit, device = settings.candidates + with_greedy, settings.max_tokens, decoder.device
-    count, drawn = decoder.begin(width, limit), settings.candidates * settings.sample
-    draws = np.stack([np.random.default_rng([settings.seed, key]).random((width, limit)) for key in keys])
-    uniform = torch.tensor(draws, dtype=torch.float32, device=device)
-    rows = torch.arange(count, device=device)
-    history = torch.full((count, width, 1), decoder.start, device=device)
-    ended = torch.zeros((count, width), dtype=torch.bool, device=device)
-    written = torch.full((count, width, limit), -1, device=device)
-    totals = torch.zeros((count, width), device=device)
+    width = settings.candidates + with_greedy
+    return run(
+        decoder, width, settings.max_tokens, lambda total: _Draws(decoder, settings, width, keys, total)
+    )
 
-    for step in range(limit):
-        logits = decoder.step(history[..., -1]).float()
-        apply_rules(logits, history, settings, decoder.end, decoder.start != NO_START)
-        picks = [_draw(shares_of(logits[:, :drawn], settings), uniform[rows, :drawn, step])] if drawn else []
-        picks += [_likeliest(logits[:, drawn:])] if drawn < width else []
+
+class _Draws(Search):
+    def __init__(
+        self, decoder: Stepper, settings: Decoding, width: int, keys: Sequence[int], total: int
+    ) -> None:
+        super().__init__(decoder, settings, width)
+        limit, self.drawn = settings.max_tokens, settings.candidates * settings.sample
+        if self.drawn:
+            draws = [np.random.default_rng([settings.seed, key]).random((width, limit)) for key in keys]
+            self.uniform = torch.tensor(np.stack(draws), dtype=torch.float32, device=self.device)
+        self.ended = torch.zeros((total, width), dtype=torch.bool, device=self.device)
+        self.written = torch.full((total, width, limit), -1, device=self.device)
+        self.totals = torch.zeros((total, width), device=self.device)
+
+    def advance(self, logits: Tensor) -> tuple[None, Tensor]:
+        logits, rows, steps, drawn = logits.float(), self.rows, self.lengths - 1, self.drawn
+        apply_rules(logits, self.history, self.settings, self.end, self.start != NO_START)
+        picks = []
+        if drawn:
+            picks.append(
+                _draw(shares_of(logits[:, :drawn], self.settings), self.uniform[rows, :drawn, steps])
+            )
+        if drawn < logits.shape[1]:
+            picks.append(_likeliest(logits[:, drawn:]))
         tokens, log_probs = (torch.cat(each, 1) for each in zip(*picks, strict=True))
-        totals[rows] += log_probs.masked_fill(ended, 0)
-        written[rows, :, step] = tokens.masked_fill(ended, -1)
-        history = torch.cat([history, tokens[..., None]], -1)
-        ended = ended | (tokens == decoder.end)
-        alive = ~ended.all(1)
-        if not alive.all():
-            kept = survivors(alive)
-            if not len(kept):
-                break
-            decoder.keep(kept)
-            rows, history, ended = rows[kept], history[kept], ended[kept]
+        ended = self.ended[rows]
+        self.totals[rows] += log_probs.masked_fill(ended, 0)
+        self.written[rows, :, steps] = tokens.masked_fill(ended, -1)
+        self.history = torch.cat([self.history, tokens[..., None]], -1)
+        self.ended[rows] = ended = ended | (tokens == self.end)
+        return None, ~ended.all(1)
 
-    scores = totals / (written >= 0).sum(-1) ** settings.length_penalty
-    return [
-        [
-            Hypothesis([token for token in tokens if token >= 0], score)
-            for tokens, score in zip(*row, strict=True)
+    def results(self) -> list[list[Hypothesis]]:
+        scores = self.totals / (self.written >= 0).sum(-1) ** self.settings.length_penalty
+        return [
+            [
+                Hypothesis([token for token in tokens if token >= 0], score)
+                for tokens, score in zip(*row, strict=True)
+            ]
+            for row in zip(self.written.tolist(), scores.tolist(), strict=True)
         ]
-        for row in zip(written.tolist(), scores.tolist(), strict=True)
-    ]
 
 
 def shares_of(logits: Tensor, settings: Decoding) -> Tensor:

@@ -1,7 +1,9 @@
 """What a search needs of a decoder, and what it gives back."""
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,13 +34,36 @@ class Stepper(Protocol):
     def follow(self, parents: Tensor) -> None:
         """Make each beam continue the beam that `parents` (rows, beams) names."""
 
-    def keep(self, rows: Tensor) -> None:
+    def keep(self, rows: np.ndarray) -> None:
         """Go on with these rows only, in this order."""
 
 
-def survivors(alive: Tensor) -> Tensor:
+class Refilling(ABC):
+    """A stepper that can also begin with some of its rows, and let in the others as those end."""
+
+    waiting: int
+
+    @abstractmethod
+    def begin_some(self, beams: int, steps: int) -> int:
+        """As `begin`, with as many rows as are decoded at once."""
+
+    @abstractmethod
+    def admit(self) -> int:
+        """Let the next rows in, behind the live ones, if enough slots are free. Returns their number."""
+
+
+def survivors(alive: np.ndarray) -> np.ndarray:
     """The live rows, ordered so that the fewest move: the last ones fill the gaps."""
-    count = int(alive.sum())
-    order = torch.arange(count, device=alive.device)
-    order[~alive[:count]] = alive[count:].nonzero()[:, 0] + count
+    order = np.arange(count := int(alive.sum()))
+    order[~alive[:count]] = alive[count:].nonzero()[0] + count
     return order
+
+
+def sent(values: np.ndarray, device: torch.device) -> Tensor:
+    """A copy on the device, for which the host does not wait."""
+    tensor = torch.tensor(values)
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda" and len(tensor)
+        else tensor.to(device)
+    )

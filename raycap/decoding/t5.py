@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from raycap.decoding.stepper import sent
 from raycap.decoding.t5_layers import (
     Unpadded,
     by_head,
@@ -99,13 +101,13 @@ class T5Stepper:
         past = self.ancestry[:, :, : self.position]
         past.copy_(past.take_along_dim(parents[..., None, None], 1))
 
-    def keep(self, rows: Tensor) -> None:
-        gaps = (rows != torch.arange(len(rows), device=self.device)).nonzero()[:, 0]
-        movers, filled = rows[gaps], self.position * self.ancestry.shape[1]
+    def keep(self, rows: np.ndarray) -> None:
+        kept, gaps = (sent(each, self.device) for each in (rows, (rows != np.arange(len(rows))).nonzero()[0]))
+        movers, filled = kept[gaps], self.position * self.ancestry.shape[1]
         for cache in self.cache:
             cache[gaps, :, :filled] = cache[movers, :, :filled]
         for memory in self.memory:
             memory[gaps] = memory[movers]
         self.cache = [cache[: len(rows)] for cache in self.cache]
         self.memory = [memory[: len(rows)] for memory in self.memory]
-        self.ancestry, self.padding = self.ancestry[rows], self.padding[rows]
+        self.ancestry, self.padding = self.ancestry[kept], self.padding[kept]

@@ -4,31 +4,29 @@ A graph has fixed shapes and addresses. So a model keeps its buffers from batch 
 each of a few numbers of rows and of steps, and every step replays the smallest graph that holds it.
 """
 
-import logging
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from raycap.decoding.cuda_graphs import Step, cuda_graph
+from raycap.decoding.checked_attention import CheckedAttention
+from raycap.decoding.cuda_graphs import Step, cuda_graph, kept_buffers, recorded, rounded_up
+from raycap.decoding.stepper import sent
 from raycap.decoding.t5 import T5Stepper
 from raycap.decoding.t5_layers import by_head
 from raycap.models.packed_linear import Products
 
-# Fused attention copies a mask whose rows are not a multiple of this long.
-_STRIDE = 16
 # With fewer sequences than this, a step takes as long as reading the weights does.
 _FEWEST_SEQUENCES = 32
-_TOLERANCE = 0.05
 
 _Key = tuple[tuple[int, int, bool], list[int]]
 """The kind of search, and the weights' addresses."""
 
-_log = logging.getLogger(__name__)
+ATTENTION = CheckedAttention()
 
 
 class _Buffers:
@@ -50,29 +48,11 @@ class _Buffers:
         self.replays: dict[tuple[int, int], Step | None] = {}
 
 
-# Mixer can take turns between two searches, so a model keeps the buffers of its last two kinds.
-_kept: WeakKeyDictionary[Any, list[_Buffers]] = WeakKeyDictionary()
-
-
-def release_buffers() -> None:
-    """Give back the memory that earlier searches left for later ones."""
-    _kept.clear()
-
-
-def _rounded_up(count: int) -> int:
-    return math.ceil(count / _STRIDE) * _STRIDE
-
-
 class GraphedT5Stepper(T5Stepper):
     """A row that has ended keeps its place until a smaller graph holds the rest.
 
     A model runs one search at a time, because its searches share their buffers.
     """
-
-    has_kernel = True
-    """False once the attention kernel has failed in this process."""
-    checks_left = 100
-    """The kernel's first calls are compared with PyTorch's, since Triton builds it anew for each GPU."""
 
     def __init__(
         self, model: Any, encoded: Tensor, mask: Tensor, record: Callable[[Step], Step | None] = cuda_graph
@@ -81,8 +61,8 @@ class GraphedT5Stepper(T5Stepper):
         self.record, self.product = record, Products([], 0)
 
     def begin(self, beams: int, steps: int) -> int:
-        (rows, length, _), blocks, steps = self.encoded.shape, self.model.decoder.block, _rounded_up(steps)
-        self.buffers = held = self._buffers(rows, _rounded_up(length), beams, steps)
+        (rows, length, _), blocks, steps = self.encoded.shape, self.model.decoder.block, rounded_up(steps)
+        self.buffers = held = self._buffers(rows, rounded_up(length), beams, steps)
         held.searches += 1
         for each in (held.memory, held.cache, held.padding, held.now):
             each.zero_()  # A mask does not hide a NaN.
@@ -100,7 +80,8 @@ class GraphedT5Stepper(T5Stepper):
         # Training changes weights in place, which a graph follows. ZeRO 3 moves them, which it does not.
         weights = (*self.model.decoder.parameters(), *self.model.lm_head.parameters())
         key = (beams, steps, torch.is_inference_mode_enabled()), [each.data_ptr() for each in weights]
-        kept = _kept.setdefault(self.model, [])
+        # Mixer can take turns between two searches, so a model keeps the buffers of its last two kinds.
+        kept: list[_Buffers] = kept_buffers.setdefault(self.model, [])
         sizes = [(each.rows, each.length) for each in kept if each.key == key]
         grown = (max(sizes[0][0], rows), max(sizes[0][1], length)) if sizes else (rows, length)
         if grown not in sizes:
@@ -127,23 +108,14 @@ class GraphedT5Stepper(T5Stepper):
 
     def step(self, tokens: Tensor) -> Tensor:
         held, self.position = self.buffers, self.position + 1
-        span = _rounded_up(self.position) if self._recurs else held.bias.shape[-1]
+        span = rounded_up(self.position) if self._recurs else held.bias.shape[-1]
         held.tokens[self.live] = tokens
         step = partial(self._fixed_step, span)
         if (shape := (len(self.ancestry), span)) not in held.replays:
-            held.replays[shape] = self._recorded(step)
+            held.replays[shape] = recorded(self.record, step)
         (held.replays[shape] or step)()
         held.now += 1
         return held.logits[self.live]
-
-    def _recorded(self, step: Step) -> Step | None:
-        try:
-            return self.record(step)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            _log.warning(f"Decoding without a CUDA graph, which could not be recorded: {error}")
-            return None
 
     def _fixed_step(self, span: int) -> None:
         """It takes its position from a tensor, and running it twice changes nothing."""
@@ -154,29 +126,13 @@ class GraphedT5Stepper(T5Stepper):
         held.logits[:rows] = self._logits(held.tokens[:rows], visible, held.now * beams + held.beams)
 
     def _mixed(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        if queries.is_cuda and GraphedT5Stepper.has_kernel:
-            try:
-                from raycap.decoding.beam_attention import attend
-
-                mixed = attend(queries, keys, values, mask)
-                if GraphedT5Stepper.checks_left and not torch.cuda.is_current_stream_capturing():
-                    GraphedT5Stepper.checks_left -= 1
-                    plain = super()._mixed(queries, keys, values, mask).float()
-                    if not (mixed - plain).norm() <= _TOLERANCE * plain.norm():
-                        raise ArithmeticError("its result differs from PyTorch's")
-                return mixed
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # Triton may be missing, or lack a C compiler, or not know this GPU.
-                GraphedT5Stepper.has_kernel = False
-                _log.warning(f"Decoding with PyTorch's slower attention, because Triton failed: {error}")
-        return super()._mixed(queries, keys, values, mask)
+        return ATTENTION(queries, keys, values, mask, 1.0)
 
     def follow(self, parents: Tensor) -> None:
         self.ancestry[self.live] = self.ancestry[self.live].take_along_dim(parents[..., None, None], 1)
 
-    def keep(self, rows: Tensor) -> None:
-        self.live, count = self.live[rows], len(rows)
+    def keep(self, rows: np.ndarray) -> None:
+        self.live, count = self.live[sent(rows, self.device)], len(rows)
         if (size := self._fitting(count)) == len(self.ancestry):
             return
         held = self.buffers

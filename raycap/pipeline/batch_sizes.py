@@ -72,7 +72,7 @@ def _cuda() -> Any | None:
 def _free_gpu_memory() -> None:
     import torch
 
-    from raycap.decoding.t5_graphed import release_buffers
+    from raycap.decoding.cuda_graphs import release_buffers
 
     release_buffers()
     gc.collect()

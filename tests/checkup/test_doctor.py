@@ -13,7 +13,7 @@ from raycap.checkup.collective import spanning
 from raycap.checkup.decoders import T5, Llama
 from raycap.checkup.findings import Finding
 from raycap.checkup.gpus import check_gpus
-from raycap.decoding.decoder_only.stepper import SharedPromptStepper
+from raycap.decoding.decoder_only.stepper import SlotStepper
 from raycap.decoding.t5 import T5Stepper
 from raycap.engine.cluster import remote_calls
 from raycap.engine.cluster.runtime import Runtime
@@ -82,7 +82,7 @@ def test_without_ray_the_fast_paths_are_still_checked(monkeypatch):
 def test_a_fast_path_that_gives_a_wrong_result_fails(monkeypatch):
     monkeypatch.setattr(T5Stepper, "follow", lambda self, parents: None)
     assert fast_paths.decoding(CPU, T5).status == "failed"
-    monkeypatch.setattr(SharedPromptStepper, "follow", lambda self, parents: None)
+    monkeypatch.setattr(SlotStepper, "follow", lambda self, parents: None)
     assert fast_paths.decoding(CPU, Llama).status == "failed"
     states = fast_paths.decoder_states
     monkeypatch.setattr(

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import T5Config, T5ForConditionalGeneration
 
 from raycap.captions.instructblip.t5_training_pass import decoder_states
+from raycap.decoding import checked_attention
 from raycap.decoding.generators import decode
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
@@ -23,6 +26,7 @@ from raycap.models import packed_linear
 from raycap.models.adapted_linear import Adapted
 from raycap.models.devices import Device
 from raycap.models.packed_linear import Products
+from tests.decoding.attention import built_for
 from tests.decoding.test_search import END, decodings, ours, prompts, random_t5, theirs, tokens_of
 
 MKL = pytest.mark.skipif(not hasattr(torch.ops.mkl, "_mkl_linear"), reason="this PyTorch has no MKL")
@@ -152,14 +156,15 @@ def graphed(model, embeds, mask, decoding, record):
 @given(decodings() | st.just(Decoding(sample=True, candidates=3, max_tokens=20)), st.integers(0, 1000))
 def test_a_recorded_step_replays_to_the_same_search(decoding, seed):
     model, (embeds, mask) = random_t5(seed, 41, True), prompts(6)
-    found = graphed(model, embeds, mask, decoding, traced)
+    with patch("raycap.decoding.engine.lag_on", lambda device: 1):  # As on a GPU.
+        found = graphed(model, embeds, mask, decoding, traced)
     assert tokens_of(found) == tokens_of(ours(model, embeds, mask, decoding))
 
 
 @pytest.mark.parametrize("options", [{"length_penalty": 0}, {"sample": True, "candidates": 2}])
 def test_later_batches_replay_the_same_recordings_and_smaller_ones_as_rows_end(options, monkeypatch):
     monkeypatch.setattr("raycap.decoding.t5_graphed._FEWEST_SEQUENCES", 4)
-    monkeypatch.setattr("raycap.decoding.t5_graphed._STRIDE", 12)
+    monkeypatch.setattr("raycap.decoding.cuda_graphs._STRIDE", 12)
     model, (embeds, mask), recorded = random_t5(3, 41, True), prompts(8), []
 
     def counted(step):
@@ -198,6 +203,25 @@ def test_the_attention_kernel_gives_the_plain_result_on_tritons_interpreter():
     command = [sys.executable, "-m", "tests.decoding.attention"]
     errors = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}).split()
     assert [float(error) < 1e-5 for error in errors] == [True] * 3
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="this PyTorch came without Triton")
+@pytest.mark.parametrize(("architecture", "width"), [(90, 256), (80, 128)])
+def test_the_attention_kernel_compiles_for_hopper_and_ampere(architecture, width):
+    assert built_for(architecture, width).asm["cubin"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"), [(lambda queries, *rest: queries, "differs"), (None, "callable")]
+)
+def test_a_kernel_that_is_wrong_or_fails_gives_way_to_pytorchs(kernel, reason, monkeypatch, caplog):
+    monkeypatch.setattr(checked_attention, "takes_kernel", lambda *given: True)
+    monkeypatch.setitem(sys.modules, "raycap.decoding.beam_attention", SimpleNamespace(attend=kernel))
+    attention, (queries, keys, values) = checked_attention.CheckedAttention(), torch.randn(3, 2, 2, 3, 8)
+    for _ in range(2):
+        found = attention(queries, keys, values, torch.zeros(3, 3), 0.5)
+        torch.testing.assert_close(found, (0.5 * queries @ keys.mT).softmax(-1) @ values)
+    assert caplog.text.count("Triton failed") == 1 and reason in caplog.text
 
 
 @MKL

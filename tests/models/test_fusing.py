@@ -1,6 +1,8 @@
 """Fused layers against the plain ones. They are traced as on a GPU, but no kernels are built."""
 
 from copy import deepcopy
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,11 +12,21 @@ from raycap.captions.adapters import add_lora
 from raycap.captions.settings import Lora
 from raycap.decoding.decoder_only import layers
 from raycap.decoding.decoder_only.attention import OWN
-from raycap.decoding.decoder_only.layers import fuse_decoder
+from raycap.decoding.decoder_only.layers import FusedInTime, fuse_decoder
 from raycap.decoding.decoder_only.passes import Prompts, label_states
+from raycap.decoding.search import search
+from raycap.decoding.settings import Decoding
 from raycap.models import fusing
 from raycap.models.fusing import Fused, fuse_layers
-from tests.decoding.decoder_only.test_steppers import KINDS, ragged, random_decoder
+from tests.decoding.decoder_only.test_steppers import (
+    KINDS,
+    engine_with,
+    generated,
+    graphed,
+    ragged,
+    random_decoder,
+)
+from tests.decoding.test_search import tokens_of
 
 
 @pytest.fixture
@@ -51,6 +63,25 @@ def test_two_graphs_give_all_layers_and_batch_sizes_the_plain_states_and_gradien
         )
     assert len(graphs) <= 3  # The first layer's input may need no gradient.
     assert graphs and "unfused" not in caplog.text
+
+
+@pytest.mark.parametrize(("rows", "is_fused"), [(20, False), (1000, True)])
+def test_only_a_long_job_decodes_fused_and_its_graphs_are_recorded_anew(rows, is_fused, graphs, monkeypatch):
+    monkeypatch.setattr(fusing, "may_fuse", lambda where: True)
+    monkeypatch.setattr(layers, "time", SimpleNamespace(perf_counter=count().__next__))
+    model, inputs, decoding = random_decoder("gemma3_text", 1), ragged(5), Decoding(max_tokens=8)
+    expected, timed, held = (
+        generated(model.requires_grad_(False), inputs, decoding),
+        FusedInTime(model, rows),
+        [],
+    )
+    for _ in range(3):
+        with timed.batch(5), engine_with(3):
+            stepper = graphed(model, inputs, lambda step: step)
+            assert tokens_of(search(stepper, decoding, range(5))) == expected
+        held.append(stepper.slots)
+    assert (held[0] is held[1], held[1] is held[2]) == (True, not is_fused)
+    assert len(graphs) in (range(2, 5) if is_fused else [0])
 
 
 def test_lora_with_dropout_and_checkpoints_trains_as_it_does_unfused(monkeypatch, caplog):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
@@ -12,9 +13,9 @@ from raycap.captions.settings import Viewing
 from raycap.captions.vlm.captioner import VlmCaptioner
 from raycap.decoding.cached import cache_argument
 from raycap.decoding.decoder_only.attention import bias_of
-from raycap.decoding.decoder_only.stepper import Ancestry
+from raycap.decoding.decoder_only.slots import Ancestry
 from raycap.decoding.decoder_only.tree import Tree
-from raycap.decoding.stepper import NO_START, Stepper
+from raycap.decoding.stepper import NO_START, Stepper, sent
 from raycap.errors import InputError
 from raycap.models.padding import pad
 
@@ -111,7 +112,7 @@ class _Stepper:
         self.model.text.require_room(steps)
         tree, self.cache = Tree(self.reading.mask), EncoderDecoderCache(DynamicCache(), DynamicCache())
         self.first = self.model.tree_logits(self.reading, tree, tree.offsets, self.cache)
-        self.ancestry, self.written = Ancestry(tree.branches == 0, beams, steps - 1), 0
+        self.ancestry, self.written = Ancestry(tree.branches == 0, beams, (steps - 1) * beams), 0
         return len(self.first)
 
     @torch.no_grad()
@@ -129,9 +130,9 @@ class _Stepper:
     def follow(self, parents: Tensor) -> None:
         self.ancestry.follow(parents)
 
-    def keep(self, rows: Tensor) -> None:
-        self.cache.reorder_cache(rows)
+    def keep(self, rows: np.ndarray) -> None:
+        self.cache.reorder_cache(kept := sent(rows, self.device))
         self.reading, self.ancestry.seen = (
-            Reading(*(each[rows] for each in self.reading)),
-            self.ancestry.seen[rows],
+            Reading(*(each[kept] for each in self.reading)),
+            self.ancestry.seen[kept],
         )

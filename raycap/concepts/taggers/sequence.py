@@ -12,6 +12,7 @@ from raycap.concepts.settings import SequenceShape
 from raycap.concepts.taggers.cnn import normalise_for
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
+from raycap.decoding.stepper import sent
 from raycap.models.pixels import feature_map
 from raycap.models.views import pooled
 
@@ -153,8 +154,9 @@ class _Stepper:
     def follow(self, parents: Tensor) -> None:
         self.written = self.written.take_along_dim(parents[..., None], 1)
 
-    def keep(self, rows: Tensor) -> None:
-        self.written, self.memory = self.written[rows], self.memory[rows]
+    def keep(self, rows: np.ndarray) -> None:
+        kept = sent(rows, self.device)
+        self.written, self.memory = self.written[kept], self.memory[kept]
 
 
 @torch.no_grad()

@@ -1,13 +1,16 @@
 """A decoder's layer as two fused halves, one on each side of its attention, for training and decoding."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from raycap.decoding.decoder_only.attention import Attend
+from raycap.decoding.decoder_only.attention import LANGUAGE_MODELS, Attend
+from raycap.models import fusing
 from raycap.models.fusing import Fused, require_close, same_draws
 
 _Rotation = tuple[Tensor, Tensor]
@@ -21,6 +24,24 @@ def fuse_decoder(decoder: Any) -> list[Fused]:
     for layer in decoder.layers:
         vars(layer)["forward"] = partial(halves, layer)
     return [halves.before, halves.after]
+
+
+class FusedInTime:
+    """Times a worker's batches, and fuses the model once the rows that are still to come would repay that."""
+
+    def __init__(self, language_model: Any, rows: int) -> None:
+        self.model, self.rows, self.is_warm = language_model, rows, False
+
+    @contextmanager
+    def batch(self, rows: int) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.rows -= rows
+        ahead, model = (time.perf_counter() - started) / rows * self.rows, self.model
+        is_able = model.config.model_type in LANGUAGE_MODELS and fusing.may_fuse(model.device)
+        if self.is_warm and is_able and fusing.repays("decoding", ahead):
+            fuse_decoder(model.base_model)
+        self.is_warm = True
 
 
 def _before(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -21,6 +21,13 @@ class Prompts(NamedTuple):
     deep: Tensor | None = None
     """(image tokens, layers, width): what Qwen3-VL adds to the image's tokens after its first layers."""
 
+    def part(self, start: int, stop: int) -> "Prompts":
+        *by_row, deep = self
+        if deep is not None and self.images is not None:
+            deep = deep[int((self.images[:start] > 0).sum()) : int((self.images[:stop] > 0).sum())]
+        parts: list[Any] = [each if each is None else each[start:stop] for each in by_row]
+        return Prompts(*parts)._replace(deep=deep)
+
     def places(self) -> Tensor:
         """The positions, with one or three axes."""
         return (self.mask.cumsum(1) - 1)[..., None] if self.positions is None else self.positions

@@ -1,156 +1,192 @@
-"""Steps a decoder with a cache that is allocated once, and that holds each prompt once for all its beams.
+"""Steps a decoder over a number of slots, and gives the slot of a row that has ended to one that waits."""
 
-A row's beams are the few tokens of one sequence. Their keys are appended side by side and never move:
-when a beam goes on from another, only its mask changes.
-"""
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
-
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from transformers import DynamicCache
 
-from raycap.decoding.cached import cache_argument
+from raycap.decoding.checked_attention import CheckedAttention
+from raycap.decoding.cuda_graphs import Step, kept_buffers, recorded, rounded_up
 from raycap.decoding.decoder_only.attention import bias_of, own_attention
-from raycap.decoding.decoder_only.passes import Prompts, states_of, tree_of
+from raycap.decoding.decoder_only.prefill import Reader
+from raycap.decoding.decoder_only.slots import Slots
 from raycap.decoding.rules import merge_ends
-from raycap.decoding.stepper import NO_START
+from raycap.decoding.stepper import NO_START, Refilling, sent
 from raycap.models.packed_linear import Products
 
+# With this many, a GPU spends longer on a step's products than on reading the weights, so more gain little.
+MOST_SEQUENCES, MOST_SLOTS = 384, 256
+# With fewer, a step takes as long as reading the weights does.
+FEWEST_SEQUENCES = 16
+# A pass over prompts has many launches, so it waits until this many slots are free, or this share.
+_REFILLED_ROWS, _REFILLED_SHARE = 16, 1 / 8
+_TOKENS_IN_A_PASS = 2**15
 
-class Prefill(NamedTuple):
-    """What a pass over the prompts leaves."""
-
-    cache: list[Tensor]
-    """Each layer's keys and then its values: (rows, heads, length, width)."""
-    mask: Tensor
-    logits: Tensor
-    """(rows, vocabulary), for the first token."""
-    positions: Tensor
-    """(rows, 1), of the first token."""
+ATTENTION = CheckedAttention()
 
 
-def prefill(decoder: Any, head: nn.Module, prompts: Prompts) -> Prefill:
-    tree, cache = tree_of(decoder, prompts), list[Tensor]()
+class SlotStepper(Refilling):
+    """A `Stepper`. A chat model may have several end tokens. They act as one, the first.
 
-    def attend(
-        layer: int, queries: Tensor, keys: Tensor, values: Tensor, *more: Any, **options: Any
-    ) -> Tensor:
-        cache.extend(map(tree.by_row, (keys, values)))
-        return tree.attend(layer, queries, keys, values, *more, **options)
-
-    with own_attention(decoder):
-        states = states_of(decoder, prompts, tree, tree.offsets, attend)
-    return Prefill(cache, tree.branches == 0, head(states), prompts.next_positions())
-
-
-def prefill_through(model: Any, inputs: Mapping[str, Any]) -> Prefill:
-    """By a whole model's own forward pass, which takes images too. The prompts are padded on the left."""
-    # A cache that is not told the model's config keeps what lies outside a sliding window.
-    mask, cache = inputs["attention_mask"], DynamicCache()
-    # A model with positions in several dimensions, such as Qwen-VL, counts them itself.
-    counts_itself = hasattr(model.base_model, "get_rope_index")
-    options = {} if counts_itself else {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-    output = model(**inputs, **options, **{cache_argument(model): cache}, use_cache=True, logits_to_keep=1)
-    positions = mask.sum(1, keepdim=True) + (model.base_model.rope_deltas if counts_itself else 0)
-    kept = [each for layer in cache.layers for each in (layer.keys, layer.values)]
-    return Prefill(kept, mask, output.logits[:, -1], positions)
-
-
-class Ancestry:
-    """Which entries of its row's cache each beam sees."""
-
-    def __init__(self, mask: Tensor, beams: int, steps: int) -> None:
-        self.prompt, self.beams = mask.shape[1], beams
-        self.seen = functional.pad(mask.bool(), (0, steps * beams))[:, None].repeat(1, beams, 1)
-        self.own = torch.arange(beams, device=mask.device)
-
-    def enter(self, step: int | Tensor) -> Tensor:
-        """Each beam sees its own token of this step. Returns those tokens' entries."""
-        entries = self.prompt + step * self.beams + self.own
-        self.seen.scatter_(2, entries[:, None].expand(len(self.seen), -1, 1), True)
-        return entries
-
-    def span(self, step: int) -> int:
-        return self.prompt + (step + 1) * self.beams
-
-    def visible(self, span: int, window: int | None = None) -> Tensor:
-        """(rows, 1, beams, span). A window holds that many of the last entries that a beam sees."""
-        seen = self.seen[:, None, :, :span]
-        return seen & (seen.sum(-1, keepdim=True) - seen.cumsum(-1) < window) if window else seen
-
-    def follow(self, parents: Tensor, rows: Tensor | slice = slice(None)) -> None:
-        self.seen[rows] = self.seen[rows].take_along_dim(parents[..., None], 1)
-
-
-class SharedPromptStepper:
-    """A `Stepper`. A chat model may have several end tokens. They act as one, the first."""
+    With `record`, a step is the replay of a graph over the first so many slots, live or not. A frozen model
+    then keeps its slots and graphs for its next search, and so runs one search at a time.
+    """
 
     start = NO_START
 
     def __init__(
-        self, decoder: Any, head: nn.Module, read: Callable[[], Prefill], ends: Sequence[int]
+        self,
+        decoder: Any,
+        head: nn.Module,
+        reader: Reader,
+        ends: Sequence[int],
+        record: Callable[[Step], Step | None] | None = None,
     ) -> None:
-        self.decoder, self.head, self.read, self.ends, self.end = (
-            decoder,
-            head,
-            read,
-            [*dict.fromkeys(ends)],
-            ends[0],
-        )
+        self.decoder, self.head, self.reader, self.record = decoder, head, reader, record
+        self.ends, self.end = [*dict.fromkeys(ends)], ends[0]
         self.device = decoder.get_input_embeddings().weight.device
 
-    @torch.no_grad()
     def begin(self, beams: int, steps: int) -> int:
-        self.cache, mask, self.first, self.positions = self.read()
+        return self._begin(beams, steps, self.reader.rows)
+
+    def begin_some(self, beams: int, steps: int) -> int:
+        most = max(1, min(MOST_SLOTS, MOST_SEQUENCES // beams)) if self.reader.is_divisible else math.inf
+        return self._begin(beams, steps, int(min(self.reader.rows, most)))
+
+    @torch.no_grad()
+    def _begin(self, beams: int, steps: int, count: int) -> int:
         # The last token that is written is never read.
-        self.ancestry, self.written = Ancestry(mask, beams, steps - 1), 0
-        for place, each in enumerate(self.cache):
-            self.cache[place] = functional.pad(each, (0, 0, 0, (steps - 1) * beams)).contiguous()
-        self.products = Products([*self.decoder.modules(), self.head], len(mask) * beams)
-        return len(mask)
+        self.beams, self.last_step, self.count = beams, max(0, steps - 2), count
+        self.slots, self.waiting = self._slots((self.last_step + 1) * beams), self.reader.rows
+        self.slots.searches += 1
+        self.products = Products([*self.decoder.modules(), self.head], count * beams)
+        self.places, self.written = np.zeros(0, np.int64), np.zeros(0, np.int64)
+        """Each live row's slot, and how many tokens it has been given logits for."""
+        self.size = self._fitting(count)
+        return self.admit()
+
+    def _slots(self, room: int) -> Slots:
+        table, count, prompt = self.decoder.get_input_embeddings().weight, self.count, self.reader.length
+        if self.record is None:
+            return Slots(None, count, prompt, self.beams, room, table)
+        prompt, room, weights = rounded_up(prompt), rounded_up(room), list(self.decoder.parameters())
+        # A graph follows weights that change in place, but not weights that move, or layers that are fused.
+        addresses = tuple(each.data_ptr() for each in (*weights, *self.decoder.buffers()))
+        is_fused = "forward" in vars(self.decoder.layers[0])
+        key: Hashable = self.beams, self.last_step, torch.is_inference_mode_enabled(), is_fused, addresses
+        if (held := kept_buffers.pop(self.decoder, None)) is not None and held.key == key:
+            count, prompt = max(count, held.count), max(prompt, held.prompt)
+        if held is None or (held.key, held.count, held.prompt) != (key, count, prompt):
+            held = Slots(key, count, prompt, self.beams, room, table)
+        # Between the searches of a training, the memory is needed for its passes.
+        if not any(each.requires_grad for each in weights):
+            kept_buffers[self.decoder] = held
+        return held
+
+    def _fitting(self, rows: int) -> int:
+        """How many slots a step computes for these rows. Graphs come in 1, 2, 3, 4, 6, 8, 12 and so on."""
+        if self.record is None:
+            return rows
+        # Smaller graphs repay their recording only if they serve again, or after a long search.
+        if self.slots.searches == 1 and self.reader.rows <= self.count:
+            return self.slots.count
+        least = max(rows, math.ceil(FEWEST_SEQUENCES / self.beams))
+        power = 1 << (least - 1).bit_length()
+        return min(self.slots.count, 3 * power // 4 if 3 * power // 4 >= least else power)
+
+    @torch.no_grad()
+    def admit(self) -> int:
+        count = min(self.waiting, self.count - len(self.places))
+        if not count or count < min(self.waiting, _REFILLED_ROWS, _REFILLED_SHARE * self.count):
+            return 0
+        free, first = (
+            np.setdiff1d(np.arange(self.count), self.places)[:count],
+            self.reader.rows - self.waiting,
+        )
+        at_once = max(1, _TOKENS_IN_A_PASS // self.reader.length) if self.reader.is_divisible else count
+        states = []
+        for start in range(0, count, at_once):
+            slots = sent(free[start : start + at_once], self.device)
+            read = self.reader.read(
+                first + start, first + start + len(slots), partial(self.slots.store, slots)
+            )
+            self.slots.open(slots, read)
+            states.append(read.states)
+        self.fresh: Tensor | None = torch.cat(states)
+        """What the prompts of the rows that have just begun ended in."""
+        self.waiting -= count
+        self.written = np.pad(self.written, (0, count))
+        self._place(np.concatenate([self.places, free]))
+        return count
+
+    def _place(self, places: np.ndarray) -> None:
+        self.places, self.live = places, sent(places, self.device)
 
     @torch.no_grad()
     def step(self, tokens: Tensor) -> Tensor:
-        logits = self._next(tokens) if self.written else self.first[:, None].repeat(1, tokens.shape[1], 1)
+        slots, fresh, self.fresh = self.slots, self.fresh, None
+        if self.written.any():
+            slots.tokens[self.live] = tokens.clamp(min=0)
+            self._compute()
+        states = slots.states[self.live]
+        if fresh is not None:
+            states[-len(fresh) :] = fresh[:, None]
+        slots.steps += 1
         self.written += 1
-        return merge_ends(logits, self.ends)
+        return merge_ends(self.products(self.head, states), self.ends)
 
-    def _next(self, tokens: Tensor) -> Tensor:
-        return self._logits(tokens, self.written - 1, self.ancestry.span(self.written - 1))
+    def _compute(self) -> None:
+        slots = self.slots
+        if self.record is None:
+            self._step(self.size, slots.ancestry.span(int(self.written.max()) - 1))
+            return
+        step = partial(self._step, self.size, slots.length)
+        if self.size not in slots.replays:
+            slots.replays[self.size] = recorded(self.record, step)
+        (slots.replays[self.size] or step)()
 
-    def _logits(self, tokens: Tensor, step: int | Tensor, span: int) -> Tensor:
-        entries, biases = self.ancestry.enter(step), {}
+    def _step(self, rows: int, span: int) -> None:
+        """It takes its positions from tensors, and running it twice changes nothing.
+
+        A slot that is free, or whose row has just begun, computes what nothing reads.
+        """
+        slots, biases = self.slots, {}
+        steps, tokens = slots.steps[:rows].clamp(0, self.last_step), slots.tokens[:rows]
+        entries = slots.ancestry.enter(steps, rows)[:, None, :, None]
 
         def attend(
             layer: int, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, **options: Any
         ) -> Tensor:
-            (rows, heads, beams, _), shared = queries.shape, keys.shape[1]
+            heads, shared = queries.shape[1], keys.shape[1]
             keys, values = (
-                kept.index_copy_(2, entries, new)[:, :, :span]
-                for kept, new in zip(self.cache[2 * layer : 2 * layer + 2], (keys, values), strict=True)
+                slots.cache[layer, half][:rows].scatter_(2, entries.expand_as(new), new)[:, :, :span]
+                for half, new in enumerate((keys, values))
             )
             if window not in biases:
-                visible = self.ancestry.visible(span, window).repeat(1, 1, heads // shared, 1)
+                visible = slots.ancestry.visible(span, window, rows).repeat(1, 1, heads // shared, 1)
                 biases[window] = bias_of(visible, queries.dtype)
             # Heads that share their keys are more queries of one head, so the cache is not copied for each.
             queries = queries.reshape(rows, shared, -1, queries.shape[-1])
-            mixed = functional.scaled_dot_product_attention(queries, keys, values, biases[window], **options)
-            return mixed.reshape(rows, heads, beams, -1).transpose(1, 2)
+            mixed = ATTENTION(queries, keys, values, biases[window], options["scale"])
+            return mixed.reshape(rows, heads, self.beams, -1).transpose(1, 2)
 
-        positions = (self.positions + step).expand_as(tokens)
+        positions = (slots.positions[:rows] + steps).expand_as(tokens)
         with own_attention(self.decoder), self.products.in_place():
             output = self.decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
-            return self.head(output.last_hidden_state)
+        slots.states[:rows] = output.last_hidden_state
 
     def follow(self, parents: Tensor) -> None:
-        self.ancestry.follow(parents)
+        self.slots.ancestry.follow(parents, self.live)
 
-    def keep(self, rows: Tensor) -> None:
-        moved = (rows != torch.arange(len(rows), device=self.device)).nonzero()[:, 0]
-        for place, each in enumerate(self.cache):
-            each[moved] = each[rows[moved]]
-            self.cache[place] = each[: len(rows)]
-        self.ancestry.seen, self.positions = self.ancestry.seen[rows], self.positions[rows]
+    def keep(self, rows: np.ndarray) -> None:
+        places, self.written = self.places[rows], self.written[rows]
+        if not self.waiting and (size := self._fitting(len(places))) < self.size:
+            outside, self.size = places >= size, size
+            free = np.setdiff1d(np.arange(size), places)[: outside.sum()]
+            self.slots.move(sent(places[outside], self.device), sent(free, self.device))
+            places[outside] = free
+        self._place(places)

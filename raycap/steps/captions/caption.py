@@ -24,7 +24,7 @@ from raycap.steps.captions.train_captioner import (
     served,
     taught,
 )
-from raycap.steps.captions.vision_tokens import captioner_input
+from raycap.steps.captions.vision_tokens import captioner_input, is_vlm
 from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.inference import Int8Step, worker_device
 from raycap.steps.core.stage import Compute, Site, Stage
@@ -71,11 +71,15 @@ class Caption(Int8Step, Guided, Prompting):
             *self.prompt_inputs(node).values(),
             *self.guidance_inputs(node),
         ]
-        load = partial(self._load, node, site.placement, READINGS_BYTES if site.is_trial else 0)
-        return Stage(inputs, load, self.batch(site.placement, 64), takes_tensors=True)
+        room = READINGS_BYTES if site.is_trial else 0
+        load = partial(self._load, node, site.placement, room, site.images_a_worker)
+        # A batch that is larger than the engine's slots lets it refill them.
+        on_gpu = 1024 if is_vlm(node.input("features")) and not self.dmmcs else 256
+        return Stage(inputs, load, self.batch(site.placement, 64, on_gpu), takes_tensors=True)
 
-    def _load(self, node: Node, placement: Placement, room: int) -> Compute:
+    def _load(self, node: Node, placement: Placement, room: int, expected: int) -> Compute:
         from raycap.captions.generate import Readings, captions_from
+        from raycap.decoding.decoder_only.layers import FusedInTime
 
         device, source, tokens = (
             worker_device(placement, self.precision),
@@ -92,15 +96,16 @@ class Caption(Int8Step, Guided, Prompting):
         rows = frozenset(result.name for result in tokens.rows.values())
         readings = kept((key, rows), partial(Readings, model, room))
         guide = self.guide(node, model.text.tokenizer)
+        timed = FusedInTime(model.language_model, expected)
 
         def compute(ids: list[str], images: np.ndarray, *more: Any) -> list[list[str]]:
             found, tags = dict(zip(fields, more, strict=False)), more[len(fields) :]
             prompts = [prompt(**{name: rows[row] for name, rows in found.items()}) for row in range(len(ids))]
             reading = readings.of(ids, lambda: device.put(images), prompts)
             keys = [key_of(key) for key in ids]
-            return [
-                [each.text for each in row] for row in captions_from(model, reading, self, keys, guide(*tags))
-            ]
+            with timed.batch(len(ids)):
+                written = captions_from(model, reading, self, keys, guide(*tags))
+            return [[each.text for each in row] for row in written]
 
         return compute
 

@@ -23,6 +23,8 @@ from raycap.errors import InputError
 from raycap.models.devices import Device
 from raycap.models.padding import pad
 from raycap.pretrained import Source
+from tests.decoding.decoder_only.test_steppers import engine_with
+from tests.decoding.test_search import tokens_of
 from tests.tiny_vlms import FAMILIES, SIDE, tiny_vlm
 
 PROMPTS = ["Write the caption of this radiology image.", "Describe.", "Is this a CT scan of the head?"]
@@ -102,7 +104,11 @@ def test_the_loss_is_transformers_own_on_the_answer_alone_also_where_answers_sha
 @pytest.mark.parametrize("beams", [1, 3])
 def test_a_batch_decodes_to_the_tokens_that_generate_gives_one_by_one(pair, beams):
     settings = Decoding(beams=beams, max_tokens=16)
-    found = write_captions(pair.model, pair.tower(torch.tensor(PIXELS[:3])), PROMPTS, settings, range(3))
+    given = pair.model, pair.tower(torch.tensor(PIXELS[:3])), PROMPTS, settings, range(3)
+    found = write_captions(*given)
+    for slots in (1, 2):
+        with engine_with(slots):
+            assert tokens_of(write_captions(*given)) == tokens_of(found)
     for (own,), pixels, prompt in zip(found, PIXELS, PROMPTS, strict=False):
         theirs = pair.theirs.generate(**pair.inputs([pixels], prompt), **generate_options(settings))
         assert own.tokens == theirs[0, pair.asked([pixels], prompt) :].tolist()
