@@ -22,9 +22,9 @@ T = TypeVar("T")
 
 TOLERANCE = 0.5
 """The grey levels by which a GPU's picture may differ from Pillow's, on average."""
-# nvJPEG enlarges subsampled colour more coarsely than libjpeg. A picture whose channels lie further apart
-# than this, on average, could then exceed the tolerance, and is decoded again by Pillow.
-_GREYISH = 1.0
+# nvJPEG enlarges subsampled colour more coarsely than libjpeg, which shows where colour changes quickly. A
+# picture whose colour changes by more than this from pixel to pixel, at 224 pixels, goes to Pillow after all.
+_SMOOTH_COLOUR = 6.0
 _CHECKED = 8
 _FAILURES_IN_A_ROW = 3
 # Decoded files take many times the memory of their squares, so large ones are decoded a few at a time.
@@ -65,12 +65,12 @@ class GpuDecoder:
         shape, planes = (len(pictures.ids), *pictures.shape), list(pictures.planes)
         whole = self._on_gpu(partial(torch.empty, shape, dtype=torch.uint8, device=self.where))
         for channels, files in _groups(pictures.jpegs) if pictures.jpegs else ():
-            is_grey = self._on_gpu(partial(self._decode_into, whole, files, channels, feed))
-            grey = [row for row, own in zip(files, is_grey, strict=True) if own]
-            if grey and (feed.size, channels) not in self._checked:
-                self._check(whole, {row: files[row] for row in grey[:_CHECKED]}, feed)
+            is_smooth = self._on_gpu(partial(self._decode_into, whole, files, channels, feed))
+            smooth = [row for row, own in zip(files, is_smooth, strict=True) if own]
+            if smooth and (feed.size, channels) not in self._checked:
+                self._check(whole, {row: files[row] for row in smooth[:_CHECKED]}, feed)
                 self._checked.add((feed.size, channels))
-            if again := sorted(files.keys() - grey) if self.is_sound else list(files):
+            if again := sorted(files.keys() - smooth) if self.is_sound else list(files):
                 planes.append((again, _by_pillow([files[row] for row in again], feed)))
         for rows, plane in planes:
             pinned = torch.empty(plane.shape, dtype=torch.uint8, pin_memory=self._stream is not None)
@@ -96,11 +96,16 @@ class GpuDecoder:
         whole[rows] = pinned.to(self.where, non_blocking=True)
 
     def _decode_into(self, whole: Tensor, files: dict[int, Tensor], channels: int, feed: Feed) -> list[bool]:
-        """Returns whether each picture is about grey."""
+        """Returns whether each picture has smooth colour, or none."""
         whole[list(files)] = images = decoded(
             list(files.values()), channels, feed.size, feed.fit or "stretch", self.where
         )
-        return ((images.amax(3) - images.amin(3)).float().mean((1, 2)) <= _GREYISH).tolist()
+        if channels == 1:
+            return [True] * len(files)
+        colour = images[..., ::2].short() - images[..., 1:2]
+        change = colour.diff(dim=1).abs_().mean((1, 2, 3), dtype=torch.float32)
+        change += colour.diff(dim=2).abs_().mean((1, 2, 3), dtype=torch.float32)
+        return (change <= _SMOOTH_COLOUR * min(1, 224 / feed.size)).tolist()
 
     def _check(self, whole: Tensor, files: dict[int, Tensor], feed: Feed) -> None:
         own = self._on_gpu(lambda: whole[list(files)].cpu().numpy()).astype(np.float32)

@@ -133,9 +133,13 @@ def test_a_gpus_worker_hands_its_model_tensors(tmp_path, summing, log, monkeypat
     assert {each["type"] for each in notes(log, "batch")} == {"Tensor"}
 
 
-def test_real_jpeg_files_are_plain_and_within_half_a_grey_level(shared):
+def test_real_jpeg_files_are_plain_and_within_half_a_grey_level(shared, monkeypatch):
+    again, by_pillow = [], gpu_decoder._by_pillow
+    monkeypatch.setattr(gpu_decoder, "_by_pillow", lambda *given: again.extend(given[0]) or by_pillow(*given))
+    monkeypatch.setattr(gpu_decoder.GpuDecoder, "_check", lambda *given: None)
     files = [each.read_bytes() for each in sorted((shared / "data/roco-sample/test").iterdir())[:64]]
     pictures, feed = packed(files, size=224)
     assert len(pictures.jpegs.rows) > 0.9 * len(files)
     on_gpu = gpu_decoder.GpuDecoder(CPU).pixels(pictures, feed).numpy().astype(int)
     assert np.abs(on_gpu - np.stack([decode(file, 224) for file in files])).mean((1, 2, 3)).max() < 0.5
+    assert len(again) < 0.1 * len(files)
