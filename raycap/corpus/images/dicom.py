@@ -22,6 +22,7 @@ from raycap.corpus.images import basics, dicom_codecs, dicom_greys, signatures
 from raycap.corpus.images.basics import Unreadable, Unsupported, as_bytes
 from raycap.corpus.images.blame import raise_if_machines_fault, require_room
 from raycap.corpus.images.windows import Windows
+from raycap.corpus.patients.identifiers import key_of, spelled
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -120,8 +121,8 @@ class Dicom:
 
     @_discreet
     def patient(self) -> Patient:
-        key, name = (str(self._data.get(each) or "").casefold() for each in ("PatientID", "PatientName"))
-        return Patient(key.strip(), " ".join(name.replace("^", " ").split()))
+        key, name = (spelled(str(self._data.get(each) or "")) for each in ("PatientID", "PatientName"))
+        return Patient(key and key_of(key), " ".join(name.replace("^", " ").split()))
 
     @_discreet
     def position(self) -> Position | None:

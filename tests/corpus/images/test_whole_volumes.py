@@ -116,6 +116,7 @@ def test_check_holds_one_large_file_at_a_time(tmp_path):
         ({"PatientID": "Zebedee-1"}, {"PatientID": "Zebedee-2"}, True),
         ({"PatientID": ""}, {"PatientID": "", "PatientName": "Zebedee^Junior"}, True),
         ({"PatientID": "z1"}, {"PatientID": "Z1 ", "PatientName": "Zebedee^S"}, False),
+        ({"PatientID": "0101"}, {"PatientID": "101.0"}, False),
         ({}, {"PatientID": "", "PatientName": ""}, False),
     ],
 )

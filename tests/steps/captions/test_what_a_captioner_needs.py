@@ -50,4 +50,6 @@ def test_the_pixels_that_a_reward_reads_are_stored_also_if_they_once_passed(
     raycap.run(job | {"steps": BASE}, out=tmp_path / "run")
     assert not list(tmp_path.glob("run/steps/decode-*/*.safetensors"))
     outcome = raycap.run(job | {"steps": BASE | {"mixer": mixer}}, out=tmp_path / "run")
-    assert outcome["computed"] == ["pixels", "mixer"] and "damaged" not in capsys.readouterr().err
+    # A training that finds its pixels missing is begun again once they are stored.
+    assert outcome["computed"] == ["pixels", "mixer"]
+    assert capsys.readouterr().err.count("mixer: train_mixer on") == 1
