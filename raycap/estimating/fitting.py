@@ -11,6 +11,7 @@ from raycap.engine.cluster.hardware import Hardware
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.sizing.memory import GB, Estimate, Memory
+from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.train_captioner import TrainCaptioner
 from raycap.steps.concepts.train_tagger import CnnTraining
 from raycap.steps.core.contract import Node
@@ -126,6 +127,6 @@ def _choices(node: Node, placement: Placement) -> tuple[list[Change], list[Chang
         different.append(("precision", "bf16"))
     if isinstance(step, TrainCaptioner) and step.recipe not in ("lora", "bridge"):
         different.append(("recipe", "lora"))
-    if isinstance(step, TrainCaptioner | Chatting) and not step.quantize:
+    if isinstance(step, TrainCaptioner | Caption | Chatting) and not step.quantize:
         different.append(("quantize", "nf4"))
     return same, different

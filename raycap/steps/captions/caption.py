@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -49,6 +49,9 @@ class Caption(Int8Step, Guided, Prompting):
     """The instruction for the model. By default, the one that it was trained with."""
     quoting: Quoting | None = None
     """How the neighbours' captions and the concepts go into the prompt. By default, as in training."""
+    quantize: Literal["nf4"] | None = None
+    """`nf4` holds the language model's layers in 4 bits, which changes the captions a little. A captioner
+    that was trained so always runs so. It needs the extra `nf4`."""
 
     def check(self, node: Node) -> None:
         super().check(node)
@@ -92,9 +95,9 @@ class Caption(Int8Step, Guided, Prompting):
         )
         prompt = prompter(self.prompt or taught(source)[0], self.quoting or taught(source)[1], names)
         key = (source.fit.address, repr(tokens.step), decoder_of(tokens.input("images")).size, device)
-        model = kept(key, partial(served, source, tokens, device))
+        model = kept((key, self.quantize), partial(served, source, tokens, device, self.quantize == "nf4"))
         rows = frozenset(result.name for result in tokens.rows.values())
-        readings = kept((key, rows), partial(Readings, model, room))
+        readings = kept((key, self.quantize, rows), partial(Readings, model, room))
         guide = self.guide(node, model.text.tokenizer)
         timed = FusedInTime(model.language_model, expected)
 
@@ -116,7 +119,7 @@ class Caption(Int8Step, Guided, Prompting):
         row += size * model.stored
         rows, nf4 = (
             min(self.batch(placement, 64).first, sizes.shard_size),
-            getattr(trainer, "quantize", None) == "nf4",
+            "nf4" in (self.quantize, getattr(trainer, "quantize", None)),
         )
         shards = Estimate(Memory(guessed=2 * 2 * sizes.shard_size * model.stored))
         return memory.inference(replace(weights, trained=0), rows * row, size, placement, nf4) + shards

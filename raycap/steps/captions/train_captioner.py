@@ -203,16 +203,16 @@ class TrainCaptioner(TrainingStep, Prompting):
 
         return PromptedObjective(model, self.qformer_rate), encode
 
-    def trained(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
-        """It computes what training validated, once the device serves it."""
+    def trained(self, node: Node, tokens: Node, device: "Device", nf4: bool = False) -> "Captioner":
+        """It computes what training validated, once the device serves it, unless `nf4` rounds it."""
         import torch
 
         from raycap.captions.adapters import fit_frozen_layers, merge_lora
 
-        model = self.finished(node, tokens, device)
-        if device.dtype == torch.float32 and not self.quantize and has_adapters(node):
+        model, nf4 = self.finished(node, tokens, device), nf4 or self.quantize == "nf4"
+        if device.dtype == torch.float32 and not nf4 and has_adapters(node):
             merge_lora(model)
-        fit_frozen_layers(model, device, self.quantize == "nf4")
+        fit_frozen_layers(model, device, nf4)
         return model
 
     def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
@@ -239,11 +239,15 @@ class TrainCaptioner(TrainingStep, Prompting):
         return memory.training(weights, working, size, self.train, placement, self.quantize == "nf4", decodes)
 
 
-def served(model: Node, tokens: Node, device: "Device") -> "Captioner":
+def served(model: Node, tokens: Node, device: "Device", nf4: bool = False) -> "Captioner":
     """A trained captioner or a base model, ready for inference."""
+    from raycap.captions.adapters import fit_frozen_layers
+
     if isinstance(model.step, TrainCaptioner):
-        return device.serve(model.step.trained(model, tokens, device))
-    return device.serve(base_captioner(tokens, device))
+        return device.serve(model.step.trained(model, tokens, device, nf4))
+    base = base_captioner(tokens, device, unrounded=nf4)
+    fit_frozen_layers(base, device, nf4)
+    return device.serve(base)
 
 
 def captioner_sizes(node: Node, trainer: Step, sizes: Sizes) -> tuple[shapes.Captioning, Weights, int]:

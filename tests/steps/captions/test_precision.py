@@ -81,6 +81,28 @@ def test_adapters_are_gone_on_from_and_served_as_they_were_validated(
     assert bool(whole) != bool(quantize)
 
 
+def test_caption_rounds_a_base_or_trained_model_to_4_bits_and_keeps_its_adapters(
+    data, tiny, tmp_path, models
+):
+    pytest.importorskip("bitsandbytes")
+    job = job_of(data, tiny["llama"], precision="fp32")
+    rounded = job["steps"]["captions"] | {"quantize": "nf4"}
+    job["steps"] |= {"rounded": rounded, "rounded_base": rounded | {"model": "base"}}
+    raycap.run(job | {"submit": {"captions": "rounded"}}, out=tmp_path, progress=False)
+    (loop,), served = models
+    layers = [model.language_model.model.layers[0].mlp.up_proj for model in served]
+    kinds = [(type(each).__name__, getattr(each, "is_adapted", False)) for each in layers]
+    assert sorted(kinds) == [("Linear", False), ("Nf4Linear", False), ("Nf4Linear", True)]
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    for name, weight in loop.objective.model.language_model.named_parameters():
+        if name.endswith("base_layer.weight"):
+            packed = quantize_4bit(weight.detach().bfloat16(), blocksize=64, quant_type="nf4")
+            weight.data = dequantize_4bit(*packed).float()
+    found = token_losses(served[kinds.index(("Nf4Linear", True))], loop)
+    torch.testing.assert_close(found, token_losses(loop.objective.model, loop), rtol=1e-2, atol=0)
+
+
 def test_a_layer_that_is_trained_next_starts_from_the_unrounded_sum(data, tiny, tmp_path, direct):
     raycap.run(job_of(data, tiny["t5"], "full"), out=tmp_path, progress=False)
     steps = json.loads((tmp_path / "run.json").read_text())["steps"]
