@@ -27,7 +27,7 @@ def squared(images: Sequence[Tensor], shapes: Sequence[tuple[int, int]], size: i
         taps = math.ceil(4 * max(1, float((numbers[:, :2] / numbers[:, 2:]).max()))) + 1
         width, height, new_width, new_height = numbers.to(whole.device).unbind(1)
         padded = _padded([images[row] for row in rows], width, height, widest, highest)
-        # Pillow resizes the rows first, and rounds after each axis.
+        # Pillow too rounds after each axis.
         across = _rounded(padded.flatten(1, 2) @ _weights(width, new_width, widest, size, taps).mT)
         down = _weights(height, new_height, highest, size, taps)[:, None] @ across.unflatten(1, (-1, highest))
         whole[rows] = _rounded(down).to(torch.uint8).permute(0, 2, 3, 1)

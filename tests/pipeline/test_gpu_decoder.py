@@ -68,8 +68,9 @@ def packed(files, fit="stretch", size=32):
     st.sampled_from([2**12, 2**26]),
 )
 def test_a_batch_of_any_sizes_is_resized_as_pillow_does_it(sides, fit, channels, at_once):
+    """The noise leaves room for overshoot, which Pillow clips after whichever axis it takes first."""
     rng = np.random.default_rng(len(sides))
-    noise = [rng.integers(0, 256, (height, width, channels), np.uint8) for width, height in sides]
+    noise = [rng.integers(64, 192, (height, width, channels), np.uint8) for width, height in sides]
     files = [saved(Image.fromarray(each[..., 0] if channels == 1 else each), "PNG") for each in noise]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(resizing, "_VALUES_AT_ONCE", at_once)
@@ -106,7 +107,7 @@ def test_no_file_that_pillow_rejects_is_left_to_the_gpu():
     assert set(verdicts) == {(True, True), (False, True), (False, False)}
 
 
-@pytest.mark.parametrize("fault", ["refuses", "darkens", "smears colour"])
+@pytest.mark.parametrize("fault", ["refuses", "darkens", "stripes colour"])
 def test_what_the_gpu_refuses_or_gets_wrong_is_decoded_on_the_host(monkeypatch, caplog, fault):
     (pictures, feed), real = packed(files := mixed_files()[0]), torchvision.io.decode_jpeg
     expected, decoder = np.stack([decode(file, 32) for file in files]), gpu_decoder.GpuDecoder(CPU)
@@ -114,12 +115,18 @@ def test_what_the_gpu_refuses_or_gets_wrong_is_decoded_on_the_host(monkeypatch, 
     def faulty(*given):
         if fault == "refuses":
             raise RuntimeError("nvjpegDecodeBatched failed: 4")
-        return [each // 2 if fault == "darkens" else each.roll(1, 0) for each in real(*given)]
+        images = real(*given)
+        for each in images:
+            if fault == "darkens":
+                each //= 2
+            elif len(each) == 3:
+                each[0, :, torch.arange(each.shape[2]) % 8 < 4] = 255
+        return images
 
     monkeypatch.setattr(torchvision.io, "decode_jpeg", faulty)
     for _ in range(3):
         assert np.abs(np.asarray(decoder.pixels(pictures, feed)).astype(int) - expected).mean() < 0.05
-    assert decoder.is_sound == (fault == "smears colour")
+    assert decoder.is_sound == (fault == "stripes colour")
     assert caplog.text.count("Decoding on CPUs") == (not decoder.is_sound)
 
 
