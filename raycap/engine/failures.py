@@ -22,6 +22,11 @@ def explain(error: BaseException, what: str) -> RaycapError:
     # Ray Data puts an empty marker beneath an error of its driver.
     cause = next((each for each in reversed(causes) if type(each).__name__ != "SystemException"), error)
     first_line = str(cause).strip().partition("\n")[0]
+    if isinstance(cause, MemoryError) or "DefaultCPUAllocator" in first_line:
+        return RaycapError(
+            f"{what} ran out of memory. Give it more, or lower its batch size. With very many labels, "
+            "raise the step's `min_count`. --dry-run estimates what each step needs."
+        )
     return RaycapError(f"{what} failed with {type(cause).__name__}: {first_line}")
 
 

@@ -19,8 +19,16 @@ _Z = 1.959964
 
 def macro_f1(predicted: Sets, gold: Sets) -> np.ndarray:
     """Over the labels that the gold has. NaN if it has none."""
-    pairs = zip(_flags(predicted, labels := _labels_in(gold)), _flags(gold, labels), strict=True)
-    return _mean((_f1(own & true, own.astype(int) + true) for own, true in pairs), len(gold))
+    own, true = _rows_by_label(predicted), _rows_by_label(gold)
+    # Only the images that have a label, or get it, move its F1, so no matrix is needed.
+    influences, total = np.zeros(len(gold)), 0.0
+    for label in sorted(true):
+        chosen = own.get(label, set())
+        hits, size = list(chosen & true[label]), len(chosen) + len(true[label])
+        total += (score := 2 * len(hits) / size)
+        np.add.at(influences, [*chosen, *true[label]], -score / size)
+        influences[hits] += 2 / size
+    return (total + influences * len(gold)) / len(true) if true else influences + np.nan
 
 
 def micro_f1(predicted: Sets, gold: Sets) -> np.ndarray:
@@ -61,15 +69,16 @@ def average_precision(scores: np.ndarray, true: np.ndarray) -> np.ndarray:
 
 def label_table(predicted: Sets, gold: Sets, scores: Columns | None) -> dict[str, dict[str, Any]]:
     """The figures of each label that the gold has or that is predicted. None stands for 0 divided by 0."""
-    labels, table = _labels_in([*predicted, *gold]), {}
-    for label, own, true in zip(labels, _flags(predicted, labels), _flags(gold, labels), strict=True):
-        hits, chosen, support = int((own & true).sum()), int(own.sum()), int(true.sum())
+    own, true, table = _rows_by_label(predicted), _rows_by_label(gold), {}
+    for label in sorted(own.keys() | true.keys()):
+        rows, given = true.get(label, set()), own.get(label, set())
+        hits, chosen, support = len(given & rows), len(given), len(rows)
         table[label] = {
             "support": support,
             "precision": hits / chosen if chosen else None,
             "recall": hits / support if support else None,
             "f1": 2 * hits / (chosen + support),
-        } | _of_ranking((scores or {}).get(label), true)
+        } | _of_ranking((scores or {}).get(label), rows)
     return table
 
 
@@ -78,9 +87,10 @@ def ranked_in(table: Mapping[str, Mapping[str, Any]]) -> list[str]:
     return [label for label, figures in table.items() if figures["auroc"] is not None]
 
 
-def _of_ranking(scores: np.ndarray | None, true: np.ndarray) -> dict[str, Any]:
-    if scores is None or true.all() or not true.any():
+def _of_ranking(scores: np.ndarray | None, rows: set[int]) -> dict[str, Any]:
+    if scores is None or len(rows) in (0, len(scores)):
         return dict.fromkeys(("auroc", "auroc_interval", "average_precision"))
+    true = _flags(rows, len(scores))
     shares, interval = auroc(scores, true), None
     area = float(np.clip(shares.mean(), 0, 1))
     if 1 < true.sum() < len(true) - 1:
@@ -102,23 +112,23 @@ def _mean(shares: Iterator[np.ndarray], images: int) -> np.ndarray:
     return total / count if count else total + np.nan
 
 
-def _labels_in(sets: Sets) -> list[str]:
-    return sorted({label for labels in sets for label in labels})
-
-
-def _flags(sets: Sequence[Collection[str]], labels: Sequence[str]) -> Iterator[np.ndarray]:
-    """Which images have each label, one label at a time."""
-    rows: dict[str, list[int]] = {}
+def _rows_by_label(sets: Sequence[Collection[str]]) -> dict[str, set[int]]:
+    rows: dict[str, set[int]] = {}
     for row, own in enumerate(sets):
         for label in own:
-            rows.setdefault(label, []).append(row)
-    return (np.bincount(rows.get(label, []), minlength=len(sets)) > 0 for label in labels)
+            rows.setdefault(label, set()).add(row)
+    return rows
+
+
+def _flags(rows: set[int], images: int) -> np.ndarray:
+    return np.bincount(list(rows), minlength=images) > 0
 
 
 def _rankable(scores: Columns, gold: Sets) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The labels that the model has scores for, and that some images have and others lack."""
-    pairs = zip(labels := _labels_in(gold), _flags(gold, labels), strict=True)
-    return ((scores[label], true) for label, true in pairs if label in scores and not true.all())
+    for label, rows in sorted(_rows_by_label(gold).items()):
+        if label in scores and len(rows) < len(gold):
+            yield scores[label], _flags(rows, len(gold))
 
 
 def _ranked(scores: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,6 +1,6 @@
 """The scores by which a step chose its concepts, for the metrics that rank images."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,20 +9,25 @@ from raycap.steps.core.contract import Node
 from raycap.steps.core.probabilities import scores_behind
 
 
-def score_columns(concepts: Node, split: str, ids: Sequence[str]) -> Columns | None:
-    """None if no scores lie behind them. A vote's are its members' mean, and an unread image ranks last."""
+def score_columns(concepts: Node, split: str, gold: Mapping[str, Sequence[str]]) -> Columns | None:
+    """None if no scores lie behind them. A vote's are its members' mean, and an unread image ranks last.
+
+    A label that no image of the gold has cannot be ranked, and gets no column.
+    """
     if not (sources := scores_behind(concepts)):
         return None
-    place = {key: row for row, key in enumerate(ids)}
-    labels = dict.fromkeys(label for source in sources for label in source.vocabulary(split))
+    place = {key: row for row, key in enumerate(gold)}
+    met = {label for labels in gold.values() for label in labels}
+    labels = dict.fromkeys(label for source in sources for label in source.vocabulary(split) if label in met)
     column = {label: at for at, label in enumerate(labels)}
-    total, counts = np.zeros((len(ids), len(column))), np.zeros(len(ids), int)
+    total, counts = np.zeros((len(gold), len(column))), np.zeros(len(gold), int)
     for source in sources:
-        columns = [column[label] for label in source.vocabulary(split)]
+        own = {at: column[label] for at, label in enumerate(source.vocabulary(split)) if label in column}
         for shard in source.shards(split):
             rows = shard.read()
             if kept := [key for key in rows.ids if key in place]:
-                total[np.ix_(at := [place[key] for key in kept], columns)] += rows.take(kept).values
+                at = [place[key] for key in kept]
+                total[np.ix_(at, [*own.values()])] += rows.take(kept).values[:, [*own]]
                 counts[at] += 1
     total[counts < len(sources)] = -np.inf
     return dict(zip(column, total.T, strict=True))

@@ -85,7 +85,7 @@ class Score(Measured):
         always = metrics_for(task, manual is not None)
         columns, facts = None, {}
         if task == "concepts" and (self.by_label or has_names(gold.values())):
-            columns = score_columns(context.node.input("predictions"), split, list(gold))
+            columns = score_columns(context.node.input("predictions"), split, gold)
             always += label_metrics(has_scores=columns is not None)
             facts["labels"] = label_table([*predicted.values()], [*gold.values()], columns)
         names = [*always, *self.metrics]
