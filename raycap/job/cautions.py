@@ -47,7 +47,7 @@ def of_splits(corpus: Corpus, job: Job) -> Iterator[str]:
                 f"{len(shared):,} IDs are in both {first} and {second}. If they name the same images, the "
                 f"{second} scores are too high."
             )
-    if corpus.is_made and not any(split.groups for _, split in splits):
+    if corpus.is_made and not any(split.patients for _, split in splits):
         yield (
             "Nothing names the patients, so one may be in several splits, and the scores may be too high. "
             "If a column does, give it as `columns.group`."

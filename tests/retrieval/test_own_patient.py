@@ -1,12 +1,16 @@
 """No kind of retrieval finds an image's own patient."""
 
 import json
+import pickle
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import raycap
+from raycap.corpus.layouts.discover import open_corpus
+from raycap.pipeline.lots import Work
+from raycap.pipeline.todo import Todo
 from tests.cli.test_commands import invoke
 from tests.corpus.images.test_dicom import dicom
 from tests.corpus.saving import saved, table
@@ -124,3 +128,12 @@ def test_an_export_holds_training_reports_only_on_request(run, tmp_path):
     assert invoke("export", run, "--out", tmp_path / "out", "--with-training-data").exit_code == 0
     (record,) = raycap.load(tmp_path / "out").predict([scan(2, 20)])
     assert "case" in record.caption and "case2" not in record.caption
+
+
+def test_a_worker_is_sent_only_its_own_shards_patients(run):
+    train = open_corpus(run.parent / "data").splits["train"]
+    works = [Work("train", number, EACH, ()) for number in range(PATIENTS)]
+    todo = Todo(works, [number * EACH for number in range(PATIENTS)], {"train": train}, with_patients=True)
+    (work,) = pickle.loads(sent := pickle.dumps(todo.part(2, 3)))
+    assert dict(zip(*work.patients, strict=True)) == {f"i2-{n}": train.patients["i2-0"] for n in range(EACH)}
+    assert train.patients["i3-0"].encode() not in sent
