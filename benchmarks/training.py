@@ -73,7 +73,7 @@ class Course:
         """Stores the vision tokens, and trains from the store under DeepSpeed. Returns each step's loss."""
         with TemporaryDirectory(dir=self.folder) as scratch:
             store, ids = Folder(scratch), [str(row) for row in range(len(targets))]
-            shards = [Shard(store, number, False) for number in range(len(cut(ids, 128)))]  # type: ignore[arg-type]
+            shards = [Shard(store, number, False) for number in range(len(cut(ids, 128)))]
             for shard, rows in zip(shards, cut(range(len(ids)), 128), strict=True):
                 tokens = [leaving(each) for each in self.tokens(parts, rows)]
                 shard.write(Rows([ids[row] for row in rows], np.concatenate(list(map(on_host, tokens)))))
@@ -103,7 +103,7 @@ class Course:
             for step in cut(epoch_order(self.trained, settings.seed, epoch), settings.batch_size):
                 total, tokens = torch.zeros((), device=self.device.where), sum(lengths[row] for row in step)
                 for rows in cut(
-                    sorted(step, key=lengths.__getitem__), settings.batch_size // settings.accumulation
+                    sorted(step, key=lengths.__getitem__), settings.batch_size // (settings.accumulation or 1)
                 ):
                     (share := loss(parts.embedded(cached[rows]), rows) / tokens).backward()
                     total += share.detach()

@@ -15,7 +15,7 @@ steps:
     features: vision
     # For the papers' own training, set `recipe: aueb` or `recipe: ds4dh`, with a rate of 5e-6.
     recipe: lora
-    train: {epochs: 10, batch_size: 64, accumulation: 4, learning_rate: 1e-4, warmup_steps: 200, schedule: cosine}
+    train: {epochs: 10, batch_size: 64, learning_rate: 1e-4, warmup_steps: 200, schedule: cosine}
   captions:
     use: caption
     model: captioner

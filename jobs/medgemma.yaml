@@ -12,14 +12,7 @@ steps:
   captioner:
     use: train_captioner
     features: vision
-    train:
-      epochs: 3
-      batch_size: 64
-      accumulation: 8
-      learning_rate: 2e-4
-      warmup_steps: 100
-      schedule: cosine
-      activation_checkpointing: true
+    train: {epochs: 3, batch_size: 64, learning_rate: 2e-4, warmup_steps: 100, schedule: cosine}
   supervised: &decoding
     use: caption
     model: captioner
@@ -34,11 +27,5 @@ steps:
     reward: {rouge1: 0.5, bertscore: 0.5}
     samples: 4
     updates: 3
-    train:
-      epochs: 1
-      batch_size: 32
-      accumulation: 4
-      learning_rate: 1e-5
-      activation_checkpointing: true
-      keep: best_or_start
+    train: {epochs: 1, batch_size: 32, learning_rate: 1e-5, keep: best_or_start}
   captions: {<<: *decoding, model: rewarded}

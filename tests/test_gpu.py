@@ -23,6 +23,7 @@ from raycap.models import resizing
 from raycap.models.devices import Device
 from raycap.pipeline import gpu_decoder
 from raycap.pipeline.values import leaving, on_host
+from raycap.training.card import Card
 from tests.decoding.attention import kernel_error
 from tests.decoding.decoder_only.test_steppers import KINDS, ragged, random_decoder
 from tests.decoding.test_search import END, ours, prompts, random_t5, tokens_of
@@ -173,6 +174,13 @@ def test_a_resumed_training_equals_an_unbroken_one(trained, name):
     resumed = trained(f"{name}_resumed", "bf16")
     assert resumed["resumed_at"] == 4
     assert losses_of(resumed) == pytest.approx(losses_of(trained(name, "bf16")), rel=0.02, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["stage2", "mixer2"])
+def test_a_real_card_is_measured_and_the_first_step_is_as_without_it(trained, name):
+    sized = trained(name, "fp32", card=Card(Device.choose(True).where))
+    assert sized["plan"]["passes"] == 1
+    assert sized["losses"][0] == pytest.approx(trained(name, "fp32")["losses"][0], rel=1e-3)
 
 
 def test_a_resumed_mixer_starts_from_exactly_the_checkpoints_state(trained):

@@ -145,7 +145,7 @@ class Captioner(protocol.Captioner):
     def logits(self, reading: Reading, labels: Tensor) -> Tensor:
         model, real = self.language_model, labels != IGNORED
         if model.config.model_type == "t5":
-            hidden = decoder_states(model, *reading, labels, real, self.checkpoints)
+            hidden = decoder_states(model, *reading, labels, real)
         else:
             if (each := len(labels) // len(reading.states)) > 1:
                 reading = Reading(*(part.repeat_interleave(each, 0) for part in reading))

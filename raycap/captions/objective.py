@@ -14,6 +14,7 @@ from raycap.training.objective import Objective
 
 # Batches are collated on several threads, and a tokenizer changes its own settings with each call.
 _TOKENIZING = Lock()
+_CHARACTERS_IN_A_TOKEN = 4
 
 
 class Prompted(NamedTuple):
@@ -29,11 +30,15 @@ class PromptedObjective(Objective):
         self.qformer_rate = qformer_rate
 
     def collate(self, inputs: np.ndarray, targets: Sequence[Any]) -> dict[str, Any]:
-        images = torch.tensor(inputs)
+        images, (labels, _) = torch.tensor(inputs), pad([target.tokens for target in targets], IGNORED)
+        return {"images": images, "labels": labels, **self.prompts(images, targets)}
+
+    def prompts(self, images: Tensor, targets: Sequence[Any]) -> dict[str, Tensor]:
         with _TOKENIZING:
-            prompts = self.model.tokenized(images, [target.prompt for target in targets])
-        labels, _ = pad([target.tokens for target in targets], IGNORED)
-        return {"images": images, "labels": labels, **prompts}
+            return self.model.tokenized(images, [target.prompt for target in targets])
+
+    def size(self, target: Any) -> float:
+        return self.weight(target) + len(getattr(target, "prompt", "")) / _CHARACTERS_IN_A_TOKEN
 
     def weight(self, target: Any) -> int:
         return len(target.tokens)

@@ -123,6 +123,9 @@ class Rewarding(Settings):
     def _decoding(self, **more: Any) -> Decoding:
         return Decoding(**self.explore.model_dump(exclude={"method", "exact"}) | more)
 
+    def sampling(self, seed: int) -> Decoding:
+        raise NotImplementedError
+
     def greedy(self) -> Decoding:
         return self._decoding(beams=1)
 

@@ -16,6 +16,7 @@ Work = Literal["tasks", "inference", "training"]
 
 # Each CPU actor holds a copy of its model, so a large node gets a few actors with several cores each.
 CPU_ACTORS_PER_NODE = 4
+_MOST_CPUS_OF_A_GPU = 4.0
 # KubeRay writes "no limit" as 2**31 - 1 nodes.
 UNLIMITED_ABOVE = 1000
 
@@ -129,7 +130,8 @@ class Cluster:
         on_gpu = work != "tasks" and device != "cpu" and asked.gpus != 0
         gpus = (asked.gpus or 1.0) if on_gpu and (has_gpus or device == "cuda" or asked.gpus) else 0.0
         workers = asked.workers or (1 if work == "training" and not gpus else None)
-        cpus = asked.cpus or (1.0 if gpus or work == "tasks" else self._cpu_share(workers))
+        cpus = asked.cpus or (self._cpus_of_a_gpu() if work == "training" and gpus == 1 else None)
+        cpus = cpus or (1.0 if gpus or work == "tasks" else self._cpu_share(workers))
         room = fill = sum(_room(machine, cpus, gpus) for machine in self.machines)
         if self.limits:
             room = max(room, self.limits.room(cpus, gpus))
@@ -167,6 +169,11 @@ class Cluster:
         if self.limits is None or self.limits.most <= UNLIMITED_ABOVE:
             return ()
         return tuple(each for each in self.limits.types if each.most > UNLIMITED_ABOVE)
+
+    def _cpus_of_a_gpu(self) -> float:
+        """For a training worker's reading and collating. Half of a node's are left to other steps."""
+        shares = [machine.cpus // (2 * machine.gpus) for machine in self.machines if machine.gpus]
+        return max(1.0, min(_MOST_CPUS_OF_A_GPU, *shares)) if shares else 1.0
 
     def _cpu_share(self, workers: int | None) -> float:
         sizes = [machine.cpus for machine in self.machines if machine.cpus] or [1]

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from raycap.engine.resources import Cluster, Placement
 from raycap.errors import InputError
 from raycap.estimating.fitting import Shortfall, gigabytes, remedy, shortfall
 from raycap.estimating.missing import supplies_of
+from raycap.estimating.passes import likely_plan
 from raycap.files import is_local
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.plan import Plan
@@ -21,6 +22,7 @@ from raycap.sizing.sizes import Sizes, Unknown
 from raycap.steps.captions.vision_tokens import VisionTokens
 from raycap.steps.core.contract import Node
 from raycap.steps.core.training import TrainingStep
+from raycap.training.settings import Training
 
 _TOO_MANY_FOR_CPUS = 10**9
 
@@ -34,6 +36,8 @@ class Verdict:
     doubtful: bool = False
     """It fits only if the estimate is too high, or the estimate leaves out a model that is missing."""
     estimate: Estimate | None = None
+    passes: str | None = None
+    """How a training is likely to divide a step on its GPUs."""
     notes: list[str] = field(default_factory=list)
     """Why it does not fit, or may not."""
     fix: list[str] = field(default_factory=list)
@@ -72,11 +76,25 @@ class Assessment:
         folder = Path(self.plan.store.path)
         return shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
 
-    def estimate(self, node: Node, placement: Placement) -> Estimate | None:
+    def estimate(self, node: Node, placement: Placement) -> tuple[Estimate | None, str | None]:
+        """With the passes that it is for, if the step will fit them to its GPUs."""
+        step, nodes = node.step, (placement.gpus and self.hardware) or ()
+        cards = [each.gpu_memory for each in nodes if each.room(placement)]
+
+        def trained(settings: Training) -> Estimate:
+            changed = replace(node, step=step.model_copy(update={"train": settings}))
+            if (found := changed.step.estimate(changed, placement, self.sizes)) is None:
+                raise Unknown
+            return found
+
         try:
-            return node.step.estimate(node, placement, self.sizes)
+            memory = placement.gpus * min(filter(None, cards), default=0)
+            if not (memory and isinstance(step, TrainingStep) and step.sizes_passes(node, self.sizes)):
+                return step.estimate(node, placement, self.sizes), None
+            plan, found = likely_plan(step.train, placement.workers, memory, trained)
         except Unknown:
-            return None
+            return None, None
+        return found, plan.described(step.train, placement.workers)
 
     def _usable_models(self, node: Node) -> dict[str, Source]:
         """Also notes the step's own problem, which goes before its wait for another."""
@@ -107,12 +125,13 @@ class Assessment:
         if verdict.stored:
             return
         try:
-            verdict.estimate = found = self.estimate(node, placement)
+            found, verdict.passes = self.estimate(node, placement)
         except Exception as error:  # Any model's own code runs here, and some cannot without weights.
             verdict.notes.append(f"It has no estimate: {str(error).partition(chr(10))[0]}")
             return
         if found is None:
             return
+        verdict.estimate = found
         lack = self._shortfall(found, placement)
         verdict.doubtful = bool(lack) or node in self.supplies.lacks
         if lack:
@@ -136,7 +155,7 @@ class Assessment:
     def _fix(self, node: Node, placement: Placement) -> list[str]:
         def fits(changed: Node) -> bool:
             placed = self.plan.place(changed, self.cluster)
-            found = self.estimate(changed, placed)
+            found, _ = self.estimate(changed, placed)
             return found is not None and not self._shortfall(found, placed)
 
         return [_assignment(node, *change) for change in remedy(node, placement, fits) or ()]

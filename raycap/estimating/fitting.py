@@ -113,7 +113,7 @@ def _choices(node: Node, placement: Placement) -> tuple[list[Change], list[Chang
         passes = sorted({*(2**power for power in range(most.bit_length())), most})
         # Batch norm would see fewer images at once.
         (different if isinstance(step, CnnTraining) and not step.freeze_norm else same).extend(
-            ("train.accumulation", each) for each in passes if each > train.accumulation
+            ("train.accumulation", each) for each in passes if each > (train.accumulation or 1)
         )
         same += [("train.activation_checkpointing", True)] * (not train.activation_checkpointing)
         same += [("train.zero_stage", 3)] * (train.zero_stage < 3)

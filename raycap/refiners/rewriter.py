@@ -103,6 +103,9 @@ class RewriterObjective(Objective):
     def weight(self, target: Pair) -> int:
         return len(target.target)
 
+    def size(self, target: Pair) -> float:
+        return len(target.prompt) + len(target.target)
+
     def is_cut(self, target: Pair) -> bool:
         return target.target[-1] != self.rewriter.ends[0]
 

@@ -18,7 +18,7 @@ def encoder_of(source: Source, side: int) -> tuple[int, float, int]:
     elif library == "transformers":
         config = transformers_config(source)
         if isinstance(getattr(config := getattr(config, "vision_config", config), "patch_size", None), int):
-            values, width = stack_of(config).layer((side // config.patch_size) ** 2) / 2, config.hidden_size
+            values, width = stack_of(config).passing((side // config.patch_size) ** 2), config.hidden_size
     if not (total := parameters_of(source)):
         raise Unknown
     return total, values, width
@@ -37,7 +37,7 @@ def _transformers_backbone(source: Source, side: int) -> shapes.Backbone:
         raise Unknown
     stack, positions = stack_of(model.config), (side // patch) ** 2
     return shapes.Backbone(
-        count(model), stack.width, stack.kept(positions, 0, False), int(stack.layer(positions) / 2)
+        count(model), stack.width, stack.kept(positions, 0, False), int(stack.passing(positions))
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from raycap.engine.resources import Placement
 from raycap.settings import ServingPrecision
 from raycap.sizing.shapes import Stack, Weights
+from raycap.training.passes import PASSES_IN_A_SEARCH
 from raycap.training.settings import Training
 
 GB = 2**30
@@ -82,7 +83,12 @@ def inference(
 
 
 def rows_in_a_pass(settings: Training, placement: Placement) -> int:
-    return -(-settings.batch_size // (placement.workers * settings.accumulation))
+    return -(-settings.batch_size // (placement.workers * (settings.accumulation or 1)))
+
+
+def rows_in_a_search(settings: Training, placement: Placement) -> int:
+    rows = rows_in_a_pass(settings, placement) * (PASSES_IN_A_SEARCH if placement.gpus else 1)
+    return min(rows, -(-settings.batch_size // placement.workers))
 
 
 def training(

@@ -53,6 +53,10 @@ class Stack:
             tokens * (5 * self.width + 2 * self.heads * seen) + 2 * seen * self.width if seen else 0
         )
 
+    def passing(self, tokens: int) -> float:
+        """The values that an encoder holds at once for one image. Fused attention stores no scores."""
+        return tokens * (10 * self.width + 4 * self.inner) / 2
+
     def kept(self, tokens: int, seen: int = 0, recomputes: bool = False) -> int:
         """The values that one sequence keeps for the backward pass."""
         if recomputes:
@@ -110,6 +114,7 @@ class Backbone:
     """The values that one image keeps for the backward pass."""
     largest: int
     """The values in one image's largest tensor."""
+    has_batch_norm: bool = False
 
 
 def _quantisable(language: Any) -> int:
@@ -160,6 +165,15 @@ def vlm(
     source: Source, viewing: Viewing, side: int, recipe: Recipe | None = None, lora: Lora | None = None
 ) -> Captioning:
     """For images of this `side`. Without a recipe nothing is trained."""
+    view = Viewing(**{name: getattr(viewing, name) for name in Viewing.model_fields})
+    return _vlm(source, transformers_config(source).to_json_string(), view, side, recipe, lora or Lora())
+
+
+@lru_cache(16)
+def _vlm(
+    source: Source, settings: str, viewing: Viewing, side: int, recipe: Recipe | None, lora: Lora
+) -> Captioning:
+    """`settings` is the source's config, by which one that was changed is told apart."""
     import torch
 
     from raycap.captions.vlm.families import without_text
@@ -170,7 +184,7 @@ def vlm(
     tower_weights, language, vision = total - count(model), Stack.of(config.text_config), config.vision_config
     if recipe:
         with torch.device("meta"):
-            model.apply_recipe(recipe, lora or Lora())
+            model.apply_recipe(recipe, lora)
     writer = Writer(
         Weights(count(model), count(model, trained_only=True), _quantisable(model.language_model)), language
     )
@@ -254,4 +268,5 @@ def backbone(source: Source | str, side: int | None) -> Backbone:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
         model.eval().forward_features(torch.empty(1, 3, side, side, device="meta"))
     sizes = [each.numel() for each in saved.values()]
-    return Backbone(count(model), model.num_features, sum(sizes), max(sizes))
+    has_batch_norm = any(hasattr(each, "running_var") for each in model.modules())
+    return Backbone(count(model), model.num_features, sum(sizes), max(sizes), has_batch_norm)

@@ -1,17 +1,20 @@
 """Which examples each worker takes at each step. It follows from the seed, so any step can be resumed."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch import distributed
 
 from raycap.stopwatch import phase
 from raycap.training.objective import Examples, Objective
 
 READ_AHEAD = 3
+
+T = TypeVar("T")
 
 
 class Share(NamedTuple):
@@ -24,11 +27,22 @@ class Share(NamedTuple):
     images: int
 
 
+def encoded_together(encode: Callable[[list[Any]], Sequence[Any]], labels: list[Any]) -> Sequence[Any]:
+    """The targets of all labels. Each worker encodes its share, which for captions means tokenising."""
+    rank, world = distributed.get_rank(), distributed.get_world_size()
+    if world == 1 or len(labels) < world:
+        return encode(labels)
+    parts: list[Any] = [None] * world
+    own = labels[len(labels) * rank // world : len(labels) * (rank + 1) // world]
+    distributed.all_gather_object(parts, list(encode(own)))
+    return [target for part in parts for target in part]
+
+
 def epoch_order(count: int, seed: int, epoch: int) -> list[int]:
     return np.random.default_rng([seed, epoch]).permutation(count).tolist()
 
 
-def cut(order: Sequence[int], size: int) -> list[Sequence[int]]:
+def cut(order: Sequence[T], size: int) -> list[Sequence[T]]:
     return [order[start : start + size] for start in range(0, len(order), size)]
 
 

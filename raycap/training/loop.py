@@ -1,7 +1,10 @@
 """Trains any objective on the workers of a process group."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +16,13 @@ from raycap.models.devices import Device
 from raycap.stopwatch import phase
 from raycap.training import batches
 from raycap.training.batch_norm import SharedNorm
+from raycap.training.card import Card, depends_on_passes, first_plan, least_room, recompute
 from raycap.training.checkpoints import Checkpoints
 from raycap.training.history import History
-from raycap.training.objective import Examples, Objective
+from raycap.training.objective import Examples, Explored, Objective
+from raycap.training.passes import Doing, OutOfRoom, Plan, passes_that_fit
 from raycap.training.settings import Training
+from raycap.training.tally import Tally
 from raycap.training.workspace import Workspace
 from raycap.training.zero import MASTER, Sharded
 
@@ -37,6 +43,9 @@ class Loop:
 
     The order of the data and the random state of each pass follow from the seed and the step, so a
     checkpoint's step number restores both.
+
+    With a `card`, it sizes the passes to that GPU's memory. If that runs out all the same, it raises
+    `OutOfRoom`, which holds the `plan` to start again with: DeepSpeed cannot take back half a pass.
     """
 
     def __init__(
@@ -47,6 +56,8 @@ class Loop:
         settings: Training,
         device: Device,
         workspace: Workspace,
+        card: Card | None = None,
+        plan: Plan | None = None,
     ) -> None:
         self.objective, self.train, self.valid = objective, train, valid
         self.settings, self.device, self.workspace = settings, device, workspace
@@ -54,13 +65,22 @@ class Loop:
         self.history = History(
             math.ceil(len(train.targets) / settings.batch_size), by_quality=objective.decodes
         )
-        if settings.activation_checkpointing:
-            objective.checkpoint_activations()
-        self.sharded = Sharded(objective, settings, device)
+        self.card, self.is_sized = card, bool(card) and not depends_on_passes(objective)
+        self.plan = plan or (
+            first_plan(objective, settings, device, card) if card and self.is_sized else Plan.as_set(settings)
+        )
+        if self.plan.recomputed:
+            recompute(objective, self.plan.recomputed)
+        with self._retreating("placing"):
+            staged = settings.model_copy(update={"zero_stage": self.plan.zero_stage})
+            self.sharded = Sharded(objective, staged, device)
         self.norm = SharedNorm(objective)
         self.checkpoints = Checkpoints(workspace, self.sharded, self.history, settings)
-        if self.history.losses and not self.history.is_over(settings):
-            self.checkpoints.restore(self._idle_step)
+        if not self.history.is_over(settings):
+            if card and self.plan.passes is None:
+                self.plan = replace(self.plan, passes=self._measured_passes(card))
+            if self.history.losses:
+                self.checkpoints.restore(self._idle_step)
         self.own_images = 0
         """How many this worker has trained on."""
 
@@ -85,33 +105,72 @@ class Loop:
             self.save(keep=True)
         while not history.is_over(settings):
             epoch = len(history.valid_losses)
-            order = batches.epoch_order(len(self.train.targets), settings.seed, epoch)
-            order = self.objective.arrange(order, self.train.targets)
-            done = len(history.losses) - epoch * history.steps_per_epoch
-            for share in self._shares(self.train, batches.cut(order, settings.batch_size)[done:]):
-                step = len(history.losses)
-                loss, figures = self._step(
-                    share, step, history.rate(step, settings), (epoch + 1) / settings.epochs
-                )
-                for name, value in figures.items():
-                    history.figures.setdefault(name, []).append(value)
-                history.losses.append(loss)
-                self.sharded.update_average(len(history.losses))
-                self.own_images += len(range(self.rank, share.images, self.world))
-                if (step + 1) % settings.checkpoint_steps == 0 and (step + 1) % history.steps_per_epoch:
-                    self.save(keep=False)
-                self.checkpoints.check()
-                on_step(history)
+            self._epoch(epoch, on_step)
             with self.sharded.averaged():
                 history.valid_losses.append(self._validate())
             self.save(keep=history.kept_epoch(settings) == epoch + 1)
             on_step(history)
 
-    def _shares(self, examples: Examples, steps: Iterable[Sequence[int]]) -> Iterator[batches.Share]:
-        passes, pinned = (
-            self.settings.accumulation,
-            self.device.where if self.device.where.type == "cuda" else None,
-        )
+    def _epoch(self, epoch: int, on_step: Callable[[History], None]) -> None:
+        history, settings, tallies = self.history, self.settings, deque[Tally]()
+        order = batches.epoch_order(len(self.train.targets), settings.seed, epoch)
+        steps = batches.cut(self.objective.arrange(order, self.train.targets), settings.batch_size)
+        first = len(history.losses)
+        for step, share in enumerate(self._shares(self.train, steps[first - epoch * len(steps) :]), first):
+            tallies.append(
+                self._step(share, step, history.rate(step, settings), (epoch + 1) / settings.epochs)
+            )
+            self.sharded.update_average(step + 1)
+            is_last, is_due = ((step + 1) % each == 0 for each in (len(steps), settings.checkpoint_steps))
+            # A GPU works on this step while the host reads the one before it, and launches the next.
+            while len(tallies) > bool(self.card and not is_last and not is_due):
+                self._record(tallies.popleft())
+                if is_due and not is_last and not tallies:
+                    self.save(keep=False)
+                self.checkpoints.check()
+                on_step(history)
+
+    def _record(self, tally: Tally) -> None:
+        loss, figures = tally.read()
+        if not math.isfinite(loss):
+            raise Diverged(len(self.history.losses) + 1)
+        for name, value in figures.items():
+            self.history.figures.setdefault(name, []).append(value)
+        self.history.losses.append(loss)
+        self.own_images += len(range(self.rank, tally.images, self.world))
+
+    @contextmanager
+    def _retreating(self, doing: Doing) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if self.is_sized and (plan := self.plan.smaller(self.settings, self.world, doing)):
+                raise OutOfRoom(plan) from error
+            raise
+
+    def _measured_passes(self, card: Card) -> int:
+        """From two steps on the largest example, which change nothing. The first allocates all that stays."""
+        if self.settings.batch_size <= self.world:
+            return 1
+        targets, buffers, peaks = self.train.targets, self.sharded.buffers(), []
+        largest = max(range(len(targets)), key=lambda row: self.objective.size(targets[row]))
+        (share,) = self._shares(self.train, [[largest]])
+        share = share._replace(passes=[(batch, False) for batch, _ in share.passes])
+        self._step(share, 0, 0.0, 0.5, is_trial=True)
+        card.mark()
+        with self.objective.register_forward_hook(lambda *_: peaks.append(card.peak())):
+            self._step(share, 0, 0.0, 0.5, is_trial=True)
+        self.sharded.restore(buffers, 0)
+        sizes = torch.tensor([peaks[0], card.peak()], dtype=torch.float32, device=self.device.where)
+        distributed.all_reduce(sizes, distributed.ReduceOp.MAX)
+        row, whole = sizes.tolist()
+        return passes_that_fit(self.settings, self.world, row, least_room(card) - (whole - row))
+
+    def _shares(
+        self, examples: Examples, steps: Iterable[Sequence[int]], passes: int | None = None
+    ) -> Iterator[batches.Share]:
+        pinned = self.device.where if self.device.where.type == "cuda" else None
+        passes = passes or self.plan.passes or 1
         return batches.shares(self.objective, examples, steps, passes, self.rank, self.world, pinned)
 
     def _on_device(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -125,44 +184,45 @@ class Loop:
         return self.sharded.engine(**self._on_device(batch)) * float(counts)
 
     def _explored(
-        self, share: batches.Share, step: int, progress: float
-    ) -> Iterator[tuple[dict[str, Any], bool, dict[str, float]]]:
-        """Each pass just before it is learnt from. ZeRO 3 explores all on one gathering of the weights."""
+        self, share: batches.Share, step: int, progress: float, is_trial: bool
+    ) -> Iterator[tuple[Explored, bool]]:
+        """Each pass, as late as it can be drawn. ZeRO 3 explores all on one gathering of the weights."""
         if not self.objective.explores:
-            yield from ((batch, counts, {}) for batch, counts in share.passes)
+            yield from ((Explored(batch, dict), counts) for batch, counts in share.passes)
             return
         seed = int(np.random.SeedSequence([self.settings.seed, step]).generate_state(1)[0])
-        for group in [share.passes] if self.settings.zero_stage == 3 else [[each] for each in share.passes]:
-            with self.sharded.whole() as model:
-                found = [
-                    self.objective.explore(model, self._on_device(batch), progress, seed)
-                    for batch, _ in group
-                ]
-            for (batch, figures), (_, counts) in zip(found, group, strict=True):
-                yield batch, counts, figures
+        size = self.plan.searched
+        for gathered in batches.cut(share.passes, len(share.passes) if self.plan.zero_stage == 3 else size):
+            found: list[Explored] = []
+            with self._retreating("drawing"), self.sharded.whole() as model:
+                for search in batches.cut(gathered, size):
+                    given = [self._on_device(batch) for batch, _ in search]
+                    found += self.objective.explore(model, given, progress, seed, longest=is_trial)
+            yield from zip(found, (counts for _, counts in gathered), strict=True)
 
     def _step(
-        self, share: batches.Share, step: int, rate: float, progress: float
-    ) -> tuple[float, dict[str, float]]:
-        """The step's loss, and the mean of each figure that exploring gave."""
+        self, share: batches.Share, step: int, rate: float, progress: float, is_trial: bool = False
+    ) -> Tally:
         engine = self.sharded.engine
         self.sharded.set_rate(rate)
-        total, sums = torch.zeros((), device=self.device.where), torch.zeros((), dtype=torch.float64)
-        updates, passes = self.objective.updates, self._explored(share, step, progress)
-        for index, (batch, counts, figures) in enumerate(list(passes) * updates if updates > 1 else passes):
-            sums = sums + torch.tensor(list(figures.values()), dtype=torch.float64) * counts
+        total, sums = torch.zeros((), device=self.device.where), dict[str, float]()
+        updates = 1 if is_trial else self.objective.updates
+        passes = self._explored(share, step, progress, is_trial)
+        for index, (explored, counts) in enumerate(list(passes) * updates if updates > 1 else passes):
             seed = np.random.SeedSequence([self.settings.seed, step, index, self.rank])
             torch.manual_seed(int(seed.generate_state(1)[0]))
             engine.train()
-            loss = self._loss(batch, counts) / share.weight
-            total += loss.detach()
-            # DeepSpeed averages over workers and passes, but these shares of the loss must add up.
-            engine.backward(loss * (self.world * len(share.passes)))
-            engine.step()
-        if figures:
-            distributed.all_reduce(sums := sums.to(self.device.where))
-        means = dict(zip(figures, (sums / share.images / updates).tolist(), strict=True))
-        return self._sum_over_workers(total, step + 1) / updates, means
+            engine.set_gradient_accumulation_boundary((index + 1) % len(share.passes) == 0)
+            with self._retreating("learning"):
+                loss = self._loss(explored.batch, counts) / share.weight
+                total += loss.detach()
+                # DeepSpeed averages over workers, but these shares of the loss must add up.
+                engine.backward(loss * self.world)
+            with self._retreating("placing"):
+                engine.step()
+            for name, value in explored.figures().items():
+                sums[name] = sums.get(name, 0.0) + value * counts
+        return Tally(total, sums, share.images, updates)
 
     @torch.no_grad()
     def _validate(self) -> float:
@@ -172,16 +232,18 @@ class Loop:
         by_length = sorted(range(len(weights)), key=weights.__getitem__)
         total = torch.zeros((), dtype=torch.float64, device=self.device.where)
         if self.objective.decodes:
-            with self.sharded.whole() as model:
-                # Decoding keeps no activations, so a worker's whole share fits where one pass would train.
+            # Decoding keeps no activations, so several passes' images fit where one pass would train.
+            searches = -(-(self.plan.passes or 1) // self.plan.searched) if self.is_sized else 1
+            with self._retreating("drawing"), self.sharded.whole() as model:
                 steps = batches.cut(by_length, self.settings.batch_size)
-                for share in batches.shares(self.objective, self.valid, steps, 1, self.rank, self.world):
+                for share in self._shares(self.valid, steps, searches):
                     for batch, counts in share.passes:
                         total -= self.objective.quality(model, self._on_device(batch)) if counts else 0
             return self._sum_over_workers(total, len(self.history.losses)) / len(weights)
         for share in self._shares(self.valid, batches.cut(by_length, self.settings.batch_size)):
             for batch, counts in share.passes:
-                total += self._loss(batch, counts)
+                with self._retreating("learning"):
+                    total += self._loss(batch, counts)
         return self._sum_over_workers(total, len(self.history.losses)) / sum(weights)
 
     def _sum_over_workers(self, value: Tensor, step: int) -> float:

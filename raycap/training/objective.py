@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -16,6 +16,13 @@ class Examples:
 
     targets: Sequence[Any]
     fetch: Callable[[Sequence[int]], np.ndarray]
+
+
+class Explored(NamedTuple):
+    batch: dict[str, Any]
+    """What to learn from."""
+    figures: Callable[[], dict[str, float]]
+    """Gives sums over its images. It may wait, so it is called once the pass is under way."""
 
 
 class Objective(nn.Module):
@@ -42,9 +49,9 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def explore(
-        self, model: Any, batch: dict[str, Any], progress: float, seed: int
-    ) -> tuple[dict[str, Any], dict[str, float]]:
-        """Returns the batch to learn from, and figures summed over its images.
+        self, model: Any, batches: Sequence[dict[str, Any]], progress: float, seed: int, longest: bool = False
+    ) -> list[Explored]:
+        """Draws for several passes at once. With `longest`, it draws what takes the most memory.
 
         `model` is as in `quality`. `progress` is the share of epochs done once this one ends.
         """
@@ -60,6 +67,10 @@ class Objective(nn.Module):
     def weight(self, target: Any) -> int:
         """How many terms this target adds to the sum: its tokens, say. The loop divides by the total."""
         return 1
+
+    def size(self, target: Any) -> float:
+        """Any measure by which the example that takes the most memory is the largest."""
+        return self.weight(target)
 
     def is_cut(self, target: Any) -> bool:
         """Whether this target lacks the end of its caption."""

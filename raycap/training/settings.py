@@ -49,16 +49,18 @@ class Training(Settings):
     of the `plateau` schedule."""
     seed: int = Field(0, ge=0)
     """Seeds new weights, the order of the images, dropout and augmentation."""
-    accumulation: Annotated[int, SPEED_ONLY] = Field(1, ge=1)
-    """The passes in which a worker takes its share of a batch. More passes need less memory."""
+    accumulation: Annotated[int | None, SPEED_ONLY] = Field(None, ge=1)
+    """The passes in which a worker takes its share of a batch. More passes need less memory. By default, as
+    few as fit a GPU, and one on CPUs or with batch norm."""
     zero_stage: Annotated[Literal[1, 2, 3], SPEED_ONLY] = 2
     """What DeepSpeed spreads over the workers: 1 the optimizer's state, 2 also the gradients, 3 also the
     weights."""
     offload: Annotated[bool, SPEED_ONLY] = False
     """Keep the fp32 weights and the optimizer's state in host memory, and update them there. Under ZeRO 3,
     the model's weights also wait there until a layer needs them."""
-    activation_checkpointing: Annotated[bool, SPEED_ONLY] = False
-    """Save memory by computing activations again in the backward pass."""
+    activation_checkpointing: Annotated[bool | None, SPEED_ONLY] = None
+    """Save memory by computing activations again in the backward pass. By default, a GPU does so for as few
+    layers as it must, and CPUs for none."""
     checkpoint_steps: Annotated[int, SPEED_ONLY] = Field(1000, ge=1)
     """Save a checkpoint after this many optimizer steps, as well as after each epoch."""
     restarts: Annotated[int, SPEED_ONLY] = Field(2, ge=0)

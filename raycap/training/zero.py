@@ -101,7 +101,9 @@ class Sharded:
         offloaded = ("offload_optimizer", "offload_param")[: 2 if settings.zero_stage == 3 else 1]
         return {
             "train_micro_batch_size_per_gpu": 1,  # Only its throughput log reads this.
-            "gradient_accumulation_steps": settings.accumulation,
+            "gradient_accumulation_steps": 1,  # The loop says which pass is a step's last.
+            # This log would wait for the GPU twice in every pass.
+            "timers": {"throughput": {"enabled": False}},
             "gradient_clipping": settings.clip,
             "bf16": {"enabled": self.bf16_weights},
             "zero_optimization": {

@@ -41,7 +41,8 @@ def setup(source, settings, reward, recipe="full"):
 
 def explore(objective, batch, progress=1.0, seed=0):
     with torch.no_grad():
-        return objective.explore(objective.model, batch, progress, seed)
+        ((learnt, figures),) = objective.explore(objective.model, [batch], progress, seed)
+    return learnt, figures()
 
 
 def reward_after_training(source, settings, sign=1):

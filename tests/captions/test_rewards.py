@@ -15,6 +15,7 @@ from raycap.captions.settings import Drawing, Exploring, Grouping, Lora, Mixing
 from raycap.decoding.sampling import roll_out
 from raycap.decoding.settings import Decoding
 from raycap.models.padding import pad
+from tests.captions.test_mixer import explore
 from tests.captions.vlm.test_families import CAPTIONS, PIXELS, PROMPTS, Pair
 from tests.tiny_vlms import tiny_vlm
 
@@ -60,11 +61,11 @@ def test_mixer_scores_samples_as_they_were_drawn_and_gold_captions_plainly(rules
     objective = MixerObjective(pair.model, settings, lengths)
     batch = batch_of(objective, pair)
     with torch.no_grad():
-        learnt, _ = objective.explore(pair.model, batch, 1.0, 3)
+        learnt, _ = explore(objective, batch, seed=3)
         found = roll_out(pair.model.stepper(learnt["reading"]), settings.sampling(3), range(3))
         gold = pair.own_losses(PIXELS[:3], PROMPTS, CAPTIONS)[0][:, None]
         drawn = torch.tensor([[-each.score * len(each.tokens) for each in row] for row in found])
-        expected = torch.cat([gold, drawn], 1).flatten() @ learnt["weights"]
+        expected = torch.cat([gold, drawn], 1).flatten() @ learnt["weights"]()
         assert objective(**learnt).item() == pytest.approx(expected.item(), rel=1e-4)
 
 
@@ -80,8 +81,7 @@ def test_grpo_raises_a_reward_that_cross_entropy_does_not_teach(tmp_path_factory
         objective = kind(pair.model, settings, digits)
         batch, optimizer = batch_of(objective, pair), torch.optim.Adam(objective.parameters(), 5e-3)
         for step in range(40):
-            with torch.no_grad():
-                learnt, figures = objective.explore(pair.model, batch, 1.0, step)
+            learnt, figures = explore(objective, batch, seed=step)
             for _ in range(objective.updates):
                 optimizer.zero_grad()
                 objective(**learnt).backward()
@@ -142,7 +142,7 @@ def test_grpos_advantages_loss_and_gradients_are_trls(tmp_path_factory, tmp_path
     objective = GrpoObjective(pair.model, settings, lengths)
     inputs = inputs_of(batch_of(objective, pair))
     with torch.no_grad():
-        groups = objective.groups(pair.model, inputs, samples, rewards.reshape(3, count))
+        groups = objective.groups(pair.model, inputs, samples, lambda: rewards.reshape(3, count))
         objective(groups, **inputs)
     torch.testing.assert_close(groups.advantages[:, 0], theirs["advantages"])
 
@@ -161,5 +161,5 @@ def test_grpos_advantages_loss_and_gradients_are_trls(tmp_path_factory, tmp_path
     for own, other in twins:
         torch.testing.assert_close(own.grad, other.grad, rtol=1e-3, atol=1e-5)
     with torch.no_grad():
-        later = objective.groups(pair.model, inputs, samples, rewards.reshape(3, count))
+        later = objective.groups(pair.model, inputs, samples, lambda: rewards.reshape(3, count))
     torch.testing.assert_close(later.starting, groups.starting)

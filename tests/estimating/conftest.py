@@ -40,7 +40,31 @@ def instructblip(language):
     return {"model_type": "instructblip", "num_query_tokens": 32, **parts}
 
 
+GEMMA_4B = {
+    "model_type": "gemma3",
+    "mm_tokens_per_image": 256,
+    "text_config": {
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 34,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "vocab_size": 262208,
+        "sliding_window": 1024,
+    },
+    "vision_config": {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+        "image_size": 896,
+        "patch_size": 14,
+        "vision_use_head": False,
+    },
+}
 CONFIGS = {
+    "gemma": GEMMA_4B,
     "xl": instructblip(FLAN_T5_XL),
     "vicuna": instructblip(VICUNA_7B),
     "t5": FLAN_T5_XL,
@@ -49,6 +73,7 @@ CONFIGS = {
     "bert": {"model_type": "bert", "num_hidden_layers": 1},
     "vit": {"model_type": "vit", "num_hidden_layers": 1},
     "clip": {"model_type": "clip"},
+    "efficientnet": {"architecture": "efficientnet_b0"},
     "resnet": {"architecture": "resnet18"},
 }
 

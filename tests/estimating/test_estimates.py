@@ -62,7 +62,10 @@ def trained(dry_run, models, model, *nodes, job="instructblip", **changes):
 def test_each_recipe_trains_its_weights_and_the_estimate_holds_their_state(
     dry_run, models, model, recipe, count
 ):
-    plan = trained(dry_run, models, model, CARD_80, **{"captioner.recipe": recipe})
+    changes = {"captioner.recipe": recipe, "captioner.train.accumulation": 4}
+    plan = trained(
+        dry_run, models, model, CARD_80, **changes | {"captioner.train.activation_checkpointing": False}
+    )
     estimate = plan["by_name"]["captioner"]["estimate"]
     whole = WORDS + {"xl": XL_BRIDGE + FLAN_T5_XL, "vicuna": VICUNA_BRIDGE + VICUNA_7B}[model]
     adapters = {"xl": XL_LORA, "vicuna": VICUNA_LORA}[model] * (recipe == "lora")
@@ -116,7 +119,7 @@ def test_what_cannot_fit_is_refused_and_fits_with_the_named_settings(
 def test_more_gpus_share_the_state_and_zero_3_the_weights(dry_run, models):
     def need(gpus, stage):
         changes = {"captioner.recipe": "full", "captioner.train.zero_stage": stage}
-        changes |= {"captioner.train.batch_size": 4 * gpus}
+        changes |= {"captioner.train.batch_size": 4 * gpus, "captioner.train.accumulation": 4}
         return trained(dry_run, models, "xl", node(64, 512, gpus, 80), **changes)["by_name"]["captioner"][
             "estimate"
         ]

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from raycap.store.folder import Folder
 from raycap.training import pieces
 from raycap.training.objective import Examples
 from raycap.training.settings import Training
+from tests.training.cards import PretendedCard
 
 # 17 rows leave one for the last step, so one worker has nothing to do in it.
 ROWS = 17
@@ -62,6 +64,7 @@ SCENARIOS = {
         f"averaged{stage}": {"train": {"zero_stage": stage, "average": 0.8, "keep": "best_or_start"}}
         for stage in (2, 3)
     },
+    **{f"sized{stage}": {"cards": (2**40, 1), "train": {"zero_stage": stage}} for stage in (2, 3)},
     "unclipped": {"train": {"clip": 0}},
     "recomputed_activations": {"train": {"activation_checkpointing": True, "zero_stage": 3}},
     "llama": {"model": "llama", "train": {"zero_stage": 3}},
@@ -92,6 +95,7 @@ MIXED = {"mixer": True, "recipe": "bridge"}
 SCENARIOS |= {
     "mixer2": MIXED | {"train": {"zero_stage": 2}},
     "mixer3": MIXED | {"train": {"zero_stage": 3, "accumulation": 2, "checkpoint_steps": 2}},
+    "mixer_sized": MIXED | {"cards": (2**40, 1), "train": {"zero_stage": 3}},
     "mixer_uneven": MIXED
     | {"uneven": True, "model": "llama", "pixels": True, "train": {"zero_stage": 3, "epochs": 1}},
 }
@@ -159,8 +163,10 @@ def run(scenario, models, folder, saved=None):
     device = Device.choose("gpu" in scenario, scenario.get("precision", "fp32"))
     if "nf4" in scenario:
         fit_frozen_layers(objective.model, device, nf4=True)
-    loop = Loop(objective, train, valid, settings, device, Folder(folder))
-    resumed = {"resumed_at": len(loop.history.losses)}
+    card = PretendedCard(scenario["cards"][distributed.get_rank()]) if "cards" in scenario else None
+    with card.counting() if card else nullcontext():
+        loop = Loop(objective, train, valid, settings, device, Folder(folder), card or scenario.get("card"))
+    resumed = {"resumed_at": len(loop.history.losses), "plan": asdict(loop.plan)}
     if saved and "then" not in scenario:
         resumed["restored_exactly"] = state_of(loop) == saved
 

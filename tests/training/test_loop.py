@@ -16,6 +16,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from raycap.training.history import History
 from raycap.training.objective import load_trained
 from raycap.training.settings import CHECKPOINT, WEIGHTS, Training
+from tests.captions.test_mixer import explore
 from tests.training.scenarios import RESUMES, ROWS, SCENARIOS, build
 
 
@@ -109,6 +110,8 @@ def losses_of(result):
         "shared_norm3",
         "averaged2",
         "averaged3",
+        "sized2",
+        "sized3",
     ],
 )
 def test_two_workers_give_the_losses_of_one_plain_process(results, models, name):
@@ -130,6 +133,11 @@ def test_a_resumed_run_equals_an_unbroken_one(results, root, name):
     torch.testing.assert_close(
         load_file(root / f"{name}_resumed" / WEIGHTS), load_file(root / name / WEIGHTS)
     )
+
+
+def test_workers_with_unequal_cards_follow_the_plan_of_the_smaller(results):
+    assert [results[name]["plan"]["passes"] for name in ("sized2", "sized3", "mixer_sized")] == [4, 4, 4]
+    assert results["mixer_sized"]["plan"]["zero_stage"] == 3
 
 
 def test_a_run_resumes_on_another_number_of_workers(results, root, models):
@@ -222,7 +230,7 @@ def test_the_plateau_schedule_is_torchs(patience):
         scheduler.step(loss)
 
 
-@pytest.mark.parametrize("name", ["mixer2", "mixer3", "mixer3_resumed"])
+@pytest.mark.parametrize("name", ["mixer2", "mixer3", "mixer3_resumed", "mixer_sized"])
 def test_mixer_on_two_workers_equals_one_plain_process(results, models, name):
     objective, train, valid, settings = build(SCENARIOS[name], models)
     trained = [each for each in objective.parameters() if each.requires_grad]
@@ -236,10 +244,7 @@ def test_mixer_on_two_workers_equals_one_plain_process(results, models, name):
         order = np.random.default_rng([0, epoch]).permutation(ROWS).tolist()
         for rows in (order[:8], order[8:16], order[16:]):
             seed = int(np.random.SeedSequence([0, len(losses)]).generate_state(1)[0])
-            with torch.no_grad():
-                batch, figures = objective.explore(
-                    objective.model, batch_of(train, rows), (epoch + 1) / 2, seed
-                )
+            batch, figures = explore(objective, batch_of(train, rows), (epoch + 1) / 2, seed)
             loss = objective(**batch) / sum(len(train.targets[row].tokens) for row in rows)
             optimizer.zero_grad()
             loss.backward()

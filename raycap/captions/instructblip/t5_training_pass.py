@@ -14,9 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from raycap.decoding.t5_layers import Unpadded, by_head, padding_of
 
 
-def decoder_states(
-    model: Any, encoded: Tensor, mask: Tensor, labels: Tensor, real: Tensor, checkpoints: bool = False
-) -> Tensor:
+def decoder_states(model: Any, encoded: Tensor, mask: Tensor, labels: Tensor, real: Tensor) -> Tensor:
     """(real labels, width). An image's rows of `labels` follow each other, and share its keys and values."""
     decoder, length, tokens = model.decoder, labels.shape[1], Unpadded(real)
     given = tokens.listed(model.prepare_decoder_input_ids_from_labels(labels))[:, 0]
@@ -26,7 +24,7 @@ def decoder_states(
     bias = (decoder.block[0].layer[0].SelfAttention.compute_bias(length, length) + causal).contiguous()
     for block in decoder.block:
         layer = partial(_block, block, tokens, padding_of(mask, encoded))
-        if checkpoints and decoder.training:
+        if block.gradient_checkpointing and decoder.training:
             layer = partial(checkpoint, layer, use_reentrant=False)
         hidden = layer(hidden, encoded, bias)
     return decoder.dropout(decoder.final_layer_norm(hidden))

@@ -65,7 +65,8 @@ def _show_plan(plan: dict[str, Any]) -> None:
         )
     for step in steps:
         fix = f"It would fit with: --set {' --set '.join(step['fix'])}"
-        if said := [*step["notes"], *[fix] * bool(step["fix"])]:
+        passes = [f"Likely {step['passes']}."] if step.get("passes") and step["fits"] else []
+        if said := [*step["notes"], *passes, *[fix] * bool(step["fix"])]:
             print(f"{step['name']}: {' '.join(said)}")
     _show_problems(steps, plan.get("missing", []))
     if search := plan.get("sweep"):

@@ -130,7 +130,7 @@ class RewardedTraining(TrainCaptioner, Measured):
             captioner_sizes(node, self, sizes),
             memory.value_bytes(self.precision, placement),
         )
-        rows = memory.rows_in_a_pass(self.train, placement)
+        rows = memory.rows_in_a_search(self.train, placement)
         more = Memory(
             size * weights.trained * keeps_start,
             rows * memory.writing(model.captioner.stack, prompt, tokens, copies, size),

@@ -226,7 +226,7 @@ class TrainCaptioner(TrainingStep, Prompting):
             captioner_sizes(node, self, sizes),
             memory.value_bytes(self.precision, placement),
         )
-        recomputes, reads_once = self.train.activation_checkpointing, is_vlm(node.input("features"))
+        recomputes, reads_once = bool(self.train.activation_checkpointing), is_vlm(node.input("features"))
         row = memory.learning_to_write(
             model.captioner.stack, prompt, written, copies, size, recomputes, reads_once
         )

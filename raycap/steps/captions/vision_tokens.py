@@ -89,8 +89,7 @@ class VisionTokens(Int8Step):
             * min(self.batch(placement, 4).first, sizes.shard_size)
             * views_of(node, sizes)
             * model.tiles
-            * model.tower.layer(model.positions)
-            / 2
+            * model.tower.passing(model.positions)
         )
         shards = Estimate(Memory(guessed=3 * sizes.shard_size * row), disk=sizes.images[node.name] * row)
         return memory.inference(Weights(model.tower_weights), working, size, placement) + shards

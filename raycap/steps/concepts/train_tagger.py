@@ -48,6 +48,9 @@ class CnnTraining(MultiLabelTraining):
             "loss": self.loss_function(facts, targets),
         }
 
+    def sizes_passes(self, node: Node, sizes: Sizes) -> bool:
+        return self.freeze_norm or not tagger_sizes(node, sizes)[0].has_batch_norm
+
     def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
         model, weights = tagger_sizes(node, sizes)
         values = (model.kept / 3 if self.train.activation_checkpointing else model.kept) + 2 * model.largest

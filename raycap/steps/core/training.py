@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from raycap.engine.resources import Placement, Work
-from raycap.errors import InputError
+from raycap.errors import InputError, RaycapError
 from raycap.settings import SPEED_ONLY, Precision
+from raycap.sizing.sizes import Sizes
 from raycap.steps.core.contract import Context, Facts, Node, RayStep
 from raycap.steps.core.inference import worker_device
 from raycap.steps.core.learner import Learner
@@ -20,15 +21,19 @@ from raycap.stopwatch import Lap, Stopwatch
 from raycap.store.results import Result
 from raycap.store.shards import RowReader, Shard
 from raycap.training.history import History
+from raycap.training.passes import OutOfRoom, Plan
 from raycap.training.settings import HISTORY, WEIGHTS, Training
 
 if TYPE_CHECKING:
     from raycap.models.devices import Device
+    from raycap.training.loop import Loop
     from raycap.training.objective import Examples, Objective
 
 _SCRATCH = "scratch"
 _LAPS = "laps"
 _CUT = f"{_SCRATCH}/cut.json"
+_PLAN = f"{_SCRATCH}/plan.json"
+_NEXT_PLAN = f"{_SCRATCH}/next-plan.json"
 
 Encode = Callable[[list[Any]], Sequence[Any]]
 Build = Callable[["Device"], tuple["Objective", Encode]]
@@ -67,7 +72,11 @@ class TrainingStep(RayStep, Learner):
         return self.train
 
     def most_workers(self) -> int:
-        return max(1, self.train.batch_size // self.train.accumulation)
+        return max(1, self.train.batch_size // (self.train.accumulation or 1))
+
+    def sizes_passes(self, node: Node, sizes: Sizes) -> bool:
+        """Whether a GPU's passes may be fitted to its memory, because the result does not depend on them."""
+        return True
 
     def members(self) -> Sequence[Self]:
         seeds = range(self.train.seed, self.train.seed + self.repeat)
@@ -108,20 +117,23 @@ class Labelled:
     shards: list[Shard]
     labels: dict[str, Any]
 
-    def examples(self, encode: Encode) -> "Examples":
+    def examples(self, encode: Encode, reader: RowReader) -> "Examples":
+        """All workers call it together. `reader` reads the shards."""
+        from raycap.training.batches import encoded_together
         from raycap.training.objective import Examples
 
-        targets = encode(list(self.labels.values()))
+        targets, ids = encoded_together(encode, list(self.labels.values())), list(self.labels)
         if not self.shards:
             return Examples(targets, np.array)
-        reader, ids = RowReader(self.shards), list(self.labels)
         return Examples(targets, lambda rows: reader.read([ids[row] for row in rows]))
 
 
 def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labelled, Labelled]) -> Facts:
     """Leaves the kept epoch's trained weights in the step's result."""
     result, settings, count = context.node.fit, step.train, len(data[0].labels)
-    work = partial(_work, step, build, data, context.placement, result, bool(context.on_lap))
+    # The shards' headers are read once, here, and not by every worker.
+    parts = [(part, RowReader(part.shards)) for part in data]
+    work = partial(_work, step, build, parts, context.placement, result, bool(context.on_lap))
     reported = 0
 
     @cache
@@ -129,6 +141,8 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
         """Told at the first step, while the user can still stop a long training."""
         facts = json.loads(result.read(_CUT, 0)) if result.exists(_CUT) else {}
         context.progress.warn(cut_warnings(context.node, facts | {"images": count}))
+        if result.exists(_PLAN):
+            context.progress.say(f"{context.node.name}: {json.loads(result.read(_PLAN, 0))}")
         return facts
 
     def report_epochs(valid_losses: list[float]) -> None:
@@ -150,7 +164,7 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
                 meter.update(epochs * count + within * settings.batch_size, note)
                 report_epochs(valid_losses)
 
-        context.runner.train(work, context.placement, (result / _SCRATCH).address, settings.restarts, watch)
+        _until_it_fits(context, step, work, watch)
     if context.on_lap:
         for name in sorted((laps := result / _SCRATCH / _LAPS).names()):
             for lap in json.loads(laps.read(name)):
@@ -168,6 +182,25 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
     }
 
 
+def _until_it_fits(context: Context, step: TrainingStep, work: Callable[..., None], watch: Any) -> None:
+    """A worker that runs out of memory leaves a smaller plan, with which all go on from the checkpoint."""
+    result, placement, plan = context.node.fit, context.placement, None
+    while True:
+        for name in filter(result.exists, (_PLAN, _NEXT_PLAN)):
+            result.remove(name)
+        try:
+            scratch = (result / _SCRATCH).address
+            return context.runner.train(partial(work, plan), placement, scratch, step.train.restarts, watch)
+        except RaycapError:
+            if not result.exists(_NEXT_PLAN):
+                raise
+        plan = Plan(**json.loads(result.read(_NEXT_PLAN, 0)))
+        context.progress.say(
+            f"{context.node.name}: out of GPU memory. Going on from the last checkpoint, in "
+            f"{plan.described(step.train, placement.workers)}."
+        )
+
+
 def cut_warnings(node: Node, facts: Facts) -> Iterator[str]:
     if facts.get("cut"):
         yield (
@@ -180,26 +213,51 @@ def cut_warnings(node: Node, facts: Facts) -> Iterator[str]:
 def _work(
     step: TrainingStep,
     build: Build,
-    data: tuple[Labelled, Labelled],
+    data: Sequence[tuple[Labelled, RowReader]],
     placement: Placement,
     result: Result,
     timed: bool,
+    plan: Plan | None,
     post: Callable[[Any], None],
 ) -> None:
+    try:
+        _run(_loop(step, build, data, placement, result, plan), result, timed, post)
+    except OutOfRoom as error:
+        result.write(_NEXT_PLAN, json.dumps(asdict(error.plan)).encode())
+        raise
+
+
+def _loop(
+    step: TrainingStep,
+    build: Build,
+    data: Sequence[tuple[Labelled, RowReader]],
+    placement: Placement,
+    result: Result,
+    plan: Plan | None,
+) -> "Loop":
     import torch
 
+    from raycap.training.card import card_of
     from raycap.training.loop import Loop
 
     with (precision := PrecisionNotes()).watching():
         device = worker_device(placement, step.precision)
     torch.manual_seed(step.train.seed)
     objective, encode = build(device)
-    examples = data[0].examples(encode), data[1].examples(encode)
-    loop = Loop(objective, *examples, step.training(), device, result)
+    train, valid = (part.examples(encode, reader) for part, reader in data)
+    loop = Loop(
+        objective, train, valid, step.training(), device, result, card_of(device, placement.gpus), plan
+    )
     if loop.rank == 0:
         precision.leave_in(result)
         if cut := sum(map(objective.is_cut, loop.train.targets)):
             result.write(_CUT, json.dumps({"cut": cut}).encode())
+        if loop.is_sized:
+            result.write(_PLAN, json.dumps(loop.plan.described(step.train, loop.world)).encode())
+    return loop
+
+
+def _run(loop: "Loop", result: Result, timed: bool, post: Callable[[Any], None]) -> None:
     watch = Stopwatch()
     laps: list[Lap] = []
 

@@ -162,7 +162,9 @@ class TrainRewriter(TrainingStep):
     def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate:
         model, size = writer_of(sizes.model(node.name)), memory.value_bytes(self.precision, placement)
         lengths = self.draft_tokens(node, sizes), min(self.max_tokens, sizes.caption_tokens)
-        row = memory.learning_to_write(model.stack, *lengths, 1, size, self.train.activation_checkpointing)
+        row = memory.learning_to_write(
+            model.stack, *lengths, 1, size, bool(self.train.activation_checkpointing)
+        )
         working, decodes = row * memory.rows_in_a_pass(self.train, placement), self.stop_on == "rouge_l"
         return memory.training(model.weights, working, size, self.train, placement, decodes=decodes)
 
