@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 from benchmarks.taggers import draw_taggers, tagger
 from raycap.concepts.taggers.multilabel import Scorer
 from raycap.corpus.images.decode import decode
-from raycap.decoding import t5_graphed
+from raycap.decoding import cuda_graphs, t5_graphed
 from raycap.decoding.decoder_only import stepper as decoder_only
 from raycap.decoding.decoder_only.layers import fuse_decoder
 from raycap.decoding.generators import stepper_for
@@ -181,6 +182,19 @@ def test_a_real_card_is_measured_and_the_first_step_is_as_without_it(trained, na
     sized = trained(name, "fp32", card=Card(Device.choose(True).where))
     assert sized["plan"]["passes"] == 1
     assert sized["losses"][0] == pytest.approx(trained(name, "fp32")["losses"][0], rel=1e-3)
+
+
+def test_a_tagger_that_is_recorded_as_a_cuda_graph_learns_as_a_plain_one(trained, monkeypatch):
+    recordings, longer = [], {"train": {"epochs": 9, "learning_rate": 1e-5}}
+    monkeypatch.setattr(cuda_graphs, "cuda_graph", partial(noted, cuda_graphs.cuda_graph, recordings))
+    recorded = trained("shared_norm", "fp32", card=Card(Device.choose(True).where), **longer)
+    assert len(recordings) == 1
+    assert losses_of(recorded) == pytest.approx(losses_of(trained("shared_norm", "fp32", **longer)), rel=1e-2)
+
+
+def noted(record, recordings, step):
+    recordings.append(record(step))
+    return recordings[-1]
 
 
 def test_a_resumed_mixer_starts_from_exactly_the_checkpoints_state(trained):

@@ -10,8 +10,8 @@ from transformers import AutoConfig, InstructBlipForConditionalGeneration, Instr
 from transformers.activations import NewGELUActivation
 
 from raycap.captions import protocol
+from raycap.captions.instructblip import t5_training_pass
 from raycap.captions.instructblip.recipes import apply_recipe
-from raycap.captions.instructblip.t5_training_pass import decoder_states
 from raycap.captions.instructblip.text import Text
 from raycap.captions.protocol import IGNORED
 from raycap.captions.settings import Lora, Recipe
@@ -83,6 +83,10 @@ class Captioner(protocol.Captioner):
     def has_encoder(self) -> bool:
         return bool(self.language_model.config.is_encoder_decoder)
 
+    def fuse(self) -> None:
+        if self.language_model.config.model_type == "t5":
+            t5_training_pass.fuse(self.language_model)
+
     def checkpoint_activations(self) -> None:
         super().checkpoint_activations()
         self.qformer.gradient_checkpointing_enable({"use_reentrant": False})
@@ -145,7 +149,7 @@ class Captioner(protocol.Captioner):
     def logits(self, reading: Reading, labels: Tensor) -> Tensor:
         model, real = self.language_model, labels != IGNORED
         if model.config.model_type == "t5":
-            hidden = decoder_states(model, *reading, labels, real)
+            hidden = t5_training_pass.decoder_states(model, *reading, labels, real)
         else:
             if (each := len(labels) // len(reading.states)) > 1:
                 reading = Reading(*(part.repeat_interleave(each, 0) for part in reading))

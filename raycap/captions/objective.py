@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raycap.captions.nf4_linear import Nf4Linear
 from raycap.captions.protocol import IGNORED, Captioner
 from raycap.models.padding import pad
 from raycap.training.objective import Objective
@@ -51,6 +52,10 @@ class PromptedObjective(Objective):
 
     def rate_scale(self, name: str) -> float:
         return self.qformer_rate if name.startswith("qformer.") else 1.0
+
+    def fuse(self) -> None:
+        if not any(isinstance(each, Nf4Linear) for each in self.modules()):
+            self.model.fuse()
 
     def checkpoint_activations(self) -> None:
         self.model.checkpoint_activations()

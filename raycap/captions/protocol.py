@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from raycap.captions.drawn import as_drawn
 from raycap.captions.settings import Lora, Recipe
@@ -17,6 +19,8 @@ from raycap.pretrained import Source
 
 IGNORED = -100
 MAX_PROMPT_TOKENS = 1024
+MOST_EXACT_LOGITS = 2**27
+"""How many logits a loss holds in fp32 at once."""
 
 Reading = Any
 """All that the decoder needs of images and their prompts: a named tuple of tensors, `states` among them."""
@@ -90,6 +94,9 @@ class Captioner(nn.Module, ABC):
         """What that model calls one of this one's modules or weights."""
         return name
 
+    def fuse(self) -> None:
+        """Compile the language model's layers for training, in a family that has such a form."""
+
     def checkpoint_activations(self) -> None:
         self.checkpoints = True
         self.language_model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -107,6 +114,15 @@ class Captioner(nn.Module, ABC):
         return self.losses_of(self.logits(reading, labels), labels, drawn_by)
 
     def losses_of(self, logits: Tensor, labels: Tensor, drawn_by: Decoding | None = None) -> Tensor:
+        """Many logits are scored a few captions at a time, and again in the backward pass."""
+        if logits.numel() <= MOST_EXACT_LOGITS:
+            return self._losses_of(logits, labels, drawn_by)
+        rows = labels.split(max(1, MOST_EXACT_LOGITS * len(labels) // logits.numel()))
+        pieces = logits.split(torch.stack([(each != IGNORED).sum() for each in rows]).tolist())
+        scored = partial(checkpoint, self._losses_of, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([scored(piece, own, drawn_by) for piece, own in zip(pieces, rows, strict=True)])
+
+    def _losses_of(self, logits: Tensor, labels: Tensor, drawn_by: Decoding | None) -> Tensor:
         logits, real = logits.float(), labels != IGNORED
         if drawn_by is not None:
             logits = as_drawn(logits, labels, real, drawn_by, self.start, self.text.ends)

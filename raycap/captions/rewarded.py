@@ -67,7 +67,7 @@ class RewardedObjective(PromptedObjective):
         """For a search that serves only this pass."""
         return model.skim(**inputs_of(batch))
 
-    def explore(
+    def explore_together(
         self,
         model: Captioner,
         batches: Sequence[dict[str, Any]],

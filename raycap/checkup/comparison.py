@@ -10,6 +10,7 @@ import torch
 
 from raycap.checkup.findings import Finding
 
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 _WARM_UPS, _REPEATS = 2, 3
 # Below this, a fast path is slower by more than the noise of so short a timing.
 _SLOWER = 0.8

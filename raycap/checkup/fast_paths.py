@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raycap.captions.instructblip.t5_training_pass import decoder_states
-from raycap.checkup.comparison import compared
+from raycap.checkup import training
+from raycap.checkup.comparison import TOLERANCES, compared
 from raycap.checkup.decoders import BEAMS, T5, Decoder, Llama, Recorder
 from raycap.checkup.findings import Finding, attempted, failure
 from raycap.checkup.fused_layers import fast_tower, fused_decoder
@@ -23,19 +24,16 @@ from raycap.concepts.taggers.cnn import CnnTagger, load_backbone
 from raycap.concepts.taggers.multilabel import Scorer
 from raycap.corpus.images.decode import decode
 from raycap.corpus.phantoms import draw_phantom
-from raycap.decoding.cuda_graphs import Step, cuda_graph, release_buffers
-from raycap.decoding.generators import GRAPHS
+from raycap.decoding.cuda_graphs import GRAPHS, Step, cuda_graph, release_buffers
 from raycap.models.devices import Device
 from raycap.models.packed_linear import Products
 from raycap.pipeline import gpu_decoder
 from raycap.pipeline.values import leaving, on_host
 
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
-
 
 def decoding(device: Device, kind: type[Decoder]) -> Finding:
     batch = kind(device)
-    return compared(batch.by_stepper, batch.by_transformers, "transformers", _TOLERANCE[device.dtype])
+    return compared(batch.by_stepper, batch.by_transformers, "transformers", TOLERANCES[device.dtype])
 
 
 def cuda_graphs(device: Device, kind: type[Decoder], record: Recorder = cuda_graph) -> Finding:
@@ -48,7 +46,7 @@ def cuda_graphs(device: Device, kind: type[Decoder], record: Recorder = cuda_gra
     try:
         with _warnings() as logged:
             graphed = partial(batch.by_stepper, insisting)
-            found = compared(graphed, batch.by_stepper, "plain launches", _TOLERANCE[device.dtype])
+            found = compared(graphed, batch.by_stepper, "plain launches", TOLERANCES[device.dtype])
     finally:
         release_buffers()
     if found.status == "failed":
@@ -74,7 +72,7 @@ def t5_training(device: Device) -> Finding:
         return torch.cat([each.detach().flatten() for each in (states, gradient)])
 
     fast = partial(decoder_states, model, encoded, batch.mask, labels, real)
-    tolerance = _TOLERANCE[device.dtype]
+    tolerance = TOLERANCES[device.dtype]
     return compared(partial(with_gradient, fast), partial(with_gradient, plain), "transformers", tolerance)
 
 
@@ -114,7 +112,7 @@ def triton_attention(device: Device) -> Finding:
         return lambda: [attention(queries, keys, values, mask, **options) for _ in range(20)][-1]
 
     plain = often(functional.scaled_dot_product_attention, scale=1.0)
-    return compared(often(attend), plain, "PyTorch's attention", _TOLERANCE[device.dtype])
+    return compared(often(attend), plain, "PyTorch's attention", TOLERANCES[device.dtype])
 
 
 def pinned_transfers(device: Device) -> Finding:
@@ -156,7 +154,7 @@ def packed_linear(device: Device) -> Finding:
         lambda: torch.stack([products(layer, inputs) for layer in layers]),
         lambda: torch.stack([layer(inputs) for layer in layers]),
         "PyTorch's layers",
-        _TOLERANCE[device.dtype],
+        TOLERANCES[device.dtype],
     )
 
 
@@ -216,7 +214,12 @@ def check_fast_paths(gpu: bool) -> dict[str, Finding]:
         "compiled tagger": run(compiled_tagger, True),
         "fast tower": run(fast_tower, True),
         "fused decoder layers": run(fused_decoder, True),
+        "fused T5 training": run(partial(training.fused_training, kind=T5), True),
+        "fused decoder-only training": run(partial(training.fused_training, kind=Llama), True),
+        "attention with no mask": run(training.unmasked_attention, True),
+        "shared batch norm": run(training.shared_batch_norm, True),
         # Last, because a recording that fails can leave the GPU unusable to this process.
         "CUDA graphs": run(partial(cuda_graphs, kind=T5), True),
         "decoder-only CUDA graphs": run(partial(cuda_graphs, kind=Llama), True),
+        "a tagger's training as a CUDA graph": run(training.recorded_training, True),
     }

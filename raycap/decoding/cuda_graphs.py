@@ -2,12 +2,16 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+
+GRAPHS = "RAYCAP_CUDA_GRAPHS"
+"""The variable that turns CUDA graphs off, with 0."""
 
 Step = Callable[[], object]
 """It reads and writes tensors that outlive it. What it returns is dropped."""
@@ -60,6 +64,10 @@ class _Recorder:
 @cache
 def _recorder(gpu: int) -> _Recorder:
     return _Recorder()
+
+
+def may_record(where: torch.device) -> bool:
+    return where.type == "cuda" and os.environ.get(GRAPHS) != "0"
 
 
 def cuda_graph(step: Step) -> Step | None:

@@ -1,15 +1,14 @@
 """raycap's search on any transformers generator."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from raycap.decoding.beam import Guide, Rescorer
 from raycap.decoding.cached import CachedStepper
-from raycap.decoding.cuda_graphs import cuda_graph
+from raycap.decoding.cuda_graphs import cuda_graph, may_record
 from raycap.decoding.decoder_only.attention import shares_prompts
 from raycap.decoding.decoder_only.passes import Prompts
 from raycap.decoding.decoder_only.prefill import Embedded, Reader, ThroughModel
@@ -20,9 +19,6 @@ from raycap.decoding.stepper import Hypothesis, Stepper
 from raycap.decoding.t5 import T5Stepper
 from raycap.decoding.t5_graphed import GraphedT5Stepper
 from raycap.decoding.t5_layers import encode
-
-GRAPHS = "RAYCAP_CUDA_GRAPHS"
-"""The variable that turns CUDA graphs off, with 0."""
 
 
 @torch.no_grad()
@@ -45,7 +41,7 @@ def stepper_for(model: Any, inputs: Mapping[str, Any], ends: Sequence[int]) -> S
         encoded = encode(model, model.encoder.embed_tokens(inputs["input_ids"]), mask)
     else:
         encoded = encode(model, inputs["inputs_embeds"], mask)
-    return (GraphedT5Stepper if _takes_graphs(encoded) else T5Stepper)(model, encoded, mask)
+    return (GraphedT5Stepper if may_record(encoded.device) else T5Stepper)(model, encoded, mask)
 
 
 def shared_prompt_stepper(decoder: Any, head: nn.Module, prompts: Prompts, ends: Sequence[int]) -> Stepper:
@@ -53,12 +49,8 @@ def shared_prompt_stepper(decoder: Any, head: nn.Module, prompts: Prompts, ends:
 
 
 def _decoder_stepper(decoder: Any, head: nn.Module, reader: Reader, ends: Sequence[int]) -> Stepper:
-    graphs = _takes_graphs(decoder.get_input_embeddings().weight)
+    graphs = may_record(decoder.get_input_embeddings().weight.device)
     return SlotStepper(decoder, head, reader, ends, cuda_graph if graphs else None)
-
-
-def _takes_graphs(like: Tensor) -> bool:
-    return like.is_cuda and os.environ.get(GRAPHS) != "0"
 
 
 def decode(

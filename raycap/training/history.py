@@ -38,6 +38,12 @@ class History:
         stale = epochs > 0 and settings.patience is not None and epochs - self.best_epoch >= settings.patience
         return stale or epochs >= settings.last_epoch
 
+    def sure_steps(self, settings: Training) -> int:
+        """How many there will be in all, even if validation improves no more."""
+        best = self.best_epoch if self.valid_losses else 1
+        patient = settings.last_epoch if settings.patience is None else best + settings.patience
+        return self.steps_per_epoch * min(settings.last_epoch, patient)
+
     def rate(self, step: int, settings: Training) -> float:
         """The learning rate of a step, counted from 0."""
         rate = settings.learning_rate * min(1.0, (step + 1) / max(settings.warmup_steps, 1))

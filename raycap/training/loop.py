@@ -20,8 +20,9 @@ from raycap.training.card import Card, depends_on_passes, first_plan, least_room
 from raycap.training.checkpoints import Checkpoints
 from raycap.training.history import History
 from raycap.training.objective import Examples, Explored, Objective
-from raycap.training.passes import Doing, OutOfRoom, Plan, passes_that_fit
+from raycap.training.passes import Doing, Plan, StartAgain, passes_that_fit
 from raycap.training.settings import Training
+from raycap.training.speedups import Speedups
 from raycap.training.tally import Tally
 from raycap.training.workspace import Workspace
 from raycap.training.zero import MASTER, Sharded
@@ -45,7 +46,7 @@ class Loop:
     checkpoint's step number restores both.
 
     With a `card`, it sizes the passes to that GPU's memory. If that runs out all the same, it raises
-    `OutOfRoom`, which holds the `plan` to start again with: DeepSpeed cannot take back half a pass.
+    `StartAgain`, which holds the `plan` to start again with: DeepSpeed cannot take back half a pass.
     """
 
     def __init__(
@@ -74,13 +75,14 @@ class Loop:
         with self._retreating("placing"):
             staged = settings.model_copy(update={"zero_stage": self.plan.zero_stage})
             self.sharded = Sharded(objective, staged, device)
-        self.norm = SharedNorm(objective)
+        self.norm = SharedNorm(objective, device, fuses=card is not None)
         self.checkpoints = Checkpoints(workspace, self.sharded, self.history, settings)
         if not self.history.is_over(settings):
             if card and self.plan.passes is None:
                 self.plan = replace(self.plan, passes=self._measured_passes(card))
             if self.history.losses:
                 self.checkpoints.restore(self._idle_step)
+        self.speedups = card and Speedups(objective, card, self.plan)
         self.own_images = 0
         """How many this worker has trained on."""
 
@@ -121,6 +123,8 @@ class Loop:
                 self._step(share, step, history.rate(step, settings), (epoch + 1) / settings.epochs)
             )
             self.sharded.update_average(step + 1)
+            if self.speedups and self.speedups.are_due():
+                self._speed_up(self.speedups, steps[0], history.sure_steps(settings) - step - 1)
             is_last, is_due = ((step + 1) % each == 0 for each in (len(steps), settings.checkpoint_steps))
             # A GPU works on this step while the host reads the one before it, and launches the next.
             while len(tallies) > bool(self.card and not is_last and not is_due):
@@ -129,6 +133,17 @@ class Loop:
                     self.save(keep=False)
                 self.checkpoints.check()
                 on_step(history)
+
+    def _speed_up(self, speedups: Speedups, typical: Sequence[int], steps_left: int) -> None:
+        speedups.fuse(steps_left)
+        (share,) = self._shares(self.train, [typical])
+        batch = self._on_device(share.passes[0][0])
+        try:
+            speedups.record(batch, steps_left)
+        except (ArithmeticError, RuntimeError) as error:
+            # A recording that fails can leave the GPU unusable to this process.
+            why = f"its CUDA graph could not be recorded ({str(error).strip().partition(chr(10))[0]})"
+            raise StartAgain(why, replace(self.plan, records=False)) from error
 
     def _record(self, tally: Tally) -> None:
         loss, figures = tally.read()
@@ -145,7 +160,7 @@ class Loop:
             yield
         except torch.OutOfMemoryError as error:
             if self.is_sized and (plan := self.plan.smaller(self.settings, self.world, doing)):
-                raise OutOfRoom(plan) from error
+                raise StartAgain("out of GPU memory", plan) from error
             raise
 
     def _measured_passes(self, card: Card) -> int:
@@ -197,7 +212,7 @@ class Loop:
             with self._retreating("drawing"), self.sharded.whole() as model:
                 for search in batches.cut(gathered, size):
                     given = [self._on_device(batch) for batch, _ in search]
-                    found += self.objective.explore(model, given, progress, seed, longest=is_trial)
+                    found += self.objective.explore_together(model, given, progress, seed, longest=is_trial)
             yield from zip(found, (counts for _, counts in gathered), strict=True)
 
     def _step(

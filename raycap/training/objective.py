@@ -49,16 +49,30 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def explore(
-        self, model: Any, batches: Sequence[dict[str, Any]], progress: float, seed: int, longest: bool = False
-    ) -> list[Explored]:
-        """Draws for several passes at once. With `longest`, it draws what takes the most memory.
+        self, model: Any, batch: dict[str, Any], progress: float, seed: int
+    ) -> tuple[dict[str, Any], dict[str, float]]:
+        """Returns the batch to learn from, and figures summed over its images.
 
         `model` is as in `quality`. `progress` is the share of epochs done once this one ends.
         """
         raise NotImplementedError
 
+    def explore_together(
+        self, model: Any, batches: Sequence[dict[str, Any]], progress: float, seed: int, longest: bool = False
+    ) -> list[Explored]:
+        """In place of `explore`, for several passes at once. With `longest`, what takes the most memory."""
+        found = (self.explore(model, batch, progress, seed) for batch in batches)
+        return [Explored(batch, figures.copy) for batch, figures in found]
+
     def checkpoint_activations(self) -> None:
         """Trade compute for memory, in a model large enough to gain by it."""
+
+    def fuse(self) -> None:
+        """Compile the layers, in a model that gains by it."""
+
+    def is_static(self, batch: dict[str, Any]) -> bool:
+        """Whether every batch of these shapes launches the same kernels, with no word from the device."""
+        return False
 
     def arrange(self, order: list[int], targets: Sequence[Any]) -> list[int]:
         """An epoch's examples in the order of use, from a shuffled one."""

@@ -24,6 +24,8 @@ class Plan:
     zero_stage: int
     searched: int = 1
     """How many passes' samples one search draws."""
+    records: bool = True
+    """Whether a pass may be recorded as a CUDA graph."""
 
     @classmethod
     def as_set(cls, settings: Training) -> "Plan":
@@ -56,15 +58,15 @@ class Plan:
         return said + ", and the weights unsharded, since they fit" * (self.zero_stage != settings.zero_stage)
 
 
-class OutOfRoom(RaycapError):
-    """The workers must start again, with a smaller plan."""
+class StartAgain(RaycapError):
+    """The workers cannot go on as they are, and can from their checkpoint with another plan."""
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        self.plan = plan
+    def __init__(self, why: str, plan: Plan) -> None:
+        super().__init__(why, plan)
+        self.why, self.plan = why, plan
 
     def __str__(self) -> str:
-        return "Training ran out of GPU memory."
+        return f"Training stopped: {self.why}."
 
 
 def passes_that_fit(settings: Training, workers: int, row: float, room: float) -> int:

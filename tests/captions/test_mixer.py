@@ -41,7 +41,7 @@ def setup(source, settings, reward, recipe="full"):
 
 def explore(objective, batch, progress=1.0, seed=0):
     with torch.no_grad():
-        ((learnt, figures),) = objective.explore(objective.model, [batch], progress, seed)
+        ((learnt, figures),) = objective.explore_together(objective.model, [batch], progress, seed)
     return learnt, figures()
 
 

@@ -56,8 +56,8 @@ def test_a_sample_is_scored_with_the_probability_with_which_it_was_drawn(
     "rules", [{}, {"top_p": 0.6}, {"temperature": 0.5, "no_repeat_ngram": 1, "top_p": 1, "min_tokens": 0}]
 )
 def test_mixer_scores_samples_as_they_were_drawn_and_gold_captions_plainly(rules, tmp_path_factory):
-    pair, explore = Pair(tiny_vlm("idefics3", tmp_path_factory)), Exploring(max_tokens=6, **rules)
-    settings = Mixing(alpha=0.5, samples=2, explore=explore)
+    pair = Pair(tiny_vlm("idefics3", tmp_path_factory))
+    settings = Mixing(alpha=0.5, samples=2, explore=Exploring(max_tokens=6, **rules))
     objective = MixerObjective(pair.model, settings, lengths)
     batch = batch_of(objective, pair)
     with torch.no_grad():

@@ -14,7 +14,7 @@ MIXED = Cluster((Machine(0, 0), Machine(32, 0), Machine(8, 2), Machine(8, 2)))
         (LAPTOP, "training", {}, "auto", (1, 2, 0)),
         (LAPTOP, "training", {"workers": 2}, "auto", (2, 1, 0)),
         (MIXED, "tasks", {}, "cuda", (48, 1, 0)),
-        (MIXED, "training", {}, "auto", (4, 1, 1)),
+        (MIXED, "training", {}, "auto", (4, 2, 1)),
         (MIXED, "inference", {"gpus": 0.4}, "auto", (8, 1, 0.4)),
         (MIXED, "inference", {"gpus": 0}, "auto", (24, 2, 0)),
         (MIXED, "inference", {"gpus": 1, "workers": 1, "cpus": 4}, "cpu", (1, 4, 0)),

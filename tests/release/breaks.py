@@ -7,6 +7,8 @@ MOVED_MODULES = dict.fromkeys(
 REMOVED_NAMES = {"raycap.steps.mapping:map_rows"}
 REMOVED_METHODS = {"raycap.steps.core:Step": {"feed", "shares"}}
 """A class's subclasses lose them too."""
+CHANGED_DEFAULTS = {"accumulation", "activation_checkpointing"}
+"""Settings of the `train` block. No fingerprint holds them."""
 
 
 def todays(path):

@@ -109,7 +109,8 @@ def narrowed(then, now, blocks, place):
         side[each["$ref"].rpartition("/")[2]] | each if "$ref" in each else each
         for each, side in zip((then, now), blocks, strict=True)
     )
-    if not is_within(then.get("default"), now.get("default")):
+    is_listed = place.rpartition(".")[2] in breaks.CHANGED_DEFAULTS
+    if not is_listed and not is_within(then.get("default"), now.get("default")):
         yield f"{place}: default"
     for old in then.get("anyOf", [then]):
         options = now.get("anyOf", [now])
@@ -130,7 +131,8 @@ def narrowed(then, now, blocks, place):
 
 def is_within(then, now):
     if isinstance(then, dict) and isinstance(now, dict):
-        return all(name in now and is_within(value, now[name]) for name, value in then.items())
+        names = then.keys() - breaks.CHANGED_DEFAULTS
+        return all(name in now and is_within(then[name], now[name]) for name in names)
     return then == now
 
 

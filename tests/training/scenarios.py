@@ -49,6 +49,7 @@ SCENARIOS = {
     # At 32 pixels the last layers have one position, so the last step's one image gives them one value.
     "one_value": {"model": "tagger", "size": 32, "train": {"epochs": 1}},
     "shared_norm": {"model": "tagger", "train": {"epochs": 1, "learning_rate": 1e-4}},
+    "fused_norm": {"model": "tagger", "cards": (1, 1), "train": {"epochs": 1, "learning_rate": 1e-4}},
     "shared_norm3": {
         "model": "tagger",
         "train": {"epochs": 1, "learning_rate": 1e-4, "zero_stage": 3, "activation_checkpointing": True},
@@ -166,7 +167,7 @@ def run(scenario, models, folder, saved=None):
     card = PretendedCard(scenario["cards"][distributed.get_rank()]) if "cards" in scenario else None
     with card.counting() if card else nullcontext():
         loop = Loop(objective, train, valid, settings, device, Folder(folder), card or scenario.get("card"))
-    resumed = {"resumed_at": len(loop.history.losses), "plan": asdict(loop.plan)}
+    resumed = {"resumed_at": len(loop.history.losses), "plan": asdict(loop.plan), "fused": loop.norm.is_fused}
     if saved and "then" not in scenario:
         resumed["restored_exactly"] = state_of(loop) == saved
 

@@ -108,6 +108,7 @@ def losses_of(result):
         *("unclipped", "recomputed_activations", "llama", "paper", "pixels", "tagger", "other_stage"),
         "shared_norm",
         "shared_norm3",
+        "fused_norm",
         "averaged2",
         "averaged3",
         "sized2",
@@ -138,6 +139,10 @@ def test_a_resumed_run_equals_an_unbroken_one(results, root, name):
 def test_workers_with_unequal_cards_follow_the_plan_of_the_smaller(results):
     assert [results[name]["plan"]["passes"] for name in ("sized2", "sized3", "mixer_sized")] == [4, 4, 4]
     assert results["mixer_sized"]["plan"]["zero_stage"] == 3
+
+
+def test_only_workers_with_cards_share_the_fused_batch_norm(results):
+    assert (results["fused_norm"]["fused"], results["shared_norm"]["fused"]) == (True, False)
 
 
 def test_a_run_resumes_on_another_number_of_workers(results, root, models):

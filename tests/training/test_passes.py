@@ -136,7 +136,7 @@ def test_the_model_works_while_the_rewards_are_computed(tiny, kind):
     objective, batch = setup(tiny["t5"], Mixing(explore=SHORT), patient)
     if kind == "grpo":
         objective = GrpoObjective(objective.model, Grouping(kl=0, explore=Drawing(max_tokens=6)), patient)
-    ((learnt, figures),) = objective.explore(objective.model, [batch], 1.0, 0)
+    ((learnt, figures),) = objective.explore_together(objective.model, [batch], 1.0, 0)
     objective.model.language_model.lm_head.register_forward_hook(lambda *_: has_run.set())
     assert np.isfinite([objective(**learnt).item(), *figures().values()]).all()
 

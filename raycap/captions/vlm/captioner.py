@@ -13,6 +13,7 @@ from raycap.captions.vlm import own_shape
 from raycap.captions.vlm.chat_text import ChatText
 from raycap.captions.vlm.loading import load_whole, name_of
 from raycap.decoding.decoder_only.attention import OWN
+from raycap.decoding.decoder_only.layers import fuse_decoder
 from raycap.decoding.decoder_only.passes import Prompts, label_states
 from raycap.decoding.generators import shared_prompt_stepper
 from raycap.decoding.stepper import Stepper
@@ -69,6 +70,9 @@ class ChatCaptioner(VlmCaptioner):
         super().__init__(whole, parts, viewing, tower)
         # For good, because with checkpoints the layers run again in the backward pass.
         self.language_model.config._attn_implementation = OWN
+
+    def fuse(self) -> None:
+        fuse_decoder(self.language_model)
 
     def tokenized(self, images: Tensor, prompts: Sequence[str]) -> dict[str, Tensor]:
         rows = self.studies(images)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from raycap.concepts.settings import Augment
 from raycap.concepts.taggers.augment import augmented
 from raycap.concepts.taggers.multilabel import Loss, MultiLabelObjective
+from raycap.concepts.taggers.own_parts import OwnLoss
 from raycap.concepts.taggers.transformers_backbone import TransformersBackbone
 from raycap.errors import InputError
 from raycap.models.pixels import Normalise, feature_map
@@ -107,6 +108,11 @@ class TaggerObjective(MultiLabelObjective):
 
     def forward(self, inputs: Tensor, present: Tensor, counted: Tensor | None = None) -> Tensor:
         return super().forward(augmented(inputs, self.augment) if self.training else inputs, present, counted)
+
+    def is_static(self, batch: dict[str, Any]) -> bool:
+        """A study's images vary in number, and the user's own code may do anything."""
+        is_timm = type(self.model.backbone).__module__.startswith("timm.")
+        return is_timm and batch["inputs"].ndim == 4 and not isinstance(self.loss, OwnLoss)
 
     def rate_scale(self, name: str) -> float:
         return 1.0 if name.startswith("backbone.") else self.head_rate

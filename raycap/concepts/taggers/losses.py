@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 
-@dataclass(frozen=True)
+@dataclass
 class FocusedLoss:
     """Ridnik et al.'s asymmetric loss, summed. With equal exponents and no margin it is the focal loss, and
     with none of either it is binary cross-entropy."""
@@ -28,6 +28,7 @@ class FocusedLoss:
             log_yes, log_no = excess.log(), (-excess).log1p()
         missing = -log_no * (self.absent_exponent * log_yes).exp()
         if self.present_weights is not None:
+            self.present_weights = self.present_weights.to(found.device)
             found = found * self.present_weights.to(found)
         losses = present * found + (1 - present) * missing
         return (losses if counted is None else losses * counted).sum()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from raycap.decoding.decoder_only.attention import Attend
 from raycap.decoding.decoder_only.tree import Tree
+from raycap.decoding.decoder_only.unmasked import attention_for
 
 
 class Prompts(NamedTuple):
@@ -44,7 +45,8 @@ def tree_of(decoder: Any, prompts: Prompts, labelled: Tensor | None = None) -> T
 def label_states(decoder: Any, prompts: Prompts, labels: Tensor, labelled: Tensor) -> Tensor:
     """(real labels, width): the states that predict them. The decoder must be on raycap's attention."""
     tree = tree_of(decoder, prompts, labelled)
-    return states_of(decoder, prompts, tree, labels[:, :-1].clamp(min=0), tree.attend)
+    attend = attention_for(tree, len(labels) // tree.rows)
+    return states_of(decoder, prompts, tree, labels[:, :-1].clamp(min=0), attend)
 
 
 def states_of(decoder: Any, prompts: Prompts, tree: Tree, read: Tensor, attend: Attend) -> Tensor:

@@ -21,7 +21,7 @@ from raycap.stopwatch import Lap, Stopwatch
 from raycap.store.results import Result
 from raycap.store.shards import RowReader, Shard
 from raycap.training.history import History
-from raycap.training.passes import OutOfRoom, Plan
+from raycap.training.passes import Plan, StartAgain
 from raycap.training.settings import HISTORY, WEIGHTS, Training
 
 if TYPE_CHECKING:
@@ -183,7 +183,7 @@ def train(context: Context, step: TrainingStep, build: Build, data: tuple[Labell
 
 
 def _until_it_fits(context: Context, step: TrainingStep, work: Callable[..., None], watch: Any) -> None:
-    """A worker that runs out of memory leaves a smaller plan, with which all go on from the checkpoint."""
+    """A worker that cannot go on leaves another plan, with which all start again from the checkpoint."""
     result, placement, plan = context.node.fit, context.placement, None
     while True:
         for name in filter(result.exists, (_PLAN, _NEXT_PLAN)):
@@ -194,9 +194,10 @@ def _until_it_fits(context: Context, step: TrainingStep, work: Callable[..., Non
         except RaycapError:
             if not result.exists(_NEXT_PLAN):
                 raise
-        plan = Plan(**json.loads(result.read(_NEXT_PLAN, 0)))
+        why, fields = json.loads(result.read(_NEXT_PLAN, 0))
+        plan = Plan(**fields)
         context.progress.say(
-            f"{context.node.name}: out of GPU memory. Going on from the last checkpoint, in "
+            f"{context.node.name}: {why}. Going on from the last checkpoint, in "
             f"{plan.described(step.train, placement.workers)}."
         )
 
@@ -222,8 +223,8 @@ def _work(
 ) -> None:
     try:
         _run(_loop(step, build, data, placement, result, plan), result, timed, post)
-    except OutOfRoom as error:
-        result.write(_NEXT_PLAN, json.dumps(asdict(error.plan)).encode())
+    except StartAgain as error:
+        result.write(_NEXT_PLAN, json.dumps([error.why, asdict(error.plan)]).encode())
         raise
 
 

@@ -65,14 +65,17 @@ class Pair:
         """BLIP's processor closes the prompt with a token that its `generate` takes off again."""
         return self.inputs(pixels, prompt)["input_ids"].shape[1] - (self.theirs.config.model_type == "blip")
 
-    def their_loss(self, pixels, prompt, caption, count):
+    def their_loss(self, *given):
+        return self.their_losses(*given).item()
+
+    def their_losses(self, pixels, prompt, caption, count):
         """Summed over the answer's first tokens."""
         inputs, start = self.inputs(pixels, prompt, caption), self.asked(pixels, prompt)
         labels = torch.full_like(inputs["input_ids"], IGNORED)
         labels[:, start : start + count] = inputs["input_ids"][:, start : start + count]
         if self.theirs.config.model_type == "llava":
             labels[0, start + count - 1] = self.processor.tokenizer.eos_token_id
-        return self.theirs(**inputs, labels=labels).loss.item() * count
+        return self.theirs(**inputs, labels=labels).loss * count
 
     def own_losses(self, rows, prompts, captions):
         tokens, targets = self.tower(torch.tensor(rows)), self.model.text.targets(captions, 64)

@@ -1,0 +1,95 @@
+"""A whole pass as one CUDA graph. Kernel by kernel, the host launches a CNN slower than a GPU runs it."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from raycap.decoding.cuda_graphs import Step
+from raycap.models.fusing import require_close, same_draws
+from raycap.training.objective import Objective
+
+
+class _Bare(nn.Module):
+    """The objective's loss, without the hooks that DeepSpeed has put around it."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.model, self.loss = objective.model, objective.forward
+
+    def forward(self, **batch: Tensor) -> Tensor:
+        return self.loss(**batch)
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, recorded: "RecordedPass", *weights: Tensor) -> Tensor:
+        context.recorded = recorded
+        recorded.replay()
+        return recorded.loss.clone()
+
+    @staticmethod
+    def backward(context: Any, *pulls: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *context.recorded.shaped(context.recorded.gradient * pulls[0])
+
+
+class RecordedPass:
+    """Stands in for an objective's `forward`. For a training batch of the recorded shapes, it replays the
+    forward and the backward pass at once, and then only hands the gradients on.
+
+    Recording leaves the model and the random state as they were. It raises ArithmeticError if a replay
+    differs from plain launches, and RuntimeError if it fails.
+    """
+
+    def __init__(
+        self, objective: Objective, batch: dict[str, Tensor], record: Callable[[Step], Step | None]
+    ) -> None:
+        self.bare, self.objective = _Bare(objective), objective
+        self.weights = {name: each for name, each in self.bare.named_parameters() if each.requires_grad}
+        self.inputs, self.key = {name: each.clone() for name, each in batch.items()}, self._key(batch)
+        like = next(iter(self.weights.values()))
+        self.loss = like.new_zeros((), dtype=torch.float32)
+        self.gradient = like.new_zeros(sum(each.numel() for each in self.weights.values()))
+
+        def results(step: Step) -> list[Tensor]:
+            self.loss.zero_()
+            self.gradient.zero_()
+            with same_draws(like):
+                step()
+            return [self.loss.clone(), self.gradient.clone()]
+
+        buffers = [(each, each.clone()) for each in objective.buffers()]
+        with same_draws(like):
+            if (replay := record(self._launch)) is None:
+                raise RuntimeError("an earlier recording has failed on this GPU")
+        self.replay = replay
+        for found, expected in zip(results(replay), results(self._launch), strict=True):
+            require_close([found], [expected])
+        for buffer, before in buffers:
+            buffer.copy_(before)
+
+    def _key(self, batch: dict[str, Tensor]) -> Hashable:
+        shapes = tuple((name, each.shape, each.dtype) for name, each in batch.items())
+        return shapes, tuple(each.data_ptr() for each in self.weights.values())
+
+    def shaped(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split([each.numel() for each in self.weights.values()])
+        return [part.view(each.shape) for part, each in zip(parts, self.weights.values(), strict=True)]
+
+    @torch.enable_grad()
+    def _launch(self) -> None:
+        # The weights' own gradients are tied to the stream on which they were made, which cannot be recorded.
+        apart = {name: each.detach().requires_grad_() for name, each in self.weights.items()}
+        loss = functional_call(self.bare, apart, kwargs=self.inputs)
+        gradients = torch.autograd.grad(loss, list(apart.values()), materialize_grads=True)
+        self.loss.copy_(loss.detach())
+        torch.cat([each.flatten() for each in gradients], out=self.gradient)
+
+    def __call__(self, **batch: Tensor) -> Tensor:
+        if not (self.objective.training and torch.is_grad_enabled() and self._key(batch) == self.key):
+            return self.bare.loss(**batch)
+        for name, each in batch.items():
+            self.inputs[name].copy_(each)
+        return _Replayed.apply(self, *self.weights.values())
