@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from raycap.benchmarking.figures import IMAGES, Figures, concluded
+from raycap.benchmarking.projection import projected, totalled
 from raycap.benchmarking.trials import Trials, narrowed, placements_of
 from raycap.corpus.corpus import Corpus
 from raycap.errors import InputError, suggest
@@ -42,12 +43,16 @@ def bench(
     workers: Sequence[int] = (),
     batch_sizes: Sequence[int] = (),
     precisions: Sequence[str] = (),
+    project: Sequence[int] = (),
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Returns what `raycap bench --json` prints. `images` is each worker's share of a trial."""
+    """Returns what `raycap bench --json` prints. `images` is each worker's share of a trial.
+
+    `project` has the numbers of GPUs for which to project the job's hours.
+    """
     from raycap.benchmarking.plot import plot
 
-    _check(images, workers, batch_sizes, precisions)
+    _check(images, workers, batch_sizes, precisions, project)
     typed, shown = validate(job_document(job, data, overrides)), Progress(progress)
     graph, corpus = build_graph(typed), corpus_of(typed, shown)
     wanted = demand(graph, whole_job(graph, corpus, typed.score_on))
@@ -61,6 +66,10 @@ def bench(
     with open_workspace(out or f"{default_out(job)}-bench", corpus, address, shown) as workspace:
         unbound = Plan(typed, corpus, workspace.store)
         placed = {name: placements_of(nodes[0], unbound, workspace, workers) for name, nodes in heavy.items()}
+        if project and not any(each[0].gpus for each in placed.values()):
+            raise InputError(
+                "--project goes from what a GPU was timed at, and none of these steps runs on one."
+            )
         sample = _sample(corpus, split, images * max(each[-1].workers for each in placed.values()))
         workspace = replace(workspace, prints=Fingerprints(sample, workspace.prints.digests))
         targets = {nodes[0]: [split] for nodes in heavy.values()}
@@ -68,15 +77,16 @@ def bench(
         shown.say(f"Running the job once on {len(sample.splits[split].ids):,} images of '{split}'.")
         Executor(plan, workspace.runtime, shown).run()
         found: dict[str, Figures] = {}
+        on_more: dict[int, dict[str, Figures]] = {gpus: {} for gpus in project}
         for name, nodes in heavy.items():
-            trials = Trials(nodes[0], plan, workspace, split, images).search(
-                placed[name], batch_sizes, precisions
-            )
-            if trials:
+            timing = Trials(nodes[0], plan, workspace, split, images)
+            if trials := timing.search(placed[name], batch_sizes, precisions):
                 node = nodes[0]
                 load = sum(len(corpus.split(each).ids) for each in wanted[node])
                 load = epochs[node] * _trained_on(node, sample, corpus) if node in epochs else load
                 found[name] = {"use": node.step.kind, **concluded(trials, load, len(nodes))}
+                for gpus, each in on_more.items():
+                    each[name] = projected(timing, placed[name][0], found[name], gpus)
         if not found:
             raise InputError(f"None of these steps works through images: {', '.join(heavy)}.")
         record = {
@@ -85,6 +95,7 @@ def bench(
             "steps": found,
             "projected_seconds": sum(each["projected_seconds"] for each in found.values()),
             "bottleneck": max(found, key=lambda name: found[name]["projected_seconds"]),
+            "projections": [totalled(each, gpus) for gpus, each in on_more.items()],
         }
         workspace.out.write_record(RECORD, record)
         workspace.out.write(PLOT, plot(found))
@@ -93,9 +104,18 @@ def bench(
 
 
 def _check(
-    images: int, workers: Sequence[int], batch_sizes: Sequence[int], precisions: Sequence[str]
+    images: int,
+    workers: Sequence[int],
+    batch_sizes: Sequence[int],
+    precisions: Sequence[str],
+    project: Sequence[int],
 ) -> None:
-    for flag, values in (("--images", [images]), ("--workers", workers), ("--batch-sizes", batch_sizes)):
+    for flag, values in (
+        ("--images", [images]),
+        ("--workers", workers),
+        ("--batch-sizes", batch_sizes),
+        ("--project", project),
+    ):
         if not all(1 <= value <= _LARGEST_SHARD for value in values):
             raise InputError(f"{flag} takes numbers from 1 to {_LARGEST_SHARD:,}.")
     for precision in precisions:

@@ -39,6 +39,9 @@ def bench(
     precisions: Annotated[
         str, typer.Option(metavar="P,P", help="Of fp32, bf16 and int8, those to try.")
     ] = "",
+    project: Annotated[
+        str, typer.Option(metavar="N,N", help="Numbers of GPUs for which to project hours and GPU-hours.")
+    ] = "",
     as_json: Json = False,
 ) -> None:
     """Time a job's heavy steps on a sample of its corpus, and project the time for the whole."""
@@ -56,6 +59,7 @@ def bench(
             workers=_numbers("--workers", workers),
             batch_sizes=_numbers("--batch-sizes", batch_sizes),
             precisions=precisions.lower().replace(",", " ").split(),
+            project=_numbers("--project", project),
         )
     (print_json if as_json else show_bench)(outcome)
 
@@ -93,6 +97,21 @@ def show_bench(outcome: dict[str, Any]) -> None:
         f"Projected for the whole corpus, on {outcome['cluster']}: {duration(outcome['projected_seconds'])}. "
         f"The longest step is {outcome['bottleneck']}."
     )
+    if projections := outcome.get("projections"):
+        print(
+            "A projection, from the timed steps and an assumed network. No cluster of these sizes has run it."
+        )
+        print_table(
+            ("GPUs", "hours", "GPU-hours", *steps),
+            [
+                (
+                    each["gpus"],
+                    *(f"{each[key]:,.2f}" for key in ("hours", "gpu_hours")),
+                    *(f"{duration(own['seconds'])} on {own['workers']}" for own in each["steps"].values()),
+                )
+                for each in projections
+            ],
+        )
     print(f"Figures: {outcome['record']}\nPlot: {outcome['plot']}")
 
 

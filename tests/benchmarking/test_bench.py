@@ -1,5 +1,6 @@
 import json
 import time
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -8,7 +9,7 @@ from PIL import Image
 import raycap
 from raycap import stopwatch
 from raycap.benchmarking.figures import concluded, is_worthwhile, measured
-from raycap.benchmarking.trials import Trials
+from raycap.benchmarking.trials import Trials, placements_of
 from raycap.cli.bench import show_bench
 from raycap.errors import InputError, RaycapError
 from raycap.models.cpu import has_int8
@@ -152,6 +153,41 @@ def test_int8_is_tried_unasked_and_advised_where_it_repays_its_changes(
     assert ("It is not advised" in capsys.readouterr().out) == (advised == "fp32")
 
 
+def test_a_projection_times_a_gpus_share_of_the_batch_and_adds_its_traffic(
+    direct, phantoms, tmp_path, monkeypatch, capsys
+):
+    def on_a_gpu(node, *given):
+        return [replace(each, gpus=int(node.name != "pixels")) for each in placements_of(node, *given)]
+
+    def at_a_set_speed(trials, placement, changes):
+        """A step takes a second, and a tenth more for each image."""
+        size = getattr(getattr(trials.node.step, "train", None), "batch_size", 10)
+        found = {"images_per_second": size / (1 + size / 10), "start_up_seconds": 5}
+        return measured(laps("a", 1, compute=1), 1, 9) | trials._settings(placement, changes) | found
+
+    monkeypatch.setattr("raycap.benchmarking.bench.placements_of", on_a_gpu)
+    monkeypatch.setattr(Trials, "time", at_a_set_speed)
+    tagger = {"use": "train_tagger", "images": "pixels", "backbone": "test_resnet", "pretrained": False}
+    steps = DECODE["steps"] | {"tagger": tagger | {"train": {"epochs": 10, "batch_size": 32}}}
+    steps["scores"] = {"use": "tag", "model": "tagger", "images": "pixels", "compile": False}
+    found = raycap.bench({"steps": steps}, data=phantoms, out=tmp_path, images=12, project=[8, 64])
+    size = next(tmp_path.rglob("weights.safetensors")).stat().st_size / 2
+    for each, workers, share, speed in zip(found["projections"], (8, 32), (4, 1), (100e9, 10e9), strict=True):
+        step = 1 + share / 10 + 2 * size * (workers - 1) / workers / speed
+        assert each["steps"] == {
+            "pixels": {"workers": 1, "seconds": found["steps"]["pixels"]["projected_seconds"]},
+            "tagger": {"workers": workers, "seconds": pytest.approx(5 + 1010 / 32 * step, rel=1e-9)},
+            "scores": {
+                "workers": each["gpus"],
+                "seconds": pytest.approx(5 + found["steps"]["scores"]["images"] / 5 / each["gpus"]),
+            },
+        }
+        seconds = sum(own["seconds"] for own in each["steps"].values())
+        assert each["gpu_hours"] == pytest.approx(each["gpus"] * seconds / 3600)
+    show_bench(found)
+    assert "A projection" in capsys.readouterr().out
+
+
 def test_a_fast_precision_that_spoils_the_numbers_is_not_advised():
     assert not is_worthwhile({"images_per_second": 9, "moved": 0.8}, {"images_per_second": 1})
 
@@ -182,6 +218,7 @@ def test_an_endpoint_is_not_called_unless_its_step_is_named(direct, phantoms, tm
         ({"steps": ["pixel"]}, "Did you mean 'pixels'"),
         ({"images": 0}, "--images takes numbers from 1"),
         ({"precisions": ["fp16"]}, "there is no 'fp16'"),
+        ({"project": [8]}, "none of these steps runs on one"),
         ({"workers": [9]}, "Give fewer --workers"),
     ],
 )
