@@ -23,6 +23,7 @@ from raycap.models.devices import Device
 from raycap.pretrained import Source
 from raycap.store.folder import Folder
 from raycap.training import pieces
+from raycap.training.batches import encoded_together
 from raycap.training.objective import Examples
 from raycap.training.settings import Training
 from tests.training.cards import PretendedCard
@@ -200,4 +201,7 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo", f"file://{root}/group{world}", rank=rank, world_size=world)
     chosen = SCENARIOS if world == 2 else {"other_workers": {}}
     results = {name: run(scenario, models, root / name) for name, scenario in chosen.items()}
+    results["encoded"] = encoded_together(
+        lambda labels: [[each, len(labels)] for each in labels], [*range(5)]
+    )
     (root / f"results-{rank}-of-{world}.json").write_text(json.dumps(results))

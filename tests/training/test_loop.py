@@ -141,6 +141,10 @@ def test_workers_with_unequal_cards_follow_the_plan_of_the_smaller(results):
     assert results["mixer_sized"]["plan"]["zero_stage"] == 3
 
 
+def test_each_worker_encodes_its_share_and_has_all_targets(results):
+    assert results["encoded"] == [[0, 2], [1, 2], [2, 3], [3, 3], [4, 3]]
+
+
 def test_only_workers_with_cards_share_the_fused_batch_norm(results):
     assert (results["fused_norm"]["fused"], results["shared_norm"]["fused"]) == (True, False)
 
