@@ -102,7 +102,10 @@ class Pool:
 
     def map(self, task: Task, dealer: Dealer, parcel: Callable[[int, int], Any], on_news: OnNews) -> None:
         """`parcel` makes one of a range of shards. After a failure, the pool can only be closed."""
+        # The post takes calls in any order, and no parcel may come before its task.
         self._announce(task)
+        while not ray.wait([self._announced], timeout=_POLL_SECONDS)[0]:
+            on_news(None)
         while True:
             while shards := dealer.next():
                 self.post.put.remote(_row(task, parcel(shards.start, shards.stop), len(shards)))
@@ -115,7 +118,7 @@ class Pool:
     def _announce(self, task: Task) -> None:
         if getattr(self, "_task", None) != task.key:
             self._task = task.key
-            self.post.announce.remote(cloudpickle.dumps(with_code(task)))
+            self._announced = self.post.announce.remote(cloudpickle.dumps(with_code(task)))
 
     def close(self) -> None:
         """Frees the actors' CPUs and GPUs, even in the middle of a parcel."""

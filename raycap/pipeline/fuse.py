@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from raycap.engine.resources import Placement
+from raycap.engine.resources import Placement, Resources
+from raycap.pipeline.room import loads_a_network
 from raycap.steps.core.contract import Node
 from raycap.steps.core.stage import StagedStep, follows, streams
 
@@ -68,11 +69,13 @@ class Fusing:
         return not near.isdisjoint(node.parents) and self._has_room([*joined, node], placement)
 
     def _up_to_readers(self, tokens: Node, joined: Sequence[Node], placement: Placement) -> list[Node]:
-        """Tokens are so large that any device's steps join, such as retrieval, if then none are stored."""
+        """Tokens are so large that steps for CPUs join too, such as retrieval, if then none are stored."""
         needed = {each for reader in self.readers(tokens) for each in reader.lineage()}
         more: list[Node] = []
         for node in (each for each in self.waiting if each in needed and each not in joined):
-            is_placed = self.waiting[node].gpus in (0, placement.gpus)
+            is_placed = self.waiting[node] == placement or (
+                not self.waiting[node].gpus and _makes_do(node, placement)
+            )
             if not (is_placed and self._can_join(node, [*joined, *more])):
                 return []
             more.append(node)
@@ -87,6 +90,13 @@ def _is_free(node: Node) -> bool:
     """A step that asks for a number of workers is meant to run beside others."""
     needs = node.step.needs()
     return streams(node) and needs is not None and needs[1].workers is None
+
+
+def _makes_do(node: Node, placement: Placement) -> bool:
+    """Whether a step for CPUs can run on these workers' cores. A network cannot on a GPU worker's one."""
+    _, asked = node.step.needs() or (None, Resources())
+    is_open = asked.workers is None and asked.cpus is None
+    return is_open and not (placement.gpus and loads_a_network(node))
 
 
 def _is_new(node: Node, joined: Sequence[Node]) -> bool:

@@ -94,7 +94,7 @@ class _Host:
 
     def worker_for(self, task: Hosted) -> Worker:
         if self.worker is None or self.key != task.key:
-            self._drop(with_models=self.command != task.command)
+            self._drop(with_models=self.command != task.command or not task.pipeline.may_reuse_models)
             if task.pipeline.placement.gpus:
                 sys.setswitchinterval(_SWITCH_SECONDS)
             spare = SpareCores() if task.spare_cores else None

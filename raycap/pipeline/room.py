@@ -13,6 +13,7 @@ from raycap.errors import InputError
 from raycap.models.configs import parameters_of
 from raycap.pretrained import Source, checkpoints_of
 from raycap.steps.core.contract import Node
+from raycap.steps.core.inference import InferenceStep
 from raycap.store.checksums import header_of, header_size
 
 # The rest is for their batches.
@@ -31,6 +32,8 @@ class Room:
             # A tower is a part of the captioner that reads its tokens.
             if node.step.yields != "tokens" or not any(node in each.parents for each in nodes):
                 parts = tuple(loaded_by(node))
+                if loads_a_network(node) and not any(map(self._weights, parts)):
+                    return False  # Nothing tells its size.
                 is_half = placement.gpus and getattr(node.step, "precision", None) != "fp32"
                 loaded[parts] = (2 if is_half else 4) * sum(map(self._weights, parts))
         total = sum(loaded.values())
@@ -55,6 +58,10 @@ class Room:
             return placement.gpus * min((each.gpu_memory or _SMALL_GPU for each in nodes), default=_SMALL_GPU)
         shares = (each.memory / min(each.room(placement), placement.workers) for each in nodes)
         return min(shares, default=this_machine().memory / placement.workers)
+
+
+def loads_a_network(node: Node) -> bool:
+    return isinstance(node.step, InferenceStep) and (node.step.needs() or ("",))[0] == "inference"
 
 
 def loaded_by(node: Node) -> list[Node]:

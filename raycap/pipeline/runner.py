@@ -112,6 +112,8 @@ class Runner:
         if self.where == "actors" or not (self.where == "trial" or on_threads or in_turn):
             return 0
         with local.as_a_worker("A worker"):
+            if not (on_threads or pipeline.may_reuse_models):
+                self._models.clear()
             worker = Worker(pipeline, placement.workers if on_threads else 1)
             with keeping({} if on_threads else self._models):
                 worker.load()
@@ -134,10 +136,15 @@ class Runner:
                 return data.on_tasks(Hosted(pipeline, self._command, 0), parcels, placement, on_done)
         pool = self._waiting_pool(placement, pipeline.placement.workers)
         placement = pool.placement if pool else placement
-        spare = int(self.runtime.cluster.without(placement).cpus) if placement.gpus and pipeline.feeds else 0
+        free = self.runtime.cluster.without(placement).machines if placement.gpus and pipeline.feeds else ()
+        spare = sum(machine.room(1, 0) for machine in free)
         cores = min(math.ceil(spare / placement.workers), _DECODERS_A_GPU)
         task = Hosted(replace(pipeline, ahead=self.ahead if placement.gpus else ()), self._command, cores)
-        first = math.ceil(_FIRST_IMAGES_ON_A_GPU / todo.works[0].images) if placement.gpus else 1
+        first = (
+            math.ceil(_FIRST_IMAGES_ON_A_GPU / max(work.images for work in todo.works))
+            if placement.gpus
+            else 1
+        )
         with self._room(placement):
             pool = pool or data.Pool(placement, task)
             try:

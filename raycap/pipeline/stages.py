@@ -76,6 +76,11 @@ class Pipeline:
             stage.threaded or follows(node) for node, stage in self.stages.items()
         )
 
+    @property
+    def may_reuse_models(self) -> bool:
+        """Whether the first thing that it loads is asked of `kept`, which drops the models not wanted."""
+        return any(each.step.decodes_text or each.step.yields == "metrics" for each in [*self.stages][:1])
+
     def tail(self) -> list[Node]:
         """The light stages that no model waits for."""
         found: list[Node] = []

@@ -40,6 +40,7 @@ class Summing(StagedStep):
 
     yields = "embeddings"
     work = "inference"
+    decodes_text = True
 
     rows: Annotated[str, Input("pixels", "embeddings")] = ""
     log: str

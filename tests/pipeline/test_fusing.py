@@ -10,10 +10,12 @@ from pyarrow import parquet
 
 import raycap
 from raycap.engine.cluster.runtime import Runtime
-from raycap.engine.resources import Cluster, Machine
+from raycap.engine.resources import Cluster, Machine, Placement
 from raycap.models.devices import Device
 from raycap.pipeline import gpu_decoder, room
 from raycap.pipeline.pictures import Packer
+from raycap.steps.core import Captions, RowStep, Site
+from raycap.steps.core.contract import Node
 from tests.cli.test_commands import invoke
 from tests.direct import without_ray
 from tests.predicting.trained import TAGGER
@@ -110,6 +112,28 @@ def test_models_that_do_not_fit_one_card_take_turns(
     )
     assert "vision_tokens" in stored_arrays(tmp_path)
     assert rows(tmp_path) == rows(run)
+
+
+def test_a_captioner_on_cpus_keeps_its_own_workers(run, phantoms, tmp_path, pretended_gpu, capsys):
+    raycap.predict(run, phantoms / "test", out=tmp_path, overrides={"captions.resources.gpus": 0})
+    assert {"captions"} in pipelines(capsys.readouterr().err)
+    assert rows(tmp_path) == rows(run)
+
+
+def test_a_step_of_the_users_cannot_change_the_rows_that_it_reads():
+    class Shouting(RowStep):
+        yields = "captions"
+        drafts: Captions
+
+        def compute(self, batch):
+            for row in batch["drafts"]:
+                row[0] = row[0].upper()
+            return batch["drafts"]
+
+    drafts, step = mock.Mock(step=mock.Mock(yields="captions")), Shouting(use="shouting", drafts="drafts")
+    site = Site(Node("loud", step, {"drafts": [drafts]}), Placement(1, 1, 0), dict)
+    assert step.stage(site).load()(["a"], given := [["quiet"]]) == [["QUIET"]]
+    assert given == [["quiet"]]
 
 
 def test_more_images_are_added_to_a_prediction_whose_tokens_were_not_stored(run, phantoms, tmp_path):

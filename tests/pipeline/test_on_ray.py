@@ -45,6 +45,20 @@ def test_actors_that_share_a_gpu_and_hold_every_cpu_read_their_own_shards(
     assert {each["gpus"] for each in notes(log, "batch")} == {"0"}
 
 
+def test_readers_whose_cores_are_taken_do_not_wait_for_good(cluster, monkeypatch):
+    import ray
+
+    from raycap.engine import spare_cores
+
+    monkeypatch.setattr(spare_cores, "_PATIENCE_SECONDS", 0.2)
+    holder = ray.remote(num_cpus=2)(type("Holder", (), {"ready": lambda self: True})).remote()
+    try:
+        assert ray.get(holder.ready.remote())
+        assert spare_cores.SpareCores()(lambda: "read") == "read"
+    finally:
+        ray.kill(holder)
+
+
 def test_a_killed_actor_loses_no_shard(runner, images, tmp_path, summing, log):
     rows = run_steps(images, tmp_path, [summing(fault="kill")], Placement(1, 1, 0), runner)
     assert rows == sums_of(images)

@@ -181,7 +181,10 @@ class RowStep(InferenceStep):
 
 
 def _opened(product: str, rows: Any) -> Any:
-    return list(map(neighbours_in, rows)) if product == "neighbours" else rows
+    """A copy, which the user's code may change. Other steps and the writers read the same rows."""
+    if isinstance(rows, np.ndarray):
+        return rows.copy()
+    return list(map(neighbours_in if product == "neighbours" else list, rows))
 
 
 def _concepts(step: str, names: Any, named: Collection[str]) -> list[str]:

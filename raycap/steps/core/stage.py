@@ -15,7 +15,8 @@ from raycap.store.folder import Folder
 Compute = Callable[..., Any]
 """Takes a batch's IDs and then each input's values. Returns a list, an array or a tensor: a row for each ID.
 
-A tensor may still be on its way. The pipeline waits for it on another thread, and starts the next batch.
+It must not change its inputs, which other stages read too. A tensor may still be on its way.
+The pipeline waits for it on another thread, and starts the next batch.
 """
 
 
