@@ -8,7 +8,7 @@ import gc
 import pickle
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -31,6 +31,7 @@ from raycap.plugins.loading import with_code
 
 _POLL_SECONDS = 1
 _END_SECONDS = 10
+_STALLED_TICKS = 3
 _EACH_PARCEL = {"batch_size": 1, "batch_format": "pyarrow"}
 
 OnNews = Callable[[Any], None]
@@ -52,13 +53,13 @@ class Task(Protocol):
 class _Outcome(NamedTuple):
     news: Any
     """Or a `RaycapError`, which Ray Data would reduce to text if it were raised."""
-    shards: int = 0
+    key: str = ""
     seconds: float | None = None
 
 
 def on_tasks(task: Task, parcels: Sequence[Any], placement: Placement, on_news: OnNews) -> None:
     """For short steps on CPUs. An actor is a new process, while tasks run where earlier steps did."""
-    dataset = _dataset([_row(task, each, 1) for each in parcels]).map_batches(
+    dataset = _dataset([_row(task, each) for each in parcels]).map_batches(
         lambda batch, task: _attempt(batch, lambda: task),
         fn_args=(with_code(task),),
         compute=ray.data.TaskPoolStrategy(size=placement.workers),
@@ -106,14 +107,33 @@ class Pool:
         self._announce(task)
         while not ray.wait([self._announced], timeout=_POLL_SECONDS)[0]:
             on_news(None)
+        out: dict[str, tuple[dict[str, Any], int]] = {}
+        stalled = 0
+
+        def on_tick(news: None) -> None:
+            nonlocal stalled
+            on_news(None)
+            stalled = stalled + 1 if self._are_stranded(out) else 0
+            for row, _ in out.values() if stalled == _STALLED_TICKS else ():
+                self.post.put.remote(row)
+
         while True:
             while shards := dealer.next():
-                self.post.put.remote(_row(task, parcel(shards.start, shards.stop), len(shards)))
-            if not dealer.out:
+                self.post.put.remote(row := _row(task, parcel(shards.start, shards.stop)))
+                out[row["key"]] = row, len(shards)
+            if not out:
                 return
-            outcome = self.outcomes.next(on_news)
-            dealer.finished(outcome.shards, outcome.seconds)
-            on_news(outcome.news)
+            if (outcome := self.outcomes.next(on_tick)).key in out:
+                dealer.finished(out.pop(outcome.key)[1], outcome.seconds)
+                on_news(outcome.news)
+                stalled = 0
+
+    def _are_stranded(self, keys: Iterable[str]) -> bool:
+        """Ray keeps a lost node's parcels for its actor, which cannot start again while the others hold the
+        cluster. Once those have nothing else to do, the parcels must be posted again."""
+        joined, begun = ray.get(self.post.whereabouts.remote(list(keys)))
+        alive = self.outcomes.shortage.nodes
+        return bool(joined - alive and joined & alive) and alive.isdisjoint(begun)
 
     def _announce(self, task: Task) -> None:
         if getattr(self, "_task", None) != task.key:
@@ -140,6 +160,7 @@ class _Post:
     def __init__(self) -> None:
         self.rows: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
         self.task, self.actors = b"", list[Any]()
+        self.nodes, self.begun = set[str](), dict[str, str]()
 
     async def announce(self, task: bytes) -> None:
         self.task = task
@@ -147,8 +168,17 @@ class _Post:
     async def current(self) -> bytes:
         return self.task
 
-    async def join(self, actor: Any) -> None:
+    async def join(self, actor: Any, node: str) -> None:
         self.actors.append(actor)
+        self.nodes.add(node)
+
+    async def begin(self, key: str, node: str) -> None:
+        self.begun[key] = node
+
+    async def whereabouts(self, keys: list[str]) -> tuple[set[str], set[str]]:
+        """The nodes that have had an actor, and those on which any of these parcels was last begun."""
+        self.begun = {key: self.begun[key] for key in keys if key in self.begun}
+        return self.nodes, set(self.begun.values())
 
     async def put(self, row: dict[str, Any]) -> None:
         self.rows.put_nowait(row)
@@ -171,12 +201,14 @@ class ParcelWorker:
         self.post, self.lock = post, Lock()
         self.task: Task | None = None
         self.last_end: float | None = None
-        post.join.remote(ray.get_runtime_context().current_actor)
+        self.node = ray.get_runtime_context().get_node_id()
+        post.join.remote(ray.get_runtime_context().current_actor, self.node)
         # A task that cannot be read fails its first parcel, where Ray Data would start the actor again.
         with suppress(Exception):
             self._task_of(None).prepare()
 
     def __call__(self, batch: Any) -> Any:
+        self.post.begin.remote(batch["key"][0].as_py(), self.node)
         return _attempt(batch, lambda: self._task_of(batch["task"][0].as_py()), self._took)
 
     def _task_of(self, key: str | None) -> Task:
@@ -192,8 +224,8 @@ class ParcelWorker:
             return None if before is None else self.last_end - max(before, arrived)
 
 
-def _row(task: Task, parcel: Any, shards: int) -> dict[str, Any]:
-    return {"task": task.key, "key": uuid4().hex, "shards": shards, "parcel": cloudpickle.dumps(parcel)}
+def _row(task: Task, parcel: Any) -> dict[str, Any]:
+    return {"task": task.key, "key": uuid4().hex, "parcel": cloudpickle.dumps(parcel)}
 
 
 def _dataset(rows: list[dict[str, Any]]) -> Any:
@@ -211,8 +243,9 @@ def _attempt(
     arrived, (row,) = time.monotonic(), batch.to_pylist()
     try:
         with few_tries(row["key"]) as is_repeat:
-            news = task()(pickle.loads(row["parcel"]), is_repeat)
-        outcome = _Outcome(news, row["shards"], took(arrived))
+            # A parcel that was posted twice may still come when its step is over.
+            news = own(pickle.loads(row["parcel"]), is_repeat) if (own := task()).key == row["task"] else None
+        outcome = _Outcome(news, row["key"], took(arrived))
     except Exception as error:
         traceback.print_exc()
         outcome = _Outcome(explain(error, "A worker"))

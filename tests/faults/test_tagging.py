@@ -176,13 +176,12 @@ def test_ctrl_c_in_inference_leaves_no_process_of_an_embedded_ray(case, inferenc
 @pytest.mark.slow
 def test_a_shard_that_kills_every_worker_fails_the_job(case, inference):
     with inference("scores.resources.workers=1") as (command, trap):
-        # An actor has up to four shards queued, and a new one may take them in another order.
-        for number in range(4 * TRIES):
-            command.until(lambda: trap.ports[number:], "another try")  # noqa: B023
-            tries = max(case.writes(KNN_SHARD).values())
-            case.sender(trap, number)[1].kill()
-            if tries == TRIES:
+        # An actor holds three parcels, and a new one may take them in another order.
+        for number in range(3 * TRIES):
+            until(lambda: trap.ports[number:] or command.process.poll() is not None, "another try")  # noqa: B023
+            if command.process.poll() is not None:
                 break
+            case.sender(trap, number)[1].kill()
     assert f"{TRIES} workers in turn died" in command.end(1)["error"]
 
 

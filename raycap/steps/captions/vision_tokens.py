@@ -13,8 +13,10 @@ from raycap.sizing.sizes import Sizes
 from raycap.steps.captions.instructblip import captioning_sizes, source_of
 from raycap.steps.captions.vlm import Vlm
 from raycap.steps.core.contract import Input, Node
+from raycap.steps.core.corrections import Correction, Stored
 from raycap.steps.core.inference import Int8Step, worker_device
 from raycap.steps.core.stage import Compute, Site, Stage
+from raycap.steps.core.stored_runs import placed_on, published_config
 from raycap.steps.images.decode import decoder_of, views_of
 
 if TYPE_CHECKING:
@@ -24,9 +26,22 @@ if TYPE_CHECKING:
     from raycap.models.devices import Device
 
 
+def _was_bicubic(stored: Stored) -> bool:
+    config = published_config(stored.node.input("model").models.get("model"))
+    return "GPU" in placed_on(stored) and config.get("model_type") in ("idefics3", "smolvlm")
+
+
 class VisionTokens(Int8Step):
     kind = "vision_tokens"
     yields = "tokens"
+    corrections = (
+        Correction(
+            "bicubic-on-gpus",
+            "rows",
+            "an earlier raycap resized its images with another filter on a GPU than the model expects",
+            _was_bicubic,
+        ),
+    )
 
     model: Annotated[str, Input("instructblip", "vlm")]
     """The step that gives the model whose vision tower runs."""

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from typing import Any
 
 from raycap.pretrained import Source, config_path
 from raycap.steps.core.corrections import Stored
@@ -23,7 +24,11 @@ def ran_in_bf16(stored: Stored) -> bool:
 
 def is_published_in_bf16(source: Source | None) -> bool:
     """Rounding such a model to bf16 changed nothing."""
+    config = published_config(source)
+    return bool(config.get("dtype", config.get("torch_dtype")) == "bfloat16")
+
+
+def published_config(source: Source | None) -> dict[str, Any]:
     with suppress(OSError, ValueError):
-        config = json.loads(config_path(source).read_text()) if source else {}
-        return bool(config.get("dtype", config.get("torch_dtype")) == "bfloat16")
-    return False
+        return dict(json.loads(config_path(source).read_text())) if source else {}
+    return {}
