@@ -34,7 +34,8 @@ def job(corpus):
             **shared,
             "model": "captioner",
             "explore": {"max_tokens": 12},
-            "train": TRAIN | {"learning_rate": 1e-4},
+            # The faults count checkpoints, and `best` would store one more, of the starting model.
+            "train": TRAIN | {"learning_rate": 1e-4, "keep": "last"},
         },
     }
     for model in UPSTREAM:

@@ -16,8 +16,9 @@ from raycap.captions.grpo import GrpoObjective
 from raycap.captions.settings import Drawing, Grouping, Mixing
 from raycap.corpus.phantoms import write_phantoms
 from raycap.engine import train
+from raycap.engine.resources import Placement
 from raycap.job.spec.files import overridden
-from raycap.training.passes import Plan
+from raycap.training.passes import Plan, StartAgain
 from raycap.training.settings import Training
 from tests.api.test_run import stored
 from tests.captions.test_mixer import SHORT, lengths, setup
@@ -151,3 +152,20 @@ def test_each_retreat_gives_up_the_cheapest_thing_until_nothing_is_left():
     ]
     assert Plan(4, 0.0, 3, 8).smaller(settings, 2, "drawing") == Plan(4, 0.0, 3, 2)
     assert Plan(4, 0.0, 3, 8).smaller(settings, 2, "placing") is None
+
+
+@pytest.mark.slow
+def test_on_ray_one_workers_wish_to_start_again_reaches_the_driver_and_is_no_crash(cluster, tmp_path):
+    def work(post):
+        with (tmp_path / "starts").open("a") as starts:
+            starts.write("x")
+        post("a step")
+        torch.distributed.barrier()
+        if torch.distributed.get_rank():
+            raise StartAgain("out of GPU memory", Plan(2, 0.0, 2))
+        # As under NCCL, the other waits in a collective and notices nothing.
+        Event().wait(300)
+
+    with pytest.raises(StartAgain) as raised:
+        train.train_on_workers(work, Placement(2, 1, 0), str(tmp_path / "scratch"), 2, lambda news: None)
+    assert (raised.value.plan.passes, (tmp_path / "starts").read_text()) == (2, "xx")
