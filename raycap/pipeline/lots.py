@@ -86,9 +86,12 @@ class Done:
     """By step."""
     laps: list[Lap] = field(default_factory=list)
     """One for each shard, if the pipeline is timed."""
+    rows: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How many were stored, by step and split."""
 
     def add(self, other: "Done") -> None:
         self.images += other.images
         self.laps += other.laps
+        self.rows.update(other.rows)
         for step, seconds in other.seconds.items():
             self.seconds[step] = self.seconds.get(step, 0) + seconds

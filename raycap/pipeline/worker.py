@@ -1,6 +1,7 @@
 """Reads, computes and writes at once: readers, then the models on the calling thread, then writers."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -137,7 +138,9 @@ class Worker:
             return
         size = min((each.sizer.size for each in self.loaded.values() if each.sizer.size), default=None)
         lap = partial(lap_of, lot.work.images, lot.phases, size)
-        outcome.set_result(Done(lot.work.images, lot.seconds, [lap()] if self.pipeline.is_timed else []))
+        work, laps = lot.work, [lap()] if self.pipeline.is_timed else []
+        rows = {(name, work.split): len(each.ids) for name, each in lot.rows.items() if name in work.computed}
+        outcome.set_result(Done(work.images, lot.seconds, laps, Counter(rows)))
 
 
 def _bytes_of(lot: Lot) -> int:
