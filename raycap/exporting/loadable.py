@@ -35,7 +35,7 @@ _OF_IMAGES = {
 }
 # A vocabulary is of no image, and a tokenizer is one too.
 _VOCABULARIES = ("words.json", "statistics.safetensors")
-_JOB_FIELDS = ("format", "shard_size", "columns")
+_JOB_FIELDS = ("format", "shard_size", "max_rejects", "columns")
 _LEFT_OUT = ("parts.json", "history.json")
 
 
