@@ -8,7 +8,7 @@ from typing import Any
 
 from raycap.api.explanation_files import write_explanations
 from raycap.api.pinning import pin, require_same_models
-from raycap.api.predict import job_of, new_images, outline_of, record_of
+from raycap.api.predict import job_of, new_images, outline_of, record_of, tolerant
 from raycap.api.run import execute
 from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.layouts.discover import NEW
@@ -74,7 +74,7 @@ def explain_run(
     def planned(split: str, prints: Fingerprints, store: Folder) -> Plan:
         graph = build_graph(job, checked=False)
         pin(finished, record, [node for node in graph.nodes[name].lineage() if node.name not in added])
-        return make_plan(job, graph, {graph.nodes[name]: [split]}, prints, store).sound()
+        return make_plan(tolerant(job), graph, {graph.nodes[name]: [split]}, prints, store).sound()
 
     if images is None and not added:
         store = store_of(finished, record["job"])

@@ -17,6 +17,7 @@ from raycap.job.graph import Graph, build_graph
 from raycap.job.own_code import recorded_job, require_same_code
 from raycap.job.plan import make_plan
 from raycap.job.predictions import add_probabilities
+from raycap.job.rejects import rejects_of, require_few
 from raycap.job.run_folder import writing_to
 from raycap.job.run_record import RUN, read_run
 from raycap.job.spec.files import overridden
@@ -41,7 +42,8 @@ def predict(
 ) -> dict[str, Any]:
     """Write concepts, captions and rejects for image files, folders or zips. It needs no corpus.
 
-    `overrides` may set what only affects speed, such as `scores.resources.workers`.
+    `overrides` may set what only affects speed, such as `scores.resources.workers`, and `max_rejects`.
+    With more unreadable images than that, it raises `InputError` after it has written the others' rows.
     """
     if address and "://" in address:
         raise InputError(
@@ -54,7 +56,20 @@ def predict(
     with writing_to(out, [finished.address, *images]):
         record = record_of(finished)
         job, graph = pinned_job(finished, record, device, overrides)
-        return _predict(job, graph, record, images, out, address, Progress(progress))
+        outcome = _predict(tolerant(job), graph, record, images, out, address, Progress(progress))
+        reasons = list(rejects_of(graph.nodes.values()).values())
+    # Outside `writing_to`, which would set the submissions aside.
+    try:
+        require_few(NEW, outcome["images"], reasons, job.max_rejects)
+    except InputError as error:
+        error.add_note(f"The other images' predictions are in {outcome['out']}, beside {outputs.REJECTS}.")
+        raise
+    return outcome
+
+
+def tolerant(job: Job) -> Job:
+    """The job, which then goes on however many images are unreadable, unless all are."""
+    return job.model_copy(update={"max_rejects": 1})
 
 
 def _predict(
@@ -135,6 +150,6 @@ def job_of(
         name: {field: value for field, value in step.items() if field != "resources"}
         for name, step in {**record["job"]["steps"], **(added or {})}.items()
     }
-    document = overridden(record["job"], {"steps": steps, "device": device, "max_rejects": 1})
+    document = overridden(record["job"], {"steps": steps, "device": device})
     job = recorded_job(record, document, imported := {node.step_name for node in needed})
     return recorded_job(record, with_speed_settings(document, job, overrides), imported) if overrides else job

@@ -25,9 +25,11 @@ def test_predict_computes_only_what_differs(ensemble, phantoms, decoded, tmp_pat
         for name in changed:
             (images / name).write_bytes(files[name])
         decoded.clear()
-        raycap.predict(ensemble, images, out=tmp_path / "new")
+        raycap.predict(ensemble, images, out=tmp_path / "new", overrides={"max_rejects": 1})
         assert sorted(decoded) == sorted(changed)
-        raycap.predict(ensemble, images, out=(fresh := tmp_path / f"fresh{turn}"))
+        raycap.predict(
+            ensemble, images, out=(fresh := tmp_path / f"fresh{turn}"), overrides={"max_rejects": 1}
+        )
         assert table(tmp_path / "new") == table(fresh)
         for name in ("rejects.csv", "concepts/submission.csv"):
             assert (tmp_path / "new" / name).read_bytes() == (fresh / name).read_bytes()
@@ -60,7 +62,7 @@ def test_a_run_trains_on_borrowed_pixels_as_on_fresh_ones(ensemble, phantoms, de
     raycap.run(job, data=data, out=tmp_path / "fresh")
     assert table(ensemble) == table(tmp_path / "fresh")
 
-    # Freeing keeps what is lent. If it is lost all the same, the pixels are decoded again.
+    # Freeing copies what is lent. If it is lost after that, the pixels are decoded again.
     assert manage_store(ensemble, free=True)["freed_bytes"]
     expected = raycap.read_rows(tmp_path / "fresh", "pixels", "train")
     assert raycap.read_rows(ensemble, "pixels", "train") == expected
