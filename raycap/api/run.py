@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raycap.api.dry_run import describe
+from raycap.api.store_claims import note_new_place
 from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import cautions, outputs
@@ -15,6 +16,7 @@ from raycap.job.spec.schema import validate
 from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
 from raycap.progress import Progress
 from raycap.report.write import write_report
+from raycap.store.usage import IMAGES
 from raycap.tracking.track import track
 
 
@@ -72,8 +74,11 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
 
 def execute(plan: Plan, workspace: Workspace) -> tuple[Executor, int]:
     """Returns the executor that ran, and the number of rejects. rejects.csv is written even on failure."""
-    executor = Executor(plan.sound(), workspace.runtime, workspace.progress)
-    workspace.usage.need({key for node in plan.nodes for key in node.keys} & plan.identities.keys())
+    usage = workspace.usage
+    executor = Executor(plan.sound(), workspace.runtime, workspace.progress, claim=usage.need_meanwhile)
+    note_new_place(workspace.store, workspace.out)
+    images = {IMAGES + each["images"] for each in plan.identities.values() if "images" in each}
+    usage.need({key for node in plan.nodes for key in node.keys} & plan.identities.keys() | images)
     if any(map(plan.missing, plan.nodes)):
         set_submissions_aside(workspace.out)  # Now, because a job that is killed cannot do it later.
     try:

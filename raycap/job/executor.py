@@ -40,6 +40,8 @@ class Executor:
     on_epoch: dict[str, OnEpoch] = field(default_factory=dict)
     side_by_side: bool = True
     runner: Runner | None = None
+    claim: Callable[[set[str]], None] = lambda results: None
+    """Is told of the results that it reads or makes on the way to the plan's own."""
 
     def __post_init__(self) -> None:
         self.runner = self._runner = self.runner or Runner(self.runtime)
@@ -76,12 +78,21 @@ class Executor:
                 )
         if self.side_by_side:
             if plan.prints and not plan.is_part:
-                Increments(plan, plan.prints, self._maker).reuse(lambda part: replace(self, plan=part)._run())
+                increments = Increments(plan, plan.prints, self._maker, self.claim)
+                increments.reuse(lambda part: self.reading(partial(self._run_part, part)))
             self._schedule({node: placed[node] for node in todo if plan.is_due(node)})
         else:
             for node in todo:
                 self._alone(node)
         return self.computed
+
+    def _run_part(self, part: Plan) -> None:
+        try:
+            replace(self, plan=part)._run()
+        except Damaged:
+            # It may lie in a fit or its pool, which only this plan can mend, and then the work goes on.
+            self.runtime.cancelled.clear()
+            raise
 
     def reading(self, work: Callable[[], T], reader: Node | None = None) -> T:
         """Do something that reads the plan's results, and compute again whatever it finds damaged."""

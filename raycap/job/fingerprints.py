@@ -140,8 +140,7 @@ class Fingerprints:
 
     def settle(self, split: str, each: Each) -> None:
         """Call it once every image of the split has been decoded."""
-        if not self._stands_in and split in self.undigested:
-            del self.undigested[split]
+        if not self._stands_in and self.undigested.pop(split, None) is not None:
             self._image_digests.settle(self.corpus.splits[split], self.images(split), each)
 
     def earlier_images(self, split: str) -> Iterator[tuple[str, np.ndarray]]:

@@ -155,7 +155,7 @@ def open_workspace(
         except OSError as error:
             raise InputError(f"Cannot make the folder {place}: {error.strerror}.") from error
         try:
-            with using(store, out) as usage, Runtime(ray_address, log) as runtime:
+            with using(store, out, read_only) as usage, Runtime(ray_address, log) as runtime:
                 yield Workspace(out, prints, runtime, progress, usage)
         except RaycapError as error:
             if type(error) is RaycapError and log.exists() and not read_only:

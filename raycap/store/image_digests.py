@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from raycap.corpus.layouts.parquet_images import forget_groups
 from raycap.pieces import Each, in_turn, pieces_of
 from raycap.progress import Progress
 from raycap.store.digests import Digests, file_digest
-from raycap.store.folder import Folder, Garbled
+from raycap.store.folder import PARTIAL, Folder, Garbled
 from raycap.store.manifest import Manifest, Noted, joined_digest, listing_of, shape_of
 from raycap.store.results import Result
 
@@ -27,6 +27,7 @@ _LISTED = "listed-"
 _MANIFESTS = "images"
 _NOTES = "read"
 _MANIFEST = re.compile(r"([-0-9a-z]+)\.([0-9a-f]{20})\.safetensors")
+_NAME = re.compile(rf"((?:{_LISTED})?[0-9a-f]{{20}}|[0-9a-f]{{64}})\.json")
 _RECENT = 8
 _CHUNK = 4096
 _NOTES_A_PIECE = 256
@@ -108,6 +109,32 @@ class ImageDigests:
         yield from sorted(
             (each for each in found if each[1].max() >= 0), key=lambda each: (each[1] < 0).sum()
         )
+
+    def forget(self, is_used: Callable[[str], bool], on_removed_image: Callable[[], None]) -> None:
+        """Removes all digests but those that are used. Call it only while no job is running.
+
+        `on_removed_image` is called first, if no split that is used has one of the other splits' images.
+        """
+        folder, manifests = self.digests.folder, self._names()
+        files = folder.files()
+        noted = {name.split("/")[1] for name in files if name.startswith(f"{_NOTES}/{_LISTED}")}
+        unused = {token for token in {*manifests, *noted} if not is_used(token)}
+        kept = [self._load(name) for token, name in manifests.items() if unused and token not in unused]
+        for token in unused:
+            manifest = self._load(manifests.get(token))
+            if manifest is None or not manifest.is_among(filter(None, kept)):
+                on_removed_image()
+                break
+        for name in files:
+            if named := _NAME.fullmatch(name):
+                if not is_used(named[1]) and not is_used(self._recalled(named[1]) or ""):
+                    folder.unlink(name)
+            elif name.endswith(PARTIAL):
+                folder.unlink(name)
+        for token in unused:
+            (folder / _NOTES).remove(token)
+            if token in manifests:
+                self.manifests.unlink(manifests[token])
 
     def _names(self) -> dict[str, str]:
         """Each token's manifest, the newest first."""

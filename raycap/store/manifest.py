@@ -52,11 +52,11 @@ class Manifest:
 
     @cached_property
     def names(self) -> np.ndarray:
-        return _hashes(self.split.ids)
+        return hashes_of(self.split.ids)
 
     @cached_property
     def files(self) -> np.ndarray:
-        return _hashes(repr([tuple(file) for file in files]) for files in _files(self.split))
+        return hashes_of(repr([tuple(file) for file in files]) for files in _files(self.split))
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -91,6 +91,13 @@ class Manifest:
         rows = self._rows_in(earlier)
         is_same = (earlier.contents[rows] == self.contents).all(axis=1) & self.known & earlier.known[rows]
         return np.where(is_same, rows, -1)
+
+    def is_among(self, others: Iterable["Manifest"]) -> bool:
+        """Whether each of its images is in one of these. One that was never read goes by its listing."""
+        found = np.zeros(len(self.names), bool)
+        for other in others:
+            found |= (self.same_rows(other) >= 0) | np.isin(self.files, other.files)
+        return bool(found.all())
 
     def digest(self) -> str:
         """As `Digests.of` gives it for the same files."""
@@ -152,7 +159,7 @@ def _files(split: Split) -> Iterator[Sequence[ImageFile]]:
     return ([file] if file else [] for file in split.file_table.aligned())
 
 
-def _hashes(texts: Iterable[Any]) -> np.ndarray:
+def hashes_of(texts: Iterable[Any]) -> np.ndarray:
     digests = bytearray()
     for text in texts:
         digests += hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()

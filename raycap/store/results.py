@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -17,7 +17,7 @@ from raycap.store import checksums
 from raycap.store.checksums import Damaged
 from raycap.store.folder import PARTIAL, Entry, Folder, Garbled
 from raycap.store.leases import Seen, Ticket, leased
-from raycap.store.shards import REJECTS, Shard, is_lent
+from raycap.store.shards import REJECTS, Shard, is_lent, shards_among
 
 RECORD = "result.json"
 PASSED = "passed"
@@ -193,15 +193,19 @@ class Result(Folder):
         return {name: entry for name, entry in self.files().items() if name in named or _OWN.fullmatch(name)}
 
     def suspects(self) -> list[str]:
-        """From one listing: the files that are missing, have another size, or are newer than the record."""
-        sizes = (self.record() or {}).get("files")
-        if not sizes or RECORD not in (files := self.files()):
+        """From listings: the files that are missing, have another size, or are newer than the record.
+
+        If a lender has such files, any shard may have borrowed from them.
+        """
+        record = self.record() or {}
+        if not (sizes := record.get("files")) or RECORD not in (files := self.files()):
             return []
-        return [
-            name
-            for name, size in sizes.items()
-            if name not in files or files[name].size != size or files[name].modified > files[RECORD].modified
-        ]
+        found, since = _changed(sizes, files, files[RECORD].modified), files[RECORD].modified
+        for lender in (Result(f"{self.parent.address}/{name}") for name in record["facts"].get(LENDERS, ())):
+            lent = (lender.record() or {}).get("files")
+            if not lent or lender.name == self.name or _changed(lent, lender.files(), since):
+                return sorted({*found, *(shard.name for shard in shards_among(self, sizes))})
+        return found
 
     def damaged(self, names: Collection[str] | None = None) -> list[str]:
         """Reads these files, or all, and returns those that fail their check."""
@@ -245,6 +249,14 @@ class Result(Folder):
         if (record := self.record()) and "files" in record:
             sizes = {name: entry.size for name, entry in self.files().items() if name in record["files"]}
             self.write_record(RECORD, record | {"files": record["files"] | sizes})
+
+
+def _changed(sizes: Mapping[str, int], files: Mapping[str, Entry], since: float) -> list[str]:
+    return [
+        name
+        for name, size in sizes.items()
+        if name not in files or files[name].size != size or files[name].modified > since
+    ]
 
 
 class _Part(Folder):

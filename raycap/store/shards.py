@@ -3,9 +3,10 @@
 import hashlib
 import json
 import math
+import re
 import zlib
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -25,6 +26,7 @@ from raycap.store.folder import Folder
 from raycap.store.shard_cache import ShardCache
 
 REJECTS = ".rejects.json"
+_SHARD = re.compile(r"([0-9]{6,})\.(safetensors|parquet)")
 _TYPES = {"U8": np.uint8, "F16": np.float16, "F32": np.float32}
 # Enough for the header of a shard of the usual size, which then takes one request.
 _HEAD = 2**15
@@ -99,6 +101,15 @@ class Shard(NamedTuple):
             self.folder.write(self.name, checksums.sealed_tensors(content))
 
     def read(self) -> Rows:
+        return stored if isinstance(stored := self._stored(), Rows) else self._gathered(stored)
+
+    def ids(self) -> list[str]:
+        """Without its values."""
+        if self.is_text:
+            return parquet_columns(self._content(), ["ID"])["ID"]
+        return list(self.holders())
+
+    def _content(self) -> bytes:
         try:
             # Past a result's own check, because a shard is also read through a plain folder.
             content = Folder.read(self.folder, self.name)
@@ -106,6 +117,11 @@ class Shard(NamedTuple):
             raise self.damage from None
         if not checksums.is_intact(self.name, content):
             raise self.damage
+        return content
+
+    def _stored(self) -> Rows | dict[str, "Shard"]:
+        """For a shard that has borrowed its rows, their holders."""
+        content = self._content()
         if self.is_text:
             columns = parquet_columns(content)
             if "score" in columns:
@@ -114,7 +130,7 @@ class Shard(NamedTuple):
             return Rows(columns["ID"], columns["values"])
         about = checksums.header_of(content)["__metadata__"]
         if _LENT in about:
-            return self._gathered(self._holders(about))
+            return self._holders(about)
         return Rows(json.loads(about["ids"]), load(content)["values"])
 
     def borrow(self, holders: Mapping[str, "Shard"]) -> None:
@@ -130,6 +146,21 @@ class Shard(NamedTuple):
             return self._holders(about) if _LENT in about else dict.fromkeys(json.loads(about["ids"]), self)
         except (FileNotFoundError, ValueError, LookupError):
             raise self.damage from None
+
+    def held_ids(self) -> set[str]:
+        """Of the rows whose values are in this very file."""
+        return {key for key, holder in self.holders().items() if holder is self}
+
+    def checked_holders(self, held_ids: Callable[["Shard"], set[str]] = held_ids) -> dict[str, "Shard"]:
+        """A holder that has lost a row, or that has since borrowed it too, makes this shard damaged."""
+        holders = self.holders()
+        try:
+            held = {holder: held_ids(holder) for holder in set(holders.values()) if holder is not self}
+        except Damaged:
+            raise self.damage from None
+        if any(key not in held[holder] for key, holder in holders.items() if holder is not self):
+            raise self.damage
+        return holders
 
     def header(self) -> tuple[int, dict[str, Any]]:
         """Where its values start, and what comes before."""
@@ -153,14 +184,19 @@ class Shard(NamedTuple):
         try:
             for holder, count in Counter(holders.values()).items():
                 keys = [key for key in holders if holders[key] == holder]
-                part = (
-                    holder.read().take(keys).values if count > _FEW_ROWS else RowReader([holder]).read(keys)
-                )
-                found.update(zip(keys, part, strict=True))
+                found.update(zip(keys, holder._held(keys, count > _FEW_ROWS), strict=True))
         except (Damaged, KeyError):
             # Only this shard's result belongs to the job, and can be computed again.
             raise self.damage from None
         return Rows(list(holders), np.stack([found[key] for key in holders]))
+
+    def _held(self, keys: Sequence[str], whole: bool) -> Any:
+        """A holder's own pointers are never followed, since they may lead in a circle."""
+        if whole and isinstance(stored := self._stored(), Rows):
+            return stored.take(keys).values
+        if not whole and not (reader := RowReader([self])).lent:
+            return reader.read(keys)
+        raise self.damage
 
     @property
     def damage(self) -> Damaged:
@@ -169,6 +205,11 @@ class Shard(NamedTuple):
 
 # Shards are equal only if they have the same folder object.
 _folder = lru_cache(4096)(Folder)
+
+
+def shards_among(folder: Folder, names: Iterable[str]) -> list[Shard]:
+    found = filter(None, map(_SHARD.fullmatch, sorted(names)))
+    return [Shard(folder, int(each[1]), each[2] == "parquet") for each in found]
 
 
 def is_lent(content: bytes) -> bool:
@@ -205,11 +246,11 @@ def parquet_bytes(columns: dict[str, Any]) -> bytes:
     return checksums.sealed_table(bytes(sink.getvalue()))
 
 
-def parquet_columns(content: bytes) -> dict[str, list[Any]]:
+def parquet_columns(content: bytes, names: list[str] | None = None) -> dict[str, list[Any]]:
     import pyarrow as pa
     from pyarrow import parquet
 
-    return dict(parquet.ParquetFile(pa.BufferReader(content)).read().to_pydict())
+    return dict(parquet.ParquetFile(pa.BufferReader(content)).read(names).to_pydict())
 
 
 def read_all(shards: Sequence[Shard], only: Container[str] | None = None) -> Rows:
@@ -262,7 +303,7 @@ class RowReader:
                 }
             else:
                 raise shard.damage
-        self._lent = {key: shard for shard, each in lent.items() for key in each}
+        self.lent = {key: shard for shard, each in lent.items() for key in each}
         self._remote = [(shard, layout) for shard, layout in held.items() if not is_local(shard.folder.fs)]
         self._numbers = {shard: number for number, (shard, _) in enumerate(self._remote)}
         self._has_read = False
@@ -351,7 +392,7 @@ class RowReader:
             content = shard.folder.read(shard.name, start, end) if isinstance(piece, Exception) else piece
             values = np.frombuffer(content, layout.dtype).reshape(layout.shape)
         except (FileNotFoundError, ValueError):
-            raise self._lent.get(key, shard).damage from None
+            raise self.lent.get(key, shard).damage from None
         if layout.checks is not None and layout.checks[row] != _row_check(key, values):
-            raise self._lent.get(key, shard).damage
+            raise self.lent.get(key, shard).damage
         return values

@@ -12,6 +12,7 @@ from typing import Any
 from uuid import uuid4
 
 from raycap.files import is_local
+from raycap.storage_retries import StorageError, hurried
 from raycap.store.folder import Folder, Garbled
 from raycap.store.leases import leased
 from raycap.store.results import fingerprint
@@ -20,6 +21,8 @@ RUNS = "runs"
 OWNER = ".."
 """Stands for the run whose folder holds the store, wherever that is moved."""
 JOB_LEASE = "job-"
+IMAGES = "images-"
+"""Before a split's token, among the names of results."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,12 @@ class Notes:
             return set((self.store / RUNS).read_record(f"{self.key}.json")["results"])
         return set()
 
-    def finish(self, results: set[str]) -> None:
+    def record(self, results: set[str]) -> None:
         if results != self.finished():
             self._write(f"{self.key}.json", sorted(results))
+
+    def finish(self, results: set[str]) -> None:
+        self.record(results)
         for name in (self.store / RUNS).files():
             if name.startswith(f"{self.key}.") and name != f"{self.key}.json":
                 (self.store / RUNS).unlink(name)
@@ -70,20 +76,30 @@ class Usage:
     def need(self, results: set[str]) -> None:
         """Call it before the results are read or made."""
         self.results |= results
-        if results <= self.notes.finished():
-            return
+        self.need_meanwhile(results)
+
+    def need_meanwhile(self, results: set[str]) -> None:
+        """The same for results that the run no longer needs once the command has finished."""
+        if not results <= self.notes.finished():
+            self.announce()
+            self.notes.need(results)
+
+    def announce(self) -> None:
         if not self._announced:
             self._stack.enter_context(
                 leased(self.notes.store, [f"{JOB_LEASE}{self.notes.key}-{uuid4().hex}"])
             )
             self._announced = True
-        self.notes.need(results)
 
 
 @contextmanager
-def using(store: Folder, out: Folder) -> Iterator[Usage]:
+def using(store: Folder, out: Folder, read_only: bool = False) -> Iterator[Usage]:
     with ExitStack() as stack:
         usage = Usage(Notes.of(store, out), stack)
+        if not read_only:
+            # A job that finds everything stored can do with a store that it cannot write to.
+            with hurried(), suppress(StorageError):
+                usage.announce()
         yield usage
         if usage.results:
             usage.notes.finish(usage.results)

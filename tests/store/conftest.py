@@ -13,7 +13,7 @@ from raycap.steps.kinds import KINDS
 from raycap.store.folder import Folder
 from tests.direct import without_ray
 from tests.s3 import serving_s3
-from tests.store import kinds
+from tests.store import kinds, machine
 
 SUBMISSIONS = ("concepts/submission.csv", "captions/submission.csv", "rejects.csv")
 OWN_KINDS = {"bands": kinds.Bands, "brightness": kinds.Brightness}
@@ -90,3 +90,22 @@ def s3(tmp_path_factory):
         fsspec.get_filesystem_class("s3").clear_instance_cache()
         yield server
         fsspec.get_filesystem_class("s3").clear_instance_cache()
+
+
+@pytest.fixture
+def in_process():
+    with machine.in_this_process():
+        yield
+
+
+@pytest.fixture(scope="session")
+def knn_runs(tmp_path_factory):
+    """Two finished runs of the machine's job. The second has `predict` store its pixels and scores too."""
+    runs = [
+        machine.Machine(tmp_path_factory.mktemp("knn"), overrides={"keep_rows": kept})
+        for kept in ([], ["pixels", "scores"])
+    ]
+    with machine.in_this_process():
+        for each in runs:
+            each.complete()
+    return [each.out for each in runs]

@@ -83,6 +83,7 @@ def test_a_store_says_who_uses_what_and_frees_what_nobody_does(job, store, tmp_p
     assert (freed(store, "--free", "--dry-run"), stamps(store)) == (theirs, before)
     assert freed(store, "--free") == theirs
     assert len(list(store.glob("*-*"))) == len(listed["results"]) - 4
+    assert freed(store, "--free", "--forget", tmp_path / "b") == []
     assert [user["run"] for user in as_json("store", store)["runs"]] == [str(tmp_path / "a")]
     assert run(job, tmp_path / "a", store=store)["computed"] == []
 
@@ -120,7 +121,8 @@ def test_an_interrupted_runs_work_is_kept_unless_asked(job, store, tmp_path):
     before = stamps(store)
     assert {"run": str(tmp_path / "c"), "state": "interrupted"} in as_json("store", store)["runs"]
     assert (freed(store, "--free"), stamps(store)) == ([], before)
-    assert freed(store, "--free", "--unfinished") == ["bands-fit", "bands-rows", "bands-rows"]
+    assert freed(store, "--free", "--unfinished") == ["bands-rows", "bands-rows"]
+    assert freed(store, "--free", "--models") == ["bands-fit"]
     assert len(as_json("store", store)["runs"]) == 2
 
 
@@ -167,7 +169,7 @@ def test_a_full_store_can_be_freed(store, tmp_path, monkeypatch):
 def test_a_finished_sweep_keeps_its_record_and_winner_and_frees_its_losers(job, store, tmp_path):
     job = job | {"sweep": {"space": {"scores.gain": [-1, -2, 2]}, "maximize": "concepts.f1"}}
     first = raycap.sweep(job, out=tmp_path / "c", store=store, progress=False)
-    assert freed(store, "--free").count("bands-fit") == 2
+    assert freed(store, "--free", "--models").count("bands-fit") == 2
     again = raycap.sweep(job, out=tmp_path / "d", store=store, progress=False)
     assert (first["sweep"]["searched"], again["sweep"]["searched"], again["computed"]) == (3, 0, [])
     assert (

@@ -1,7 +1,8 @@
 """Computes only the images that are new or changed, and takes the others' rows from earlier results."""
 
+import hashlib
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -38,6 +39,8 @@ class Increments:
     plan: Plan
     prints: Fingerprints
     maker: Maker
+    claim: Callable[[set[str]], None]
+    """Keeps `raycap store --free` from removing these results while the command lasts."""
 
     def reuse(self, compute: Callable[[Plan], object]) -> None:
         """Whatever this leaves missing is computed in the usual way."""
@@ -55,16 +58,21 @@ class Increments:
                 self.plan.corpus,
                 splits={split: subset(self.plan.corpus.splits[split], added[split]) for split in grown},
             )
+            # Which images count as new depends on the digests that are known by now, so they name the part.
             tokens = {
-                split: fingerprint([self.prints.images(split), changes[split].token]) for split in grown
+                split: fingerprint([self.prints.images(split), hashlib.sha256(added[split].data).hexdigest()])
+                for split in grown
             }
             part, copies = self._pinned(
                 {split: changes[split].earlier for split in grown}, self.prints.standing_for(corpus, tokens)
             )
+            self.claim(set(part.identities))
             compute(part)
         seconds = time.monotonic() - began
         for split, change in changes.items():
             self._join(split, change, copies, seconds / sum(len(each.earlier) for each in changes.values()))
+        # Not before the last join, so that a job which is stopped between two finds its part again.
+        self.maker.settle()
 
     def _change(self, split: str) -> Change | None:
         if not (wanted := self._by_image(split)):
@@ -75,6 +83,7 @@ class Increments:
                     {split: wanted}, self.prints.standing_for(self.plan.corpus, {split: token})
                 )[1]
                 if earlier := self._usable(split, {node: copies[node].rows[split] for node in wanted}):
+                    self.claim({result.name for result in earlier.values()})
                     return Change(token, rows, earlier)
         return None
 
@@ -90,14 +99,16 @@ class Increments:
                 is_closed = all(each in found for each in node.parents if each.step.applies)
                 if split in node.rows and isinstance(node.step, StagedStep) and is_closed:
                     found.append(node)
-        return [node for node in found if self.plan.lacks(node, split)]
+        # Mending a damaged result computes only its damaged shards.
+        lacking = (node for node in found if self.plan.lacks(node, split))
+        return [node for node in lacking if "damaged" not in (node.rows[split].record() or ())]
 
     def _usable(self, split: str, earlier: Mapping[Node, Result]) -> dict[Node, Result]:
         usable: dict[Node, Result] = {}
         for node, result in reversed(list(earlier.items())):
             readers = self.plan.may_pass.get((node, split))
             if (
-                result.has_rows
+                result.has_rows and not result.damaged(result.suspects())
                 if readers is None
                 else result.is_stored and any(each in usable for each in readers)
             ):
@@ -134,7 +145,7 @@ class Increments:
             if is_new.any():
                 sources.append(Source(copies[node].rows[split], np.where(is_new, np.cumsum(is_new) - 1, -1)))
             # Only a whole run can judge how many rows may fail, and it tries them again.
-            if _has_failures(sources) or not failing.isdisjoint(node.lineage()):
+            if not all(map(_is_flawless, sources)) or not failing.isdisjoint(node.lineage()):
                 failing.add(node)
                 continue
             result, passes = node.rows[split], (node, split) in self.plan.may_pass
@@ -151,5 +162,6 @@ class Increments:
             self.maker.check_rejects(node)
 
 
-def _has_failures(sources: Sequence[Source]) -> bool:
-    return any(each.result.facts.get(name) for each in sources for name in ("failed", "skipped"))
+def _is_flawless(source: Source) -> bool:
+    record = source.result.record()
+    return record is not None and not any(map(record["facts"].get, ("failed", "skipped")))

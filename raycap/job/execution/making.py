@@ -9,18 +9,19 @@ from threading import Event
 from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.failures import Cancelled
 from raycap.engine.resources import Placement
+from raycap.job.execution.counting import counted
 from raycap.job.execution.streaming import stream
 from raycap.job.plan import ON_DRIVER, Part, Plan
 from raycap.job.rejects import require_few
 from raycap.pipeline.runner import Runner
 from raycap.progress import Progress, duration
 from raycap.steps.core.contract import Context, Facts, Node, OnEpoch
-from raycap.steps.core.corrections import MADE_WITH
+from raycap.steps.core.corrections import LOST_ROWS, MADE_WITH
 from raycap.steps.core.precisions import PRECISION, precisions_of
 from raycap.steps.core.stage import StagedStep, feeds
 from raycap.store.checksums import Damaged
 from raycap.store.leases import Lost, Seen
-from raycap.store.results import LENDERS, PASSED, RECORD, Result, holding
+from raycap.store.results import PASSED, RECORD, Result, holding
 from raycap.training.settings import CHECKPOINT
 
 TIMED = "timed"
@@ -55,22 +56,27 @@ class Maker:
             if node.keys & self.made:
                 self.worked.add(node)
             self.check_rejects(node)
+        self.settle()
         self.progress.say(f"{names}: done in {duration(time.monotonic() - began)}")
 
     def commit(self, node: Node, result: Result, facts: Facts, seconds: float) -> None:
         """It needs the lease."""
-        # The sound shards of a mended result still lie where they did.
-        lent = {LENDERS: lenders} if (lenders := result.lenders) else {}
-        facts = lent | facts | self._made_with(node, result)
+        for split in (split for split, rows in node.rows.items() if rows is result):
+            facts = counted(node, split, self.plan, facts, facts[TIMED]["resumed"], self.runner.each)
+        facts = facts | self._made_with(node, result)
         if "bf16" in facts:
             # An earlier attempt may have run on another device.
             facts["bf16"] |= "bf16" in facts.get(PRECISION, ())
         result.commit(self.plan.identities[result.name], facts, seconds)
-        for split, rows in node.rows.items():
-            if rows is result and feeds(node) and self.plan.prints:
-                self.plan.prints.settle(split, self.runner.each)
         self.made.add(result.name)
         self.worked.add(node)
+
+    def settle(self) -> None:
+        """Completes the manifest of each split whose images have all been decoded."""
+        for node in filter(feeds, self.plan.nodes):
+            for split, rows in node.rows.items():
+                if self.plan.prints and split in self.plan.undigested and rows.is_stored:
+                    self.plan.prints.settle(split, self.runner.each)
 
     def check_rejects(self, node: Node) -> None:
         for split, result in node.rows.items() if node.step.yields == "pixels" else ():
@@ -159,7 +165,8 @@ class Maker:
         self.check_rejects(node)
 
     def _made_with(self, node: Node, result: Result) -> Facts:
-        facts = {MADE_WITH: [each.name for each in node.step.corrections], PRECISION: precisions_of(result)}
+        corrections = [*node.step.corrections, *[LOST_ROWS] * (result is not node.fitted)]
+        facts = {MADE_WITH: [each.name for each in corrections], PRECISION: precisions_of(result)}
         if len(facts[PRECISION]) > 1:
             self.progress.say(
                 f"Warning: {node.name}: {result.name} was computed partly in bf16 and partly in fp32, since "

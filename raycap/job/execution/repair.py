@@ -12,6 +12,7 @@ from raycap.progress import Progress
 from raycap.steps.core.contract import Node
 from raycap.store.checksums import Damaged
 from raycap.store.leases import Seen
+from raycap.store.lost_rows import short_shards
 from raycap.store.results import Result, holding
 
 _ATTEMPTS = 2
@@ -67,7 +68,8 @@ class Mender:
     def _reopen(self, node: Node, result: Result, names: Callable[[], list[str] | None], *met: str) -> None:
         """`met` is what a reader failed on. An older record does not say that such a file should exist."""
         with holding([result], self.waiting(node)):
-            if damaged := sorted({*result.damaged(names()), *result.damaged(met)}):
+            short = short_shards(result) if met else ()
+            if damaged := sorted({*result.damaged(names()), *result.damaged(met), *short}):
                 self.progress.say(
                     f"Warning: {node.name}: damaged or missing in {result.name}, and computed again: "
                     f"{sample(damaged)}"

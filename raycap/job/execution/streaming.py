@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from raycap.job.execution.counting import WRITTEN
 from raycap.job.plan import Part, Plan
 from raycap.pipeline.applying import add_step, apply
 from raycap.pipeline.runner import Runner
@@ -33,4 +34,5 @@ def stream(
     for node, names in due.items():
         add_step(pipeline, context(node), names, runner.where == "trial")
     facts, done = apply(pipeline, due, head, runner.run)
+    facts = {part: each | {WRITTEN: done.rows[part[0].name, part[1]]} for part, each in facts.items()}
     return facts, {node: done.seconds.get(node.name, 0) / (sum(done.seconds.values()) or 1) for node in due}

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from raycap.corpus.corpus import Split
 from raycap.store.folder import Folder, Garbled
+from raycap.store.lost_rows import short_shards
 from raycap.store.results import Result, result_for
 
 MADE_WITH = "corrections"
@@ -35,6 +36,31 @@ class Correction(NamedTuple):
     """Where rows have passed and were not stored, it must judge by the files alone."""
 
 
+LOST_ROWS = Correction(
+    "lost-rows",
+    "rows",
+    "an earlier raycap left out some of its images",
+    lambda stored: bool(stored.result.facts.get("timed", {}).get("resumed") and short_shards(stored.result)),
+)
+"""It concerns every step."""
+
+
+def verdict_on(result: Result, correction: Correction) -> bool | None:
+    """Whether the store remembers it as wrong."""
+    with suppress(FileNotFoundError, Garbled, KeyError):
+        return bool((result.parent / VERDICTS).read_record(_verdict_name(result, correction))["wrong"])
+    return None
+
+
+def condemn(result: Result, correction: Correction) -> None:
+    """Its job will compute it again, with all that is built on it."""
+    Verdicts({_verdict_name(result, correction): True}).keep(result.parent)
+
+
+def _verdict_name(result: Result, correction: Correction) -> str:
+    return f"{result.name}.{correction.name}.json"
+
+
 @dataclass
 class Verdicts:
     """Judges each older result once. The verdict outlives the result, which may be deleted later."""
@@ -61,9 +87,9 @@ class Verdicts:
         return identity, reasons
 
     def _is_wrong(self, stored: Stored, correction: Correction) -> bool:
-        name, result = f"{stored.result.name}.{correction.name}.json", stored.result
-        with suppress(FileNotFoundError, Garbled, KeyError):
-            return bool((result.parent / VERDICTS).read_record(name)["wrong"])
+        name, result = _verdict_name(stored.result, correction), stored.result
+        if (verdict := verdict_on(result, correction)) is not None:
+            return verdict
         if not result.is_stored or correction.name in result.facts.get(MADE_WITH, ()):
             return False
         self.new[name] = correction.affects(stored)
