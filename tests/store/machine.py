@@ -6,6 +6,7 @@ After each command that ends, the outputs must be those of the same command on a
 
 import hashlib
 import io
+import json
 import os
 import random
 import shutil
@@ -134,6 +135,7 @@ class Machine:
         self.folders = ("a", "b", "c") if model else ("train", "test")
         self.chosen, self.images, self.ever, self.done = self.folders, {}, [], None
         self.is_hurt, self.log, self.expected, self.names = False, [], {}, iter(range(10**6))
+        self.is_flipped = False
         for folder in self.folders:
             (self.data / folder).mkdir(parents=True)
             for _ in range(SIZES[folder]):
@@ -188,7 +190,7 @@ class Machine:
         elif how == "cut" or file.suffix == ".json" or not content:
             file.write_bytes(content[: len(content) // 2])
         else:
-            before = file.stat()
+            before, self.is_flipped = file.stat(), True
             file.write_bytes(content[:-9] + bytes([content[-9] ^ 4]) + content[-8:])
             os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
@@ -278,17 +280,34 @@ class Machine:
             assert self.is_hurt or not found
 
     def use(self):
-        """The finished run predicts its test images. It names a flipped bit, and the advice must work."""
+        """The finished run predicts its test images. It may name a flipped bit, and its advice must work."""
         predict = lambda: raycap.predict(self.out, self.data / "test", out=new, progress=False)  # noqa: E731
         new = self.root / f"new{next(self.names)}"
         try:
             predict()
         except RaycapError:
-            assert self.is_hurt
+            assert self.is_flipped
             self.verify()
             self.complete()
             predict()
         assert self._answers(new)[0] == self.expected[self.done][0]
+
+    def detour(self):
+        """An opening that chance alone seldom takes: it comes back to a split that the store has seen."""
+        rng = self.rng
+        if self.model:
+            self._do("complete", "a")
+            self._do("interrupt", "abc", "-rows-", rng.randint(1, 6))
+            self._do("complete", rng.choice(["ab", "ac"]))
+            self._do("interrupt", "abc", "result.json", rng.randint(6, 12))
+            self._do("complete")
+            return
+        self._do("complete")
+        first = json.loads((self.out / "run.json").read_text())["steps"]["vectors"]["rows"]["train"]
+        for step in (("add", "train"), ("complete",), ("undo",), ("complete",), ("damage", f"{first}/*")):
+            self._do(*step)
+        self._do("complete")
+        self._do("use")
 
     def wander(self, turns):
         """Each turn is some changes, and then a command."""

@@ -96,7 +96,7 @@ def test_a_result_never_borrows_from_itself(tmp_path, how):
     if how == "flip":
         user.verify()
     user.complete()
-    user.is_hurt = False
+    user.is_flipped = False
     user.use()
     assert first not in Result(user.results / first).lenders
 
@@ -122,7 +122,6 @@ def test_a_job_mends_a_result_whose_lender_is_gone(tmp_path):
     user.complete()
     user.damage(f"{first}/*", "folder")
     user.complete()
-    user.is_hurt = False
     user.use()
 
 

@@ -82,8 +82,10 @@ class Increments:
                 copies = self._pinned(
                     {split: wanted}, self.prints.standing_for(self.plan.corpus, {split: token})
                 )[1]
-                if earlier := self._usable(split, {node: copies[node].rows[split] for node in wanted}):
-                    self.claim({result.name for result in earlier.values()})
+                found = {node: copies[node].rows[split] for node in wanted}
+                # First, so that what is found usable stays.
+                self.claim({result.name for result in found.values() if result.is_stored})
+                if earlier := self._usable(split, found):
                     return Change(token, rows, earlier)
         return None
 
