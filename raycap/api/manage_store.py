@@ -155,9 +155,16 @@ def _is_tuning(record: Mapping[str, Any] | None) -> bool:
     return all(name in ("names.json", "int8.onnx") for name in record.get("files", ()))
 
 
+def _is_replaced(result: Result) -> bool:
+    """Whether it, or rows that it was computed from, were found to lack images."""
+    inputs = (result.record() or {}).get("identity", {}).get("rows", {}).values()
+    earlier = (Result(f"{result.parent.address}/{name}") for group in inputs for name in group)
+    return bool(verdict_on(result, LOST_ROWS)) or any(map(_is_replaced, earlier))
+
+
 def _verify(result: Result, is_used: bool, watch: Watch, dry_run: bool) -> list[str]:
-    if not is_used and verdict_on(result, LOST_ROWS):
-        return []  # It has been replaced.
+    if not is_used and _is_replaced(result):
+        return []
     damaged, short = result.damaged(), short_shards(result)
     if (damaged or short) and not dry_run:
         with if_idle(result.name, watch) as idle:
