@@ -61,8 +61,8 @@ def test_two_jobs_share_a_store_which_is_then_mended_read_and_freed(s3, remote, 
     assert raycap.compare(a, b)["metrics"]["f1"]["difference"] == 0
     Folder(b).parent.remove("b")
     assert raycap.manage_store(store, free=True)["freed_bytes"] == 0
-    raycap.manage_store(store, free=True, forget_runs=[a])
-    assert {name.partition("/")[0] for name in Folder(store).files()} == {"digests"}
+    raycap.manage_store(store, free=True, forget_runs=[a, b])
+    assert not Folder(store).files()
 
 
 def test_wrong_credentials_are_told_at_once(s3, job, monkeypatch):
@@ -125,5 +125,5 @@ def test_the_demos_job_and_every_command_give_what_they_give_on_disk(s3, job, tm
     assert raycap.compare(f"{out}/run", tmp_path)["metrics"]["rouge1"]["difference"] == 0
     checked = raycap.manage_store(f"{out}/run", verify=True)
     assert not any(row["damaged"] for row in checked["results"])
-    raycap.manage_store(f"{out}/store", free=True, forget_runs=[f"{out}/run"])
-    assert {name.partition("/")[0] for name in Folder(f"{out}/store").files()} == {"digests"}
+    raycap.manage_store(f"{out}/store", free=True, models=True, forget_runs=[f"{out}/run"])
+    assert not Folder(f"{out}/store").files()
