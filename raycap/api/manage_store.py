@@ -38,7 +38,7 @@ def manage_store(
     """Return what `raycap store --json` prints. `place` is a store, or a run that uses one.
 
     `free` removes the results that no run uses, and with `unfinished`, those of interrupted runs too.
-    Trained models go only with `models`, or if `forget_runs` names them or their run.
+    In a shared store, trained models go only with `models`, or if `forget_runs` names them or their run.
     `verify` reads every file, and sets the damaged ones aside for their job's next run to compute.
     """
     if (unfinished or models or forget_runs) and not free:
@@ -71,7 +71,8 @@ def manage_store(
         if row["state"] == "in progress" or (orphaned and not unfinished):
             return False
         is_checkpoint = unfinished and row["state"] == "unfinished" and not orphaned
-        return not row["model"] or models or row["name"] in named or is_checkpoint
+        # A store that only its own run has used moves and is copied with it, so no unknown run needs it.
+        return not (row["model"] and is_shared) or models or row["name"] in named or is_checkpoint
 
     freeing, freed = Freeing(store, watch, users, forgotten, unfinished, noted), set[str]()
     if free:

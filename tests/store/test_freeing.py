@@ -144,8 +144,9 @@ def test_an_endpoints_replies_go_once_an_image_has(tmp_path):
 
 
 @pytest.mark.slow
-def test_after_50_increments_a_freed_store_is_about_as_large_as_a_fresh_one(knn_runs, tmp_path):
-    (user := Machine(tmp_path, model=knn_runs[1])).complete()
+@pytest.mark.parametrize("trains", [False, True])
+def test_after_50_increments_a_freed_store_is_about_as_large_as_a_fresh_one(knn_runs, tmp_path, trains):
+    (user := Machine(tmp_path, model=None if trains else knn_runs[1])).complete()
     for turn in range(50):
         user.change() if turn % 2 else user.add()
         user.command(user.out)
