@@ -12,10 +12,12 @@ from pyarrow import parquet
 from safetensors.numpy import load_file
 
 import raycap
+from raycap.steps.captions.train_mixer import TrainMixer
 from tests.cli.test_commands import invoke
 from tests.release.conftest import contents
 
 SUBMISSIONS = ("concepts/submission.csv", "captions/submission.csv", "rejects.csv")
+ALL_CORRECTIONS = TrainMixer.corrections
 NO_TRACKER = {"tracking": None}
 WHOLE_CHECKPOINTS = "5977cbb"
 """Later releases store a checkpoint in pieces."""
@@ -60,6 +62,17 @@ def test_predict_gives_the_same_rows(stored, direct):
     shutil.rmtree("corpus")
     raycap.predict("run", "new/images", out="now")
     assert contents("now", SUBMISSIONS) == contents("predicted", SUBMISSIONS)
+
+
+def test_a_corrected_mixer_still_predicts_and_only_it_is_trained_again(stored, direct, monkeypatch, capsys):
+    monkeypatch.setattr(TrainMixer, "corrections", ALL_CORRECTIONS)
+    raycap.predict("run", "new/images", out="now")
+    assert contents("now", SUBMISSIONS) == contents("predicted", SUBMISSIONS)
+    job = yaml.safe_load(Path("job.yaml").read_text())
+    steps = {name: job["steps"][name] for name in ("pixels", "base", "vision", "captioner", "mixer")}
+    job = {"shard_size": job["shard_size"], "steps": steps}
+    assert raycap.run(job, data="corpus", out="again", store="run/steps")["computed"] == ["mixer"]
+    assert "mixer is computed again" in capsys.readouterr().err
 
 
 def test_report_compare_and_explain_read_the_run(stored, no_workers):
