@@ -116,8 +116,7 @@ def _default_step(graph: Graph) -> dict[str, Any]:
             "The run's predictions come from no CNN tagger and no InstructBLIP, so no model can explain "
             "them. Add an explain_vlm step to the job, and run it again."
         )
-    prompt = {"prompt": writer.step.prompt} if writer and isinstance(writer.step, Caption) else {}
-    return {"use": "explain", **prompt} | {field: node.name for field, node in inputs.items()}
+    return {"use": "explain"} | {field: node.name for field, node in inputs.items()}
 
 
 def _run_corpus(job: Job, record: Mapping[str, Any]) -> Corpus:

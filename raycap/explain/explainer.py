@@ -46,14 +46,15 @@ class ConceptExplainer:
 
 
 class WordExplainer:
-    def __init__(self, model: Captioner, prompt: str, words: int, sure_from: float) -> None:
+    def __init__(self, model: Captioner, words: int, sure_from: float) -> None:
         # The tower runs once, and not for each hidden window.
         self.tower, model.tower = model.tower, None
-        self.model, self.prompt, self.words, self.sure_from = model, prompt, words, sure_from
+        self.model, self.words, self.sure_from = model, words, sure_from
 
     def __call__(
         self,
         view: View,
+        prompts: Sequence[str],
         captions: Sequence[str],
         terms: Sequence[Sequence[Term]],
         placed: Sequence[dict[Term, Region]],
@@ -66,7 +67,9 @@ class WordExplainer:
         if not rows:
             return regions
         tokens = view.inputs[rows] if self.tower is None else self.tower(view.inputs[rows])
-        found = attributions(self.model, tokens, self.prompt, [captions[row] for row in rows])
+        found = attributions(
+            self.model, tokens, [prompts[row] for row in rows], [captions[row] for row in rows]
+        )
         for row, attribution in zip(rows, found, strict=True):
             maps: dict[Term, tuple[np.ndarray, float]] = {
                 term: attribution.of(with_lead_in(captions[row], term.span))

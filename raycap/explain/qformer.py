@@ -48,7 +48,9 @@ def with_lead_in(caption: str, span: Span) -> Span:
 
 
 @torch.no_grad()
-def attributions(model: Captioner, tokens: Tensor, prompt: str, captions: Sequence[str]) -> list[Attribution]:
+def attributions(
+    model: Captioner, tokens: Tensor, prompts: Sequence[str], captions: Sequence[str]
+) -> list[Attribution]:
     """`tokens` are (N, positions, width): a class token or none, and then a square grid."""
     encoded = model.text.tokenizer(
         list(captions),
@@ -59,14 +61,12 @@ def attributions(model: Captioner, tokens: Tensor, prompt: str, captions: Sequen
         max_length=MAX_TOKENS,
     )
     labels = pad([[*row, model.text.end] for row in encoded["input_ids"]], IGNORED)[0].to(tokens.device)
-    prompts = {
-        name: each.to(tokens.device) for name, each in model.text.prompts([prompt] * len(tokens)).items()
-    }
+    asked = {name: each.to(tokens.device) for name, each in model.text.prompts(list(prompts)).items()}
     windows = _windows(isqrt(tokens.shape[1]))
     hidden = functional.pad(torch.tensor(windows).flatten(1), (tokens.shape[1] - windows[0].size, 0))
-    whole = model(tokens, labels, **prompts)
+    whole = model(tokens, labels, **asked)
     # Cross-attention reads the tokens as a set, so leaving some out is the same as masking them.
-    losses = torch.stack([model(tokens[:, ~each], labels, **prompts) for each in hidden.to(tokens.device)], 1)
+    losses = torch.stack([model(tokens[:, ~each], labels, **asked) for each in hidden.to(tokens.device)], 1)
     rises = (losses - whole[:, None]).cpu().numpy()
     return [
         Attribution(offsets, windows, rises[row, :, : len(offsets)])

@@ -93,8 +93,9 @@ def pointing(run, step="explain", captioner=True):
     terms = list(map(TermFinder(json.loads(node.fit.read(NAMES))), captions))
 
     def qformer(model):
-        explain = WordExplainer(device.serve(model), source.step.prompt, 0, 0.5)
-        return hit_rate([row.values() for row in explain(view, captions, terms, [{}] * len(terms))], lesions)
+        explain = WordExplainer(device.serve(model), 0, 0.5)
+        found = explain(view, [source.step.prompt] * len(terms), captions, terms, [{}] * len(terms))
+        return hit_rate([row.values() for row in found], lesions)
 
     # The demo's base model has random weights.
     return figures | {

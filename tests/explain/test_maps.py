@@ -76,7 +76,7 @@ def test_hiding_a_window_is_masking_it_in_the_qformer(language, tiny):
     torch.manual_seed(0)
     model, tokens = Captioner.load(tiny[language], torch.float32).eval(), torch.randn(3, 65, 32)
     captions = ["Axial CT scan of the chest showing a bright solid nodule on the left.", "A cyst.", ""]
-    found = attributions(model, tokens, "Describe this image", captions)
+    found = attributions(model, tokens, ["Describe this image"] * len(captions), captions)
     prompt, forward = model.text.prompts(["Describe this image"]), model.qformer.forward
 
     def losses(row, mask):

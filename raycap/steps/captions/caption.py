@@ -16,7 +16,7 @@ from raycap.sizing import memory
 from raycap.sizing.memory import Estimate, Memory
 from raycap.sizing.sizes import Sizes
 from raycap.steps.captions.guided_decoding import Guided
-from raycap.steps.captions.prompt_inputs import Prompting, prompter
+from raycap.steps.captions.prompt_inputs import Prompter, Prompting, prompter
 from raycap.steps.captions.train_captioner import (
     captioner_sizes,
     merged_adapters,
@@ -80,6 +80,11 @@ class Caption(Int8Step, Guided, Prompting):
         on_gpu = 1024 if is_vlm(node.input("features")) and not self.dmmcs else 256
         return Stage(inputs, load, self.batch(site.placement, 64, on_gpu), takes_tensors=True)
 
+    def prompter_of(self, node: Node, instruction: str | None = None) -> Prompter:
+        prompt, quoting = taught(node.input("model"))
+        names = json.loads(node.fit.read(_NAMES)) if self.concepts else {}
+        return prompter(instruction or self.prompt or prompt, self.quoting or quoting, names)
+
     def _load(self, node: Node, placement: Placement, room: int, expected: int) -> Compute:
         from raycap.captions.generate import Readings, captions_from
         from raycap.decoding.decoder_only.layers import FusedInTime
@@ -89,11 +94,7 @@ class Caption(Int8Step, Guided, Prompting):
             node.input("model"),
             node.input("features"),
         )
-        names, fields = (
-            json.loads(node.fit.read(_NAMES)) if self.concepts else {},
-            list(self.prompt_inputs(node)),
-        )
-        prompt = prompter(self.prompt or taught(source)[0], self.quoting or taught(source)[1], names)
+        prompt, fields = self.prompter_of(node), list(self.prompt_inputs(node))
         key = (source.fit.address, repr(tokens.step), decoder_of(tokens.input("images")).size, device)
         model = kept((key, self.quantize), partial(served, source, tokens, device, self.quantize == "nf4"))
         rows = frozenset(result.name for result in tokens.rows.values())

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import raycap
 from raycap.api.explain import explain_run
 from raycap.api.explanation_files import file_stem
+from raycap.captions.settings import Quoting
 from raycap.cli.main import app
 from raycap.corpus.phantoms import write_phantoms
 from raycap.errors import InputError, RaycapError
@@ -213,3 +214,36 @@ def test_inputs_that_cannot_explain_are_refused(change, message):
     }
     with pytest.raises(InputError, match=message):
         build_graph(validate({"steps": TAGGING | CAPTIONING | more | {"explain": EXPLAIN | change}}))
+
+
+def test_a_captioner_explains_with_the_prompts_that_it_wrote_with(tmp_path, direct, monkeypatch):
+    write_phantoms(tmp_path / "data", {"train": 8, "valid": 2, "test": 3})
+    given, prompts = {"neighbours": "similar", "concepts": "gold"}, []
+    steps = CAPTIONING | {
+        "greys": {"use": "tests.corpus.greys:Greys", "images": "pixels"},
+        "similar": {"use": "neighbours", "embeddings": "greys"},
+        "gold": {"use": "gold_concepts"},
+        "captioner": CAPTIONING["captioner"] | given | {"train": {"epochs": 1}},
+        "captions": CAPTIONING["captions"] | given | {"prompt": "Say it.", "min_tokens": 4, "max_tokens": 4},
+    }
+    explain = {"use": "explain", "images": "pixels", "captioner": "captioner", "features": "vision"}
+    others = {"blind": {"use": "blind_caption"}, "explain": explain | {"captions": "blind"}}
+    with pytest.raises(InputError, match="only captions that come from it"):
+        build_graph(validate({"steps": steps | others}))
+
+    def noted(*given):
+        prompts.append(added_to(*given))
+        return prompts[-1]
+
+    added_to, asked = Quoting.added_to, []
+    monkeypatch.setattr(Quoting, "added_to", noted)
+    monkeypatch.setattr(
+        "raycap.explain.explainer.WordExplainer.__call__",
+        lambda self, view, own, *more: asked.extend(own) or [{} for _ in own],
+    )
+    run(steps, tmp_path / "data", tmp_path / "run", score_on=["test"], submit={"captions": "captions"})
+    written = [each for each in prompts if "Say it." in each]
+    assert len(set(written)) == 3
+    explain_run(tmp_path / "run", out=tmp_path / "out", progress=False)
+    run(steps | {"explain": explain | {"captions": "captions"}}, tmp_path / "data", tmp_path / "run")
+    assert asked == written * 2
