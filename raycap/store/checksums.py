@@ -127,5 +127,7 @@ def _opens(name: str, content: bytes) -> bool:
             return False
         ends = [tensor["data_offsets"][1] for tensor in header.values()]
         return bool(header_size(content) + max(ends, default=0) == len(content))
+    except MemoryError:  # Arrow's is an ArrowException too.
+        raise
     except (ValueError, LookupError, TypeError, OSError, pa.ArrowException):
         return False

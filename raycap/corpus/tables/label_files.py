@@ -10,6 +10,7 @@ from itertools import chain, islice
 from typing import Any
 from zipfile import ZipFile
 
+from raycap.corpus.images.blame import raise_if_machines_fault
 from raycap.corpus.tables.rows import (
     HEADER_LINES,
     MAX_LINES,
@@ -83,6 +84,7 @@ def _as_workbook(place: Source) -> Iterator[None]:
     except (InputError, OSError):
         raise
     except Exception as error:
+        raise_if_machines_fault(error)
         raise InputError(f"{place} is not a whole Excel workbook: {error}.") from error
 
 

@@ -56,6 +56,8 @@ def _from_parquet(place: Place) -> Matrix:
         key = _key_column(table.column_names)
         rows, table = table.column(key).cast(pa.string()).fill_null("").to_pylist(), table.remove_column(key)
         values = np.array([column.cast(pa.float32(), safe=False).to_numpy() for column in table.columns]).T
+    except MemoryError:  # Arrow's is an ArrowException too.
+        raise
     except pa.ArrowException as error:
         raise InputError(f"Cannot read {place} as IDs and numbers: {error}") from error
     return Matrix(rows, table.column_names, values)

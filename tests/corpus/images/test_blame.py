@@ -9,6 +9,8 @@ from unittest import mock
 
 import imagecodecs
 import numpy as np
+import openpyxl
+import pyarrow as pa
 import pytest
 from PIL import ImageFile
 from pydicom import uid
@@ -16,7 +18,10 @@ from pydicom import uid
 import raycap
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import upright
+from raycap.corpus.tables.labels import read_captions
+from raycap.corpus.tables.matrices import read_matrix
 from raycap.steps.images.decode import Decode
+from raycap.store.checksums import is_intact
 from tests.corpus.images.test_dicom import RAMP, dicom
 from tests.corpus.images.test_misread import picture
 from tests.corpus.images.test_volumes import nifti
@@ -112,3 +117,15 @@ def test_a_stored_reject_is_tried_again_once(tmp_path, direct, is_sound):
         assert run() == (["pixels"], 1)
     assert run() == ((["pixels"], 0) if is_sound else ([], 1))
     assert run()[0] == []
+
+
+def test_nor_is_a_table_or_a_stored_file_blamed_for_a_lack_of_memory(tmp_path):
+    openpyxl.Workbook().save(tmp_path / "labels.xlsx")
+    (tmp_path / "scores.parquet").touch()
+    with mock.patch("openpyxl.load_workbook", side_effect=MemoryError), pytest.raises(MemoryError):
+        read_captions(tmp_path / "labels.xlsx")
+    with mock.patch("pyarrow.parquet.ParquetFile", side_effect=pa.ArrowMemoryError):
+        with pytest.raises(MemoryError):
+            is_intact("rows.parquet", b"stored before there were checksums")
+        with pytest.raises(MemoryError):
+            read_matrix(tmp_path / "scores.parquet")
