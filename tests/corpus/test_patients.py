@@ -247,3 +247,14 @@ def test_a_studys_own_folder_is_one_study(tmp_path, depth, files, studies):
 def test_a_wrong_value_for_a_column_is_refused_with_the_right_ones(tmp_path):
     refused = invoke("check", tmp_path, "--column", "uncertain=ignore")
     assert refused.exit_code == 2 and "'negative', 'positive' or 'separate'" in refused.output
+
+
+@pytest.mark.parametrize("joined_by", ["folder", "header"])
+def test_what_would_join_many_of_a_tables_patients_names_none(tmp_path, joined_by):
+    names = [f"pt{n // 60}/i{n}" if joined_by == "folder" else f"i{n}" for n in ROWS]
+    site = (lambda n: "") if joined_by == "folder" else (lambda n: f"SITE{n // 60}")
+    files = {f"{name}.dcm": scan(n, PatientID=site(n)) for n, name in enumerate(names)}
+    corpus = open_corpus(saved(tmp_path, files | {"all.csv": labels(names, ("NHS number", patient))}))
+    found = {own for split in corpus.splits.values() for own in split.patients.values()}
+    assert len(found) == len(set(map(patient, ROWS))) and len(corpus.splits) == 3
+    assert any("120 images go by the table's patients alone" in note for note in corpus.notes)

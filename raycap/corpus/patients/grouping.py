@@ -23,6 +23,8 @@ _PLACES: dict[Kind, str] = {
 }
 # An anonymiser may give every file one value. So may a few real images of one patient have one number.
 _NEARLY_ALL, _MORE_THAN_A_FEW = 0.9, 10
+# A table may number one patient anew at each visit, but hardly with a tenth of all its numbers.
+_TOO_LARGE_A_SHARE = 0.1
 
 
 class Patients(NamedTuple):
@@ -57,7 +59,7 @@ def patients_of(splits: Mapping[str, Split], sources: Mapping[str, Sequence[Sour
     nodes: dict[tuple[Kind | None, str], int] = {}
     spellings: dict[int, tuple[Kind, str]] = {}
     firsts, links, notes, places = np.full(total, -1), list[tuple[int, int]](), list[str](), list[str]()
-    is_named = np.zeros(total, bool)
+    is_named, in_table = np.zeros(total, bool), np.full(total, -1)
     for kind in KINDS:
         columns = [
             (start, column)
@@ -70,6 +72,12 @@ def patients_of(splits: Mapping[str, Split], sources: Mapping[str, Sequence[Sour
         if (placeholder := _placeholder(kind, found)) is not None:
             kept &= codes != placeholder
             notes += [_ignored(kind, len(np.unique(rows[codes == placeholder])))] * (kind not in WEAK)
+        if kind in ("header", "folder") and (crowded := kept & _is_crowded(found, in_table)).any():
+            kept &= ~crowded
+            notes.append(
+                f"{len(np.unique(rows[crowded])):,} images go by the table's patients alone, since "
+                f"{_PLACES[kind]} would make one patient of many of those."
+            )
         rows, codes, keys = rows[kept], codes[kept], list(names)
         own = np.full(len(keys), -1)
         for code in np.unique(codes).tolist():
@@ -80,6 +88,7 @@ def patients_of(splits: Mapping[str, Split], sources: Mapping[str, Sequence[Sour
             links.append((own[code], nodes.setdefault((None, keys[code]), len(nodes))))
         firsts[rows[is_first]] = own[codes[is_first]]
         links += np.unique(np.stack([firsts[rows], own[codes]], 1), axis=0).tolist()
+        in_table = firsts.copy() if kind == "column" else in_table
         is_named[rows] |= kind not in WEAK
         places += [_PLACES[kind]] * bool(is_first.any())
     members: dict[int, list[int]] = {}
@@ -129,6 +138,16 @@ def _placeholder(kind: Kind, found: _Found) -> int | None:
     counts = np.bincount(found.codes, minlength=1)
     least = max(1 if kind in WEAK else _MORE_THAN_A_FEW, _NEARLY_ALL * len(found.codes))
     return int(counts.argmax()) if counts.max() >= least and kind != "group" else None
+
+
+def _is_crowded(found: _Found, in_table: np.ndarray) -> np.ndarray:
+    """Such as the folder `pt1` of a download in parts, or a PatientID that one site gives all files."""
+    patients = in_table[found.rows]
+    if not (is_listed := patients >= 0).any():
+        return is_listed
+    pairs = np.unique(np.stack([found.codes[is_listed], patients[is_listed]], 1), axis=0)
+    most = max(_TOO_LARGE_A_SHARE * len(np.unique(in_table)), _MORE_THAN_A_FEW)
+    return np.asarray(np.bincount(pairs[:, 0], minlength=len(found.names))[found.codes] > most)
 
 
 def _ignored(kind: Kind, images: int) -> str:
