@@ -12,6 +12,7 @@ from raycap.files import Place, is_local
 from raycap.job.run_record import RUN, read_run
 from raycap.job.workspace import STORE, store_of
 from raycap.steps.core.corrections import LOST_ROWS, VERDICTS, condemn, verdict_on
+from raycap.steps.core.training_data import OF_IMAGES, TEXTS
 from raycap.steps.refiners.chat_backend import REPLIES
 from raycap.storage_retries import hurried
 from raycap.store.digests import DIGESTS
@@ -143,17 +144,17 @@ def _describe(
         "files": len(files),
         "bytes": sum(entry.size for entry in files.values()),
         "runs": sorted({user.run for user in users if result.name in user.needs(False)}),
-        "model": kind.endswith("-fit") and (has_weights or (is_shared and _is_tuning(record))),
+        "model": kind.endswith("-fit") and (has_weights or (is_shared and _is_of_no_image(record))),
         "freed": False,
         "damaged": [],
     }
 
 
-def _is_tuning(record: Mapping[str, Any] | None) -> bool:
-    """Such as a threshold. A copy of a run needs it beside the weights, and it holds nothing of an image."""
+def _is_of_no_image(record: Mapping[str, Any] | None) -> bool:
+    """Such as a threshold, or the weights of a user's own step. A copy of a run needs it to predict."""
     if record is None or "caption" in record["facts"]:
         return False
-    return all(name in ("names.json", "int8.onnx") for name in record.get("files", ()))
+    return not any(name in (*OF_IMAGES, TEXTS) for name in record.get("files", ()))
 
 
 def _is_replaced(result: Result) -> bool:

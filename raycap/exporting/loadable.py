@@ -18,21 +18,13 @@ from raycap.pretrained import Source
 from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.train_captioner import taught
 from raycap.steps.core.contract import Node
-from raycap.steps.core.own_patient import PATIENTS_FILE
+from raycap.steps.core.training_data import OF_IMAGES, TEXTS
+from raycap.steps.scoring.blind_caption import BlindCaption
 from raycap.store.checksums import Damaged
 from raycap.store.folder import Folder
 from raycap.store.results import Result
 from raycap.store.shards import Shard
 
-# What a result's files hold of single training images.
-_OF_IMAGES = {
-    "captions.json": "captions",
-    "labels.json": "concepts",
-    "topics.json": "concepts",
-    "index.safetensors": "embeddings",
-    "ridge.safetensors": "embeddings",
-    PATIENTS_FILE: "patient digests",
-}
 # A vocabulary is of no image, and a tokenizer is one too.
 _VOCABULARIES = ("words.json", "statistics.safetensors")
 _JOB_FIELDS = ("format", "shard_size", "max_rejects", "columns")
@@ -172,8 +164,10 @@ class Loadable:
 
 
 def _of_images(node: Node) -> list[str]:
-    held = [what for file, what in _OF_IMAGES.items() if node.fit.exists(file)]
-    if node.fit.exists("texts.json") and json.loads(node.fit.read("texts.json"))["references"]:
+    held = [what for file, what in OF_IMAGES.items() if file not in _LEFT_OUT and node.fit.exists(file)]
+    if node.fit.exists(TEXTS) and json.loads(node.fit.read(TEXTS))["references"]:
+        held.append("captions")
+    if isinstance(node.step, BlindCaption) and node.step.form == "sentence":
         held.append("captions")
     if node.fit.facts.get("shards"):
         held += ["pixels" if node.step.yields == "captions" else "embeddings", "IDs"]

@@ -137,3 +137,10 @@ def test_a_worker_is_sent_only_its_own_shards_patients(run):
     (work,) = pickle.loads(sent := pickle.dumps(todo.part(2, 3)))
     assert dict(zip(*work.patients, strict=True)) == {f"i2-{n}": train.patients["i2-0"] for n in range(EACH)}
     assert train.patients["i3-0"].encode() not in sent
+
+
+def test_nor_does_it_hold_the_report_that_is_the_blind_baseline(run, tmp_path, direct):
+    job = {"device": "cpu", "steps": {"same": {"use": "blind_caption"}}}
+    raycap.run(job, data=run.parent / "data", out=tmp_path / "blind", progress=False)
+    refused = invoke("export", tmp_path / "blind", "--out", tmp_path / "out")
+    assert refused.exit_code == 2 and "captions of training images" in refused.output

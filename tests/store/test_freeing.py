@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import raycap
+from raycap.store.folder import Folder
+from raycap.store.results import Result
 from tests.chat.server import serving
 from tests.cli.test_commands import as_json, invoke
 from tests.store import machine
@@ -165,3 +167,21 @@ def test_borrowed_rows_are_not_copied_onto_a_full_disk(knn_runs, tmp_path, monke
     assert "no room" in failure
     user.verify()
     user.free()
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "is_kept"),
+    [
+        ("my_forest", "trees.bin", True),
+        ("dmmcs_statistics", "statistics.safetensors", True),
+        ("knn", "labels.json", False),
+    ],
+)
+def test_a_fit_stays_unless_it_holds_training_images(store, kind, file, is_kept):
+    fit = Result(f"{store}/{kind}-fit-{'0' * 20}")
+    Folder.write(fit, file, b"learnt")
+    fit.commit({}, {}, 0)
+    raycap.manage_store(store, free=True)
+    assert (store / fit.name / file).exists() == is_kept
+    raycap.manage_store(store, free=True, models=True)
+    assert not (store / fit.name).exists()
