@@ -108,9 +108,10 @@ def test_bad_input_exits_with_2_and_one_line(arguments):
 
 
 def test_the_demo_is_quiet_and_beats_a_constant_guess(tmp_path):
-    from raycap.corpus.tables.labels import read_captions, read_concepts
+    from raycap.corpus.tables.labels import read_captions
     from raycap.metrics.concept_f1 import f1
     from raycap.metrics.rouge import rouge1
+    from tests.corpus.reading import read_concepts
     from tests.explain.pointing import check_pointing
     from tests.report.browser import check_in_browser
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from raycap.corpus.corpus import Split
 from raycap.corpus.layouts.discover import open_corpus
 from raycap.corpus.splits import Resplit, resplit, stratified
-from raycap.corpus.tables.labels import read_captions, read_concepts
+from raycap.corpus.tables.labels import read_captions
 from raycap.errors import InputError
+from tests.corpus.reading import read_concepts
 
 SHARES = {"train": 0.75, "valid": 0.10, "dev": 0.15}
 

@@ -5,13 +5,14 @@ import json
 import pytest
 
 import raycap
-from raycap.corpus.tables.labels import read_captions, read_concepts
+from raycap.corpus.tables.labels import read_captions
 from raycap.errors import InputError
 from raycap.job.graph import build_graph
 from raycap.job.spec.schema import validate
 from raycap.metrics.concept_f1 import f1
 from raycap.metrics.rouge import rouge1
 from tests.cli.test_commands import as_json, invoke
+from tests.corpus.reading import read_concepts
 
 
 def table(path, header, rows):

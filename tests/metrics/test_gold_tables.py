@@ -24,8 +24,9 @@ def files(tmp_path):
     return tmp_path / "gold.xlsx", tmp_path / "pred.csv"
 
 
-def test_the_columns_that_were_taken_for_labels_are_said(files):
-    said = invoke("score", "--gold", files[0], "--pred", files[1], *COLUMNS[:2], "--json").stderr
+@pytest.mark.parametrize("flags", [(), ("--json",)])
+def test_the_columns_that_were_taken_for_labels_are_said(files, flags):
+    said = invoke("score", "--gold", files[0], "--pred", files[1], *COLUMNS[:2], *flags).stderr
     assert "its IDs in Case, and its concepts in Nodule, Cyst, Inpatient" in said
     assert "never predicted, and count as missed: Inpatient" in said and "pred.csv" not in said
 

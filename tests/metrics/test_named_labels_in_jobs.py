@@ -9,9 +9,9 @@ import pytest
 from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 
 import raycap
-from raycap.corpus.tables.labels import read_concepts
 from raycap.errors import InputError
 from tests.cli.test_commands import as_json, invoke
+from tests.corpus.reading import read_concepts
 from tests.corpus.saving import png, saved, table
 from tests.corpus.test_jobs import TAGGER
 

@@ -10,9 +10,10 @@ import torch
 import raycap
 from raycap.concepts.taggers.own_parts import OwnLoss
 from raycap.corpus.images.decode import decode
-from raycap.corpus.tables.labels import read_captions, read_concepts
+from raycap.corpus.tables.labels import read_captions
 from raycap.plugins.names import registered
 from tests.cli.test_commands import as_json, invoke
+from tests.corpus.reading import read_concepts
 from tests.plugins.conftest import forget_code
 
 STEPS = """

@@ -11,7 +11,6 @@ import yaml
 
 import raycap
 from raycap.corpus.layouts.discover import open_corpus
-from raycap.corpus.tables.labels import read_concepts
 from raycap.job.finished_run import open_finished
 from raycap.job.spec.report_settings import Report
 from raycap.report.gather.page import page_of
@@ -19,6 +18,7 @@ from raycap.report.write import rebuild_report
 from raycap.store.folder import Folder
 from tests.api.test_run import stored
 from tests.cli.test_commands import as_json, invoke
+from tests.corpus.reading import read_concepts
 from tests.report.browser import ALWAYS, MAIN_JOB, check_in_browser
 from tests.report.conftest import HOSTILE_ID, NAME, SCRIPT, TAG
 

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 import raycap
 from raycap.concepts.cells import Cells
 from raycap.concepts.thresholds import f1_curve, mean_f1
-from raycap.corpus.tables.labels import read_concepts
 from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError
 from raycap.job.spec.schema import Sweep
@@ -20,6 +19,7 @@ from raycap.metrics.concept_f1 import SECONDARY_CONCEPTS
 from raycap.sweeping import searcher
 from raycap.sweeping.in_memory.layers import Layers
 from raycap.sweeping.space import configurations
+from tests.corpus.reading import read_concepts
 from tests.sweeping.test_sweep import table
 
 pytestmark = pytest.mark.usefixtures("direct")

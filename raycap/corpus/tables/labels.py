@@ -123,12 +123,7 @@ def first_unprintable(keys: pa.Array) -> int | None:
 
 
 def read_captions(place: Source, columns: Columns = USUAL) -> dict[str, str]:
-    return _labels(place, "captions", columns)
-
-
-def read_concepts(place: Source, columns: Columns = USUAL) -> dict[str, list[str]]:
-    """Each image's distinct concepts, in the file's order. CUIs are in upper case."""
-    return _labels(place, "concepts", columns)
+    return dict(table_of(place, "captions", columns).values["captions"].items())
 
 
 def read_names(place: Source) -> dict[str, str]:
@@ -334,10 +329,6 @@ def _captions(named: Mapping[str, pa.Array], columns: Columns, table: Table) -> 
 def _read_widely(place: Source, values: Sequence[Role], columns: Columns) -> Table:
     """Where a table has studies but no images, the studies are its IDs."""
     return read_table(place, values, columns.widened(), ("study",))
-
-
-def _labels(place: Source, task: Task, columns: Columns) -> dict[str, Any]:
-    return dict(table_of(place, task, columns).values[task].items())
 
 
 def table_of(place: Source, task: Task, columns: Columns = USUAL) -> Table:

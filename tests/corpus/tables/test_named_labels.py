@@ -3,9 +3,10 @@
 import pytest
 
 from raycap.corpus.tables.columns import Columns
-from raycap.corpus.tables.labels import read_captions, read_concepts
+from raycap.corpus.tables.labels import read_captions
 from raycap.corpus.tables.sections import Sections
 from raycap.errors import InputError
+from tests.corpus.reading import read_concepts
 from tests.corpus.saving import parquet, saved
 
 WANTED = {"a": ["Pleural Effusion", "Mass"], "b": [], "c": ["Mass"]}

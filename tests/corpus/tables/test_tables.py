@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from raycap.corpus.layouts.discover import open_corpus
 from raycap.corpus.tables import rows
-from raycap.corpus.tables.labels import TASKS, read_captions, read_concepts, read_names, read_table, tasks_in
+from raycap.corpus.tables.labels import TASKS, read_captions, read_names, read_table, tasks_in
 from raycap.corpus.tables.rows import Held
 from raycap.errors import InputError
+from tests.corpus.reading import read_concepts
 
 CONCEPTS = {"007": ["C1", "C22"], "b": [], "c.1": ["C3"]}
 

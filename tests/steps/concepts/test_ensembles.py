@@ -9,10 +9,10 @@ import pytest
 
 import raycap
 from raycap.corpus.layouts.discover import open_corpus
-from raycap.corpus.tables.labels import read_concepts
 from raycap.errors import InputError
 from raycap.job.spec.files import overridden
 from raycap.metrics.concept_f1 import f1, f1_secondary
+from tests.corpus.reading import read_concepts
 from tests.sweeping.test_sweep import table
 
 pytestmark = pytest.mark.usefixtures("cluster")
