@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raycap.corpus.columnar.arrays import batches, in_numpy, matching
+from raycap.corpus.columnar.arrays import batches, in_numpy, matching, texts
 from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.corpus import Corpus, Split, head_of, image_content, in_stored_order
 from raycap.corpus.images.basics import Unreadable
@@ -40,7 +40,8 @@ def _has_a_volume(fs: Any, split: Split) -> bool:
     table = split.file_table
     may_be_scan = np.ones(len(table.ids), bool)
     for name in table.cells.columns.keys() & {"path", "ending", "name"}:
-        may_be_scan &= ~matching(table.cells.columns[name].cast(pa.large_string()).fill_null(""), _PHOTO)
+        names = table.cells.columns[name].cast(pa.large_string()).fill_null(texts([""])[0])
+        may_be_scan &= ~matching(names, _PHOTO)
     if not len(rows := np.flatnonzero(may_be_scan & in_numpy(table.cells.columns["size"].is_valid()))):
         return False
     try:
