@@ -134,6 +134,19 @@ def test_cuda_graphs_write_the_cpus_tokens_batch_after_batch(decoding, caplog):
     assert t5_graphed.ATTENTION.has_kernel, caplog.text
 
 
+def test_a_graph_outlives_another_that_is_dropped():
+    """A long, thin product is one for which cuBLAS uses its workspace."""
+    inputs = torch.ones(2**16, 64, dtype=torch.bfloat16, device="cuda")
+    product = inputs.new_zeros(64, 64)
+    step = partial(torch.mm, inputs.T, inputs, out=product)
+    cuda_graphs.cuda_graph(step)
+    replay = cuda_graphs.cuda_graph(step)
+    product.zero_()
+    torch.cuda.empty_cache()
+    replay()
+    assert (product == 2**16).all()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("is_fused", [False, True])
 def test_a_decoder_only_models_graph_writes_the_cpus_tokens(kind, is_fused, monkeypatch):

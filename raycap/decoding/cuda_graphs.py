@@ -45,8 +45,11 @@ class _Recorder:
         self.stream.wait_stream(computing)
         try:
             with torch.cuda.stream(self.stream):
-                step()  # Libraries allocate their workspaces on first use, which a recording may not.
+                step()  # Libraries set themselves up on first use, which a recording may not.
                 self.stream.synchronize()
+                # PyTorch frees a stream's cuBLAS workspace when any of its graphs is dropped, though the
+                # others still write to it. One that is made while recording stays in the graphs' pool.
+                torch._C._cuda_clearCublasWorkspaces()
                 # Other threads pin the next batches meanwhile.
                 graph.capture_begin(
                     pool=self.last.pool() if self.last else None, capture_error_mode="thread_local"
@@ -56,6 +59,7 @@ class _Recorder:
                 finally:
                     graph.capture_end()
         finally:
+            torch._C._cuda_clearCublasWorkspaces()
             computing.wait_stream(self.stream)
         self.last = graph
         return graph.replay

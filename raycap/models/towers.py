@@ -105,7 +105,8 @@ def _is_recording() -> bool:
 def _seconds_of(work: partial[Any], on: Tensor) -> float:
     def now() -> float:
         if on.is_cuda:
-            torch.cuda.synchronize(on.device)
+            # Not the whole GPU, on which another stream decodes the next images.
+            torch.cuda.current_stream(on.device).synchronize()
         return time.perf_counter()
 
     started = now()
