@@ -43,6 +43,9 @@ class Fused:
     arguments as they are. Hooks on the modules inside, as ZeRO 3 has them, cannot be compiled.
     """
 
+    fallbacks = 0
+    """How many have fallen back in this process."""
+
     def __init__(self, plain: Callable[..., Any], name: str) -> None:
         self.plain, self.name, self.checked = plain, name, set[Hashable]()
         options: Any = _OPTIONS if BACKEND == "inductor" else None
@@ -72,6 +75,7 @@ class Fused:
 
     def give_up(self, reason: str) -> None:
         self.compiled, self.failure = None, reason
+        Fused.fallbacks += 1
         logging.getLogger(__name__).warning(f"Running {self.name} unfused, which is slower: {reason}")
 
     def _fast(self, *args: Any, **kwargs: Any) -> Any:

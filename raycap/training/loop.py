@@ -77,12 +77,13 @@ class Loop:
             self.sharded = Sharded(objective, staged, device)
         self.norm = SharedNorm(objective, device, fuses=card is not None)
         self.checkpoints = Checkpoints(workspace, self.sharded, self.history, settings)
+        self.speedups: Speedups | None = None
         if not self.history.is_over(settings):
             if card and self.plan.passes is None:
                 self.plan = replace(self.plan, passes=self._measured_passes(card))
             if self.history.losses:
                 self.checkpoints.restore(self._idle_step)
-        self.speedups = card and Speedups(objective, card, self.plan)
+        self.speedups = Speedups(objective, card, self.plan) if card else None
         self.own_images = 0
         """How many this worker has trained on."""
 
@@ -231,6 +232,8 @@ class Loop:
             with self._retreating("learning"):
                 loss = self._loss(explored.batch, counts) / share.weight
                 total += loss.detach()
+                if self.speedups:
+                    self.speedups.require_alike()
                 # DeepSpeed averages over workers, but these shares of the loss must add up.
                 engine.backward(loss * self.world)
             with self._retreating("placing"):

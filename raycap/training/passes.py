@@ -26,6 +26,8 @@ class Plan:
     """How many passes' samples one search draws."""
     records: bool = True
     """Whether a pass may be recorded as a CUDA graph."""
+    fuses: bool = True
+    """Whether the layers may be compiled."""
 
     @classmethod
     def as_set(cls, settings: Training) -> "Plan":

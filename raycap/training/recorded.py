@@ -23,21 +23,24 @@ class _Bare(nn.Module):
         return self.loss(**batch)
 
 
-class _Replayed(torch.autograd.Function):
+class _HandedOn(torch.autograd.Function):
+    """A loss whose gradient is known already, as one flat tensor for all the weights."""
+
     @staticmethod
-    def forward(context: Any, recorded: "RecordedPass", *weights: Tensor) -> Tensor:
-        context.recorded = recorded
-        recorded.replay()
-        return recorded.loss.clone()
+    def forward(context: Any, loss: Tensor, gradient: Tensor, *weights: Tensor) -> Tensor:
+        context.gradient, context.shapes = gradient, [each.shape for each in weights]
+        return loss.clone()
 
     @staticmethod
     def backward(context: Any, *pulls: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *context.recorded.shaped(context.recorded.gradient * pulls[0])
+        parts = (context.gradient * pulls[0]).split([each.numel() for each in context.shapes])
+        return None, None, *(part.view(shape) for part, shape in zip(parts, context.shapes, strict=True))
 
 
 class RecordedPass:
     """Stands in for an objective's `forward`. For a training batch of the recorded shapes, it replays the
-    forward and the backward pass at once, and then only hands the gradients on.
+    forward and the backward pass at once, and then only hands the gradients on. Any other training batch is
+    launched plainly, but its gradients are handed on in the same order, since other workers may be replaying.
 
     Recording leaves the model and the random state as they were. It raises ArithmeticError if a replay
     differs from plain launches, and RuntimeError if it fails.
@@ -74,22 +77,25 @@ class RecordedPass:
         shapes = tuple((name, each.shape, each.dtype) for name, each in batch.items())
         return shapes, tuple(each.data_ptr() for each in self.weights.values())
 
-    def shaped(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([each.numel() for each in self.weights.values()])
-        return [part.view(each.shape) for part, each in zip(parts, self.weights.values(), strict=True)]
+    def _launch(self) -> None:
+        self._compute(self.inputs)
 
     @torch.enable_grad()
-    def _launch(self) -> None:
+    def _compute(self, batch: dict[str, Tensor]) -> None:
         # The weights' own gradients are tied to the stream on which they were made, which cannot be recorded.
         apart = {name: each.detach().requires_grad_() for name, each in self.weights.items()}
-        loss = functional_call(self.bare, apart, kwargs=self.inputs)
+        loss = functional_call(self.bare, apart, kwargs=batch)
         gradients = torch.autograd.grad(loss, list(apart.values()), materialize_grads=True)
         self.loss.copy_(loss.detach())
         torch.cat([each.flatten() for each in gradients], out=self.gradient)
 
     def __call__(self, **batch: Tensor) -> Tensor:
-        if not (self.objective.training and torch.is_grad_enabled() and self._key(batch) == self.key):
+        if not (self.objective.training and torch.is_grad_enabled()):
             return self.bare.loss(**batch)
-        for name, each in batch.items():
-            self.inputs[name].copy_(each)
-        return _Replayed.apply(self, *self.weights.values())
+        if self._key(batch) == self.key:
+            for name, each in batch.items():
+                self.inputs[name].copy_(each)
+            self.replay()
+        else:
+            self._compute(batch)
+        return _HandedOn.apply(self.loss, self.gradient, *self.weights.values())

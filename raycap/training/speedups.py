@@ -1,15 +1,21 @@
-"""Times a training's first steps, and takes up the fast paths that the steps still to come would repay."""
+"""Times a training's first steps, and takes up the fast paths that the steps still to come would repay.
+
+All workers take the same paths. ZeRO 2 adds up their gradients in the order in which each makes them, and a
+fast path has another order, so a worker that went its own way would add one weight's gradient to another's.
+"""
 
 import time
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import distributed
 
 from raycap.decoding import cuda_graphs
 from raycap.models import fusing
 from raycap.training.card import Card, depends_on_passes
 from raycap.training.objective import Objective
-from raycap.training.passes import Plan
+from raycap.training.passes import Plan, StartAgain
 from raycap.training.recorded import RecordedPass
 
 _TIMED_STEPS = 2
@@ -22,6 +28,7 @@ _PEAKS_TO_RECORD = 4
 class Speedups:
     def __init__(self, objective: Objective, card: Card, plan: Plan) -> None:
         self.objective, self.card, self.plan, self.steps = objective, card, plan, 0
+        self.is_fused, self.fallbacks = False, fusing.Fused.fallbacks
 
     def are_due(self) -> bool:
         """Call it after each step. The first warms up."""
@@ -34,16 +41,28 @@ class Speedups:
 
     def fuse(self, steps_left: int) -> None:
         seconds = (time.perf_counter() - self.started) / _TIMED_STEPS
-        if fusing.may_fuse(self.card.where) and fusing.repays("training", seconds * steps_left):
+        may_fuse = self.plan.fuses and fusing.may_fuse(self.card.where)
+        self.is_fused = self._on_all(may_fuse and fusing.repays("training", seconds * steps_left))
+        if self.is_fused:
             self.objective.fuse()
+
+    def require_alike(self) -> None:
+        """Call it before each backward pass."""
+        is_shared = self.is_fused and distributed.get_world_size() > 1
+        if is_shared and not self._on_all(fusing.Fused.fallbacks == self.fallbacks):
+            raise StartAgain("a worker could not fuse its layers", replace(self.plan, fuses=False))
 
     def record(self, batch: dict[str, Any], steps_left: int) -> None:
         """Raises what `RecordedPass` does. `batch` is a typical one."""
         objective, card = self.objective, self.card
-        if not (self.plan.records and cuda_graphs.may_record(card.where) and objective.is_static(batch)):
-            return
         # Several workers' batch norms talk to each other within the pass.
         if distributed.get_world_size() > 1 and depends_on_passes(objective):
             return
-        if steps_left >= _FEWEST_TO_RECORD and card.room() >= _PEAKS_TO_RECORD * card.peak():
+        may_record = self.plan.records and cuda_graphs.may_record(card.where) and objective.is_static(batch)
+        repays = may_record and steps_left >= _FEWEST_TO_RECORD
+        if self._on_all(repays and card.room() >= _PEAKS_TO_RECORD * card.peak()):
             vars(objective)["forward"] = RecordedPass(objective.train(), batch, cuda_graphs.cuda_graph)
+
+    def _on_all(self, holds: bool) -> bool:
+        distributed.all_reduce(against := torch.tensor(float(not holds), device=self.card.where))
+        return not against

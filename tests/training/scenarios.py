@@ -2,9 +2,10 @@
 
 import json
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,12 +20,15 @@ from raycap.captions.objective import CaptionObjective
 from raycap.captions.rewarded import Target
 from raycap.captions.settings import Exploring, Lora, Mixing
 from raycap.concepts.taggers.cnn import CnnTagger, TaggerObjective, load_backbone
+from raycap.decoding import cuda_graphs
+from raycap.models import fusing
 from raycap.models.devices import Device
 from raycap.pretrained import Source
 from raycap.store.folder import Folder
-from raycap.training import pieces
+from raycap.training import pieces, speedups
 from raycap.training.batches import encoded_together
 from raycap.training.objective import Examples
+from raycap.training.passes import StartAgain
 from raycap.training.settings import Training
 from tests.training.cards import PretendedCard
 
@@ -93,6 +97,15 @@ RESUMES = {
     "averaged": {"model": "tagger", "freeze_norm": True, "train": RESUMED | {"average": 0.8}},
     "spoilt": {"train": RESUMED | {"keep": "best_or_start", "learning_rate": 8, "zero_stage": 3}},
 }
+ROOMY = {"cards": (2**40, 2**40)}
+# In an epoch's last step, only the first worker's batch has the recorded shape.
+RECORDED = ROOMY | {"model": "tagger", "freeze_norm": True, "train": {"batch_size": 6}}
+SCENARIOS |= {
+    "recorded": RECORDED | {"recording": (0, 1)},
+    "recorded_by_one": RECORDED | {"recording": (0,)},
+    "fused_by_one": ROOMY | {"fusing": (0,)},
+    "unfused_on_one": ROOMY | {"fusing": (0, 1), "failing": 1},
+}
 MIXED = {"mixer": True, "recipe": "bridge"}
 SCENARIOS |= {
     "mixer2": MIXED | {"train": {"zero_stage": 2}},
@@ -158,6 +171,25 @@ def state_of(loop):
     }
 
 
+def with_fast_paths(scenario):
+    """On their own, the workers that the scenario names would record a pass, or fuse the layers."""
+    rank, patches = distributed.get_rank(), ExitStack()
+    changes = [(speedups, "_FEWEST_TO_RECORD", 1), (cuda_graphs, "cuda_graph", lambda step: step)]
+    if rank in scenario.get("recording", ()):
+        changes += [(cuda_graphs, "may_record", lambda where: True)]
+    if rank in scenario.get("fusing", ()):
+        changes += [(fusing, name, lambda *_: True) for name in ("may_fuse", "repays")]
+        changes += [(fusing, "BACKEND", "aot_eager")]
+    if "failing" in scenario:
+        fails = rank == scenario["failing"]
+        changes += [
+            (Captioner, "fuse", lambda self: fails and fusing.Fused(abs, "abs").give_up("no compiler"))
+        ]
+    for change in changes:
+        patches.enter_context(patch.object(*change))
+    return patches
+
+
 def run(scenario, models, folder, saved=None):
     from raycap.training.loop import Diverged, Loop
 
@@ -185,6 +217,8 @@ def run(scenario, models, folder, saved=None):
         return asdict(loop.run(on_step)) | resumed
     except Diverged as error:
         return {"error": str(error)}
+    except StartAgain as error:
+        return {"plan": asdict(error.plan)}
     except InterruptedError:
         distributed.barrier()
         if (then := scenario.get("then", {})) is None:
@@ -200,7 +234,10 @@ if __name__ == "__main__":
     pieces.PIECE_VALUES = 20_011
     distributed.init_process_group("gloo", f"file://{root}/group{world}", rank=rank, world_size=world)
     chosen = SCENARIOS if world == 2 else {"other_workers": {}}
-    results = {name: run(scenario, models, root / name) for name, scenario in chosen.items()}
+    results = {}
+    for name, scenario in chosen.items():
+        with with_fast_paths(scenario):
+            results[name] = run(scenario, models, root / name)
     results["encoded"] = encoded_together(
         lambda labels: [[each, len(labels)] for each in labels], [*range(5)]
     )

@@ -113,6 +113,7 @@ def losses_of(result):
         "averaged3",
         "sized2",
         "sized3",
+        *("recorded", "recorded_by_one", "fused_by_one"),
     ],
 )
 def test_two_workers_give_the_losses_of_one_plain_process(results, models, name):
@@ -139,6 +140,10 @@ def test_a_resumed_run_equals_an_unbroken_one(results, root, name):
 def test_workers_with_unequal_cards_follow_the_plan_of_the_smaller(results):
     assert [results[name]["plan"]["passes"] for name in ("sized2", "sized3", "mixer_sized")] == [4, 4, 4]
     assert results["mixer_sized"]["plan"]["zero_stage"] == 3
+
+
+def test_all_workers_start_again_unfused_if_one_has_to(results):
+    assert results["unfused_on_one"]["plan"]["fuses"] is False
 
 
 def test_each_worker_encodes_its_share_and_has_all_targets(results):
