@@ -147,7 +147,7 @@ def test_versions_are_held_to_the_ranges_and_to_the_drivers(changed, status, sai
 
 def test_the_collective_takes_every_gpu_or_else_every_node():
     machines = [Machine(16, 0), Machine(48, 4), Machine(48, 4)]
-    assert spanning(machines, gpu=True) == Placement(8, 1, 1)
+    assert spanning(machines, gpu=True) == Placement(8, 4, 1)
     assert spanning([Machine(16, 0)] * 3, gpu=False) == Placement(3, 16, 0)
 
 

@@ -118,11 +118,13 @@ def test_the_unpadded_decoder_gives_the_states_and_gradients_of_transformers(eac
     real = torch.arange(7) < torch.randint(1, 8, (4 * each, 1))
     labels, weights = torch.randint(2, 41, real.shape).masked_fill(~real, -100), torch.randn(real.sum(), 32)
     model.decoder.training = checkpoints  # Its dropout modules stay off.
+    for block in model.decoder.block:
+        block.gradient_checkpointing = checkpoints
 
     def gradients(states):
         return states, torch.autograd.grad((states * weights).sum(), [encoded, *model.decoder.parameters()])
 
-    found = gradients(decoder_states(model, encoded.requires_grad_(), mask, labels, real, checkpoints))
+    found = gradients(decoder_states(model, encoded.requires_grad_(), mask, labels, real))
     expected = model.eval().decoder(
         input_ids=model.prepare_decoder_input_ids_from_labels(labels),
         encoder_hidden_states=encoded.repeat_interleave(each, 0),

@@ -91,7 +91,7 @@ def test_a_bench_is_sent_with_the_arguments_that_it_takes(server, laptop):
 def test_a_prediction_is_sent_with_its_run_and_images(server):
     invoke("submit", "s3://bucket/run", "--predict", "s3://bucket/new", "--out", "s3://bucket/out")
     order = server.order()
-    assert (order["command"], order["options"]) == ("predict", {"out": "s3://bucket/out"})
+    assert (order["command"], order["options"]) == ("predict", {"out": "s3://bucket/out", "overrides": {}})
     assert order["job"] == {"run": "s3://bucket/run", "images": ["s3://bucket/new"]}
 
 

@@ -129,7 +129,7 @@ def test_only_gpus_that_can_never_come_are_refused(head, light_job):
     preflight.require_runnable(order)
     head.return_value = Cluster.of([Machine(0, 0)], Limits(Machine(0, 0), (NodeType(Machine(8, 1), 3),)))
     with pytest.raises(
-        InputError, match=r"tagger: needs 4 x 1 CPU \+ 1 GPU, and the cluster has 24 CPUs and 3 GPUs"
+        InputError, match=r"tagger: needs 4 x 4 CPU \+ 1 GPU, and the cluster has 24 CPUs and 3 GPUs"
     ):
         preflight.require_runnable(order)
 

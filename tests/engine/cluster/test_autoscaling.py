@@ -21,7 +21,8 @@ def small(limits):
 @pytest.mark.parametrize("file", ["raycluster.yaml", "aws.yaml"])
 def test_a_lone_head_is_judged_by_what_it_may_grow_to(file):
     cluster = small(limits_of(read(file)))
-    assert cluster.place("training", Resources(workers=8)) == Placement(8, 1, 1)
+    cpus = {"aws.yaml": 4, "raycluster.yaml": 2}[file]  # Half of a node's are left to other steps.
+    assert cluster.place("training", Resources(workers=8)) == Placement(8, cpus, 1)
     assert cluster.place("inference", Resources(gpus=0.5)) == Placement(16, 1, 0.5)
     assert cluster.place("tasks", Resources()) == Placement(64, 1, 0), "and no GPU node is started to decode"
     assert cluster.place("tasks", Resources(workers=90)).workers == 90
@@ -60,7 +61,7 @@ def test_what_cannot_start_does_not_count():
 
 def test_nodes_that_were_joined_by_hand_count():
     cluster = Cluster.of([HEAD, GPU], Limits(HEAD, (NodeType(CPU, 4),)))
-    assert cluster.place("training", Resources()) == Placement(4, 1, 1)
+    assert cluster.place("training", Resources()) == Placement(4, 2, 1)
 
 
 def test_the_launchers_file_is_that_of_this_clusters_autoscaler():
