@@ -92,9 +92,9 @@ def measure() -> dict[str, Any]:
     with TemporaryDirectory() as folder:
         race = Race(Path(folder))
         rows = {
-            "tagger": race.predict(tagger(224, 500), race.real, 16_384),
+            "tagger": race.predict(tagger(224, 500), race.real, 8192),
             "captioner": race.predict(CAPTIONER, race.real, 4096),
-            "one_device": race.predict(tagger(16, 256, 128), race.tiny, 10_240),
+            "one_device": race.predict(tagger(16, 256, 128), race.tiny, 5120),
             "eight_devices": race.predict(tagger(16, 256, 128), race.tiny, 8 * 10_240, devices=8),
             "million": race.predict(tagger(16, 24_000, 512), race.tiny, MILLION),
         }
