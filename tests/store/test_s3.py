@@ -101,7 +101,10 @@ def test_a_server_that_stays_down_is_one_error_and_then_a_clean_resume(
         run(remote, out)
     s3.start()
     run(remote, out)
-    assert (answers(out), sum(times > 1 for times in seen.values())) == (answers(unbroken), 7)
+    # One batch spans the first two test shards, so neither was stored.
+    again = {key for (_, key), times in seen.items() if times > 1}
+    assert again == {f"phantom_test_{number}" for number in range(16) if number != 9}
+    assert answers(out) == answers(unbroken)
 
 
 @pytest.mark.slow
