@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import yaml
 
+from raycap.engine.cluster.runtime import Runtime
 from tests.cli.test_commands import as_json, invoke
 from tests.corpus.saving import png, saved, table
 from tests.corpus.test_patients import JOB
@@ -24,7 +25,9 @@ def test_running_out_of_memory_is_told_in_words(tmp_path, where, error):
     labels = table(("ID", "Labels"), ((f"i{n}", f"label {n % 3}") for n in range(40)))
     data = saved(tmp_path / "data", {f"i{n}.png": png(n) for n in range(40)} | {"all.csv": labels})
     (job := tmp_path / "job.yaml").write_text(yaml.safe_dump(JOB))
-    with mock.patch(where, side_effect=error):
+    # Another test may have left Ray up, whose workers would not see the patch.
+    here = mock.patch.multiple(Runtime, is_alone=True, is_own_machine=True, may_work_here=True, has_ray=False)
+    with here, mock.patch(where, side_effect=error):
         failed = invoke("run", job, "--data", data, "--out", tmp_path / "run")
     assert failed.exit_code == 1 and "ran out of memory" in failed.output.lower()
     assert "Traceback" not in failed.output

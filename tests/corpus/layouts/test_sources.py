@@ -6,6 +6,7 @@ import io
 import struct
 import tracemalloc
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import numpy as np
@@ -279,6 +280,8 @@ def test_each_row_group_is_read_once_and_none_on_opening(tmp_path, monkeypatch):
     corpus = open_images(saved(tmp_path, {"a.parquet": hub_file(CLEAN["train"])}) / "a.parquet")
     assert reads == []
     monkeypatch.setattr(parquet_images, "_KEPT_BYTES", 0)
+    # With so little kept, threads that overtake each other would read a group again.
+    monkeypatch.setattr("raycap.store.digests.ThreadPoolExecutor", lambda _: ThreadPoolExecutor(1))
     Digests(Folder(tmp_path / "store")).of(corpus.fs, corpus.splits["new"].files)
     assert sorted(reads) == [0, 1, 2]
 
