@@ -28,10 +28,13 @@ def add_ranks(folder, post):
 
     rank = torch.distributed.get_rank()
     if first_time(folder, f"started-{rank}"):
-        if rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        # As under NCCL, which never tells a rank that its peer has gone.
-        time.sleep(3600)
+        if rank == 0:
+            # As under NCCL, which never tells a rank that its peer has gone.
+            time.sleep(3600)
+        # The first rank may still be joining the group. It would then sleep in the second attempt instead.
+        while not (folder / "started-0").exists():
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGKILL)
     torch.distributed.all_reduce(total := torch.tensor(rank + 1))
     (folder / f"sum-{rank}").write_text(str(total.item()))
 
