@@ -49,6 +49,8 @@ class Record:
     warnings: list[str] = field(default_factory=list)
     error: str | None = None
     """Why the image could not be read. The record then holds nothing else."""
+    probabilities: dict[str, float] = field(default_factory=dict)
+    """Every label's, whether it was chosen or not. For a model of over 100 labels, only on request."""
 
     def as_dict(self) -> dict[str, Any]:
         """In plain values, which JSON can hold."""
@@ -60,6 +62,7 @@ class Record:
                 {"cui": each.cui, "name": each.name, "probability": each.probability}
                 for each in self.concepts
             ],
+            "probabilities": self.probabilities,
             "warnings": self.warnings,
             "error": self.error,
         }

@@ -38,12 +38,14 @@ def predict(
     overrides: Mapping[str, Any] | None = None,
     address: str | None = None,
     device: str = "auto",
+    all_probabilities: bool = False,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Write concepts, captions and rejects for image files, folders or zips. It needs no corpus.
 
     `overrides` may set what only affects speed, such as `scores.resources.workers`, and `max_rejects`.
     With more unreadable images than that, it raises `InputError` after it has written the others' rows.
+    `all_probabilities` keeps every label's probability even if the model has over 100 labels.
     """
     if address and "://" in address:
         raise InputError(
@@ -56,7 +58,8 @@ def predict(
     with writing_to(out, [finished.address, *images]):
         record = record_of(finished)
         job, graph = pinned_job(finished, record, device, overrides)
-        outcome = _predict(tolerant(job), graph, record, images, out, address, Progress(progress))
+        shown = Progress(progress)
+        outcome = _predict(tolerant(job), graph, record, images, out, address, shown, all_probabilities)
         reasons = list(rejects_of(graph.nodes.values()).values())
     # Outside `writing_to`, which would set the submissions aside.
     try:
@@ -80,6 +83,7 @@ def _predict(
     out: Place,
     address: str | None,
     shown: Progress,
+    all_probabilities: bool = False,
 ) -> dict[str, Any]:
     studies = Studies(job.columns, record["study_depth"]) if "study_depth" in record else None
     is_asked = any(knows_patients(each) for node in graph.submitted.values() for each in node.lineage())
@@ -89,13 +93,17 @@ def _predict(
     with open_workspace(out, corpus, address, shown) as workspace:
         workspace.runtime.libraries = ["data"]
         job = job.model_copy(update=workspace.sharded(job))
-        targets = {node: [NEW] for node in (*graph.submitted.values(), *add_probabilities(graph))}
+        wanted = (*graph.submitted.values(), *add_probabilities(graph, all_probabilities))
+        targets = {node: [NEW] for node in wanted}
         plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
         plan.let_pass(targets, ("pixels", "scores", "tokens"))
         executor, rejects = execute(plan, workspace)
         written = executor.reading(
-            partial(outputs.write_predictions, workspace.out, graph, corpus, NEW, executor.each)
+            partial(
+                outputs.write_predictions, workspace.out, graph, corpus, NEW, executor.each, all_probabilities
+            )
         )
+        outputs.write_predicted(workspace.out, record, plan, NEW)
         shown.warn(written["warnings"])
         return {
             "out": workspace.out.address,

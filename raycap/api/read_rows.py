@@ -1,4 +1,4 @@
-"""A finished run's stored rows, as Arrow tables."""
+"""The stored rows of a finished run, or of what it predicted for new images, as Arrow tables."""
 
 import json
 import re
@@ -9,6 +9,8 @@ import numpy as np
 from raycap.api.predict import outline_of, record_of
 from raycap.errors import InputError, suggest
 from raycap.files import Place
+from raycap.job.run_folder import PREDICTED
+from raycap.job.run_record import RUN
 from raycap.job.workspace import store_of
 from raycap.steps.core.contract import Node
 from raycap.steps.scoring.score import PER_IMAGE
@@ -24,24 +26,32 @@ _SHARD = re.compile(r"[0-9]{6,}\.(safetensors|parquet)")
 
 
 def read_rows(run: Place, step: str, split: str = "test", *, max_bytes: int = MAX_BYTES) -> "pa.Table":
-    """One step's rows for one split. The step `NAME:score` has each image's metrics for the step NAME."""
+    """One step's rows for one split. The step `NAME:score` has each image's metrics for the step NAME.
+
+    `run` may also be a folder that `predict` wrote, whose images are the split `test`.
+    """
     import pyarrow as pa
     from pyarrow import parquet
 
-    record = record_of(folder := Folder(run))
-    steps = {name: each["rows"] for name, each in record["steps"].items() if each["rows"]}
+    is_prediction = (folder := Folder(run)).exists(PREDICTED) and not folder.exists(RUN)
+    record = folder.read_record(PREDICTED) if is_prediction else record_of(folder)
+    nodes = outline_of(record).nodes
+    steps = {name: each["rows"] for name, each in record["steps"].items() if each["rows"] and name in nodes}
     if step not in steps:
         raise InputError(f"{folder.address} has no rows of a step '{step}'. {suggest(step, steps)}")
     if split not in steps[step]:
         raise InputError(f"'{step}' was applied to {' and '.join(steps[step])}, and not to '{split}'.")
-    node = outline_of(record).nodes[step]
+    node = nodes[step]
     result = Result(f"{store_of(folder, record['job']).address}/{steps[step][split]}")
     if not result.is_stored:
         raise InputError(f"{result.address} is gone. Running the job again computes it.")
     if not result.has_rows:
+        advice = f"Add `keep_rows: [{node.step_name}]` to the job, and run it again."
+        if is_prediction:
+            advice = f"Predict again with --set 'keep_rows=[{node.step_name}]'."
         raise InputError(
             f"The rows of '{step}' for '{split}' went straight to the steps that read them, and were not "
-            f"stored. Add `keep_rows: [{node.step_name}]` to the job, and run it again."
+            f"stored. {advice}"
         )
     if node.step.yields == "metrics":
         return parquet.read_table(pa.BufferReader(result.read(PER_IMAGE)))

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import raycap
-from raycap.cli.shared.options_and_output import Address, Json, reported
+from raycap.cli.shared.options_and_output import Address, AllProbabilities, Json, reported
 from raycap.cli.shared.run_tables import show
 
 
@@ -22,6 +22,7 @@ def predict(
     ] = None,
     address: Address = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    all_probabilities: AllProbabilities = False,
     as_json: Json = False,
 ) -> None:
     """Tag and caption new images with a finished run's models."""
@@ -30,6 +31,12 @@ def predict(
 
         overrides = parse_assignments(assignments or ())
         outcome = raycap.predict(
-            run, [images, *(more or ())], out=out, overrides=overrides, address=address, device=device
+            run,
+            [images, *(more or ())],
+            out=out,
+            overrides=overrides,
+            address=address,
+            device=device,
+            all_probabilities=all_probabilities,
         )
     show(outcome, as_json)

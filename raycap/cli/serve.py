@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import raycap
-from raycap.cli.shared.options_and_output import Address, reported, sigterm_interrupts
+from raycap.cli.shared.options_and_output import Address, AllProbabilities, reported, sigterm_interrupts
 
 
 def serve(
@@ -21,6 +21,7 @@ def serve(
     max_upload_mb: Annotated[float, typer.Option(help="The largest request, in MiB.")] = 64,
     address: Address = None,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    all_probabilities: AllProbabilities = False,
 ) -> None:
     """Answer HTTP requests with a finished run's concepts and captions, on Ray Serve."""
     # For a server, being told to stop is no failure.
@@ -35,4 +36,5 @@ def serve(
             max_upload_mb=max_upload_mb,
             address=address,
             device=device,
+            all_probabilities=all_probabilities,
         )

@@ -45,9 +45,12 @@ class _Piece(NamedTuple):
 
 
 class Gathered:
-    def __init__(self, graph: Graph, corpus: Corpus, split: str, each: Each) -> None:
+    def __init__(
+        self, graph: Graph, corpus: Corpus, split: str, each: Each, all_probabilities: bool = False
+    ) -> None:
         self.graph, self.corpus, self.split = graph, corpus, split
-        recorder = Recorder(graph, corpus.names, lambda node: node.rows[split].facts)
+        recorder = Recorder(graph, corpus.names, lambda node: node.rows[split].facts, all_probabilities)
+        self.labels = recorder.labels
         self.rejects = self._rejects(recorder.nodes)
         shards = recorder.nodes[0].shard_counts[split]
         size = max(1, shards * _IMAGES_IN_A_PIECE // len(corpus.splits[split].ids))
@@ -76,9 +79,8 @@ class Gathered:
         """Unreadable images come last."""
         from pyarrow import parquet
 
-        last = [_batch([Record(key, error=reason) for key, reason in self.rejects.items()])] * bool(
-            self.rejects
-        )
+        unread = [Record(key, error=reason) for key, reason in self.rejects.items()]
+        last = [_batch(unread, self.labels)] * bool(unread)
         table = pa.Table.from_batches([*(piece.records for piece in self.pieces), *last])
         parquet.write_table(table, sink := pa.BufferOutputStream())
         return bytes(sink.getvalue())
@@ -91,6 +93,7 @@ class Gathered:
 def _piece(recorder: Recorder, split: str, shards: range) -> _Piece:
     """It holds one shard's scores at a time."""
     records: list[Record] = []
+    probabilities = [np.empty((0, len(recorder.labels)), np.float32)]
     submitted: dict[Node, dict[str, Any]] = {
         node: {} for node in (recorder.captions, recorder.concepts) if node
     }
@@ -99,20 +102,33 @@ def _piece(recorder: Recorder, split: str, shards: range) -> _Piece:
             node: dict(zip(*node.shard(split, number).read(), strict=True)) for node in recorder.nodes
         }
         first, *others = rows.values()
-        keys = (key for key in first if all(key in each for each in others))
+        keys = [key for key in first if all(key in each for each in others)]
+        if recorder.labels and keys:
+            scores = [np.stack([rows[node][key] for key in keys]) for node in recorder.scores]
+            probabilities.append(recorder.all_probabilities(scores))
         records += (recorder.record(key, {node: each[key] for node, each in rows.items()}) for key in keys)
         for node, own in submitted.items():
             own |= rows[node]
     return _Piece(
-        _batch(records),
+        _batch(records, recorder.labels, np.concatenate(probabilities)),
         {node.task: (texts(own), texts(lines_of(node.task, own.items()))) for node, own in submitted.items()},
         [record.id for record in records if NO_CAPTION in record.warnings],
         [record.id for record in records if CUT in record.warnings],
     )
 
 
-def _batch(records: Sequence[Record]) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pylist(list(map(_row, records)), pa.schema(_COLUMNS))
+def _batch(
+    records: Sequence[Record], labels: Sequence[str], probabilities: np.ndarray | None = None
+) -> pa.RecordBatch:
+    """With `labels`, there is one more column, which has a field for each of them."""
+    batch = pa.RecordBatch.from_pylist(list(map(_row, records)), pa.schema(_COLUMNS))
+    if not labels:
+        return batch
+    if probabilities is None:
+        column = pa.nulls(len(records), pa.struct(dict.fromkeys(labels, pa.float32())))
+    else:
+        column = pa.StructArray.from_arrays(list(np.ascontiguousarray(probabilities.T)), labels)
+    return batch.append_column("all_probabilities", column)
 
 
 def _row(record: Record) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from raycap.job.graph import TASKS, Graph
 from raycap.job.own_code import digests_of, keep_source, outlines_of
 from raycap.job.plan import Plan
 from raycap.job.rejects import rejects_of
-from raycap.job.run_folder import PREDICTIONS, set_submissions_aside
+from raycap.job.run_folder import PREDICTED, PREDICTIONS, set_submissions_aside
 from raycap.job.run_record import BY_PATIENT, RUN
 from raycap.pieces import Each
 from raycap.steps.core.contract import Node
@@ -35,7 +35,9 @@ def write_rejects(out: Folder, plan: Plan) -> int:
     return len(rejects)
 
 
-def write_predictions(out: Folder, graph: Graph, corpus: Corpus, split: str, each: Each) -> dict[str, Any]:
+def write_predictions(
+    out: Folder, graph: Graph, corpus: Corpus, split: str, each: Each, all_probabilities: bool = False
+) -> dict[str, Any]:
     """Writes the submissions and predictions.parquet, and returns what the command's outcome says of them.
 
     An earlier job's submissions, which would pass for this one's, are set aside.
@@ -43,7 +45,7 @@ def write_predictions(out: Folder, graph: Graph, corpus: Corpus, split: str, eac
     if not graph.submitted or split not in corpus.splits:
         set_submissions_aside(out)
         return {"submissions": {}, "predictions": None, "warnings": []}
-    gathered, written = Gathered(graph, corpus, split, each), {}
+    gathered, written = Gathered(graph, corpus, split, each, all_probabilities), {}
     for task in TASKS:
         name, content = f"{task}/submission.csv", task in graph.submitted and gathered.submission(task)
         if not content or (out.exists(name) and out.read(name, 0) != content):
@@ -113,6 +115,13 @@ def write_run(out: Folder, document: Mapping[str, Any], plan: Plan, warnings: Se
         record["study_depth"] = plan.corpus.study_depth
     keep_source(out)
     out.write_record(RUN, record | ({"own_steps": own} if (own := outlines_of(plan.job)) else {}))
+
+
+def write_predicted(out: Folder, run: Mapping[str, Any], plan: Plan, split: str) -> None:
+    """Names the results that a finished run gave for new images, as the split `test`, for `read_rows`."""
+    rows = {node.name: {"rows": {"test": node.rows[split].name}} for node in plan.nodes if split in node.rows}
+    job = {"steps": run["job"]["steps"]}
+    out.write_record(PREDICTED, {"job": job, "steps": rows, "own_steps": run.get("own_steps", {})})
 
 
 def _step_record(node: Node, plan: Plan) -> dict[str, Any]:

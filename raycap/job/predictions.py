@@ -3,6 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from raycap.concepts.matrices import widened
+from raycap.concepts.votes import blend
 from raycap.corpus.submissions import FALLBACK_CAPTION, caption_of, concepts_of
 from raycap.job.graph import Graph
 from raycap.records import Candidate, Concept, Record
@@ -11,18 +15,35 @@ from raycap.steps.core.probabilities import Probabilities, columns_of, mean_scor
 
 NO_CAPTION = f"The model wrote nothing, so the caption is '{FALLBACK_CAPTION}'"
 CUT = "The caption reached max_tokens, and was cut off"
+FEW_LABELS = 100
+"""Up to this many, every label's probability is given without being asked for."""
 
 
-def add_probabilities(graph: Graph) -> list[Node]:
-    """Adds the step that saves storing the submitted concepts' scores, if they have any, and returns it."""
-    concepts = graph.submitted.get("concepts")
-    added = [Probabilities.of(concepts, scores)] if concepts and (scores := scores_behind(concepts)) else []
-    graph.nodes |= {node.name: node for node in added}
-    return added
+def add_probabilities(graph: Graph, all_probabilities: bool = False) -> list[Node]:
+    """The steps of a pinned graph whose rows must be stored for the records to have probabilities.
+
+    Those are the submitted concepts' scores. If they have many labels, and not all are asked for, a step is
+    added in their place that keeps the chosen concepts' alone.
+    """
+    if not (concepts := graph.submitted.get("concepts")):
+        return []
+    fits = (node.fit.facts for node in concepts.lineage() if node.fitted and node.step.learns == "concepts")
+    labels = {label for facts in fits for label in facts.get("vocabulary", ())}
+    if not (scores := scores_behind(concepts)) or all_probabilities or len(labels) <= FEW_LABELS:
+        return scores
+    added = Probabilities.of(concepts, scores)
+    graph.nodes[added.name] = added
+    return [added]
 
 
 class Recorder:
-    def __init__(self, graph: Graph, names: Mapping[str, str], facts: Callable[[Node], Facts]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        names: Mapping[str, str],
+        facts: Callable[[Node], Facts],
+        all_probabilities: bool = False,
+    ) -> None:
         self.names = names
         self.captions, self.concepts = graph.submitted.get("captions"), graph.submitted.get("concepts")
         self.looked_up = next(
@@ -30,6 +51,9 @@ class Recorder:
         )
         self.scores = scores_behind(self.concepts) if self.concepts and not self.looked_up else []
         self.columns = [columns_of(facts(node)["vocabulary"]) for node in self.scores]
+        labels = sorted(set().union(*self.columns))
+        self.labels = labels if all_probabilities or len(labels) <= FEW_LABELS else []
+        """Those whose probability is given for every image."""
 
     @property
     def nodes(self) -> list[Node]:
@@ -50,6 +74,11 @@ class Recorder:
         notes = [*warnings, *[NO_CAPTION] * (caption == FALLBACK_CAPTION)]
         notes += [CUT for each in candidates[:1] if each.is_cut]
         return Record(key, caption, candidates, concepts, notes)
+
+    def all_probabilities(self, scores: Sequence[np.ndarray]) -> np.ndarray:
+        """Images x `labels`, from the same images' rows in each of `scores`. A vote has its members' mean."""
+        pairs = zip(scores, self.columns, strict=True)
+        return blend([widened(rows, list(own), self.labels) for rows, own in pairs], [1] * len(scores))
 
     def _probabilities(self, cuis: list[str], rows: Mapping[Node, Any]) -> list[float | None]:
         if self.looked_up:

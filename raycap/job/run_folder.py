@@ -17,6 +17,8 @@ from raycap.store.results import fingerprint
 PREVIOUS = "previous"
 """Where the submissions go that a later command has outdated."""
 PREDICTIONS = "predictions.parquet"
+PREDICTED = "predicted.json"
+"""What `predict` leaves in place of run.json."""
 _WRITING = "writing-"
 
 
@@ -69,7 +71,7 @@ def _refuse_others(out: Folder, own: str) -> None:
 
 def set_submissions_aside(out: Folder, tasks: tuple[str, ...] = TASKS) -> None:
     names = [f"{task}/submission.{ending}" for task in tasks for ending in ("csv", "zip")]
-    for name in names + [PREDICTIONS] * (tasks == TASKS):
+    for name in names + [PREDICTIONS, PREDICTED] * (tasks == TASKS):
         with suppress(FileNotFoundError):
             out.write(f"{PREVIOUS}/{name}", out.read(name, 0))
             out.unlink(name)

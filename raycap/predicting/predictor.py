@@ -26,15 +26,22 @@ from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
 
 
-def load(run: Place, *, device: str = "auto", threads: int | None = None) -> "Predictor":
-    """Keep the submitted steps of a finished run, or of an export, in this process's memory."""
-    return Predictor(run, device, threads)
+def load(
+    run: Place, *, device: str = "auto", threads: int | None = None, all_probabilities: bool = False
+) -> "Predictor":
+    """Keep the submitted steps of a finished run, or of an export, in this process's memory.
+
+    With `all_probabilities`, a record has every label's probability even if the model has over 100 labels.
+    """
+    return Predictor(run, device, threads, all_probabilities)
 
 
 class Predictor:
     """Threads may share one. Their calls then take turns."""
 
-    def __init__(self, run: Place, device: str = "auto", threads: int | None = None) -> None:
+    def __init__(
+        self, run: Place, device: str = "auto", threads: int | None = None, all_probabilities: bool = False
+    ) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"threads must be at least 1, not {threads}.")
         record = record_of(folder := Folder(run))
@@ -47,7 +54,8 @@ class Predictor:
 
         names = record.get("names", {})
         self._models = InMemory(list(graph.submitted.values()), placement, named_labels(names))
-        self._recorder = Recorder(graph, names, lambda node: self._models.pipeline.stages[node].facts)
+        stages = self._models.pipeline.stages
+        self._recorder = Recorder(graph, names, lambda node: stages[node].facts, all_probabilities)
         self._packers = {
             unit: {node: Packer(feed, unit) for node, feed in self._models.pipeline.feeds.items()}
             for unit in get_args(Unit)
@@ -103,11 +111,17 @@ class Predictor:
         patients = [content.patient for content, _ in images if self._models.pipeline.reads_patients]
         with self._turn:
             lot = self._models.lot(pictures, nodes, patients)
+        if labels := self._recorder.labels:
+            scores = [lot.rows[node.name].values for node in self._recorder.scores]
+            probabilities = self._recorder.all_probabilities(scores).tolist()
         for row, key in enumerate(ids):
             failures = [f"{step} failed: {why[key]}" for step, why in lot.failed.items() if key in why]
-            yield self._recorder.record(
+            record = self._recorder.record(
                 key, {node: lot.rows[node.name].values[row] for node in nodes}, failures
             )
+            if labels:
+                record.probabilities.update(zip(labels, probabilities[row], strict=True))
+            yield record
 
     def _decoded(self, content: Content) -> tuple[Unit, dict[Node, Any]] | str:
         """What it is and its pixels for each decoding step, or why there are none."""

@@ -48,6 +48,7 @@ class Prediction(BaseModel):
     caption: str | None
     candidates: list[Candidate]
     concepts: list[Concept]
+    probabilities: dict[str, float]
     warnings: list[str]
 
 

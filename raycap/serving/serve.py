@@ -44,6 +44,7 @@ def serve(
     max_upload_mb: float = 64,
     address: str | None = None,
     device: str = "auto",
+    all_probabilities: bool = False,
     progress: bool = True,
 ) -> None:
     """Answer `POST /predict` until Ctrl-C. If RAYCAP_TOKEN is set, a request must carry it."""
@@ -52,7 +53,10 @@ def serve(
     except ValidationError as error:
         raise InputError(f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}.") from None
     shown = Progress(progress)
-    with suppress(KeyboardInterrupt), served(run, limits, host, port, address, device) as url:
+    with (
+        suppress(KeyboardInterrupt),
+        served(run, limits, host, port, address, device, all_probabilities) as url,
+    ):
         shown.say(f"Serving {run} at {url}/predict. {url}/docs describes it. Ctrl-C stops it.")
         Event().wait()
 
@@ -65,6 +69,7 @@ def served(
     port: int = 0,
     address: str | None = None,
     device: str = "auto",
+    all_probabilities: bool = False,
 ) -> Iterator[str]:
     """Yields the server's URL, once it answers."""
     token = os.environ.get(TOKEN) or None
@@ -75,7 +80,7 @@ def served(
     with needing("serve", "raycap serve"):
         from raycap.serving.app import web_app
     job, _ = pinned_job(folder := Folder(run), record_of(folder), device)
-    load, name = partial(_loaded, folder.address), f"[{host}]" if ":" in host else host
+    load, name = partial(_loaded, folder.address, all_probabilities), f"[{host}]" if ":" in host else host
     with (
         _bound(host, port) as listener,
         TemporaryDirectory() as scratch,
@@ -114,8 +119,8 @@ def answering(app: Any, listener: socket.socket) -> Iterator[None]:
         thread.join()
 
 
-def _loaded(run: str, placement: Placement) -> Callable[[list[Content]], Answers]:
-    predictor = Predictor(run, "cuda" if placement.gpus else "cpu", placement.threads)
+def _loaded(run: str, all_probabilities: bool, placement: Placement) -> Callable[[list[Content]], Answers]:
+    predictor = Predictor(run, "cuda" if placement.gpus else "cpu", placement.threads, all_probabilities)
 
     def answer(contents: list[Content]) -> Answers:
         try:

@@ -36,6 +36,10 @@ Address = Annotated[
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Show the steps, what is stored and what fits, and stop.")
 ]
+AllProbabilities = Annotated[
+    bool,
+    typer.Option("--all-probabilities", help="Give every label's probability, even with over 100 labels."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

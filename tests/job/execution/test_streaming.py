@@ -26,6 +26,7 @@ def shards(folder, kind):
 def test_members_share_one_decode_and_predict_stores_no_pixels_and_no_scores(
     ensemble, phantoms, decoded, tmp_path, request, monkeypatch, in_process
 ):
+    monkeypatch.setattr("raycap.job.predictions.FEW_LABELS", 0)
     if in_process:
         # The tests' shared Ray may be up in this process, and would otherwise be given the work.
         monkeypatch.setattr(Runtime, "is_own_machine", True)
@@ -35,7 +36,11 @@ def test_members_share_one_decode_and_predict_stores_no_pixels_and_no_scores(
     raycap.predict(ensemble, phantoms / "test", out=tmp_path / "new", device="cpu")
     assert sorted(decoded) == sorted(each.name for each in (phantoms / "test").iterdir())
     assert not shards(tmp_path / "new", "*")
-    assert table(tmp_path / "new") == table(ensemble)
+    with pytest.raises(InputError, match=r"Predict again with --set 'keep_rows=\[pixels\]'"):
+        raycap.read_rows(tmp_path / "new", "pixels")
+    assert table(tmp_path / "new") == [
+        {name: each for name, each in row.items() if name != "all_probabilities"} for row in table(ensemble)
+    ]
     raycap.predict(ensemble, phantoms / "test", out=tmp_path / "new", device="cpu")
     assert len(decoded) == 24
 
