@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from raycap.api.new_images import new_images, places_of
 from raycap.api.pinning import pin, require_same_models
 from raycap.api.run import execute
 from raycap.api.speed_settings import with_speed_settings
@@ -14,6 +13,7 @@ from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import outputs
 from raycap.job.graph import Graph, build_graph
+from raycap.job.new_images import new_images, places_of
 from raycap.job.own_code import recorded_job, require_same_code
 from raycap.job.plan import make_plan
 from raycap.job.predictions import add_probabilities

@@ -13,7 +13,6 @@ from uuid import uuid4
 from pydantic import ValidationError
 
 import raycap
-from raycap.api.new_images import places_of
 from raycap.api.predict import record_of
 from raycap.engine.cluster import job_secrets
 from raycap.engine.cluster.jobs_api import JobsApi
@@ -21,6 +20,7 @@ from raycap.engine.resources import Resources
 from raycap.errors import InputError, RaycapError, suggest
 from raycap.files import Place
 from raycap.job.graph import build_graph
+from raycap.job.new_images import places_of
 from raycap.job.spec.files import extended, overridden, read_job
 from raycap.job.spec.schema import JOB_FORMAT, Job, holds_secret, validate
 from raycap.job.workspace import JobSource, default_out

@@ -93,7 +93,7 @@ def test_predict_takes_files_beside_folders_and_warns_of_formulas(trained, new_f
 
 
 def test_files_with_one_stem_go_by_their_paths(new_files, tmp_path):
-    from raycap.api.new_images import new_images
+    from raycap.job.new_images import new_images
 
     for patient in "ab":
         (tmp_path / patient).mkdir()
