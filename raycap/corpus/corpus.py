@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from raycap.corpus.tables.labels import Origin, Task
 from raycap.errors import InputError, sample
 from raycap.files import fetch, is_local, name_of
 from raycap.storage_retries import StorageError, patiently, reason
+
+if TYPE_CHECKING:
+    from raycap.corpus.extra.tables import Tables
 
 T = TypeVar("T")
 
@@ -105,6 +108,8 @@ class Corpus:
     """What `unit_of` has found, by splits. A part of this corpus shares it, and so its rows' shape."""
     is_made: bool = False
     """Whether raycap made its splits."""
+    tables: Sequence["Tables"] = field(default=(), compare=False, repr=False)
+    """Where `column_of` finds any further column, for each folder or file that the images came from."""
 
     def __post_init__(self) -> None:
         note = (

@@ -71,7 +71,8 @@ def new_images(
     rows = ((key, part.images_of(key)) for part in parts for key in part.ids)
     split = _split(fs, rows, bool(studies))
     split.patients = {key: own for part in parts for key, own in (part.patients or {}).items()} or None
-    return Corpus(address(places[0]), fs, {NEW: split}, without_pixels=passed_over)
+    tables = [each for corpus in collections for each in corpus.tables]
+    return Corpus(address(places[0]), fs, {NEW: split}, without_pixels=passed_over, tables=tables)
 
 
 def _of_files(fs: Any, place: str, files: Sequence[ImageFile], as_studies: bool) -> Corpus:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from raycap.corpus.columnar.arrays import release_unused, texts
 from raycap.corpus.columnar.column import Column, Lists, Names
 from raycap.corpus.corpus import Corpus, Split
+from raycap.corpus.extra.tables import Tables
 from raycap.corpus.layouts.assembly import Assembly, in_natural_order
 from raycap.corpus.layouts.file_roles import ALIASES, usual_name
 from raycap.corpus.layouts.finding_splits import find_splits
@@ -56,6 +57,7 @@ def open_corpus(
                 break
         corpus, assembly = _best_reading(tree, columns, bear_repeats)
         divide(corpus, assembly, holdout or Holdout(), by_patient)
+        corpus.tables = [Tables(tree, assembly.columns, assembly.met)]
     del tree, assembly
     release_unused()
     return corpus
@@ -85,6 +87,7 @@ def open_images(
     for origin in split.origins:
         origin.require_distinct()
     corpus = Corpus(tree.address, tree.fs, {NEW: split}, {}, assembly.notes, tree.without_pixels)
+    corpus.tables = [Tables(tree, studies.columns if studies else patients or USUAL, tree.sort()[1])]
     del tree, assembly
     release_unused()
     return corpus

@@ -5,6 +5,7 @@ import posixpath
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from copy import copy
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -126,6 +127,12 @@ class Tree:
             self._sorted[name, with_runs] = images, others
         images, others = self._sorted[name, with_runs]
         return images, dict(others)
+
+    def without_listings(self) -> "Tree":
+        """A light copy, which can still read and name the files that were found."""
+        bare = copy(self)
+        bare._held, bare._sorted = None, {}
+        return bare
 
     def has_listed(self, name: str) -> bool:
         """Whether `sort` has met what is below one of the `names`."""

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from io import BytesIO
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from raycap.corpus.columnar.arrays import batches
 from raycap.corpus.columnar.file_table import ImageFile
@@ -22,8 +22,12 @@ from raycap.files import is_local
 OTHER_ENDINGS = tuple(ending for ending in IMAGE_ENDINGS if ending not in DICOM_ENDINGS)
 _SYNTAX, _NAME, _PATIENT, _BIRTH, _STUDY = 0x00020010, 0x00100010, 0x00100020, 0x00100030, 0x0020000D
 _DEFLATED, _BIG_ENDIAN = "1.2.840.10008.1.2.1.99", "1.2.840.10008.1.2.2"
-_LENGTHS = (2**12, 2**15, 2**18, 2**21, 2**24)
+LENGTHS = (2**12, 2**15, 2**18, 2**21, 2**24)
 _REQUESTS = 16
+
+T = TypeVar("T")
+Head = Callable[[int], bytes]
+"""Gives so many of a file's first bytes."""
 
 
 class Header(NamedTuple):
@@ -35,10 +39,10 @@ class Header(NamedTuple):
         return [("header", self.patient), ("name", self.name), ("study_uid", self.study)]
 
 
-def header_in(head: Callable[[int], bytes]) -> Header:
-    """`head` gives so many of a file's first bytes. A file that is damaged, or no DICOM, tells nothing."""
+def header_in(head: Head) -> Header:
+    """A file that is damaged, or no DICOM, tells nothing."""
     found = Header()
-    for length in _LENGTHS:
+    for length in LENGTHS:
         if not is_dicom(start := head(length)):
             break
         found, is_whole = _parsed(start, length)
@@ -49,14 +53,22 @@ def header_in(head: Callable[[int], bytes]) -> Header:
 
 def headers_of(fs: Any, rows: Iterable[Sequence[ImageFile]]) -> Iterator[Header]:
     """For each image or study, that of its first file that has one."""
+    found = from_headers(fs, rows, lambda head: header if any(header := header_in(head)) else None)
+    return (header or Header() for header in found)
 
-    def first(files: Sequence[ImageFile]) -> Header:
+
+def from_headers(
+    fs: Any, rows: Iterable[Sequence[ImageFile]], read: Callable[[Head], T | None]
+) -> Iterator[T | None]:
+    """For each image or study, what `read` finds in the first of its files in which it finds anything."""
+
+    def first(files: Sequence[ImageFile]) -> T | None:
         for file in files:
             if not file.shown(fs).lower().endswith(OTHER_ENDINGS):
                 with suppress(Unreadable):
-                    if any(found := header_in(partial(head_of, fs, file))):
+                    if (found := read(partial(head_of, fs, file))) is not None:
                         return found
-        return Header()
+        return None
 
     with ThreadPoolExecutor(_REQUESTS) as pool:
         each: Any = map if is_local(fs) else pool.map
@@ -69,13 +81,17 @@ def patient_of(path: str, header: Header) -> str:
     return digests_of([*header.identifiers(), ("folder", named_in(path))])
 
 
+def silence_pydicom() -> None:
+    """Its warnings, log lines and errors quote the values that they are about."""
+    logging.getLogger("pydicom").propagate = False
+    warnings.filterwarnings("ignore", module="pydicom")
+
+
 def _parsed(start: bytes, length: int) -> tuple[Header, bool]:
     """And whether more bytes would tell no more."""
     from pydicom.filereader import data_element_generator
 
-    # pydicom's warnings, log lines and errors quote the values that they are about.
-    logging.getLogger("pydicom").propagate = False
-    warnings.filterwarnings("ignore", module="pydicom")
+    silence_pydicom()
     file, values, is_past = BytesIO(start), dict[int, str](), False
 
     def read(file: BytesIO, is_little: bool, last: int) -> bool:

@@ -45,7 +45,7 @@ class Finder:
     """Whether the folder that was given, or one above it, may be a patient's."""
 
     def sources(self, name: str, split: Split) -> list[Source]:
-        paths = self._paths(split)
+        paths = self.paths(split)
         found = list(self._in_tables(name, split, paths))
         if split.groups:
             found.append(("group", Column.of(split.groups).moved_to(split.file_table.ids)))
@@ -92,9 +92,9 @@ class Finder:
                 by_study = dict(zip(map(image_id, studies.values()), patients.values(), strict=True))
                 yield "column", Column.of(by_study).moved_to(ids)
             elif patients:
-                yield "column", self._moved(patients, split, paths)
+                yield "column", self.moved(patients, split, paths)
             if split.views is None and studies:
-                yield "study", (studies := self._moved(studies, split, paths))
+                yield "study", (studies := self.moved(studies, split, paths))
                 for column in of_studies:
                     by_image = {key: column.get(image_id(study), "") for key, study in studies.items()}
                     yield "column", Column.of(by_image).moved_to(ids)
@@ -106,7 +106,7 @@ class Finder:
         inner = table.origin.file.removeprefix(self.assembly.tree.address)
         return name in (splits_named_in(inner) or [name])
 
-    def _moved(self, column: Column[str], split: Split, paths: pa.Array) -> Column[str]:
+    def moved(self, column: Column[str], split: Split, paths: pa.Array) -> Column[str]:
         """A table may name an image by its path where the split has its stem."""
         ids = split.file_table.ids
         if not (moved := column.moved_to(ids)):
@@ -115,7 +115,7 @@ class Finder:
                 return column.moved_to(ids, rows_of(self.assembly.tree, images, column.ids.array, []))
         return moved
 
-    def _paths(self, split: Split) -> pa.Array:
+    def paths(self, split: Split) -> pa.Array:
         """Each ID's file, from the corpus's top. An image that is no file of its own has its ID."""
         files, root = split.file_table, self.assembly.tree.root
         columns, ids = files.cells.whole(np.arange(len(files.ids))), files.ids.array

@@ -9,8 +9,11 @@ from pydantic import Field, field_validator
 from raycap.errors import InputError
 from raycap.settings import Settings
 
-Role = Literal["id", "captions", "concepts", "group", "split", "image", "name", "study", "patient", "visit"]
-"""`patient` and `visit` only tell which images belong together, and count in every table."""
+Role = Literal[
+    "id", "captions", "concepts", "group", "split", "image", "name", "study", "patient", "visit", "extra"
+]
+"""`patient` and `visit` only tell which images belong together, and count in every table. `extra` is any
+column that is asked for by its name."""
 Uncertain = Literal["negative", "positive", "separate"]
 Located = dict[Role, list[int]]
 
@@ -27,6 +30,7 @@ _USUAL: dict[Role, tuple[tuple[str, ...], ...]] = {
     "name": (("canonical name", "name"),),
     "study": ((),),
     "patient": ((),),
+    "extra": ((),),
     "visit": ((), ("studyid", "accession", "accessionnumber", "studyinstanceuid", "studyuid")),
 }
 _WIDER: dict[Role, tuple[tuple[str, ...], ...]] = {

@@ -151,6 +151,12 @@ def require_columns(place: Source, columns: Columns) -> None:
         columns.require(table.header, place)
 
 
+def header_of(place: Source, columns: Columns, key: Role = "id") -> list[str]:
+    """The names of a table's columns, if it has the `key`, or studies, and any other."""
+    with _opened(place, Wanted(columns.widened(concepts=None), key, TASKS, ("study",))) as (table, _):
+        return table.header
+
+
 def read_table(
     place: Source, values: Sequence[Role], columns: Columns = USUAL, extras: Sequence[Role] = ()
 ) -> Table:
