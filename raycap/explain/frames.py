@@ -3,13 +3,13 @@
 import numpy as np
 from PIL import Image
 
-from raycap.corpus.images.decode import Fit, decode, upright
+from raycap.corpus.images.decode import Fit, opened, squared
 from raycap.explain.regions import Box
 
 
 def size_of(content: bytes) -> tuple[int, int]:
-    """The width and height of a file that `decode` can read, once it is turned upright."""
-    return upright(content).size
+    """The width and height of a file that `decode` can read, turned upright and in square pixels."""
+    return opened(content)[1]
 
 
 def frame_of(original: tuple[int, int], size: int, fit: Fit) -> Box:
@@ -28,5 +28,6 @@ def unpadded(pixels: np.ndarray, frame: Box) -> np.ndarray:
 
 def picture_of(content: bytes, longest: int) -> tuple[Image.Image, tuple[int, int]]:
     """The image in its own proportions, and its original size. Raises `Unreadable`."""
-    square, original = decode(content, longest, "pad"), size_of(content)
-    return Image.fromarray(unpadded(square, frame_of(original, longest, "pad"))), original
+    image, proportions = opened(content)
+    square = squared(image, proportions, longest, "pad")
+    return Image.fromarray(unpadded(square, frame_of(proportions, longest, "pad"))), image.size

@@ -48,7 +48,7 @@ def check(
         if seen and all(each.is_blank for each in seen):
             message = f"{key} decodes nearly blank"
             faults.append(Finding("blank", name, key, message, *place_of(split, key, seen[0].file)))
-        for file, digest, is_blank, fault in seen:
+        for file, digest, is_blank, fault, _ in seen:
             if fault:
                 faults.append(Finding("unreadable", name, key, fault, *place_of(split, key, file)))
             elif is_blank and len(seen) > 1:

@@ -14,7 +14,9 @@ from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.corpus import Corpus, image_content, in_stored_order
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import scan_in, upright
-from raycap.corpus.images.views import STUDY_VIEWS, middles, require_one_patient
+from raycap.corpus.images.purposes import Purpose, purpose_of, wanted
+from raycap.corpus.images.stacks import slices_shown
+from raycap.corpus.images.views import STUDY_VIEWS, require_one_patient
 from raycap.corpus.images.windows import Windows
 
 _CHUNK = 1024
@@ -32,12 +34,13 @@ class Seen(NamedTuple):
     """Of the pixels, so that a copy in another format or with other metadata is found too."""
     is_blank: bool = False
     fault: str = ""
+    purpose: Purpose = "pictures"
 
 
 def opened(
     corpus: Corpus, on_row: Callable[[int], None], window: Windows | None = None
 ) -> Iterator[tuple[str, str, list[Seen]]]:
-    """The split, the ID and the images of each row."""
+    """The split, the ID and the images of each row, without those that a study passes over."""
     done, see = 0, partial(_seen, corpus.fs, window)
     with ThreadPoolExecutor() as pool:
         for name, split in corpus.splits.items():
@@ -54,25 +57,29 @@ def opened(
 
 
 def _seen(fs: Any, window: Windows | None, file: ImageFile) -> tuple[Seen, Patient]:
+    purpose: Purpose = "pictures"
     try:
-        if scan := scan_in(content := image_content(fs, file)):
-            images = [Image.fromarray(scan.picture(at, window)) for at in middles(scan.slices, STUDY_VIEWS)]
+        purpose = purpose_of(content := image_content(fs, file))
+        if scan := scan_in(content):
+            slices = slices_shown(scan.layout(), STUDY_VIEWS) if scan.slices > 1 else [0]
+            images = [Image.fromarray(scan.picture(at, window)) for at in slices]
         else:
             images = [upright(content)]
         patient = scan.patient() if scan else None
     except Unreadable as reason:
-        return Seen(file, fault=str(reason)), None
+        return Seen(file, fault=str(reason), purpose=purpose), None
     digest = hashlib.sha256(repr(images[0].size).encode())
     for bands in ([band.tobytes() for band in image.split()] for image in images):
         for band in bands[:1] if bands.count(bands[0]) == len(bands) else bands:
             digest.update(band)
-    return Seen(file, digest.digest(), all(map(is_nearly_blank, images))), patient
+    return Seen(file, digest.digest(), all(map(is_nearly_blank, images)), purpose=purpose), patient
 
 
 def _of_one_patient(row: Sequence[tuple[Seen, Patient]]) -> list[Seen]:
-    seen = [each for each, _ in row]
+    kept = wanted([each.purpose for each, _ in row])
+    seen = [row[at][0] for at in kept]
     try:
-        require_one_patient({at: patient for at, (_, patient) in enumerate(row) if patient}, len(row))
+        require_one_patient({at: patient for at in kept if (patient := row[at][1])}, len(row))
     except Unreadable as reason:
         seen[0] = Seen(seen[0].file, fault=str(reason))
     return seen

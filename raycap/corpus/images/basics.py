@@ -4,6 +4,8 @@ import numpy as np
 
 MAX_PIXELS = 80_000_000
 MAX_BYTES = 2**30
+# A spacing that is more lopsided than this is a placeholder.
+_MOST_OBLONG = 50
 
 
 class Unreadable(Exception):
@@ -20,6 +22,14 @@ class Unsupported(Unreadable):
 def require_few_pixels(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise Unreadable(f"more than {MAX_PIXELS:,} pixels")
+
+
+def in_square_pixels(width: int, height: int, pixel: tuple[float, float]) -> tuple[int, int]:
+    """The size that the image would have if its pixels, of this width and height, were cut into squares."""
+    across, down = pixel
+    if not 0 < max(pixel) < _MOST_OBLONG * min(pixel):
+        return width, height
+    return round(width * across / min(pixel)), round(height * down / min(pixel))
 
 
 def stretched(levels: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from PIL import Image
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.photos import Size, photo
 from raycap.corpus.images.signatures import is_dicom, is_gzip, nifti_version
+from raycap.corpus.images.stacks import slices_shown
 from raycap.corpus.images.windows import Windows
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def decode(
 
     With `draft`, a JPEG is decoded at a half, a quarter or an eighth, where that is still `size` or more.
     """
-    return squared(*_opened(content, (size, fit) if draft else None, window), size, fit)
+    return squared(*opened(content, (size, fit) if draft else None, window), size, fit)
 
 
 class UnexpectedVolume(Exception):
@@ -36,13 +37,13 @@ def decode_plainly(
     content: bytes, size: int, fit: Fit, draft: bool, window: Windows | None, is_flat: bool = False
 ) -> np.ndarray:
     """As `decode`, but a grey image keeps its one channel. With `is_flat`, a volume is an error."""
-    image = _square(*_opened(content, (size, fit) if draft else None, window, is_flat), size, fit)
+    image = _square(*opened(content, (size, fit) if draft else None, window, is_flat), size, fit)
     return np.asarray(image).reshape(size, size, -1)
 
 
 def upright(content: bytes, window: Windows | None = None) -> Image.Image:
     """The whole image, as 8-bit grey or RGB. Of several slices the middle one: the first is often blank."""
-    return _opened(content, None, window)[0]
+    return opened(content, None, window)[0]
 
 
 def squared(image: Image.Image, original: Size, size: int, fit: Fit) -> np.ndarray:
@@ -78,16 +79,18 @@ def is_volume(content: bytes) -> bool:
     return (scan := scan_in(content)) is not None and scan.slices > 1
 
 
-def _opened(
-    content: bytes, draft: tuple[int, Fit] | None, window: Windows | None, is_flat: bool = False
+def opened(
+    content: bytes, draft: tuple[int, Fit] | None = None, window: Windows | None = None, is_flat: bool = False
 ) -> tuple[Image.Image, Size]:
+    """The image, and its proportions: the size that it has whole and in square pixels."""
     if not content:
         raise Unreadable("empty file")
     if scan := scan_in(content):
-        shown = Image.fromarray(scan.picture(scan.slices // 2, window))
+        (middle,) = slices_shown(scan.layout(), 1) if scan.slices > 1 else [0]
+        shown = Image.fromarray(scan.picture(middle, window))
         if is_flat and scan.slices > 1:
             raise UnexpectedVolume
-        return shown, shown.size
+        return shown, scan.proportions(middle)
     return photo(content, partial(fitted_shape, size=draft[0], fit=draft[1]) if draft else None)
 
 

@@ -11,16 +11,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from io import BytesIO
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from pydicom import Dataset, dcmread, uid
 from pydicom.filereader import read_dataset
 from pydicom.pixels import apply_color_lut, get_decoder
 
-from raycap.corpus.images import basics, dicom_codecs, dicom_greys, signatures
+from raycap.corpus.images import basics, dicom_bits, dicom_codecs, dicom_frames, dicom_greys, signatures
 from raycap.corpus.images.basics import Unreadable, Unsupported, as_bytes
 from raycap.corpus.images.blame import raise_if_machines_fault, require_room
+from raycap.corpus.images.stacks import Layout
 from raycap.corpus.images.windows import Windows
 from raycap.corpus.patients.identifiers import key_of, spelled
 
@@ -47,15 +48,6 @@ logging.getLogger("pydicom").propagate = False
 logging.getLogger("pydicom.pixels.decoders.base").addFilter(_is_files_fault)
 
 
-class Position(NamedTuple):
-    """Of a file that is one slice of a series."""
-
-    series: tuple[str, int]
-    """The series, and the patient's axis that its slices lie along."""
-    along: tuple[float, float]
-    """Towards the patient's left, back or head; and the slice's number, which settles a tie."""
-
-
 class Patient(NamedTuple):
     """Only to be compared, and never shown. Either may be blank."""
 
@@ -79,7 +71,7 @@ def _discreet(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class Dicom:
-    """Its slices are its frames, in the order in which they are stored."""
+    """Its slices are its frames, numbered as they are stored. `layout` says where each lies."""
 
     @_discreet
     def __init__(self, content: bytes) -> None:
@@ -99,6 +91,7 @@ class Dicom:
         if data.SamplesPerPixel not in (1, 3) or data.PhotometricInterpretation in _RETIRED_COLOURS:
             raise Unsupported("DICOM colours other than grey, a palette, RGB or full-range YBR")
         self.slices = max(1, int(data.get("NumberOfFrames") or 1))
+        self.is_plain_slice = self.slices == 1 and "ImagePositionPatient" in data
 
     @_discreet
     def picture(self, frame: int, windows: Windows | None = None) -> np.ndarray:
@@ -120,24 +113,27 @@ class Dicom:
         return dicom_greys.is_unusual(self._data, self.slices // 2)
 
     @_discreet
+    def has_unusual_bits(self, frame: int) -> bool:
+        """Whether the frame's values are others than pydicom gives."""
+        data = self._data
+        return dicom_bits.are_unusual(data) and not np.array_equal(
+            _stored(data, frame)[0], _decoded(data, frame)[0]
+        )
+
+    @_discreet
     def patient(self) -> Patient:
         key, name = (spelled(str(self._data.get(each) or "")) for each in ("PatientID", "PatientName"))
         return Patient(key and key_of(key), " ".join(name.replace("^", " ").split()))
 
     @_discreet
-    def position(self) -> Position | None:
-        """None for what is no slice. Radiographs may share a series, but have no place in the patient."""
+    def layout(self) -> Layout:
+        return dicom_frames.layout(self._data, self.slices)
+
+    @_discreet
+    def proportions(self, frame: int) -> tuple[int, int]:
+        """Its width and height in square pixels."""
         data = self._data
-        with suppress(AttributeError, TypeError, ValueError):
-            across, down = np.array(data.ImageOrientationPatient, float).reshape(2, 3)
-            normal = np.cross(across, down)
-            axis = int(np.abs(normal).argmax())
-            height = float(np.array(data.ImagePositionPatient, float) @ normal * np.sign(normal[axis]))
-            if self.slices == 1 and np.isfinite(height):
-                return Position(
-                    (str(data.get("SeriesInstanceUID")), axis), (height, data.get("InstanceNumber") or 0)
-                )
-        return None
+        return basics.in_square_pixels(data.Columns, data.Rows, dicom_frames.pixel_shape(data, frame))
 
 
 def _require_small_inflated(content: bytes) -> None:
@@ -154,6 +150,13 @@ def _require_small_inflated(content: bytes) -> None:
 
 def _stored(data: Dataset, frame: int) -> tuple[np.ndarray, int]:
     """The frame's values, with colour as RGB, and how many bits they have."""
+    if not dicom_bits.are_unusual(data):
+        return _decoded(data, frame)
+    cells, bits = _decoded(data, frame, correct_unused_bits=False)
+    return dicom_bits.stored_values(cells, data), bits
+
+
+def _decoded(data: Dataset, frame: int, **options: Any) -> tuple[np.ndarray, int]:
     try:
         decoder = get_decoder(data.file_meta.TransferSyntaxUID)
     except NotImplementedError:
@@ -162,7 +165,7 @@ def _stored(data: Dataset, frame: int) -> tuple[np.ndarray, int]:
         raise Unsupported("DICOM pixels that are packed into other than 1, 8, 16, 32 or 64 bits")
     for plugin in dicom_codecs.plugins_for(data):
         with suppress(RuntimeError):
-            values, about = decoder.as_array(data, index=frame, decoding_plugin=plugin)
+            values, about = decoder.as_array(data, index=frame, decoding_plugin=plugin, **options)
             return values, int(about.get("bits_stored") or 32)
     require_room(data.Rows * data.Columns)
     raise Unreadable(_DAMAGED)

@@ -7,6 +7,7 @@ from pydicom import Dataset
 from pydicom.pixels import apply_modality_lut
 
 from raycap.corpus.images.basics import as_bytes, stretched
+from raycap.corpus.images.dicom_frames import for_frame
 from raycap.corpus.images.windows import Windows, exactly, windowed
 
 _PADDING = (
@@ -19,13 +20,13 @@ _NARROW = 256
 
 
 def greys(data: Dataset, frame: int, values: np.ndarray, bits: int, windows: Windows | None) -> np.ndarray:
-    rescale = _for_frame(data, frame, "PixelValueTransformationSequence")
+    rescale = for_frame(data, frame, "PixelValueTransformationSequence")
     levels = apply_modality_lut(values, rescale)
     is_plain = bits == 8 and values.dtype == np.uint8 and np.array_equal(levels, values)
     if windows and not is_plain and (data.get("Modality") or "CT") == "CT":
         return windowed(np.where(_is_padding(values, data), -np.inf, levels), windows)
     is_fine = values.dtype.kind == "f" or _has_fine_steps(rescale)
-    grey = _by_own_window(levels, _for_frame(data, frame, "FrameVOILUTSequence"), data, is_fine)
+    grey = _by_own_window(levels, for_frame(data, frame, "FrameVOILUTSequence"), data, is_fine)
     if grey is None and is_plain:
         grey = values
     elif grey is None:
@@ -45,8 +46,8 @@ def is_unusual(data: Dataset, frame: int) -> bool:
         or "BitsStored" not in data
         or data.BitsAllocated > 16
         or any(name in data for pair in _PADDING for name in pair)
-        or "VOILUTSequence" in _for_frame(data, frame, "FrameVOILUTSequence")
-        or _has_fine_steps(_for_frame(data, frame, "PixelValueTransformationSequence"))
+        or "VOILUTSequence" in for_frame(data, frame, "FrameVOILUTSequence")
+        or _has_fine_steps(for_frame(data, frame, "PixelValueTransformationSequence"))
     )
 
 
@@ -56,14 +57,6 @@ def _is_inverse(data: Dataset) -> bool:
 
 def _has_fine_steps(rescale: Dataset) -> bool:
     return abs(_first(rescale.get("RescaleSlope")) or 1) < 1
-
-
-def _for_frame(data: Dataset, frame: int, sequence: str) -> Any:
-    """An enhanced file keeps the rescale and the window with each frame, or once for all."""
-    own, shared = (data.get(f"{name}FunctionalGroupsSequence") or [] for name in ("PerFrame", "Shared"))
-    return next(
-        (group.get(sequence)[0] for group in (*own[frame : frame + 1], *shared) if group.get(sequence)), data
-    )
 
 
 def _is_padding(values: np.ndarray, data: Dataset) -> np.ndarray:

@@ -73,8 +73,15 @@ class Nifti:
                 return exactly(values, (low + high) / 2, high - low)
             return np.ascontiguousarray(values) if values.dtype == np.uint8 else basics.stretched(values)
 
-    def position(self) -> None:
-        """It is no slice of a series."""
+    def layout(self) -> int:
+        """It is a stack by itself."""
+        return self.slices
+
+    def proportions(self, number: int) -> tuple[int, int]:
+        """A slice's width and height in square pixels."""
+        shape, steps = (*self._image.shape, 1, 1), voxel_sizes(self._image.affine).tolist()
+        across, down = sorted((axis for axis in range(3) if axis != self._across), key=self._axes.__getitem__)
+        return basics.in_square_pixels(shape[across], shape[down], (steps[across], steps[down]))
 
     def patient(self) -> None:
         """It names none."""

@@ -46,14 +46,14 @@ def is_dicom(head: bytes) -> bool:
     return has_preamble(head) or bool(_BARE_DICOM.match(head))
 
 
-def _class_of(head: bytes) -> bytes:
+def class_of(head: bytes) -> bytes:
     named = _SOP_CLASS.search(head[:HEAD]) if is_dicom(head) else None
     return named[1] if named else b""
 
 
 def is_of_private_class(head: bytes) -> bool:
     """Whether it is a DICOM object that only its maker knows, and only its whole content tells about."""
-    name = _class_of(head)
+    name = class_of(head)
     return bool(name) and not name.startswith(b"1.2.840.10008.") and not _WITHOUT_PIXELS.fullmatch(name)
 
 
@@ -61,7 +61,7 @@ def holds_no_pixels(content: bytes) -> bool:
     """Whether it is a DICOM object such as a report. Of all but a private class, the head will do."""
     if is_of_private_class(content):
         return not _SIGNS_OF_PIXELS.search(content)
-    return bool(_WITHOUT_PIXELS.fullmatch(_class_of(content)))
+    return bool(_WITHOUT_PIXELS.fullmatch(class_of(content)))
 
 
 def says_one_frame(head: bytes) -> bool:

@@ -1,16 +1,17 @@
 """Chooses the images that stand for a study or a volume, and decodes them into one row."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit, decode, scan_in, squared
+from raycap.corpus.images.purposes import purpose_of, wanted
+from raycap.corpus.images.stacks import Layout, View, chosen, stacked
 from raycap.corpus.images.windows import Windows
 
 File = TypeVar("File")
@@ -26,12 +27,6 @@ class SeveralPatients(Unreadable):
     """A study's files are not of one patient."""
 
 
-class View(NamedTuple):
-    file: int
-    """Its place among the files."""
-    slice: int = 0
-
-
 def decode_views(
     files: Sequence[File],
     read: Callable[[File], bytes],
@@ -43,7 +38,7 @@ def decode_views(
 ) -> np.ndarray:
     """(slots, size, size, 3), in which the slots that are not used are black and come last.
 
-    One unreadable file makes the whole unreadable, since the finding might have been in that one.
+    One unreadable picture makes the whole unreadable, since the finding might have been in that one.
     """
     if not files:
         raise Unreadable("no image file")
@@ -54,7 +49,7 @@ def decode_views(
         with _naming(view.file, len(files)):
             if scan := scan_in(content(view.file)):
                 shown = Image.fromarray(scan.picture(view.slice, window))
-                images.append(squared(shown, shown.size, size, fit))
+                images.append(squared(shown, scan.proportions(view.slice), size, fit))
             else:
                 images.append(decode(content(view.file), size, fit, draft))
     row = np.zeros((slots, size, size, 3), np.uint8)
@@ -68,24 +63,31 @@ def views_in(row: np.ndarray) -> list[np.ndarray]:
     return [row] if row.ndim == 3 else [view for slot, view in enumerate(row) if not slot or view.any()]
 
 
-def stacks_of(files: Sequence[File], read: Callable[[File], bytes]) -> list[Sequence[View]]:
-    """The slices of each series, multi-frame file or volume, in order. Any other image is a stack of one."""
-    stacks: dict[Hashable, list[View]] = defaultdict(list)
-    heights, patients = {}, {}
+def stacks_of(files: Sequence[File], read: Callable[[File], bytes]) -> list[list[View]]:
+    """The slices of each series, multi-frame file or volume, in order. Any other image is a stack of one.
+
+    Localizers, dose screens and the like are left out unless nothing else is there, and need not be readable.
+    """
+    purposes, layouts, patients, faults = [], dict[int, Layout](), {}, {}
     for number, file in enumerate(files):
         with _naming(number, len(files)):
-            scan = scan_in(read(file))
+            purposes.append(purpose_of(content := read(file)))
+        try:
+            scan = scan_in(content)
             if scan and len(files) > 1 and (patient := scan.patient()):
                 patients[number] = patient
             if scan and scan.slices > MAX_SLICES:
                 raise Unreadable(f"more than {MAX_SLICES:,} slices")
-            if scan and (position := scan.position()):
-                stacks[position.series].append(View(number))
-                heights[number] = position.along
-            else:
-                stacks[number] = [View(number, each) for each in range(scan.slices if scan else 1)]
-    require_one_patient(patients, len(files))
-    return [sorted(stack, key=lambda view: heights.get(view.file, ())) for stack in stacks.values()]
+            layouts[number] = scan.layout() if scan else 1
+        except Unreadable as reason:
+            # Without its traceback, which holds the file's content.
+            faults[number] = str(reason)
+    kept = wanted(purposes)
+    for number in (number for number in kept if number in faults):
+        with _naming(number, len(files)):
+            raise Unreadable(faults[number])
+    require_one_patient({number: patients[number] for number in kept if number in patients}, len(files))
+    return stacked({number: layouts[number] for number in kept})
 
 
 def require_one_patient(patients: Mapping[int, tuple[str, str]], count: int) -> None:
@@ -95,27 +97,6 @@ def require_one_patient(patients: Mapping[int, tuple[str, str]], count: int) -> 
         if len(places) > 1:
             one, other, *_ = sorted(places.values())
             raise SeveralPatients(f"images {one} and {other} of {count} are of different patients")
-
-
-def chosen(stacks: Sequence[Sequence[View]], slots: int) -> list[View]:
-    """Slots are dealt to the stacks in turn, longest first, for as long as each has slices left.
-
-    A stack with n slots is cut into n equal parts, and gives the middle slice of each.
-    """
-    longest_first = sorted(range(len(stacks)), key=lambda number: -len(stacks[number]))
-    dealt = [number for turn in range(slots) for number in longest_first if turn < len(stacks[number])][
-        :slots
-    ]
-    return [
-        stack[place]
-        for stack, parts in zip(stacks, map(dealt.count, range(len(stacks))), strict=True)
-        for place in middles(len(stack), parts)
-    ]
-
-
-def middles(length: int, most: int) -> list[int]:
-    parts = min(length, most)
-    return [(2 * part + 1) * length // (2 * parts) for part in range(parts)]
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from raycap.corpus.columnar.column import Column, Lists, Names
 from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.extra.tables import Tables
 from raycap.corpus.layouts.assembly import Assembly, in_natural_order
+from raycap.corpus.layouts.derived import derived_objects
 from raycap.corpus.layouts.file_roles import ALIASES, usual_name
 from raycap.corpus.layouts.finding_splits import find_splits
 from raycap.corpus.layouts.hub import joined, parquet_tables
@@ -79,6 +80,7 @@ def open_images(
         tree = Tree(place, status)
         assembly = Assembly(tree, studies.columns.widened() if studies else USUAL)
         split = _new_split(assembly, ids, studies)
+        assembly.notes += derived_objects(tree, [split])
         if patients and split.ids:
             finder = Finder(Assembly(tree, patients, met=tree.sort()[1]), opens_cells=True, looks_above=True)
             split.patients = own_patients(split, finder.sources(NEW, split))
@@ -156,6 +158,7 @@ def _read(assembly: Assembly, bear_repeats: bool) -> Corpus:
         for split in (split for split in splits.values() if split.views is None):
             group_unlabelled(assembly, split)
         assembly.notes.append(count_of_studies(splits.values()))
+    assembly.notes += derived_objects(tree, splits.values())
     notes = list(dict.fromkeys([*assembly.notes, *unread(assembly, splits)]))
     names = _own_names(splits.values()) | assembly.names
     return Corpus(tree.address, tree.fs, splits, names, notes, tree.without_pixels, assembly.study_depth)

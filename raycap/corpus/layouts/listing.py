@@ -17,7 +17,8 @@ from raycap.corpus.columnar.file_table import FileTable, ImageFile, escaped, joi
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.corpus import content_of, head_of, image_content
 from raycap.corpus.images.basics import Unreadable
-from raycap.corpus.images.signatures import HEAD, PREAMBLE, holds_no_pixels, is_dicom, is_of_private_class
+from raycap.corpus.images.purposes import START, Purpose, purpose_of
+from raycap.corpus.images.signatures import PREAMBLE, holds_no_pixels, is_dicom, is_of_private_class
 from raycap.corpus.layouts.archives import members_of
 from raycap.corpus.layouts.status import Status
 from raycap.corpus.layouts.walking import STRAY, listed
@@ -48,6 +49,8 @@ class Tree:
             raise InputError(f"{place} does not exist.")
         self.without_pixels: set[str] = set()
         """The DICOM objects that `sort` has passed over, such as structured reports."""
+        self.derived: dict[str, Purpose] = {}
+        """The DICOM images that `sort` has found to be localizers, dose screens and the like."""
         self.originals: dict[ImageFile, ImageFile] = {}
         """The DICOM file beside each export that is used in its place."""
         self._held: FileTable | None = None
@@ -164,20 +167,22 @@ class Tree:
                 batch = files.cells.at(rows := unsure[start : start + BATCH])
                 for row, file, kind in zip(rows, batch, each(partial(kind_of, self.fs), batch), strict=True):
                     if kind != "other":
-                        is_image[row], is_other[row] = kind == "dicom", False
+                        is_image[row], is_other[row] = kind != "without pixels", False
                     if kind == "without pixels":
                         self.without_pixels.add(self.shown(file))
+                    elif kind != "other" and kind != "pictures":
+                        self.derived[self.shown(file)] = kind
         return files.where(is_image), files.in_dict(is_other)
 
 
-def kind_of(fs: Any, file: ImageFile) -> Literal["dicom", "without pixels", "other"]:
+def kind_of(fs: Any, file: ImageFile) -> Purpose | Literal["without pixels", "other"]:
     """By its first bytes. Only a DICOM object of a maker's own class is read whole."""
     head = b""
     with suppress(Unreadable):
-        head = head_of(fs, file, HEAD) if file.size > PREAMBLE else b""
+        head = head_of(fs, file, START) if file.size > PREAMBLE else b""
         if holds_no_pixels(image_content(fs, file) if is_of_private_class(head) else head):
             return "without pixels"
-    return "dicom" if is_dicom(head) else "other"
+    return purpose_of(head) if is_dicom(head) else "other"
 
 
 def _without_runs(files: FileTable) -> FileTable:

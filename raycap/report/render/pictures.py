@@ -11,7 +11,7 @@ from PIL import Image
 from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.corpus import image_content, in_stored_order
 from raycap.corpus.images.basics import Unreadable
-from raycap.corpus.images.decode import upright
+from raycap.corpus.images.decode import fitted_shape, opened
 from raycap.storage_retries import StorageError, hurried
 
 _THREADS = 4
@@ -29,12 +29,15 @@ def picture_of(fs: Any, file: ImageFile | None, side: int) -> Picture:
     """In the image's own proportions, so that boxes given as shares of it fit."""
     try:
         with hurried():  # A picture is not worth waiting for storage that is down.
-            image = upright(image_content(fs, file))
+            image, proportions = opened(image_content(fs, file))
     except Unreadable as reason:
         return Picture(fault=str(reason))
     except (OSError, StorageError) as error:
         # A StorageError's own text holds the corpus's address, which the page leaves out.
         return Picture(fault=getattr(error.__cause__ or error, "strerror", None) or "the file cannot be read")
+    if image.size != proportions:
+        shape = fitted_shape(*proportions, min(side, max(proportions)), "pad")
+        image = image.resize(shape, Image.Resampling.BILINEAR)
     image.thumbnail((side, side), Image.Resampling.BILINEAR)
     content = BytesIO()
     image.save(content, "JPEG", quality=70, comment=b"")

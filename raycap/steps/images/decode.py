@@ -18,6 +18,7 @@ from raycap.sizing.memory import Estimate, Memory
 from raycap.sizing.sizes import Sizes
 from raycap.steps.core.contract import Node
 from raycap.steps.core.stage import Feed, Site, StagedStep
+from raycap.steps.images.misplaced_views import MISPLACED_VIEWS
 from raycap.steps.images.misread_files import MISREAD_FILES
 from raycap.steps.images.negative_tiffs import NEGATIVE_TIFFS
 from raycap.steps.images.wrong_verdicts import SEVERAL_PATIENTS, SHORT_OF_MEMORY
@@ -27,7 +28,7 @@ class Decode(StagedStep):
     kind = "decode"
     yields = "pixels"
     work = "tasks"
-    corrections = (NEGATIVE_TIFFS, MISREAD_FILES, SHORT_OF_MEMORY, SEVERAL_PATIENTS)
+    corrections = (NEGATIVE_TIFFS, MISREAD_FILES, SHORT_OF_MEMORY, SEVERAL_PATIENTS, MISPLACED_VIEWS)
 
     size: int = Field(224, ge=16, le=2048)
     """The side of the square that each image becomes, in pixels."""

@@ -28,9 +28,7 @@ def _holds_a_misread_file(stored: Stored) -> bool:
     with ThreadPoolExecutor(_READERS) as pool:
         for number, start in enumerate(range(0, len(ids), shard_size)):
             keys = [key for key in ids[start : start + shard_size] if key in files]
-            keys = in_stored_order(
-                files, (key for key in keys if key in rejects or _may_be_dicom(files[key]))
-            )
+            keys = in_stored_order(files, (key for key in keys if key in rejects or may_be_scan(files[key])))
             decoded = pool.map(
                 partial(_if_in_doubt, stored.node.step, stored.fs),
                 map(files.get, keys),
@@ -50,7 +48,7 @@ def _holds_a_misread_file(stored: Stored) -> bool:
     return False
 
 
-def _may_be_dicom(file: ImageFile) -> bool:
+def may_be_scan(file: ImageFile) -> bool:
     return not getattr(file.inside, "name", file.path).lower().endswith(_PHOTOS)
 
 

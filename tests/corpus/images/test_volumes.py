@@ -10,7 +10,8 @@ import raycap
 from raycap.corpus.images import basics
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import upright
-from raycap.corpus.images.views import View, chosen, decode_views
+from raycap.corpus.images.stacks import View, chosen
+from raycap.corpus.images.views import decode_views
 from raycap.corpus.layouts.discover import open_images
 from raycap.store.folder import Folder
 from raycap.store.shards import Shard, read_all
