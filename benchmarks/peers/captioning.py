@@ -16,7 +16,6 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from raycap.captions.dmmcs.guide import PENALTY_SCALE, Dmmcs
 from raycap.captions.dmmcs.statistics import Statistics
-from raycap.captions.dmmcs.words import NO_WORD
 
 SIZE = 224
 TOWER_BATCH = 4
@@ -27,15 +26,17 @@ class Guidance(LogitsProcessor):
     """DMMCS on whole batches. `generate` adds up each step's scores, so it is given the change in rank."""
 
     def __init__(self, shared: Dmmcs, tags: list[list[str]], alpha: float, beams: int) -> None:
-        known = [[shared.tag_rows[tag] + 1 for tag in set(own) if tag in shared.tag_rows] for own in tags]
-        most = max(1, *map(len, known))
-        rows = torch.tensor([own + [0] * (most - len(own)) for own in known])
+        rows = shared.rows_of(tags)
         self.cosines, self.medians = shared.words @ shared.tags[rows].mT, shared.medians[rows]
         self.counts = (rows > 0).sum(1).clamp(min=1)
         self.speller, self.alpha, self.beams = shared.speller, alpha, beams
         # Of the last step's candidates: their places, open letters, highest cosines and penalties so far.
         self.places: dict[tuple[int, ...], int] = {}
-        self.letters, self.highest, self.paid = [""], torch.zeros(1, most), torch.zeros(1)
+        self.letters, self.highest, self.paid = (
+            rows.new_zeros(1),
+            torch.zeros(1, rows.shape[1]),
+            torch.zeros(1),
+        )
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         best, width = scores.topk(2 * self.beams), 2 * self.beams
@@ -46,18 +47,15 @@ class Guidance(LogitsProcessor):
             for token in own
         ]
         parents = np.repeat([self.places.get(prefix, 0) for prefix in prefixes], width).tolist()
-        moves = [
-            self.speller.add(self.letters[at], each[-1]) for at, each in zip(parents, grown, strict=True)
-        ]
-        images, highest = torch.arange(len(grown)) // (width * self.beams), self.highest[parents]
-        for place in range(max(len(move[2]) for move in moves)):
-            closed = [move[2][place] if place < len(move[2]) else NO_WORD for move in moves]
-            highest = highest.maximum(self.cosines[images, closed])
-        so_far: Tensor = highest.maximum(self.cosines[images, [move[1] for move in moves]])
+        self.letters, words = self.speller.add(self.letters[parents], best.indices.flatten())
+        images = torch.arange(len(grown)) // (width * self.beams)
+        cosines = self.cosines[images[:, None], words]
+        highest = self.highest[parents].maximum(cosines[:, :-1].amax(1))
+        so_far: Tensor = highest.maximum(cosines[:, -1])
         penalty = (so_far - self.medians[images]).square().sum(1) / self.counts[images]
         paid = self.alpha * PENALTY_SCALE * input_ids.shape[1] * penalty
         change = (1 - self.alpha) * best.values - (paid - self.paid[parents]).view_as(best.values)
-        self.places, self.letters = {each: at for at, each in enumerate(grown)}, [move[0] for move in moves]
+        self.places = {each: at for at, each in enumerate(grown)}
         self.highest, self.paid = highest, paid
         return scores.fill_(-torch.inf).scatter_(1, best.indices, change)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from raycap.captions.protocol import Captioner, Reading
-from raycap.decoding.beam import Guide, Rescorer
+from raycap.decoding.beam import Guide
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
 from raycap.records import Candidate
@@ -23,10 +23,10 @@ def write_captions(
     prompts: Sequence[str],
     settings: Decoding,
     keys: Sequence[int],
-    rescore: Rescorer | Guide | None = None,
+    guide: Guide | None = None,
 ) -> list[list[Caption]]:
     """`settings.candidates` captions for each image. `keys` seed each image's samples."""
-    return captions_from(model, read_images(model, images, prompts), settings, keys, rescore)
+    return captions_from(model, read_images(model, images, prompts), settings, keys, guide)
 
 
 def read_images(model: Captioner, images: Tensor, prompts: Sequence[str]) -> Reading:
@@ -60,9 +60,9 @@ def captions_from(
     reading: Reading,
     settings: Decoding,
     keys: Sequence[int],
-    rescore: Rescorer | Guide | None = None,
+    guide: Guide | None = None,
 ) -> list[list[Caption]]:
-    found = search(model.stepper(reading), settings, keys, rescore)
+    found = search(model.stepper(reading), settings, keys, guide)
 
     def caption(tokens: list[int], score: float) -> Caption:
         is_cut = len(tokens) >= settings.max_tokens and tokens[-1] not in model.text.ends

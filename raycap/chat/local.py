@@ -60,9 +60,9 @@ class LocalChat:
                 continue
             if fitting != places:
                 inputs = self.encode([requests[place] for place in fitting])
-            seeds, rescore = [keys[place] for place in fitting], guide(fitting) if guide else None
+            seeds, guiding = [keys[place] for place in fitting], guide(fitting) if guide else None
             with torch.no_grad():
-                found = decode(self.model, inputs, settings, seeds, self.ends, rescore)
+                found = decode(self.model, inputs, settings, seeds, self.ends, guiding)
             for place, row in zip(fitting, found, strict=True):
                 replies[place] = reply_of([self._text(each.tokens, settings) for each in row])
         return [replies[place] for place in range(len(requests))]

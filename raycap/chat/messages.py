@@ -10,7 +10,7 @@ from raycap.decoding.settings import Decoding
 from raycap.records import Candidate
 
 if TYPE_CHECKING:
-    from raycap.decoding.beam import Guide, Rescorer
+    from raycap.decoding.beam import Guide
 
 
 class Request(NamedTuple):
@@ -26,8 +26,8 @@ class Failure(NamedTuple):
 Reply = list[str] | Failure
 """Candidates, best first. None of them is empty."""
 
-GuideFor = Callable[[Sequence[int]], "Rescorer | Guide | None"]
-"""Takes the places of the requests that one search decodes, and gives that search's rescorer."""
+GuideFor = Callable[[Sequence[int]], "Guide | None"]
+"""Takes the places of the requests that one search decodes, and gives that search's guide."""
 
 EMPTY = Failure("the reply is empty")
 _THOUGHTS = re.compile(r"\A.*</think>|\A\s*<think>.*", re.DOTALL)

@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -15,48 +14,30 @@ from raycap.decoding.settings import Decoding
 from raycap.decoding.stepper import NO_START, Hypothesis, Stepper
 
 
-class Candidates(NamedTuple):
-    """One step's best continuations, for the rows still being decoded."""
-
-    rows: Tensor
-    """(rows,) each row's place in the original batch."""
-    tokens: Tensor
-    """(rows, candidates, length) without the start token."""
-    scores: Tensor
-    """(rows, candidates) summed log-probabilities."""
-
-
-Rescorer = Callable[[Candidates], Tensor]
-"""Gives the scores by which candidates are ranked. They are not carried into the next step."""
-
-
 class Guide(ABC):
-    """A rescorer that keeps something for each beam, and is shown the best tokens of every beam."""
+    """Ranks the best tokens of every beam by a score of its own, which is not carried into the next step."""
 
     @abstractmethod
-    def begin(self, beams: int) -> None: ...
+    def begin(self, beams: int, device: torch.device) -> None: ...
 
     @abstractmethod
-    def rank(self, parents: Tensor, tokens: Tensor, totals: Tensor, norm: float) -> Tensor:
-        """All are (rows, candidates). The search divides what it gets by `norm` to compare lengths."""
+    def rank(self, rows: Tensor, parents: Tensor, tokens: Tensor, totals: Tensor, norms: Tensor) -> Tensor:
+        """`rows` are the live rows' places in the batch, and the next three are (rows, candidates).
+
+        The search divides what it gets by `norms` (rows, 1) to compare lengths.
+        """
 
     @abstractmethod
-    def follow(self, chosen: Tensor) -> None:
+    def follow(self, rows: Tensor, chosen: Tensor) -> None:
         """The beams go on from these of the candidates that were ranked last."""
 
-    @abstractmethod
-    def keep(self, rows: Tensor) -> None: ...
 
-
-def beam_search(
-    decoder: Stepper, settings: Decoding, rescore: Rescorer | Guide | None = None
-) -> list[list[Hypothesis]]:
+def beam_search(decoder: Stepper, settings: Decoding, guide: Guide | None = None) -> list[list[Hypothesis]]:
     """The best `settings.candidates` sequences for each row, best first.
 
     With several groups, each group's best comes before any group's second.
     """
-    search = partial(_Beams, decoder, settings, rescore)
-    return run(decoder, settings.beams, settings.max_tokens, search, in_step=rescore is not None)
+    return run(decoder, settings.beams, settings.max_tokens, partial(_Beams, decoder, settings, guide))
 
 
 class _Group:
@@ -79,17 +60,15 @@ class _Grown(NamedTuple):
 
 
 class _Beams(Search):
-    def __init__(
-        self, decoder: Stepper, settings: Decoding, rescore: Rescorer | Guide | None, total: int
-    ) -> None:
+    def __init__(self, decoder: Stepper, settings: Decoding, guide: Guide | None, total: int) -> None:
         super().__init__(decoder, settings, settings.beams)
-        self.beams, self.rescore, limit = settings.beams // settings.groups, rescore, settings.max_tokens
+        self.beams, self.guide, limit = settings.beams // settings.groups, guide, settings.max_tokens
         self.groups = [_Group(total, self.beams, limit, self.device) for _ in range(settings.groups)]
         self.has_ended = torch.zeros(total, dtype=torch.bool, device=self.device)
         norms = [max(1, length) ** settings.length_penalty for length in range(limit + 1)]
         self.norms = torch.tensor(norms, dtype=torch.float32, device=self.device)
-        if isinstance(rescore, Guide):
-            rescore.begin(self.beams)
+        if guide:
+            guide.begin(self.beams, self.device)
 
     def advance(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         logits, has_ended, grown = logits.float().contiguous(), self.has_ended[self.rows], list[_Grown]()
@@ -111,27 +90,20 @@ class _Beams(Search):
         return torch.cat([each.parents + number * self.beams for number, each in enumerate(grown)], 1), alive
 
     def _grown(self, group: _Group, log_probs: Tensor, history: Tensor, has_ended: Tensor) -> _Grown:
-        def longer(parents: Tensor, tokens: Tensor) -> Tensor:
-            return torch.cat([history.take_along_dim(parents[..., None], 1), tokens[..., None]], -1)
-
-        beams, rescore, lengths = self.beams, self.rescore, self.lengths[:, None]
+        beams, guide, lengths = self.beams, self.guide, self.lengths[:, None]
         norms, is_last = self.norms[lengths], lengths == self.settings.max_tokens
         # At most one continuation of each beam ends, so twice the beams always leave enough to go on.
-        best = _best_of_each_beam if isinstance(rescore, Guide) else _best_continuations
+        best = _best_of_each_beam if guide else _best_continuations
         totals, parents, tokens = best(log_probs, group.scores[self.rows], 2 * beams)
         ranks = totals
-        if rescore is not None:  # All rows are then at the same step.
-            if isinstance(rescore, Guide):
-                ranks = rescore.rank(
-                    parents, tokens, totals, history.shape[-1] ** self.settings.length_penalty
-                )
-            else:
-                ranks = rescore(Candidates(self.rows, longer(parents, tokens)[..., 1:], totals))
+        if guide:
+            ranks = guide.rank(self.rows, parents, tokens, totals, norms)
             ranks, order = ranks.masked_fill(totals.isinf(), -torch.inf).sort(descending=True, stable=True)
             ranks, order = ranks[:, : 2 * beams], order[:, : 2 * beams]
             totals, parents, tokens = (each.gather(1, order) for each in (totals, parents, tokens))
 
-        grown, ends = longer(parents, tokens), (tokens == self.end) | is_last
+        grown = torch.cat([history.take_along_dim(parents[..., None], 1), tokens[..., None]], -1)
+        ends = (tokens == self.end) | is_last
         ended = (ranks / norms).masked_fill(~ends | has_ended[:, None], -torch.inf)
         group.finished.offer(self.rows, grown[:, :beams, 1:], ended[:, :beams])
         open_ranks, chosen = ranks.masked_fill(ends, -torch.inf).topk(beams)
@@ -141,16 +113,11 @@ class _Beams(Search):
         alive = open_ranks[:, 0] / norms[:, 0] > worst
         if self.settings.early_stopping:
             alive &= worst.isinf()
-        if isinstance(rescore, Guide):
-            rescore.follow(order.gather(1, chosen))
+        if guide:
+            guide.follow(self.rows, order.gather(1, chosen))
         return _Grown(
             grown, parents.gather(1, chosen), tokens[:, :beams].where(is_last, grown[..., -1]), alive
         )
-
-    def keep(self, rows: Tensor, longest: int) -> None:
-        super().keep(rows, longest)
-        if isinstance(self.rescore, Guide):
-            self.rescore.keep(rows)
 
     def results(self) -> list[list[Hypothesis]]:
         count = self.settings.candidates

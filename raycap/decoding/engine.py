@@ -79,13 +79,13 @@ def lag_on(device: torch.device) -> int:
 
 @torch.no_grad()
 def run(
-    decoder: Stepper, width: int, limit: int, search_of: Callable[[int], Search], in_step: bool = False
+    decoder: Stepper, width: int, limit: int, search_of: Callable[[int], Search]
 ) -> list[list[Hypothesis]]:
-    """`search_of` takes the number of rows. With `in_step`, all start at once, and none outstays its end."""
-    refilling = decoder if isinstance(decoder, Refilling) and not in_step else None
+    """`search_of` takes the number of rows."""
+    refilling = decoder if isinstance(decoder, Refilling) else None
     new = refilling.begin_some(width, limit) if refilling else decoder.begin(width, limit)
     total, begun = new + (refilling.waiting if refilling else 0), 0
-    search, endings = search_of(total), _Endings(total, 0 if in_step else lag_on(decoder.device))
+    search, endings = search_of(total), _Endings(total, lag_on(decoder.device))
     rows, written = np.zeros(0, np.int64), np.zeros(total, np.int64)
     while True:
         if new:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from raycap.decoding.beam import Guide, Rescorer
+from raycap.decoding.beam import Guide
 from raycap.decoding.cached import CachedStepper
 from raycap.decoding.cuda_graphs import cuda_graph, may_record
 from raycap.decoding.decoder_only.attention import shares_prompts
@@ -59,7 +59,7 @@ def decode(
     settings: Decoding,
     keys: Sequence[int],
     ends: Sequence[int],
-    rescore: Rescorer | Guide | None = None,
+    guide: Guide | None = None,
 ) -> list[list[Hypothesis]]:
     """The repetition rules see what is written, and not the prompt, which a refiner has to quote from."""
-    return search(stepper_for(model, inputs, ends), settings, keys, rescore)
+    return search(stepper_for(model, inputs, ends), settings, keys, guide)

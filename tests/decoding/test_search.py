@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from transformers import T5Config, T5ForConditionalGeneration, TopKLogitsWarper, TopPLogitsWarper
 
 from raycap.captions.generate import generate_options
+from raycap.decoding.beam import Guide
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
 from raycap.decoding.t5 import T5Stepper
@@ -41,9 +42,9 @@ def prompts(rows):
 
 
 @torch.no_grad()
-def ours(model, embeds, mask, decoding, keys=None, rescore=None):
+def ours(model, embeds, mask, decoding, keys=None, guide=None):
     encoded = model.encoder(inputs_embeds=embeds, attention_mask=mask).last_hidden_state
-    return search(T5Stepper(model, encoded, mask), decoding, keys or range(len(mask)), rescore)
+    return search(T5Stepper(model, encoded, mask), decoding, keys or range(len(mask)), guide)
 
 
 def tokens_of(found):
@@ -139,21 +140,32 @@ def test_sampling_has_no_hidden_top_k_of_50():
     assert len(torch.tensor(tokens_of(drawn)).unique()) > 150
 
 
-def test_a_hook_ranks_candidates_without_adding_up():
+class Ranking(Guide):
+    def __init__(self, score):
+        self.score = score
+
+    def begin(self, beams, device):
+        pass
+
+    def rank(self, rows, parents, tokens, totals, norms):
+        return self.score(rows, tokens, totals)
+
+    def follow(self, rows, chosen):
+        pass
+
+
+def test_a_guide_ranks_candidates_without_adding_up():
     model = random_t5(2, 41, True)
     embeds, mask = prompts(8)
     decoding = Decoding(beams=4, min_tokens=4, max_tokens=12, length_penalty=0)
     plain = ours(model, embeds, mask, decoding)
-    assert ours(model, embeds, mask, decoding, rescore=lambda candidates: candidates.scores) == plain
+    assert ours(model, embeds, mask, decoding, guide=Ranking(lambda rows, tokens, totals: totals)) == plain
 
-    shifted = ours(model, embeds, mask, decoding, rescore=lambda candidates: candidates.scores + 1)
+    shifted = ours(model, embeds, mask, decoding, guide=Ranking(lambda rows, tokens, totals: totals + 1))
     assert tokens_of(shifted) == tokens_of(plain)
     assert [row[0].score for row in shifted] == pytest.approx([row[0].score + 1 for row in plain], abs=1e-5)
 
     shunned = torch.tensor([row[0].tokens[0] for row in plain])
-
-    def shun(candidates):
-        return candidates.scores - 100 * (candidates.tokens == shunned[candidates.rows, None, None]).any(-1)
-
-    guided = tokens_of(ours(model, embeds, mask, decoding, rescore=shun))
+    shun = Ranking(lambda rows, tokens, totals: totals - 100 * (tokens == shunned[rows, None]))
+    guided = tokens_of(ours(model, embeds, mask, decoding, guide=shun))
     assert not any(token in tokens for token, tokens in zip(shunned.tolist(), guided, strict=True))

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raycap.captions.dmmcs.spelling import Speller
 from raycap.captions.dmmcs.statistics import Statistics
-from raycap.captions.dmmcs.words import NO_WORD, Speller
 from raycap.decoding.beam import Guide
 
 # The ranges that the method's authors scale by: 20 for the language score, and 1.5 for the penalty.
@@ -19,9 +19,8 @@ class Dmmcs:
     """Makes each batch's guide. It serves one tokenizer, and any alpha."""
 
     def __init__(self, statistics: Statistics, tokenizer: Any) -> None:
-        self.statistics = statistics
-        self.speller = Speller(tokenizer, {word: row for row, word in enumerate(statistics.words, 1)})
-        self.tag_rows = {tag: row for row, tag in enumerate(statistics.tags)}
+        self.speller = Speller.of(tokenizer, statistics.words)
+        self.tag_rows = {tag: row for row, tag in enumerate(statistics.tags, 1)}
         # Row 0 stands for no word, and for no tag.
         self.words, self.tags = (
             torch.tensor(np.pad(each, ((1, 0), (0, 0))))
@@ -29,10 +28,14 @@ class Dmmcs:
         )
         self.medians = torch.tensor(np.pad(statistics.medians, (1, 0)))
 
-    def guide(self, tags: Sequence[Sequence[str]], alpha: float) -> Guide:
-        known = [sorted({self.tag_rows[tag] + 1 for tag in own if tag in self.tag_rows}) for own in tags]
+    def rows_of(self, tags: Sequence[Sequence[str]]) -> Tensor:
+        """Each image's known tags, padded with 0."""
+        known = [sorted({self.tag_rows[tag] for tag in own if tag in self.tag_rows}) for own in tags]
         most = max(1, *map(len, known))
-        return _Guide(self, torch.tensor([own + [0] * (most - len(own)) for own in known]), alpha)
+        return torch.tensor([own + [0] * (most - len(own)) for own in known])
+
+    def guide(self, tags: Sequence[Sequence[str]], alpha: float) -> Guide:
+        return _Guide(self, self.rows_of(tags), alpha)
 
 
 class _Guide(Guide):
@@ -42,43 +45,31 @@ class _Guide(Guide):
     """
 
     def __init__(self, shared: Dmmcs, tags: Tensor, alpha: float) -> None:
-        self.speller, self.words, self.alpha = shared.speller, shared.words, alpha
-        self.tags, self.medians = shared.tags[tags].transpose(1, 2), shared.medians[tags][:, None]
-        self.counts = (tags > 0).sum(1, keepdim=True).clamp(min=1)
+        self.shared, self.rows, self.alpha = shared, tags, alpha
 
-    def begin(self, beams: int) -> None:
-        rows, _, tags = self.tags.shape
-        self.highest, self.letters = torch.zeros(rows, beams, tags), [[""] * beams for _ in range(rows)]
+    def begin(self, beams: int, device: torch.device) -> None:
+        shared, rows = self.shared, self.rows
+        # The large tables stay on the device for the next batch.
+        shared.words, shared.speller = (
+            shared.words.to(device),
+            Speller(*(t.to(device) for t in shared.speller)),
+        )
+        self.tags, self.medians = shared.tags[rows].mT.to(device), shared.medians[rows][:, None].to(device)
+        self.counts = (rows > 0).sum(1, keepdim=True).clamp(min=1).to(device)
+        self.highest = torch.zeros(len(rows), beams, rows.shape[1], device=device)
+        self.letters = torch.zeros(len(rows), beams, dtype=torch.long, device=device)
 
-    def rank(self, parents: Tensor, tokens: Tensor, totals: Tensor, norm: float) -> Tensor:
-        parents, add = parents.cpu(), self.speller.add
-        moves = [
-            [add(letters[parent], token) for parent, token in zip(own_parents, own_tokens, strict=True)]
-            for letters, own_parents, own_tokens in zip(
-                self.letters, parents.tolist(), tokens.tolist(), strict=True
-            )
+    def rank(self, rows: Tensor, parents: Tensor, tokens: Tensor, totals: Tensor, norms: Tensor) -> Tensor:
+        letters, words = self.shared.speller.add(self.letters[rows].gather(1, parents), tokens)
+        cosines = (self.shared.words[words.flatten(1)] @ self.tags[rows]).unflatten(1, words.shape[1:])
+        highest = self.highest[rows].take_along_dim(parents[..., None], 1).maximum(cosines[:, :, :-1].amax(2))
+        self.ranked = letters, highest
+        penalty = (highest.maximum(cosines[:, :, -1]) - self.medians[rows]).square().sum(-1) / self.counts[
+            rows
         ]
-        self.letters = [[move[0] for move in row] for row in moves]
-        self.highest = self.highest.take_along_dim(parents[..., None], 1)
-        for place in range(max(len(move[2]) for row in moves for move in row)):
-            closed = [[move[2][place] if place < len(move[2]) else NO_WORD for move in row] for row in moves]
-            self.highest = self.highest.maximum(self._cosines(closed))
-        highest = self.highest.maximum(self._cosines([[move[1] for move in row] for row in moves]))
-        penalty = ((highest - self.medians).square().sum(-1) / self.counts).to(totals.device)
-        return (1 - self.alpha) * totals - self.alpha * PENALTY_SCALE * norm * penalty
+        return (1 - self.alpha) * totals - self.alpha * PENALTY_SCALE * norms * penalty
 
-    def _cosines(self, words: list[list[int]]) -> Tensor:
-        return self.words[torch.tensor(words)] @ self.tags
-
-    def follow(self, chosen: Tensor) -> None:
-        chosen = chosen.cpu()
-        self.highest = self.highest.take_along_dim(chosen[..., None], 1)
-        self.letters = [
-            [row[place] for place in own] for row, own in zip(self.letters, chosen.tolist(), strict=True)
-        ]
-
-    def keep(self, rows: Tensor) -> None:
-        kept = rows.tolist()
-        self.letters = [self.letters[row] for row in kept]
-        self.highest, self.tags = self.highest[kept], self.tags[kept]
-        self.medians, self.counts = self.medians[kept], self.counts[kept]
+    def follow(self, rows: Tensor, chosen: Tensor) -> None:
+        letters, highest = self.ranked
+        self.letters[rows] = letters.gather(1, chosen)
+        self.highest[rows] = highest.take_along_dim(chosen[..., None], 1)

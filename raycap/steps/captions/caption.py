@@ -77,7 +77,7 @@ class Caption(Int8Step, Guided, Prompting):
         room = READINGS_BYTES if site.is_trial else 0
         load = partial(self._load, node, site.placement, room, site.images_a_worker)
         # A batch that is larger than the engine's slots lets it refill them.
-        on_gpu = 1024 if is_vlm(node.input("features")) and not self.dmmcs else 256
+        on_gpu = 1024 if is_vlm(node.input("features")) else 256
         return Stage(inputs, load, self.batch(site.placement, 64, on_gpu), takes_tensors=True)
 
     def prompter_of(self, node: Node, instruction: str | None = None) -> Prompter:

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from raycap.captions.dmmcs.guide import Dmmcs
+from raycap.captions.dmmcs.spelling import Speller
 from raycap.captions.dmmcs.statistics import Statistics, learn
 from raycap.captions.dmmcs.vectors import read_vectors
-from raycap.captions.dmmcs.words import Speller
 from raycap.corpus.phantoms import draw_phantom
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
@@ -151,10 +151,17 @@ def slow_search(seed, row, tags, alpha, decoding):
     return finished[0][0], rank(*finished[0])
 
 
+def learnt():
+    return learn(CAPTIONS, NAMES, lambda wanted: {word: vector(word) for word in wanted})
+
+
+def dmmcs():
+    return Dmmcs(learnt(), Pieces())
+
+
 @pytest.fixture(scope="module")
 def statistics():
-    learnt = learn(CAPTIONS, NAMES, lambda wanted: {word: vector(word) for word in wanted})
-    return Statistics.from_bytes(learnt.to_bytes())
+    return Statistics.from_bytes(learnt().to_bytes())
 
 
 def test_medians_follow_the_definition(statistics):
@@ -194,10 +201,11 @@ def test_a_real_tokenizers_pieces_spell_the_words_of_the_text(tiny):
         r"\w+", tokenizer.decode(tokenizer(text)["input_ids"], skip_special_tokens=True).lower()
     )
     numbers = {word: number for number, word in enumerate(sorted(set(expected)), 1)}
-    speller, letters, spelt = Speller(tokenizer, numbers), "", []
+    speller, letters, spelt = Speller.of(tokenizer, list(numbers)), torch.tensor(0), []
     for token in [*tokenizer(text)["input_ids"], len(tokenizer) + 5]:
-        letters, last, closed = speller.add(letters, token)
-        spelt += closed
+        letters, words = speller.add(letters, torch.tensor(token))
+        *closed, last = words.tolist()
+        spelt += filter(None, closed)
     assert [*spelt, last] == [numbers[word] for word in expected]
 
 

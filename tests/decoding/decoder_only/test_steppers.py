@@ -20,6 +20,7 @@ from raycap.decoding.decoder_only.stepper import SlotStepper
 from raycap.decoding.generators import stepper_for
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
+from tests.captions.dmmcs.test_guidance import dmmcs
 from tests.decoding.test_fast_paths import traced
 from tests.decoding.test_search import END, decodings, tokens_of
 
@@ -112,6 +113,21 @@ def test_a_row_that_comes_late_writes_and_scores_what_it_does_alone(options):
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
 
 
+def test_a_guided_row_that_comes_late_writes_and_scores_what_it_does_alone():
+    model, inputs, decoding = random_decoder("llama", 1), ragged(7), Decoding(max_tokens=9)
+    tags, shared = ["AB", "C", "", "BD", "A", "CB", "B"], dmmcs()
+
+    def guided(rows, alpha=0.6):
+        guide = shared.guide([tags[row] for row in rows], alpha)
+        return search(stepper_for(model, rows_of(inputs, rows), [END]), decoding, rows, guide)
+
+    alone = [guided([row])[0] for row in range(7)]
+    with engine_with(2):
+        found = guided(list(range(7)))
+    assert tokens_of(found) == tokens_of(alone) != tokens_of(guided(list(range(7)), 0))
+    assert [row[0].score for row in found] == pytest.approx([row[0].score for row in alone], abs=1e-4)
+
+
 def test_a_row_of_nans_leaves_nothing_in_its_slot():
     model, inputs, decoding = random_decoder("llama", 1), ragged(3), Decoding(beams=1, max_tokens=8)
     expected = generated(model, inputs, decoding)
@@ -148,7 +164,8 @@ def test_a_model_in_training_keeps_no_memory_between_its_searches():
     assert model.model not in kept_buffers
 
 
-def test_the_host_reads_no_tensor_between_two_steps():
+@pytest.mark.parametrize("is_guided", [False, True])
+def test_the_host_reads_no_tensor_between_two_steps(is_guided):
     """It would wait for the GPU. It learns which rows have ended from a copy, a step later."""
 
     class Reads(TorchDispatchMode):
@@ -162,10 +179,10 @@ def test_the_host_reads_no_tensor_between_two_steps():
     )
     rows = stepper.begin_some(3, 12)
     stepper.begin_some = lambda beams, steps: rows
+    decoding = Decoding(max_tokens=12, min_tokens=2, repetition_penalty=2, no_repeat_ngram=2)
+    guide = dmmcs().guide(["AB", "C", "", "D"], 0.3) if is_guided else None
     with engine_with(4), Reads():
-        search(
-            stepper, Decoding(max_tokens=12, min_tokens=2, repetition_penalty=2, no_repeat_ngram=2), range(4)
-        )
+        search(stepper, decoding, range(4), guide)
     assert "topk" in seen and not seen & {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
 
 
