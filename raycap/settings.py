@@ -12,8 +12,10 @@ from pydantic_core import PydanticCustomError, to_jsonable_python
 from raycap.errors import suggest
 
 Precision = Literal["auto", "fp32", "bf16", "native"]
-ServingPrecision = Literal[Precision, "int8"]
+ServingPrecision = Literal[Precision, "int8", "fp8"]
 """For a model that is not being trained."""
+Quantize = Literal["nf4", "int8"]
+"""How a language model's frozen weights are held."""
 
 
 class Unhashed:

@@ -26,7 +26,7 @@ def endpoint():
 def nf4():
     from raycap.chat.loading import load_generator
 
-    load_generator(Source("owner/model"), mock.Mock(), nf4=True)
+    load_generator(Source("owner/model"), mock.Mock(), "nf4")
 
 
 def open_clip():

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -14,6 +14,7 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError, RaycapError
 from raycap.job.plan import Plan
 from raycap.job.workspace import Workspace
+from raycap.metrics.rouge import rouge1
 from raycap.models.cpu import has_bf16, has_int8
 from raycap.pipeline.applying import add_step, apply
 from raycap.pipeline.runner import Runner
@@ -65,17 +66,23 @@ def _fastest(trials: Sequence[Figures]) -> Figures:
     return max(trials, key=lambda trial: 0 if trial.get("declined") else trial.get("images_per_second", 0))
 
 
-def _change(own: Node, other: Node, split: str) -> Figures:
+def _change(own: Node, other: Node, split: str, captions: Mapping[str, str] | None) -> Figures:
     """From the job's own rows, in the first shard.
 
-    `changed` is the share of texts that differ. `moved` is how far numbers moved, as a share of how far they
-    differ from image to image.
+    `changed` is the share of texts that differ, and `rouge1` what captions gain against the split's own.
+    `moved` is how far numbers moved, as a share of how far they differ from image to image.
     """
     exact, rough = (node.shards(split)[0].read() for node in (own, other))
     if len(exact.ids) < 2 or exact.ids != rough.ids:
         return {}
     if own.has_text:
-        return {"changed": float(np.mean([a != b for a, b in zip(exact.values, rough.values, strict=True)]))}
+        changed = float(np.mean([a != b for a, b in zip(exact.values, rough.values, strict=True)]))
+        gold = captions if own.step.yields == "captions" else None
+        if not gold or not (rows := [row for row, key in enumerate(exact.ids) if key in gold]):
+            return {"changed": changed}
+        references = [gold[exact.ids[row]] for row in rows]
+        before, after = (rouge1([each.values[row][0] for row in rows], references) for each in (exact, rough))
+        return {"changed": changed, "rouge1": float(np.mean(after - before))}
     values = np.asarray(exact.values, np.float32)
     spread = max(float(np.linalg.norm(values - values.mean(0))), 1e-12)
     return {"moved": float(np.linalg.norm(rough.values - values) / spread)}
@@ -193,7 +200,12 @@ class Trials:
             is_other = (
                 self._settings(placement, changes)["precision"] != self._settings(placement, {})["precision"]
             )
-            change = _change(self.node, node, split) if is_other and step.applies and not trains else {}
+            is_compared = is_other and step.applies and not trains
+            change = (
+                _change(self.node, node, split, self.plan.corpus.splits[split].captions)
+                if is_compared
+                else {}
+            )
         finally:
             runner.close()
             workspace.out.remove(_SCRATCH)

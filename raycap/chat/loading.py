@@ -8,15 +8,17 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from raycap.errors import InputError
 from raycap.extras import needing
+from raycap.models.byte_linear import use_int8_weights
 from raycap.models.devices import Device
 from raycap.pretrained import Source, loading, require_vocabulary
+from raycap.settings import Quantize
 
 
-def load_generator(source: Source, device: Device, nf4: bool = False) -> tuple[Any, Any]:
+def load_generator(source: Source, device: Device, quantize: Quantize | None = None) -> tuple[Any, Any]:
     """The model, ready on the device, and its processor. A text model's processor is its tokenizer."""
     transformers.logging.disable_progress_bar()
     options: dict[str, Any] = {"revision": source.revision, "dtype": device.dtype}
-    if nf4:
+    if nf4 := quantize == "nf4":
         with needing("nf4", "`quantize: nf4`"):
             import_module("bitsandbytes")
         options["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -40,7 +42,11 @@ def load_generator(source: Source, device: Device, nf4: bool = False) -> tuple[A
             reader, kind = transformers.AutoTokenizer, transformers.AutoModelForCausalLM
         processor = reader.from_pretrained(source.name, revision=source.revision)
         require_vocabulary(getattr(processor, "tokenizer", processor))
-        model = kind.from_pretrained(source.name, device_map={"": device.where}, **options)
+        # Weights that are to be rounded stay mapped from their files, since the GPU may not hold them whole.
+        where = "cpu" if not nf4 and (quantize or device.fp8) else device.where
+        model = kind.from_pretrained(source.name, device_map={"": where}, **options)
+    if quantize == "int8":
+        use_int8_weights(model, device.where)
     if not nf4:
         return device.serve(model), processor
     # On CPUs with bf16, bitsandbytes repacks a layer in blocks of 64 by 32, and fails on any other size.

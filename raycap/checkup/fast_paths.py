@@ -19,7 +19,7 @@ from raycap.checkup import training
 from raycap.checkup.comparison import TOLERANCES, compared
 from raycap.checkup.decoders import BEAMS, T5, Decoder, Llama, Recorder
 from raycap.checkup.findings import Finding, attempted, failure
-from raycap.checkup.fused_layers import fast_tower, fused_decoder
+from raycap.checkup.fused_layers import fast_tower, fp8_products, fused_decoder
 from raycap.concepts.taggers.cnn import CnnTagger, load_backbone
 from raycap.concepts.taggers.multilabel import Scorer
 from raycap.corpus.images.decode import decode
@@ -214,6 +214,7 @@ def check_fast_paths(gpu: bool) -> dict[str, Finding]:
         "compiled tagger": run(compiled_tagger, True),
         "fast tower": run(fast_tower, True),
         "fused decoder layers": run(fused_decoder, True),
+        "fp8 products": run(fp8_products, True),
         "fused T5 training": run(partial(training.fused_training, kind=T5), True),
         "fused decoder-only training": run(partial(training.fused_training, kind=Llama), True),
         "attention with no mask": run(training.unmasked_attention, True),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from functools import partial
 
 import torch
 from transformers import SiglipVisionConfig, SiglipVisionModel
@@ -10,7 +11,7 @@ from raycap.checkup.comparison import compared
 from raycap.checkup.decoders import Llama
 from raycap.checkup.findings import Finding
 from raycap.decoding.decoder_only.layers import fuse_decoder
-from raycap.models import fusing
+from raycap.models import byte_linear, fusing
 from raycap.models.devices import Device
 from raycap.models.towers import quicken
 
@@ -43,6 +44,15 @@ def fast_tower(device: Device) -> Finding:
     )
     cudnn = "cuDNN's attention failed" if layers.takes_cudnn is False else None
     return _judged(found, [layers.fused.failure if layers.fused else None, cudnn])
+
+
+def fp8_products(device: Device) -> Finding:
+    if byte_linear.fp8_product(device.where, device.dtype) is byte_linear.plain_fp8:
+        return Finding("skipped", "this GPU has no fp8 units that PyTorch can use, so fp8 is emulated")
+    inputs, weights = torch.randn(2, 4096, 4096).to(device.where, device.dtype)
+    given = (inputs, *byte_linear.in_bytes(weights, byte_linear.FP8))
+    fast, plain = (partial(each, *given) for each in (byte_linear.fast_fp8, byte_linear.plain_fp8))
+    return compared(fast, plain, "its emulation", _TOLERANCE[device.dtype])
 
 
 def _judged(found: Finding, failures: Sequence[str | None]) -> Finding:

@@ -37,7 +37,7 @@ def bench(
     workers: Annotated[str, typer.Option(metavar="N,N", help="Numbers of actors or workers to try.")] = "",
     batch_sizes: Annotated[str, typer.Option(metavar="N,N", help="Batch sizes of inference to try.")] = "",
     precisions: Annotated[
-        str, typer.Option(metavar="P,P", help="Of fp32, bf16 and int8, those to try.")
+        str, typer.Option(metavar="P,P", help="Of fp32, bf16, fp8 and int8, those to try.")
     ] = "",
     project: Annotated[
         str, typer.Option(metavar="N,N", help="Numbers of GPUs for which to project hours and GPU-hours.")
@@ -122,6 +122,7 @@ def _advice(name: str, trial: dict[str, Any], step: dict[str, Any]) -> str | Non
         return None
     if "changed" in trial:
         effect = f"changes {trial['changed']:.0%} of its rows"
+        effect += f", and their ROUGE-1 by {trial['rouge1']:+.3f}" if "rouge1" in trial else ""
     elif "moved" in trial:
         effect = f"moves its numbers by {trial['moved']:.0%} of their spread between images"
     else:

@@ -128,5 +128,5 @@ def _choices(node: Node, placement: Placement) -> tuple[list[Change], list[Chang
     if isinstance(step, TrainCaptioner) and step.recipe not in ("lora", "bridge"):
         different.append(("recipe", "lora"))
     if isinstance(step, TrainCaptioner | Caption | Chatting) and not step.quantize:
-        different.append(("quantize", "nf4"))
+        different += [("quantize", "int8")] * (not isinstance(step, TrainCaptioner)) + [("quantize", "nf4")]
     return same, different

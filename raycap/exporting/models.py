@@ -144,7 +144,7 @@ def _captioner(node: Node, graph: Graph, folder: Path, adapter: bool) -> About:
     if adapter and getattr(node.step, "quantize", None):
         notes.append("It was trained on a base model in 4 bits (nf4), which the example does not quantise.")
     elif caption and caption.quantize and not getattr(node.step, "quantize", None):
-        notes.append("The run captioned in 4 bits (nf4), as `raycap.load` does. The example does not.")
+        notes.append(f"The run captioned in {caption.quantize}, as `raycap.load` does. The example does not.")
     settings, language = caption or Decoding(), config.get_text_config()
     continues = not getattr(language, "is_encoder_decoder", False)
     return {

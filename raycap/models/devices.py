@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from raycap.errors import InputError
+from raycap.models.byte_linear import use_fp8
 from raycap.models.cpu import has_bf16
 from raycap.models.int8_linear import require_int8_kernels, use_int8
 from raycap.models.packed_linear import keep_packed
@@ -25,6 +26,8 @@ class Device:
     dtype: torch.dtype
     int8: bool = False
     """Whether a served model's linear layers compute in 8-bit integers. All else is then in fp32."""
+    fp8: bool = False
+    """Whether they compute in 8-bit floats. All else is then as under `auto`."""
 
     @classmethod
     def choose(cls, gpu: bool, precision: ServingPrecision = "auto") -> "Device":
@@ -43,17 +46,21 @@ class Device:
             # Else convolutions in fp32 keep only ten bits, which moves a metric's fourth digit.
             torch.backends.cudnn.allow_tf32 = False
         in_hardware = torch.cuda.is_bf16_supported(including_emulation=False) if gpu else has_bf16()
-        is_wanted = precision == "native" or (precision == "auto" and gpu)
+        is_wanted = precision == "native" or (precision in ("auto", "fp8") and gpu)
         bf16 = precision == "bf16" or (is_wanted and in_hardware)
         where = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
-        return cls(where, torch.bfloat16 if bf16 else torch.float32, precision == "int8")
+        return cls(where, torch.bfloat16 if bf16 else torch.float32, precision == "int8", precision == "fp8")
 
     @property
     def precision(self) -> str:
-        return "int8" if self.int8 else "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        if self.int8 or self.fp8:
+            return "int8" if self.int8 else "fp8"
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
 
     def serve(self, model: M) -> M:
         """Ready a model for inference here."""
+        if self.fp8:
+            use_fp8(model, self.where, self.dtype)
         # Rotary frequencies stay in fp32, as they do in training: bf16 would shift every position.
         exact = {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
         model.to(self.where, self.dtype)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from raycap.engine.resources import Placement
-from raycap.settings import ServingPrecision
+from raycap.settings import Quantize, ServingPrecision
 from raycap.sizing.shapes import Stack, Weights
 from raycap.training.passes import PASSES_IN_A_SEARCH
 from raycap.training.settings import Training
@@ -54,11 +54,17 @@ class Estimate:
 
 def value_bytes(precision: ServingPrecision, placement: Placement) -> int:
     """`auto` and `native` are taken for bf16 on any GPU, and on no CPU."""
-    return 2 if precision == "bf16" or (precision in ("auto", "native") and placement.gpus) else 4
+    return 2 if precision == "bf16" or (precision in ("auto", "native", "fp8") and placement.gpus) else 4
 
 
-def weight_bytes(weights: Weights, size: int, nf4: bool) -> float:
-    return weights.total * size - (weights.quantisable * (size - _NF4_BYTES) if nf4 else 0)
+def held_as(quantize: Quantize | None, precision: ServingPrecision) -> Quantize | None:
+    """Weights in fp8 take the room of those in int8."""
+    return quantize or ("int8" if precision == "fp8" else None)
+
+
+def weight_bytes(weights: Weights, size: int, quantize: Quantize | None) -> float:
+    saved = size - {"nf4": _NF4_BYTES, "int8": 1, None: size}[quantize]
+    return weights.total * size - weights.quantisable * saved
 
 
 def on_device(memory: Memory, placement: Placement) -> Estimate:
@@ -73,11 +79,11 @@ def process(placement: Placement, trains: bool = False) -> Estimate:
 
 
 def inference(
-    weights: Weights, working: float, size: int, placement: Placement, nf4: bool = False
+    weights: Weights, working: float, size: int, placement: Placement, quantize: Quantize | None = None
 ) -> Estimate:
     """`working` is the bytes of a batch's activations, and `size` those of one value."""
-    held = weight_bytes(weights, size, nf4)
-    in_place = not placement.gpus and size == 4 and not nf4
+    held = weight_bytes(weights, size, quantize)
+    in_place = not placement.gpus and size == 4 and not quantize
     memory = Memory(0, working, held) if in_place else Memory(held, working)
     return Estimate(weights=weights) + process(placement) + on_device(memory, placement)
 
@@ -102,7 +108,7 @@ def training(
 ) -> Estimate:
     """Under ZeRO. `size` is the bytes of one of the model's weights."""
     workers, stage, trained = placement.workers, settings.zero_stage, weights.trained
-    whole = weight_bytes(weights, size, nf4)
+    whole = weight_bytes(weights, size, "nf4" if nf4 else None)
     # 4-bit weights are not sharded.
     sharded = whole - weights.quantisable * _NF4_BYTES * nf4 if stage == 3 else 0
     gathered = sharded if decodes and (workers > 1 or settings.offload) else 0

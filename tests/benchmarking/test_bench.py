@@ -150,7 +150,9 @@ def test_int8_is_tried_unasked_and_advised_where_it_repays_its_changes(
     assert 0 < vision["trials"][-1]["moved"] < 0.5
     assert "changed" in captions["trials"][-1] and "changed" not in captions["trials"][0]
     show_bench(found)
-    assert ("It is not advised" in capsys.readouterr().out) == (advised == "fp32")
+    said = capsys.readouterr().out
+    assert f"their ROUGE-1 by {captions['trials'][-1]['rouge1']:+.3f}" in said
+    assert ("It is not advised" in said) == (advised == "fp32")
 
 
 def test_a_projection_times_a_gpus_share_of_the_batch_and_adds_its_traffic(

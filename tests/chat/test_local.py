@@ -139,7 +139,7 @@ def test_a_text_model_refuses_images(sources):
 
 def test_nf4_stores_four_bit_weights_and_still_answers(sources):
     bitsandbytes = pytest.importorskip("bitsandbytes")
-    model, processor = load_generator(sources["idefics2"], CPU, nf4=True)
+    model, processor = load_generator(sources["idefics2"], CPU, "nf4")
     layers = [each for each in model.modules() if isinstance(each, bitsandbytes.nn.Linear4bit)]
     assert {layer.weight.quant_type for layer in layers} == {"nf4"}
     reply = LocalChat(model, processor, CPU).ask([Request("a", PIXELS[:1])], GREEDY, [0])[0]
@@ -149,3 +149,9 @@ def test_nf4_stores_four_bit_weights_and_still_answers(sources):
 def test_instructblip_is_pointed_to_its_own_steps(tiny):
     with pytest.raises(InputError, match="`vision_tokens` and `caption`"):
         load_generator(tiny["t5"], CPU)
+
+
+def test_int8_weights_answer_nearly_as_the_exact_ones_do(sources):
+    (exact, _), (rounded, _) = (load_generator(sources["idefics2"], CPU, each) for each in (None, "int8"))
+    expected, found = (each(input_ids=torch.arange(5, 12)[None]).logits for each in (exact, rounded))
+    assert 0 < (found - expected).norm() / expected.norm() < 0.05

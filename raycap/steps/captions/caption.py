@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -12,6 +12,7 @@ from raycap.captions.settings import Quoting
 from raycap.decoding.settings import key_of
 from raycap.engine.kept_models import kept
 from raycap.engine.resources import Placement
+from raycap.settings import Quantize
 from raycap.sizing import memory
 from raycap.sizing.memory import Estimate, Memory
 from raycap.sizing.sizes import Sizes
@@ -49,9 +50,9 @@ class Caption(Int8Step, Guided, Prompting):
     """The instruction for the model. By default, the one that it was trained with."""
     quoting: Quoting | None = None
     """How the neighbours' captions and the concepts go into the prompt. By default, as in training."""
-    quantize: Literal["nf4"] | None = None
-    """`nf4` holds the language model's layers in 4 bits, which changes the captions a little. A captioner
-    that was trained so always runs so. It needs the extra `nf4`."""
+    quantize: Quantize | None = None
+    """`int8` holds the language model's layers in 8 bits, and `nf4` in 4, which changes the captions a
+    little. `nf4` needs the extra `nf4`. A captioner that was trained in 4 bits always runs so."""
 
     def check(self, node: Node) -> None:
         super().check(node)
@@ -96,7 +97,7 @@ class Caption(Int8Step, Guided, Prompting):
         )
         prompt, fields = self.prompter_of(node), list(self.prompt_inputs(node))
         key = (source.fit.address, repr(tokens.step), decoder_of(tokens.input("images")).size, device)
-        model = kept((key, self.quantize), partial(served, source, tokens, device, self.quantize == "nf4"))
+        model = kept((key, self.quantize), partial(served, source, tokens, device, self.quantize))
         rows = frozenset(result.name for result in tokens.rows.values())
         readings = kept((key, self.quantize, rows), partial(Readings, model, room))
         guide = self.guide(node, model.text.tokenizer)
@@ -118,9 +119,7 @@ class Caption(Int8Step, Guided, Prompting):
         model, weights, prompt = captioner_sizes(node, trainer, sizes)
         row = memory.writing(model.captioner.stack, prompt, self.max_tokens, self.sequences, size)
         row += size * model.stored
-        rows, nf4 = (
-            min(self.batch(placement, 64).first, sizes.shard_size),
-            "nf4" in (self.quantize, getattr(trainer, "quantize", None)),
-        )
+        rows = min(self.batch(placement, 64).first, sizes.shard_size)
+        held = memory.held_as(getattr(trainer, "quantize", None) or self.quantize, self.precision)
         shards = Estimate(Memory(guessed=2 * 2 * sizes.shard_size * model.stored))
-        return memory.inference(replace(weights, trained=0), rows * row, size, placement, nf4) + shards
+        return memory.inference(replace(weights, trained=0), rows * row, size, placement, held) + shards

@@ -9,6 +9,7 @@ from pydantic import Field
 from raycap.captions.settings import DEFAULT_PROMPT, Lora, Quoting, Recipe
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
+from raycap.settings import Quantize
 from raycap.sizing import memory, shapes
 from raycap.sizing.memory import Estimate
 from raycap.sizing.shapes import Weights
@@ -239,15 +240,20 @@ class TrainCaptioner(TrainingStep, Prompting):
         return memory.training(weights, working, size, self.train, placement, self.quantize == "nf4", decodes)
 
 
-def served(model: Node, tokens: Node, device: "Device", nf4: bool = False) -> "Captioner":
+def served(model: Node, tokens: Node, device: "Device", quantize: Quantize | None = None) -> "Captioner":
     """A trained captioner or a base model, ready for inference."""
     from raycap.captions.adapters import fit_frozen_layers
+    from raycap.models.byte_linear import use_int8_weights
 
+    nf4 = quantize == "nf4"
     if isinstance(model.step, TrainCaptioner):
-        return device.serve(model.step.trained(model, tokens, device, nf4))
-    base = base_captioner(tokens, device, unrounded=nf4)
-    fit_frozen_layers(base, device, nf4)
-    return device.serve(base)
+        captioner = model.step.trained(model, tokens, device, nf4)
+    else:
+        captioner = base_captioner(tokens, device, unrounded=nf4)
+        fit_frozen_layers(captioner, device, nf4)
+    if quantize == "int8":
+        use_int8_weights(captioner.language_model, device.where)
+    return device.serve(captioner)
 
 
 def captioner_sizes(node: Node, trainer: Step, sizes: Sizes) -> tuple[shapes.Captioning, Weights, int]:

@@ -12,7 +12,7 @@ import numpy as np
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.models.cpu import has_bf16
-from raycap.settings import SPEED_ONLY
+from raycap.settings import SPEED_ONLY, Precision
 from raycap.sizing import memory
 from raycap.sizing.memory import Estimate
 from raycap.sizing.shapes import Weights
@@ -48,6 +48,10 @@ class Tag(Int8Step):
     """The step that trained the tagger or the probe."""
     images: Annotated[str, Input("pixels", "embeddings")]
     """The step that gives its input: pixels for a CNN tagger, and embeddings for a probe."""
+    precision: Literal[Precision, "int8"] = "auto"
+    """The model's number format. `auto` is bf16 on a GPU that has it, and fp32 elsewhere. `native` also
+    takes bf16 on a CPU that has it. `int8` keeps the step on CPUs, where it is faster, and changes the
+    results a little."""
     compile: Annotated[bool | Literal["auto"], SPEED_ONLY] = "auto"
     """Whether to use torch.compile. `auto` runs a CNN on ONNX Runtime on CPUs, and otherwise compiles it for
     a long run."""

@@ -25,7 +25,9 @@ class InferenceStep(StagedStep):
     """How many images the model takes at once. On a GPU, the default follows from the free memory."""
 
     def may_be_bf16(self, placement: Placement) -> bool:
-        return self.precision in ("bf16", "native") or (self.precision == "auto" and bool(placement.gpus))
+        return self.precision in ("bf16", "native") or (
+            self.precision in ("auto", "fp8") and placement.gpus > 0
+        )
 
     def batch(self, placement: Placement, on_cpu: int, on_gpu: int = 256) -> BatchSize:
         """`on_gpu` is the size from which a larger batch is hardly faster."""
@@ -35,12 +37,12 @@ class InferenceStep(StagedStep):
 
 
 class Int8Step(InferenceStep):
-    """A step whose model also runs in 8-bit integers."""
+    """A step whose model also runs in 8-bit numbers."""
 
     precision: ServingPrecision = "auto"  # type: ignore[assignment]
     """The model's number format. `auto` is bf16 on a GPU that has it, and fp32 elsewhere. `native` also
-    takes bf16 on a CPU that has it. `int8` keeps the step on CPUs, where it is faster, and changes the
-    results a little."""
+    takes bf16 on a CPU that has it. `int8` keeps the step on CPUs, where it is faster. `fp8` is for Ada and
+    Hopper GPUs and later ones, and is emulated elsewhere. Both change the results a little."""
 
     def needs(self) -> tuple[Work, Resources] | None:
         if self.precision != "int8":

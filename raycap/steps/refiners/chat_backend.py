@@ -12,6 +12,7 @@ from raycap.engine.kept_models import kept
 from raycap.engine.resources import Placement, Resources, Work
 from raycap.models import kinds
 from raycap.pretrained import Source
+from raycap.settings import Precision, Quantize
 from raycap.steps.core.contract import Model
 from raycap.steps.core.inference import InferenceStep, worker_device
 from raycap.steps.core.stage import BatchSize, Site
@@ -28,8 +29,12 @@ class Chatting(InferenceStep):
     """A chat model to load: a hub name or a folder. Give this or `endpoint`."""
     endpoint: Endpoint | None = None
     """An OpenAI-compatible server to ask. Give this or `model`."""
-    quantize: Literal["nf4"] | None = None
-    """`nf4` loads the model's weights in 4 bits."""
+    precision: Literal[Precision, "fp8"] = "auto"  # type: ignore[assignment]
+    """The model's number format. `auto` is bf16 on a GPU that has it, and fp32 elsewhere. `native` also
+    takes bf16 on a CPU that has it. `fp8` is for Ada and Hopper GPUs and later ones, and is emulated
+    elsewhere."""
+    quantize: Quantize | None = None
+    """`int8` holds the weights of the model's layers in 8 bits, and `nf4` in 4."""
     split_images: bool = False
     """Lets a model of the Idefics family, SmolVLM among them, read each image as several tiles."""
     image_size: int | None = Field(None, ge=16)
@@ -78,7 +83,7 @@ class Chatting(InferenceStep):
         device = worker_device(placement, self.precision)
 
         def load() -> Chat:
-            model, processor = load_generator(source, device, self.quantize == "nf4")
+            model, processor = load_generator(source, device, self.quantize)
             return LocalChat(model, processor, device, self.split_images, self.image_size)
 
         return kept(("chat", source, device, self.quantize, self.split_images, self.image_size), load)

@@ -59,7 +59,11 @@ class Replying(Chatting, Decoding):
         row = memory.writing(model.stack, _CHAT_PROMPT, self.max_tokens, self.sequences, size)
         rows = min(self.batch(placement, 4).first, sizes.shard_size)
         return memory.inference(
-            replace(model.weights, trained=0), rows * row, size, placement, self.quantize == "nf4"
+            replace(model.weights, trained=0),
+            rows * row,
+            size,
+            placement,
+            memory.held_as(self.quantize, self.precision),
         )
 
 

@@ -220,3 +220,13 @@ def test_int8_is_a_result_of_its_own_which_says_so_and_training_refuses_it(model
     assert type(models[1][-1].language_model.lm_head).__name__ == "Int8Linear"
     with pytest.raises(InputError, match="precision"):
         raycap.run(job_of(data, tiny["t5"], precision="int8"), out=tmp_path)
+
+
+@pytest.mark.parametrize("change", [{"precision": "fp8"}, {"quantize": "int8"}])
+def test_a_trained_captioner_captions_with_one_byte_a_weight(models, data, tiny, tmp_path, change):
+    job = job_of(data, tiny["t5"], precision="fp32")
+    job["steps"]["captions"] |= change
+    job["steps"]["vision"]["precision"] = change.get("precision", "fp32")
+    raycap.run(job, out=tmp_path, progress=False)
+    layer = models[1][-1].language_model.decoder.block[0].layer[0].SelfAttention.q
+    assert layer.packed.nbytes == layer.in_features * layer.out_features
