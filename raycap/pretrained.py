@@ -15,7 +15,7 @@ from raycap.errors import InputError
 
 OPEN_CLIP_CONFIG = "open_clip_config.json"
 _CONFIGS = ("config.json", OPEN_CLIP_CONFIG)
-_CHECKPOINTS = (".bin", ".ckpt", ".dat", ".pt", ".pth", ".safetensors", ".zip")
+_CHECKPOINTS = (".bin", ".ckpt", ".dat", ".pt", ".pth", ".safetensors", ".th", ".zip")
 _MEDCAT_CARD = "model_card.json"
 _HUB = "hf-hub:"
 _ELSEWHERE = "Where there is a network"

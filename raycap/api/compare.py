@@ -14,7 +14,14 @@ from raycap.job.run_record import RUN, read_run
 from raycap.job.workspace import store_of
 from raycap.metrics.by_label import ranked_in
 from raycap.metrics.paired import paired_test
-from raycap.metrics.registry import PROFILES, model_fields_of, needs_concept_names, of_labels_in, reported
+from raycap.metrics.registry import (
+    PROFILES,
+    model_fields_of,
+    needs_concept_names,
+    needs_findings,
+    of_labels_in,
+    reported,
+)
 from raycap.metrics.submission_files import Marking
 from raycap.progress import Progress
 from raycap.steps.scoring.metric_settings import MODEL_PREFIX
@@ -108,7 +115,7 @@ class _Scored(NamedTuple):
             [self.identity["models"].get(MODEL_PREFIX + field) for field in fields],
             "bertscore_open" in fields and self.identity["settings"].get("metric_models", {}),
             self.identity.get("code", {}).get(name),
-            needs_concept_names([name]) and self.identity.get("corpus"),
+            (needs_concept_names([name]) or needs_findings([name])) and self.identity.get("corpus"),
             name == "f1_secondary" and self.identity["manual"],
             any(each.ranks for each in of_labels_in([name])) and self.ranked,
         )

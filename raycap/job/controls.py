@@ -13,6 +13,7 @@ from raycap.corpus.tables.labels import Task
 from raycap.job.graph import TASKS, Graph
 from raycap.metrics.by_label import ranked_in
 from raycap.metrics.controls.blind import blind_captions, blind_concepts, blind_labels
+from raycap.metrics.findings.labels import findings_among
 from raycap.metrics.intervals import bootstrap_interval
 from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import IMAGE_GAIN, is_built_on_words
@@ -92,7 +93,9 @@ def _blind(
         return {name: sets[name] for each in scores.values() for name in each if name in sets}, scores
     measured = next(result for each in scorers for result in each.rows.values()).facts["metrics"]
     panel = PanelRecipe(
-        list(filter(is_built_on_words, measured)), concept_names=list(corpus.names.values())
+        list(filter(is_built_on_words, measured)),
+        concept_names=list(corpus.names.values()),
+        findings=findings_among(corpus.names),
     )()
     texts = dict(blind_captions(ordered, panel))
     for split in splits:

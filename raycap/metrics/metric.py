@@ -22,6 +22,8 @@ class Supplies:
     open_layer: int | None = None
     concept_names: Sequence[str] = ()
     device: "Device | None" = None
+    findings: Sequence[str] = ()
+    """The names of those labels that are findings."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,7 @@ class Computed(Metric):
     needs_references: bool = False
     """Whether a body of captions must weigh the words."""
     needs_concept_names: bool = False
+    needs_findings: bool = False
     code: str | None = None
     """For the user's own function, its `module:Name`."""
 

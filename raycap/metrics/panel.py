@@ -147,9 +147,10 @@ class PanelRecipe:
     open_layer: int | None = None
     references: Sequence[str] = ()
     concept_names: Sequence[str] = ()
+    findings: Sequence[str] = ()
 
     def __call__(self, device: "Device | None" = None) -> Panel:
-        supplies = Supplies(self.sources, self.open_layer, self.concept_names, device)
+        supplies = Supplies(self.sources, self.open_layer, self.concept_names, device, self.findings)
         panel = Panel(self.names, {each.name: each.load(each, supplies) for each in computed_for(self.names)})
         panel.weigh_by(self.references)
         return panel

@@ -32,6 +32,12 @@ def _loader(function: str) -> Callable[[Computed, Supplies], Scorer]:
     return load
 
 
+def _findings_f1(metric: Computed, supplies: Supplies) -> Scorer:
+    from raycap.metrics.findings.f1 import FindingsF1
+
+    return FindingsF1(supplies.findings)
+
+
 def _stand_in(official: Computed) -> Computed:
     """The same method, with whichever model the user names."""
     name = str(official.stand_in)
@@ -74,6 +80,20 @@ _OTHER_OFFICIAL = (
         model_hint="your MedCAT pack, which needs a UMLS licence",
     ),
 )
+_CLINICAL = (
+    Computed(
+        name="chexbert_f1",
+        load=_loader("chexbert_f1"),
+        models=("chexbert_f1", "chexbert_tokenizer"),
+        stand_in="chexbert_f1_custom",
+    ),
+    Computed(
+        name="radgraph_f1",
+        load=_loader("radgraph_f1"),
+        models=("radgraph_f1",),
+        stand_in="radgraph_f1_custom",
+    ),
+)
 
 METRICS: dict[str, Metric] = {
     metric.name: metric
@@ -100,6 +120,9 @@ METRICS: dict[str, Metric] = {
         *_with_precision_and_recall(_stand_in(_BERTSCORE)),
         *map(_stand_in, _OTHER_OFFICIAL),
         Computed(name="nli_consistency", load=_loader("nli_consistency"), models=("nli_consistency",)),
+        Computed(name="findings_f1", load=_findings_f1, needs_findings=True),
+        *_CLINICAL,
+        *map(_stand_in, _CLINICAL),
         Mean(name="relevance", parts=("bertscore", "rouge1", "bleurt", "similarity")),
         Mean(name="factuality", parts=("umls_f1", "alignscore")),
         Mean(name="overall", parts=("relevance", "factuality")),
@@ -194,6 +217,10 @@ def needs_references(names: Sequence[str]) -> bool:
 
 def needs_concept_names(names: Iterable[str]) -> bool:
     return any(each.needs_concept_names for each in computed_for(names))
+
+
+def needs_findings(names: Iterable[str]) -> bool:
+    return any(each.needs_findings for each in computed_for(names))
 
 
 def model_fields_of(names: Iterable[str]) -> list[str]:

@@ -26,6 +26,12 @@ class MetricModels(Settings):
     """The tokenizer of the AlignScore checkpoint."""
     umls_f1: _Optional = None
     """The path of the official MedCAT pack, which needs a UMLS licence."""
+    chexbert_f1: _Named = "StanfordAIMI/RRG_scorers"
+    """The repository that holds CheXbert's `chexbert.pth`, or the path of that file."""
+    chexbert_tokenizer: _Named = "google-bert/bert-base-uncased"
+    """The BERT that gives the CheXbert checkpoint its tokenizer and its shape."""
+    radgraph_f1: _Named = "StanfordAIMI/RRG_scorers"
+    """The repository that holds `radgraph-xl.tar.gz`, or a folder that it was unpacked into."""
 
     bertscore_open: _Named = "sentence-transformers/all-MiniLM-L6-v2"
     """Any text encoder, for BERTScore under the name `bertscore_open`."""
@@ -43,3 +49,7 @@ class MetricModels(Settings):
     """Any AlignScore checkpoint, for the metric `alignscore_custom`."""
     umls_f1_custom: _Optional = None
     """Any MedCAT pack, for the metric `umls_f1_custom`."""
+    chexbert_f1_custom: _Optional = None
+    """Any checkpoint in CheXbert's form, for the metric `chexbert_f1_custom`."""
+    radgraph_f1_custom: _Optional = None
+    """Any folder in RadGraph-XL's form, for the metric `radgraph_f1_custom`."""

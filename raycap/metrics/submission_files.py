@@ -24,6 +24,7 @@ from raycap.corpus.tables.labels import (
 from raycap.errors import InputError, sample, suggest
 from raycap.files import Place
 from raycap.metrics import registry
+from raycap.metrics.findings.labels import findings_among
 from raycap.metrics.panel import Panel, PanelRecipe
 from raycap.metrics.scoring import label_metrics, metrics_for, per_image, require_metrics, require_same_ids
 from raycap.metrics.settings import MetricModels
@@ -119,7 +120,8 @@ class Marking:
         registry.require_caption_metrics(names, models)
         if self.device not in (devices := ("auto", "cpu", "cuda")):
             raise InputError(f"There is no device '{self.device}'. {suggest(self.device, devices)}")
-        concepts = list(read_names(self.names).values()) if self.names else []
+        named = read_names(self.names) if self.names else {}
+        concepts = list(named.values())
         if registry.needs_concept_names(names) and not concepts:
             raise InputError("name_f1 needs the concepts' names. Give their table with --names.")
         recipe = PanelRecipe(
@@ -128,6 +130,7 @@ class Marking:
             models.bertscore_open_layer,
             references,
             concepts,
+            self._findings(named) if registry.needs_findings(names) else (),
         )
         if not registry.needs_models(names):
             return recipe()
@@ -139,6 +142,18 @@ class Marking:
         if self.device == "cuda" and not gpu:
             raise InputError("PyTorch sees no GPU. Use --device cpu.")
         return recipe(Device.choose(gpu, "fp32"))
+
+    def _findings(self, named: Mapping[str, str]) -> list[str]:
+        """Among the labels that `names` has, or else among those of the gold table."""
+        if not named and "concepts" in tasks_in(self.gold, self.columns):
+            labels = read_labels(self.gold, "concepts", Progress(False), self.columns).values()
+            named = {label: label for each in labels for label in each}
+        if not (findings := findings_among(named)):
+            raise InputError(
+                "findings_f1 needs labels that are findings. Give them in a column Labels of the gold table, "
+                "or give a table of concepts' names with --names."
+            )
+        return findings
 
 
 def read_labels(place: Place, task: Task, progress: Progress, columns: Columns = USUAL) -> dict[str, Any]:

@@ -15,10 +15,10 @@ PACK = "umls_self_train_model_pt2ch_3760d588371755d0"
 CONCEPTS = {"chest": ("C1", "T029"), "thorax": ("C1", "T029"), "mass": ("C2", "T033"), "the": ("C3", "T999")}
 
 
-def panel_of(names, models, references=(), concept_names=()):
+def panel_of(names, models, references=(), concept_names=(), findings=()):
     typed = MetricModels(**models)
     sources = {field: resolve(name) for field, name in models_for(names, typed).items()}
-    return PanelRecipe(names, sources, typed.bertscore_open_layer, references, concept_names)()
+    return PanelRecipe(names, sources, typed.bertscore_open_layer, references, concept_names, findings)()
 
 
 @pytest.fixture(scope="session")
@@ -32,7 +32,7 @@ def models(tmp_path_factory, texts):
     import torch
 
     from tests.matching import checkpoints as matchers
-    from tests.metrics import checkpoints
+    from tests.metrics import checkpoints, clinical_checkpoints
 
     torch.manual_seed(0)
     root = tmp_path_factory.mktemp("models")
@@ -40,11 +40,15 @@ def models(tmp_path_factory, texts):
     (root / PACK).mkdir()
     (root / PACK / "model_card.json").write_text(json.dumps(CONCEPTS))
     named = {"bleurt": "bleurt", "alignscore": "align", "similarity": "matcher", "umls_f1": PACK}
+    named |= {"chexbert_f1": "chexbert", "radgraph_f1": "radgraph"}
+    bert = clinical_checkpoints.bert(root / "bert")
+    clinical_checkpoints.chexbert(root / "chexbert", bert)
+    clinical_checkpoints.radgraph(root / "radgraph", bert)
     named = {field + end: str(root / name) for field, name in named.items() for end in ("", "_custom")}
     return SimpleNamespace(
         named=named
         | dict.fromkeys(("bertscore", "bertscore_open", "nli_consistency"), encoder)
-        | {"alignscore_tokenizer": named["alignscore"]},
+        | {"alignscore_tokenizer": named["alignscore"], "chexbert_tokenizer": bert},
         bleurt=checkpoints.bleurt(root / "bleurt", texts),
         support=checkpoints.alignscore(root / "align", texts),
         vectors=matchers.medimageinsight(root / "matcher"),

@@ -14,7 +14,9 @@ Metrics = Annotated[
     str | None, typer.Option(help="Names, or the profiles `open` and `official`, separated by commas.")
 ]
 Images = Annotated[str | None, typer.Option(help="The folder or zip of images, for similarity.")]
-Names = Annotated[str | None, typer.Option(help="The concepts' names (cui_mapping.csv), for name_f1.")]
+Names = Annotated[
+    str | None, typer.Option(help="The concepts' names (cui_mapping.csv), for name_f1 and findings_f1.")
+]
 Models = Annotated[
     list[str] | None,
     typer.Option("--model", metavar="METRIC=MODEL", help="A metric's model, as in umls_f1=./pack.zip."),

@@ -6,6 +6,7 @@ from typing import Any
 
 from raycap.errors import InputError
 from raycap.metrics.metric import Computed, Supplies
+from raycap.metrics.model_based.labelled_overlap import LabelledOverlap
 from raycap.metrics.scorer import Scorer
 from raycap.models.devices import Device
 from raycap.pretrained import Source, loading
@@ -19,6 +20,8 @@ OFFICIAL: dict[str, tuple[str, dict[str, Any]]] = {
     "alignscore": ("AlignScore-base", {"num_hidden_layers": 12, "hidden_size": 768}),
     "similarity": ("MedImageInsight", {"kind": "MedImageInsight", "size": 480}),
     "umls_f1": ("the evaluator's pack", {"name": "umls_self_train_model_pt2ch_3760d588371755d0"}),
+    "chexbert_f1": ("CheXbert", {"num_hidden_layers": 12, "hidden_size": 768}),
+    "radgraph_f1": ("RadGraph-XL", {"num_hidden_layers": 12, "hidden_size": 768}),
 }
 BERTSCORE_LAYER = 40
 
@@ -93,3 +96,19 @@ def umls_f1(metric: Computed, supplies: Supplies) -> Scorer:
     pack = Path(_source(metric, supplies).name)
     _require_official(metric, supplies, {"name": pack.name.removesuffix(".zip")})
     return Overlap(ConceptLinker(pack))
+
+
+def chexbert_f1(metric: Computed, supplies: Supplies) -> Scorer:
+    from raycap.metrics.model_based.chexbert import Chexbert
+
+    model = Chexbert(_source(metric, supplies), supplies.sources[metric.models[1]], _device(supplies))
+    _require_official(metric, supplies, model.config.to_dict())
+    return LabelledOverlap(model, if_both_have_none=1.0)
+
+
+def radgraph_f1(metric: Computed, supplies: Supplies) -> Scorer:
+    from raycap.metrics.model_based.radgraph import load_radgraph
+
+    model = load_radgraph(_source(metric, supplies), _device(supplies))
+    _require_official(metric, supplies, model.encoder.config.to_dict())
+    return LabelledOverlap(model, if_both_have_none=0.0)

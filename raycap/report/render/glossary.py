@@ -42,6 +42,10 @@ _MEANINGS = {
     "alignscore": "How far the gold supports each sentence of the caption, by a trained model.",
     "umls_f1": "The F1 of the UMLS concepts that MedCAT finds in the two captions.",
     "nli_consistency": "How far the gold supports each sentence of the caption, by an entailment model.",
+    "findings_f1": "The F1 of the findings that the two captions report, among the corpus's labels. A denied "
+    "finding is not reported, a doubt counts half, and the wrong side counts nothing.",
+    "chexbert_f1": "The F1 of the 14 chest observations that CheXbert reads in the two captions.",
+    "radgraph_f1": "The F1 of the entities and relations that RadGraph-XL reads in the two captions.",
     "relevance": "The mean of bertscore, rouge1, bleurt and similarity.",
     "factuality": "The mean of umls_f1 and alignscore.",
     "overall": "The mean of relevance and factuality, by which the challenge ranks captions.",

@@ -73,9 +73,8 @@ class RewardedTraining(TrainCaptioner, Measured):
 
     def fit(self, context: Context) -> Facts:
         node, data = context.node, self.examples(context)
-        panel = self.panel(
-            node, [example.caption for example in data[0].labels.values()], self.concept_names(context.corpus)
-        )
+        captions, corpus = [example.caption for example in data[0].labels.values()], context.corpus
+        panel = self.panel(node, captions, self.concept_names(corpus), self.findings(corpus))
         shown = [
             shard
             for each in self.fit_reaches(node)

@@ -13,7 +13,13 @@ from raycap.engine.resources import Placement, Resources, Work
 from raycap.errors import InputError
 from raycap.metrics.consensus import by_consensus, spliced
 from raycap.metrics.panel import PanelRecipe
-from raycap.metrics.registry import needs_concept_names, needs_images, needs_models, needs_references
+from raycap.metrics.registry import (
+    needs_concept_names,
+    needs_findings,
+    needs_images,
+    needs_models,
+    needs_references,
+)
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.settings import Precision
 from raycap.steps.core.contract import Context, Facts, Input, Node
@@ -56,13 +62,14 @@ class Consensus(InferenceStep, Measured):
 
     @property
     def fits(self) -> bool:
-        return needs_references([self.metric]) or needs_concept_names([self.metric])
+        return any(needs([self.metric]) for needs in (needs_references, needs_concept_names, needs_findings))
 
     def also_reads(self, corpus: Corpus) -> Any:
         """The training captions, for BERTScore's IDF, and the concepts' names."""
         weighs = needs_references([self.metric]) and "train" in corpus.splits
         captions = (corpus.splits["train"].captions or {}) if weighs else {}
-        return {"references": sorted(captions.values()), "concept_names": self.concept_names(corpus)}
+        texts = {"references": sorted(captions.values()), "concept_names": self.concept_names(corpus)}
+        return texts | ({"findings": findings} if (findings := self.findings(corpus)) else {})
 
     def fit(self, context: Context) -> Facts:
         """Keeps what the metric takes from the corpus, so that `predict` needs none."""

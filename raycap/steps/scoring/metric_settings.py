@@ -6,12 +6,14 @@ from typing import Any
 from raycap.corpus.corpus import Corpus
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
+from raycap.metrics.findings.labels import findings_among
 from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import (
     code_for,
     model_fields_of,
     models_for,
     needs_concept_names,
+    needs_findings,
     needs_references,
     pooled_in,
     require_caption_metrics,
@@ -57,7 +59,7 @@ class Measured(Step):
 
     def also_reads(self, corpus: Corpus) -> Any:
         self.require_tables()
-        others, names = super().also_reads(corpus), self.concept_names(corpus)
+        others, names = super().also_reads(corpus), self.names_read(corpus)
         return [others, names] if names else others
 
     def require_tables(self) -> None:
@@ -77,7 +79,29 @@ class Measured(Step):
             )
         return sorted(set(corpus.names.values()))
 
-    def panel(self, node: Node, references: Sequence[str], concept_names: Sequence[str] = ()) -> PanelRecipe:
+    def findings(self, corpus: Corpus) -> list[str]:
+        """Empty unless a metric reads them."""
+        if not needs_findings(self.metric_names()):
+            return []
+        if not (findings := findings_among(corpus.names)):
+            raise InputError(
+                f"findings_f1 needs labels that are findings, and {corpus.address} has none. Add a column of "
+                "labels, or a cui_mapping.csv that names the findings."
+            )
+        return findings
+
+    def names_read(self, corpus: Corpus) -> list[Any]:
+        """For a fingerprint."""
+        findings = self.findings(corpus)
+        return [*self.concept_names(corpus), *([findings] if findings else [])]
+
+    def panel(
+        self,
+        node: Node,
+        references: Sequence[str],
+        concept_names: Sequence[str] = (),
+        findings: Sequence[str] = (),
+    ) -> PanelRecipe:
         """Call it on the driver, and its result on the worker. `references` are for `Panel.weigh_by`."""
         names = list(self.metric_names())
         return PanelRecipe(
@@ -86,6 +110,7 @@ class Measured(Step):
             self.metric_models.bertscore_open_layer,
             list(references) if needs_references(names) else (),
             concept_names,
+            findings,
         )
 
     def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate | None:

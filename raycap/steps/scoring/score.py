@@ -59,7 +59,7 @@ class Score(Measured):
 
     def rows_also_read(self, node: Node, corpus: Corpus, split: str) -> Any:
         self.require_tables()
-        return self.concept_names(corpus) or None
+        return self.names_read(corpus) or None
 
     def apply(self, context: Context, splits: Sequence[str]) -> dict[str, Facts]:
         predicted = {split: _submitted(context, split) for split in splits}
@@ -69,7 +69,9 @@ class Score(Measured):
         }
 
     def _further(self, context: Context, predicted: dict[str, dict[str, str]]) -> dict[str, Scores]:
-        recipe = self.panel(context.node, (), self.concept_names(context.corpus))
+        recipe = self.panel(
+            context.node, (), self.concept_names(context.corpus), self.findings(context.corpus)
+        )
         if self.needs():
             return score_on_pool(context, recipe, predicted)
         panel, scores = recipe(), {}
