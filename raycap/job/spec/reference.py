@@ -21,7 +21,7 @@ from raycap.steps.kinds import KINDS
 _OPENING = """# Reference of steps and settings
 
 Every field of a job file, every kind of step and every setting, with its default. [Jobs](jobs.md) explains
-the file and its `extends`, and [Steps](steps.md) how steps fit together.
+the file, and [Concepts](concepts.md) and [Captions](captions.md) show the steps at work.
 
 A setting with no default is required. Where a block's default lists values, they are that step's own
 defaults, and the block's table gives the rest. Change any setting with `--set`, as in
@@ -69,11 +69,13 @@ def reference_text() -> str:
 def _step(kind: str, rows: list[_Row], shared: list[_Row]) -> list[str]:
     """A step is described by its class, or else by its module, whose description begins with its kinds."""
     step = KINDS[kind]
-    summary = _one_line(step.__doc__ or re.sub(r"^`[^:]*: ", "", sys.modules[step.__module__].__doc__ or ""))
+    described = step.__doc__ or re.sub(r"^`[^:]*: ", "", sys.modules[step.__module__].__doc__ or "")
+    summary, *details = map(_one_line, described.split("\n\n"))
     common = ", ".join(f"`{row.name}`" for row in rows if row in shared)
     return [
         f"### `{kind}`",
         f"{summary[:1].upper()}{summary[1:]} Yields **{step.yields}**.",
+        *details,
         _table(row for row in rows if row not in shared),
         common and f"It also takes the [shared settings](#shared-settings) {common}.",
     ]
