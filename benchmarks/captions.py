@@ -1,4 +1,4 @@
-"""Prints the table of docs/captions.md from a finished run: `python -m benchmarks.captions RUN`."""
+"""Prints the caption scores of docs/results.md from a finished run: `python -m benchmarks.captions RUN`."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-# The caption methods side by side, with small models. docs/captions.md has its scores.
+# The caption methods side by side, with small models. docs/results.md has its scores.
 format: 1
 extends: [quick.yaml, parts/agreed.yaml]
 metrics: [bertscore_open]

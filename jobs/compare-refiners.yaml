@@ -1,4 +1,4 @@
-# The chat refiners with small models, at about five CPU-seconds an image. docs/captions.md has its scores.
+# The chat refiners with small models, at about five CPU-seconds an image. docs/results.md has its scores.
 format: 1
 extends: quick.yaml
 score_on: [test]

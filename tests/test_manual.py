@@ -119,9 +119,9 @@ def test_every_yaml_example_is_valid(page):
 
 
 def test_nothing_is_left_out_of_the_manual():
-    assert EXTRAS.keys() <= set(spans(ROOT / "docs/install.md"))
+    assert EXTRAS.keys() <= set(spans(ROOT / "README.md"))
     papers = {name for name in bundled_jobs() if name.startswith(("aueb", "ds4dh"))}
-    assert papers <= set(spans(ROOT / "docs/methods.md"))
+    assert papers <= set(spans(ROOT / "docs/results.md"))
     assert [
         page.name for page in PAGES[2:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()
     ] == []
