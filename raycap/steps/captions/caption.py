@@ -1,4 +1,8 @@
-"""`caption`: decodes one or more captions for each image."""
+"""`caption`: decodes one or more captions for each image.
+
+An image's samples depend on its ID and the `seed`, and not on its batch. A candidate's stored score is what
+the decoder ranked it by: its mean log-probability, at the default `length_penalty`.
+"""
 
 import json
 from dataclasses import replace

@@ -1,4 +1,13 @@
-"""`dmmcs_statistics`: how closely the training captions express each concept."""
+"""`dmmcs_statistics`: how closely the training captions express each concept.
+
+A concept's vector is the centroid of its name's words, and a text's similarity to it is the highest cosine of
+any of the text's words, from 0 up. This step stores each concept's median similarity over the training
+captions that have it, or 0.5 if none has.
+
+Beam search then ranks a candidate by (1 - alpha) * score / 20 - alpha * penalty / 1.5. The penalty is the
+mean squared difference between the candidate's similarities and those medians. A `file` needs the extra
+`word-vectors`.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial

@@ -1,4 +1,14 @@
-"""`train_captioner`: fine-tunes a captioner with cross-entropy."""
+"""`train_captioner`: fine-tunes a captioner with cross-entropy.
+
+The loss covers the caption and its end token, and never the prompt. The vision tower and the word tables are
+always frozen.
+
+The recipe `aueb` trains the last 4 tensors of Flan-T5-XL's decoder and the last 133 of the Q-Former, with the
+Q-Former's embeddings, the queries, the projection and the output layer. `ds4dh` trains the last 38 and 173. A
+model of another depth trains the same share.
+
+A step that continues from a 4-bit captioner must set `quantize` too. ZeRO 3 does not shard 4-bit weights.
+"""
 
 from dataclasses import replace
 from functools import partial

@@ -16,7 +16,19 @@ if TYPE_CHECKING:
 
 
 class TrainGrpo(RewardedTraining, Grouping):
-    """Fine-tunes a captioner on a reward with GRPO, which compares the samples of each image."""
+    """Fine-tunes a captioner on a reward with GRPO, which compares the samples of each image.
+
+    A sample's advantage is its reward less its group's mean, divided by the group's standard deviation. Each
+    token's loss is -min(r * advantage, clip(r) * advantage) + kl * r * (exp(d) - d - 1). Here r is the
+    token's probability now over its probability when it was drawn, and d is its log-probability under the
+    starting model less that under the present one. This equals TRL's `loss_type="grpo"`.
+
+    `train.batch_size` counts images, and not samples. Clipping matters only from the second of the `updates`.
+    With `recipe: full`, each worker keeps a whole copy of the starting layers, which ZeRO does not shard.
+
+    Sampling needs the whole model on each GPU. So under ZeRO 3 without `offload`, a model that takes at most
+    half of the free memory stays whole, and a larger one is gathered once in each step.
+    """
 
     kind = "train_grpo"
     corrections = (*RewardedTraining.corrections, UNCOMPARED_START)

@@ -1,4 +1,8 @@
-"""`train_joint`: trains InstructBLIP to caption, and its queries to tell an image's concepts and words."""
+"""`train_joint`: trains InstructBLIP to caption, and its queries to tell an image's concepts and words.
+
+With `losses.caption: 0`, the step warms up a new Q-Former without running the language model. A second step
+can then continue from it with all the losses.
+"""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -1,4 +1,16 @@
-"""`train_mixer`: fine-tunes a captioner on a mix of cross-entropy and a reward."""
+"""`train_mixer`: fine-tunes a captioner on a mix of cross-entropy and a reward.
+
+The loss is (1 - alpha) * cross-entropy - alpha * advantage * log p(sample), summed over tokens and divided by
+the step's gold tokens. The advantage is a sample's reward less its baseline, so the reward's weights also set
+its size against cross-entropy.
+
+Dropout is off, and a sample is scored under the `explore` settings that drew it, because the gradient is
+right only under that distribution. Diverse beams are searched and not drawn, so they are scored under the
+model's own.
+
+`alpha: 0` with `reward: {image_gain: 1}` learns by cross-entropy alone, and stops early by the gain. A reward
+takes its IDF weights, and the other captions of an image gain, from the training captions.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -11,7 +11,15 @@ from raycap.steps.core.contract import Context, Facts, Model, Step
 
 
 class Vlm(Step, Viewing):
-    """A published vision-language model, to fine-tune or to caption with as it is."""
+    """A published vision-language model, to fine-tune or to caption with as it is.
+
+    The model's own processor resizes what `decode` gives it, so a `size` above the model's own adds nothing.
+    For Qwen-VL, the number of tokens grows with the square of that size. SmolVLM2 needs the extra `smolvlm2`.
+    BLIP has no chat template, so its caption continues the prompt.
+
+    A study's images stand in one prompt, in their order. With `own_shape`, an image's own black borders are
+    cut off too, and its stored tokens still take the room of a square.
+    """
 
     kind = "vlm"
     yields = "vlm"

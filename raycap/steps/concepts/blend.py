@@ -1,4 +1,7 @@
-"""`blend`: weighted soft voting, the mean of several steps' scores."""
+"""`blend`: weighted soft voting, the mean of several steps' scores.
+
+A concept that a member does not know scores 0 for that member.
+"""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,8 @@
-"""`expected_f1`: for each image, the concept set of best expected F1. It needs no labels."""
+"""`expected_f1`: for each image, the concept set of best expected F1. It needs no labels.
+
+It takes the scores for independent probabilities. After `kernel_ridge`, a `threshold` does better, because
+the ridge's noise in hundreds of rare concepts adds up to concepts that are not there.
+"""
 
 from collections.abc import Sequence
 from functools import partial

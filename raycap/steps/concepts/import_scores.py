@@ -1,4 +1,8 @@
-"""`import_scores`: score matrices from the user's own models."""
+"""`import_scores`: score matrices from the user's own models.
+
+A Parquet, CSV or TSV file has a column `ID` and a column for each concept. An .npz file has the arrays `ids`,
+`cuis` and `scores`.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Any

@@ -25,7 +25,12 @@ if TYPE_CHECKING:
 
 
 class TrainSequenceTagger(ConceptTraining):
-    """Trains DS4DH's tagger, which writes an image's concepts one after another."""
+    """Trains DS4DH's tagger, which writes an image's concepts one after another.
+
+    The paper's image encoder is tiny and starts at random, so it needs tens of thousands of images. With
+    fewer, give it a pretrained `backbone`. To a decoder that has trained too little, the empty list is the
+    likeliest one, which `min_concepts: 1` on `tag_sequence` rules out.
+    """
 
     kind = "train_sequence_tagger"
     yields = "sequence_tagger"

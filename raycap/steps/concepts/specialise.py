@@ -1,4 +1,9 @@
-"""`grow_tagger` and `alternate_tagger`: AUEB's specialisation of a tagger for one modality."""
+"""`grow_tagger` and `alternate_tagger`: AUEB's specialisation of a tagger for one modality.
+
+`alternate_tagger` trains each epoch on the other images and then on the modality's, and masks the concepts
+that never occur in each set. As the paper describes it, the tagger then finds the modality in other images
+too, so set `counted_from` and `turns`.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -18,7 +23,11 @@ ULTRASOUND = "C0041618"
 
 
 class GrowTagger(CnnTraining):
-    """The second phase: goes on from a tagger with the modality's images, and adds their concepts."""
+    """The second phase: goes on from a tagger with the modality's images, and adds their concepts.
+
+    Start from a tagger that trained `without` the modality. As the paper describes it, this step then finds
+    the modality in every image, so set `rehearsal`.
+    """
 
     kind = "grow_tagger"
 

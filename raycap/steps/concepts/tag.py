@@ -1,4 +1,9 @@
-"""`tag`: each concept's probability for each image."""
+"""`tag`: each concept's probability for each image.
+
+Under `compile: auto`, a run is long from 15,000 images for each CPU worker, or 500,000 for each GPU, and
+compiling needs `g++`. In `int8`, the step sets its ranges on 64 training images, and warns if rounding moves
+the logits far.
+"""
 
 import shutil
 import zlib

@@ -1,4 +1,8 @@
-"""`explain`: boxes and heat maps from the job's own tagger and captioner."""
+"""`explain`: boxes and heat maps from the job's own tagger and captioner.
+
+It needs `captions` or `concepts`, and a `tagger` or a `captioner` with its `features`. scispaCy needs its
+model `en_core_sci_sm`. Studies and volumes are refused.
+"""
 
 from collections.abc import Mapping
 from functools import partial

@@ -1,4 +1,9 @@
-"""`explain_vlm`: AUEB's explanation, in which a vision-language model gives the boxes."""
+"""`explain_vlm`: AUEB's explanation, in which a vision-language model gives the boxes.
+
+A reply is refused if it is not the JSON list that the prompt describes, names a term that was not asked for,
+or has a box that is empty or outside the image. With several `candidates`, the first valid reply counts. An
+image without one gets no boxes, and counts as a failure.
+"""
 
 from collections.abc import Callable
 from functools import partial

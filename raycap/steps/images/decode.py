@@ -1,4 +1,13 @@
-"""`decode`: image files to square uint8 arrays."""
+"""`decode`: image files to square uint8 arrays.
+
+The named windows, as level and width, are `brain` 40 and 80, `subdural` 75 and 215, `stroke` 40 and 40,
+`lung` -600 and 1500, `mediastinum` 50 and 350, `soft_tissue` 40 and 400, `liver` 30 and 150, and `bone` 400
+and 1800. A DICOM file of plain 8-bit values holds no Hounsfield units, so no window applies to it.
+
+If a split has one volume, all of its rows get room for `views` images, and a single image fills the first
+place. Train, valid and dev count as one split for this. In Parquet, raycap looks for volumes only if the
+first image is DICOM or NIfTI. If one turns up later, the job stops and asks for `views`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

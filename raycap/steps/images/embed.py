@@ -1,4 +1,8 @@
-"""`embed`: one vector for each image, from a frozen vision encoder."""
+"""`embed`: one vector for each image, from a frozen vision encoder.
+
+An open_clip encoder needs the extra `open-clip`. Without a network, BiomedCLIP also needs its text tower's
+config.json in the Hugging Face cache.
+"""
 
 from functools import partial
 from typing import Annotated, Literal

@@ -1,4 +1,8 @@
-"""`split`: a Monte-Carlo draw of training and validation images. The dev and test splits stay fixed."""
+"""`split`: a Monte-Carlo draw of training and validation images. The dev and test splits stay fixed.
+
+Each part gets its share of every concept and of every band of caption lengths, and a patient's images stay
+together. A corpus that has its own splits is grouped by article only if the job sets `columns.group`.
+"""
 
 import json
 from collections.abc import Sequence

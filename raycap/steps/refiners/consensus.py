@@ -1,4 +1,8 @@
-"""`consensus`: puts first the candidate caption that agrees best with the others."""
+"""`consensus`: puts first the candidate caption that agrees best with the others.
+
+A text that comes twice counts twice, and ties keep their order. `splice` pairs up to 48 sentences, and a pair
+can join findings that contradict each other. The job's own `metric_models` does not reach this step.
+"""
 
 import json
 from collections.abc import Sequence

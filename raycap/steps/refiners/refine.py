@@ -1,4 +1,7 @@
-"""`refine`: DS4DH's refinement, in which a language model edits a draft by retrieved references."""
+"""`refine`: DS4DH's refinement, in which a language model edits a draft by retrieved references.
+
+An image with no neighbours keeps its draft.
+"""
 
 from typing import Annotated
 

@@ -1,4 +1,9 @@
-"""`rerank`: puts first the candidate caption that matches the image best."""
+"""`rerank`: puts first the candidate caption that matches the image best.
+
+For MedCLIP, name the folder of its unzipped ViT checkpoint, and give it images decoded with `shape: pad`. Its
+tokenizer comes from the hub, unless that folder has Bio_ClinicalBERT's vocab.txt. MedImageInsight is
+`lion-ai/MedImageInsights`.
+"""
 
 from collections.abc import Mapping
 from functools import partial

@@ -1,4 +1,7 @@
-"""`rewrite`: applies a fuser or an aligner to drafts, which need not be those that it was trained on."""
+"""`rewrite`: applies a fuser or an aligner to drafts, which need not be those that it was trained on.
+
+If the model writes nothing for an image, the first draft is kept.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

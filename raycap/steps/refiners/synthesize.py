@@ -1,4 +1,8 @@
-"""`synthesize`: AUEB's Synthesizer, which with `tags` is the Multisynthesizer."""
+"""`synthesize`: AUEB's Synthesizer, which with `tags` is the Multisynthesizer.
+
+A concept that has no name is left out of the prompt. Of a neighbour that is a study, the first image is
+shown.
+"""
 
 import json
 from typing import Annotated, Any, Literal, Self

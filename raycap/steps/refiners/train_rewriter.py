@@ -201,7 +201,12 @@ class TrainFuser(TrainRewriter):
 
 
 class TrainAligner(TrainRewriter):
-    """Fine-tunes an encoder-decoder to correct one draft into the gold caption: DS4DH's alignment model."""
+    """Fine-tunes an encoder-decoder to correct one draft into the gold caption: DS4DH's alignment model.
+
+    With `held_out`, whatever uses this model is scored only on dev and test. To have more held-out drafts,
+    give this step and the captioner's training the same `split` step, with a larger `valid`. Both hold for
+    `train_fuser` too.
+    """
 
     kind = "train_aligner"
 

@@ -1,4 +1,10 @@
-"""`compose`: a caption joined from the phrases of similar images' captions. It needs no language model."""
+"""`compose`: a caption joined from the phrases of similar images' captions. It needs no language model.
+
+Kernel ridge regression learns what each word would add to an image's ROUGE-1. The neighbours' first sentences
+are cut into phrases, and a beam search joins those of most worth. A phrase is dropped if it has a
+measurement, a figure's number, or a pair of words that only one neighbour has. The sentence never names both
+left and right.
+"""
 
 import json
 from collections import Counter

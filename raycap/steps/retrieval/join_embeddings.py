@@ -1,4 +1,7 @@
-"""`join_embeddings`: several encoders' vectors as one, in which each encoder counts alike."""
+"""`join_embeddings`: several encoders' vectors as one, in which each encoder counts alike.
+
+The cosine of two joined vectors is the mean of the encoders' cosines.
+"""
 
 from functools import partial
 from typing import Annotated

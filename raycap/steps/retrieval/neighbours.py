@@ -1,4 +1,11 @@
-"""`neighbours`: each image's most similar labelled images, with their captions."""
+"""`neighbours`: each image's most similar labelled images, with their captions.
+
+An image never retrieves itself, a copy of itself, an image of its own patient, or one with no caption. A
+useful `floor` depends on the encoder, and an image with no neighbour above it gets the plain prompt.
+
+For new images, `predict` finds patients by DICOM headers, paths and tables, `raycap.load` by headers and
+paths, and `serve` by headers. Exact and IVF search use a GPU if faiss-gpu sees one.
+"""
 
 from collections.abc import Sequence
 from functools import cache, partial

@@ -1,4 +1,10 @@
-"""`topic_neighbours`: similar images from within the topics of an image's concepts."""
+"""`topic_neighbours`: similar images from within the topics of an image's concepts.
+
+Concepts are clustered into topics, and each training image is filed under the topics of its gold concepts, or
+else in a spare group. The nearest images of each of an image's topics, and of the spare group, are merged by
+rank: a neighbour earns 1 / (60 + rank) from each list. The best `count` are kept if they pass `floor` and
+`concept_floor`. The second applies only if both images have concepts with vectors.
+"""
 
 import json
 from collections.abc import Sequence
