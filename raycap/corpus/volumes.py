@@ -1,4 +1,7 @@
-"""Tells from its files' headers whether a corpus has volumes, whose rows need room for several slices."""
+"""Tells from its files' headers whether a corpus has volumes, whose rows need room for several slices.
+
+To know that, a command reads the start of each DICOM and NIfTI file.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress

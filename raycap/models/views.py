@@ -1,6 +1,10 @@
 """Runs a model of single images on rows that hold several: a study's images, or a volume's slices.
 
 Such a batch is (N, K, ...), and the slots that a row does not use are all zeros.
+
+Taggers take the largest value of any image, `embed` and `embed_tokens` the mean by default, and captioners
+attend to all the images. The metric `similarity` scores only a study's first image, or a volume's middle
+slice.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""From a DICOM frame's stored values to grey levels: rescale, window or table, padding and polarity."""
+"""From a DICOM frame's stored values to grey levels: rescale, window or table, padding and polarity.
+
+With neither a window nor a table, plain 8-bit values stay, and others are scaled from darkest to brightest,
+leaving out the padding.
+"""
 
 from typing import Any
 

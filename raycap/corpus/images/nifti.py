@@ -1,4 +1,8 @@
-"""A NIfTI volume's slices, turned as a radiologist's viewer shows them."""
+"""A NIfTI volume's slices, turned as a radiologist's viewer shows them.
+
+Without a window, the header's `cal_min` and `cal_max` set the grey levels. Without those, 8-bit values stay,
+and others are scaled from the slice's darkest to its brightest.
+"""
 
 import logging
 import math

@@ -1,4 +1,7 @@
-"""JPEG, PNG, TIFF, BMP and WebP files, through Pillow."""
+"""JPEG, PNG, TIFF, BMP and WebP files, through Pillow.
+
+16-bit colour keeps its upper 8 bits.
+"""
 
 import math
 import struct

@@ -1,4 +1,8 @@
-"""Reads a zip's members in place, by their offsets. Nothing is unpacked, so no name becomes a path."""
+"""Reads a zip's members in place, by their offsets. Nothing is unpacked, so no name becomes a path.
+
+Members must be stored or deflated, with no password. A zip inside a zip is not opened, and a member such as
+`../x` is passed over.
+"""
 
 import posixpath
 import struct

@@ -1,4 +1,8 @@
-"""Labels that are in no table: a .txt file beside each image or study, or the name of an image's folder."""
+"""Labels that are in no table: a .txt file beside each image or study, or the name of an image's folder.
+
+The .txt files count only if at least half of the images have one. `report.txt` in a study's folder counts
+too.
+"""
 
 import csv
 import posixpath

@@ -1,4 +1,9 @@
-"""Finds the splits, tables and images of a corpus, in whichever layout it has."""
+"""Finds the splits, tables and images of a corpus, in whichever layout it has.
+
+A split's images are those that its tables list, or all in its folder if it has no table. Unpacked images go
+before a zip beside them. Folders that are named for splits divide a plain folder, unless a table has a split
+column.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,4 +1,7 @@
-"""A corpus of Parquet files that hold their images, as the Hugging Face hub keeps them."""
+"""A corpus of Parquet files that hold their images, as the Hugging Face hub keeps them.
+
+Without an ID column, an image's ID is its stored path, or else the file's name and the row's number.
+"""
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor

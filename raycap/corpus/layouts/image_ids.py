@@ -1,4 +1,7 @@
-"""Gives images their IDs, and finds the image of each ID that a table lists."""
+"""Gives images their IDs, and finds the image of each ID that a table lists.
+
+Where a PNG and a DICOM file share a path, the PNG is used.
+"""
 
 import posixpath
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""Groups images that have no labels into studies, as those of the labelled corpus are."""
+"""Groups images that have no labels into studies, as those of the labelled corpus are.
+
+A folder with no study folders in it is one study, unless its DICOM headers show several. Each of those is
+then named after its first file. If the corpus's studies had no folders, each file that is not DICOM is a
+study.
+"""
 
 import posixpath
 import re

@@ -1,4 +1,8 @@
-"""Joins the images that share any identifier into one patient, across all the splits."""
+"""Joins the images that share any identifier into one patient, across all the splits.
+
+A value that nine in ten images have, and at least ten, is an anonymiser's placeholder and names nobody.
+Neither does a folder or a PatientID that would join over a tenth of a column's patients, and over ten.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple

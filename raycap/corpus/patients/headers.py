@@ -1,4 +1,8 @@
-"""Reads whose image a DICOM file is, from as little of its start as tells."""
+"""Reads whose image a DICOM file is, from as little of its start as tells.
+
+DICOM files inside Parquet must be read whole. So their headers are used only where raycap makes the splits
+and no column names the patients.
+"""
 
 import logging
 import warnings
