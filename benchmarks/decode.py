@@ -3,6 +3,9 @@
 Flan-T5 restates real captions, so that outputs end at the lengths that captions do. Both sides run the
 encoder, take all inputs as one batch, and have their models loaded. The settings are DS4DH's, as far as both
 sides mean the same by them: there is no repetition penalty, and the search stops early.
+
+Some outputs differ even in fp32, because CTranslate2 rules out repeated n-grams and early endings before the
+softmax, and raycap after it, as transformers does.
 """
 
 import statistics

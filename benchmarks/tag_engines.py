@@ -1,4 +1,7 @@
-"""`raycap predict` with one tagger, against stock Ray Data and Daft on the same ONNX graph."""
+"""`raycap predict` with one tagger, against stock Ray Data and Daft on the same ONNX graph.
+
+Both peers resize bilinearly and raycap bicubically, so their concepts agree only in part.
+"""
 
 from importlib.metadata import distributions
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Retries requests to storage that is down, and gives a clear error if it stays down or refuses."""
+"""Retries requests to storage that is down, and gives a clear error if it stays down or refuses.
+
+An object store that reports being full as a server error counts as down, and so ends a command only after the
+wait.
+"""
 
 import errno
 import math

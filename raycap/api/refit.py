@@ -1,4 +1,9 @@
-"""The final fit: a finished run's job again, on all its labelled images and with all its choices fixed."""
+"""The final fit: a finished run's job again, on all its labelled images and with all its choices fixed.
+
+Per-concept thresholds are carried over by name, and a concept that only the added images bring gets their
+median. `split` steps, the sweep and the steps that no submission needs are dropped. A user's step that learns
+from valid or dev alone is refused, and so is a step that kept its starting model.
+"""
 
 import json
 from collections.abc import Mapping

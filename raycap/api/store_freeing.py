@@ -1,4 +1,8 @@
-"""What `raycap store --free` removes: unused results, and all that a store knows of removed images."""
+"""What `raycap store --free` removes: unused results, and all that a store knows of removed images.
+
+Copying borrowed rows out of their lenders needs room. Without it, the rest is freed and the command fails.
+While a job runs on the store, its lenders and all digests and replies stay.
+"""
 
 import json
 import re

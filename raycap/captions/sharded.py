@@ -1,4 +1,8 @@
-"""Writes a transformers model in fp32 a few layers at a time, so that it is never in memory whole."""
+"""Writes a transformers model in fp32 a few layers at a time, so that it is never in memory whole.
+
+A word table is never split, so it must fit in fp32. A model that trained on 4-bit weights is held whole in 4
+bits.
+"""
 
 import json
 import re

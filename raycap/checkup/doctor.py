@@ -1,4 +1,7 @@
-"""Runs every check on every node."""
+"""Runs every check on every node.
+
+It checks only the nodes that are up, and not those that an autoscaler could start.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack

@@ -1,4 +1,12 @@
-"""Judges each step of a plan: its models, its place on the cluster, its memory and its disk."""
+"""Judges each step of a plan: its models, its place on the cluster, its memory and its disk.
+
+Disk is checked only for a local store. A node that an autoscaler has yet to start cannot be compared with,
+and a GPU without `nvidia-smi` is taken to be large enough. The estimates leave out a CPU decoder's packed
+copy of its weights, a reward's own actors, and all but one image of a study's prompt. A sweep is judged by
+the job's own settings, and not by each trial's.
+
+MedCLIP, MedImageInsight, BLEURT, AlignScore and MedCAT packs are checked only when a real run loads them.
+"""
 
 import json
 import shutil

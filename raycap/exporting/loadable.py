@@ -1,4 +1,9 @@
-"""The part of an export that raycap reads: a run's record and results, cut down to what predicting needs."""
+"""The part of an export that raycap reads: a run's record and results, cut down to what predicting needs.
+
+These steps need something of each training image: retrieval its caption, ID, embedding and patient's digest;
+`knn` the same with concepts for the caption; `kernel_ridge` its embedding; `consensus` by BERTScore its
+caption; and `synthesize` its pixels, if it shows neighbours. `blind_caption` may hold one training caption.
+"""
 
 import json
 import shutil

@@ -1,4 +1,9 @@
-"""Chooses the steps that run as one pipeline, so that they share a decode and store nothing between them."""
+"""Chooses the steps that run as one pipeline, so that they share a decode and store nothing between them.
+
+Ensemble members, `embed` steps, and `caption` steps with one model run together. Thresholds, votes and blends
+join the steps before them once they are fitted. Explanations, `rewrite`, chat steps and models of unknown
+size run alone, as does a step that sets `resources.workers`.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""Puts a shard's pictures on the GPU. Plain JPEG files are decoded and resized there."""
+"""Puts a shard's pictures on the GPU. Plain JPEG files are decoded and resized there.
+
+Pixels that are stored, as for training, are always decoded on CPUs.
+"""
 
 import logging
 from collections import defaultdict

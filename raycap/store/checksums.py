@@ -1,6 +1,9 @@
 """Puts a checksum inside each safetensors and Parquet file, and checks it when the file is read.
 
 A file and its checksum are then written in one piece.
+
+An array shard also has a CRC-32 of each row and of its IDs, under `row_crc32` and `ids_crc32`, because
+training reads single rows.
 """
 
 import json

@@ -2,6 +2,11 @@
 
 A lease is the file `leases/NAME.GENERATION.json`, and the highest generation counts. Taking a lease over is
 the exclusive creation of the next generation, so of several who try, one succeeds.
+
+The holder renews its lease six times in a term. Another job takes it over at once if the holder was a process
+on the same machine and has died, and otherwise after it has watched a whole term pass. Workers check the
+lease before each write, but an upload that began before a takeover can still land. Where there is no
+exclusive create, as on SFTP, two jobs may both begin, and that check then stops one.
 """
 
 import json

@@ -3,6 +3,10 @@
 The copies are medical data, so they lie in a file that has no name: the system frees it when its last
 reader ends, even by a kill. A node's workers share it by opening one another's descriptor under /proc.
 A private folder says who holds which, in the names of empty files.
+
+The caches keep to half of the disk's free space, and take memory if that is a tmpfs. A row that finds no
+room, or fails its checksum, is read from the store. If others can enter the private folder, nothing is
+cached.
 """
 
 import fcntl

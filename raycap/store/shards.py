@@ -1,4 +1,9 @@
-"""A split's rows, shard by shard: arrays as safetensors, and lists of text as Parquet."""
+"""A split's rows, shard by shard: arrays as safetensors, and lists of text as Parquet.
+
+On S3, reading a shard takes two requests, and writing one takes two, of which one checks the lease. Training
+asks once for each shard's header, and then once for each 16 MiB that a node caches, or for each row that it
+does not.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,8 @@
-"""Decides where a sweep's configurations are scored: in this process, in forks of it, or on Ray Tune."""
+"""Decides where a sweep's configurations are scored: in this process, in forks of it, or on Ray Tune.
+
+Trials that call an endpoint take turns, unless the job sets `at_once`. A resumed Optuna search keeps its
+finished trials, but goes on to other values than an unbroken one would have.
+"""
 
 import math
 import time

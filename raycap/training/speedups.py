@@ -2,6 +2,9 @@
 
 All workers take the same paths. ZeRO 2 adds up their gradients in the order in which each makes them, and a
 fast path has another order, so a worker that went its own way would add one weight's gradient to another's.
+
+Neither fused layers nor the CUDA graph are used under ZeRO 3 or with activation checkpointing, and 4-bit
+layers are not fused. A tagger with batch norm is recorded as a graph only on one GPU.
 """
 
 import time

@@ -1,4 +1,9 @@
-"""A model under DeepSpeed ZeRO, and the fragments of its state that this worker holds."""
+"""A model under DeepSpeed ZeRO, and the fragments of its state that this worker holds.
+
+A node's workers share a model's mapped safetensors files, so under ZeRO 3 none holds the whole model. The
+exceptions are a half-precision checkpoint that trains in fp32 or as a refiner, and layers with LoRA adapters
+that a later step trains in full.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

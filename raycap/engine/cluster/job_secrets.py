@@ -4,6 +4,8 @@ Ray stores and shows a job's environment, metadata, command and packages. So the
 that it keeps in memory, and the submitter uploads the secrets encrypted to it by HPKE (RFC 9180). Each
 worker gets them from the driver in the same way. The head's key-value store carries public keys and encrypted
 parcels, and nothing else.
+
+Ray Data's helper processes keep the secrets in memory after the job.
 """
 
 import json

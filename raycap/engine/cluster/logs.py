@@ -1,4 +1,8 @@
-"""Keeps what Ray and its workers print off the user's terminal."""
+"""Keeps what Ray and its workers print off the user's terminal.
+
+The log is cleaned of a job's secrets, and of any variable whose name ends in KEY, TOKEN, SECRET or PASSWORD.
+What native code prints is cleaned only when the command ends, and so not after SIGKILL.
+"""
 
 import io
 import os

@@ -1,4 +1,7 @@
-"""Computes only the images that are new or changed, and takes the others' rows from earlier results."""
+"""Computes only the images that are new or changed, and takes the others' rows from earlier results.
+
+A refiner's or an explanation's rows are not reused if any of them failed or were skipped.
+"""
 
 import hashlib
 import time

@@ -1,4 +1,8 @@
-"""The other images' captions, against which `image_gain` sets an image's own."""
+"""The other images' captions, against which `image_gain` sets an image's own.
+
+For `rouge1`, `name_f1` and `umls_f1`, the mean is over all of them. Any other metric samples a few, and so
+takes nine times as long. The gain's interval is a little too wide, because it treats the others as fixed.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence

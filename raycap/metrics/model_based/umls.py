@@ -1,4 +1,7 @@
-"""Finds UMLS concepts in a caption with the user's MedCAT pack."""
+"""Finds UMLS concepts in a caption with the user's MedCAT pack.
+
+Name the pack's unpacked folder, or each worker unpacks the zip for itself.
+"""
 
 import sys
 from collections.abc import Hashable

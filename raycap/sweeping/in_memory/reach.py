@@ -1,4 +1,9 @@
-"""Works out whether a sweep can be scored in memory, and what it would read."""
+"""Works out whether a sweep can be scored in memory, and what it would read.
+
+A trial's score equals that of a real run, except that an image which any member lacks counts as unreadable
+for all. A threshold that is searched on a `split` step, or imported logits with differing concepts, need
+ordinary trials.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
