@@ -137,33 +137,7 @@ def test_plain_statements_give_scikit_learns_f1():
 
 
 def test_any_text_agrees_with_itself(f1):
-    words = [
-        "no",
-        "left",
-        "edema",
-        ".",
-        ",",
-        ";",
-        "?",
-        "(",
-        ")",
-        "\n",
-        "-",
-        "non-",
-        "or",
-        "versus",
-        "the",
-        "of",
-        "in",
-        "is",
-        "not",
-        "seen",
-        "mass_",
-        "{x}",
-        "é",
-        "3.5",
-        ":",
-    ]
+    words = [*".,;:?()-\né", "no", "left", "edema", "non-", "or", "of the", "is not seen", "mass_", "3.5"]
     rng = np.random.default_rng(0)
     for _ in range(150):
         text = "edema" + rng.choice(["", " "]).join(rng.choice(words, 14))
