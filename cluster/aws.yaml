@@ -1,4 +1,5 @@
-# An autoscaling cluster of EC2 machines, for Ray's launcher. Set the image, the region and the roles.
+# An autoscaling cluster of EC2 machines, for Ray's launcher. Set the image, its registry, the region and the roles.
+#   pip install ".[aws]"  # in raycap's folder: `ray up` needs boto3
 #   ray get-auth-token --generate; ray up cluster/aws.yaml; ray dashboard cluster/aws.yaml
 cluster_name: raycap
 # `ray up` copies this machine's token to the nodes.
@@ -14,14 +15,21 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: registry.example.com/raycap:0.1.0
+  image: 000000000000.dkr.ecr.us-west-2.amazonaws.com/raycap:0.1.0
   container_name: raycap
   # The launcher copies files into the container as root, and the image has no sudo to hand them over.
   run_options: ["--user root", "--ulimit nofile=65536:65536"]
 
-# Each ImageId must have Docker, NVIDIA's container toolkit and a driver for CUDA 13.
+# Each machine signs in to the image's registry with its role, before it pulls. A public image needs none of this.
+initialization_commands:
+  - >-
+    aws ecr get-login-password --region us-west-2
+    | docker login --username AWS --password-stdin 000000000000.dkr.ecr.us-west-2.amazonaws.com
+
+# Each ImageId must have Docker, the AWS CLI, NVIDIA's container toolkit and a driver for CUDA 13.
 # Make both instance profiles first. The launcher would give a role only to the head, and one that cannot pass another on.
-#   raycap-worker: s3:ListBucket, GetObject, PutObject, DeleteObject and AbortMultipartUpload on your buckets
+#   raycap-worker: s3:ListBucket, GetObject, PutObject, DeleteObject and AbortMultipartUpload on your buckets,
+#     and AmazonEC2ContainerRegistryReadOnly
 #   raycap-head: the same, AmazonEC2FullAccess, and iam:PassRole on the workers' role
 head_node_type: head
 available_node_types:

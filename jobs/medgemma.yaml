@@ -4,9 +4,10 @@ format: 1
 steps:
   pixels: {use: decode, size: 896}
 
-  # For Qwen-VL, name Qwen/Qwen3-VL-8B-Instruct. Its tokens grow with `pixels.size`: 448 gives 196.
+  # For Qwen/Qwen3-VL-8B-Instruct, also set `pixels.size: 448` and `vision.store: false`. Its tokens of
+  # ROCOv2 would take 2 TB at this size, and 0.5 TB at 448.
   base: {use: vlm, model: google/medgemma-4b-it}
-  # ROCOv2's tokens take 105 GB. With `store: false` they are recomputed in every epoch.
+  # MedGemma's tokens of ROCOv2 take 105 GB. With `store: false` they are recomputed in every epoch.
   vision: {use: vision_tokens, model: base, images: pixels}
 
   captioner:

@@ -43,6 +43,13 @@ def test_every_vm_has_a_role_and_the_workers_is_not_the_heads():
     assert all(role["Name"] and role != head for role in roles.values())
 
 
+def test_every_vm_signs_in_to_the_images_own_registry_before_it_pulls():
+    config = read("aws.yaml")
+    (login,) = map(shlex.split, config["initialization_commands"])
+    assert login[-2:] == ["--password-stdin", config["docker"]["image"].partition("/")[0]]
+    assert login[login.index("--region") + 1] == config["provider"]["region"] == login[-1].split(".")[3]
+
+
 def require_flags_of_ray_start(flags):
     from ray.scripts.scripts import start
 
