@@ -10,6 +10,7 @@ from typing import Any
 from uuid import uuid4
 
 import ray
+from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 
 from raycap.engine import ray_internals
@@ -113,9 +114,14 @@ def _attend(fitting: "Future[Any]", mailbox: Any, shortage: Shortage, watch: Cal
     return stranded
 
 
-def _trainer(config: dict[str, Any], placement: Placement, scratch: str) -> Any:
-    from pyarrow.fs import FSSpecHandler, PyFileSystem
+class _Scratch(FSSpecHandler):
+    def create_dir(self, path: str, recursive: bool) -> None:
+        # An object store needs no folders. Its client would try to create a bucket that it may not look at.
+        if not self.fs.async_impl:
+            super().create_dir(path, recursive)
 
+
+def _trainer(config: dict[str, Any], placement: Placement, scratch: str) -> Any:
     fs, path = locate(scratch)
     return ray_internals.trainer_without_cleaner()(
         _worker,
@@ -129,7 +135,7 @@ def _trainer(config: dict[str, Any], placement: Placement, scratch: str) -> Any:
         run_config=RunConfig(
             name=uuid4().hex,
             storage_path=path,
-            storage_filesystem=PyFileSystem(FSSpecHandler(fs)),
+            storage_filesystem=PyFileSystem(_Scratch(fs)),
             # Ray would ask for the same workers again and again, whatever nodes are left.
             failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
         ),
