@@ -8,7 +8,10 @@ from raycap.errors import InputError
 
 # These repeat pyproject.toml, because a submitted job's nodes have raycap's source and not its metadata.
 EXTRAS = {
+    "aws": ["boto3", "s3fs"],
+    "azure": ["adlfs"],
     "endpoint": ["openai>=2.0"],
+    "gcs": ["gcsfs"],
     "mlflow": ["mlflow-skinny"],
     "nf4": ["bitsandbytes>=0.48"],
     "open-clip": ["open-clip-torch>=3.0"],

@@ -33,6 +33,8 @@ _CLIENTS = {
     *("httpx", "paramiko", "requests", "smbprotocol", "socket", "ssl", "urllib3"),
 }
 _REFUSALS = ("Auth", "Credential", "NotFound", "Token", "Validation")
+# Of the statuses below 500: a timeout, two clashes with another writer, and too many requests.
+_PASSING_STATUSES = (408, 409, 412, 429)
 _hurried = ContextVar("hurried", default=False)
 
 
@@ -58,8 +60,16 @@ def is_from_client(error: BaseException) -> bool:
     return any(kind.__module__.partition(".")[0] in _CLIENTS for kind in type(error).__mro__)
 
 
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind an error of Azure's client or of gcsfs."""
+    status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    return status if isinstance(status, int) and 400 <= status < 600 else None
+
+
 def may_pass(error: BaseException) -> bool:
     if is_from_client(error):
+        if status := status_of(error):
+            return status >= 500 or status in _PASSING_STATUSES
         return not any(word in type(error).__name__ for word in _REFUSALS)
     return isinstance(error, ConnectionError | TimeoutError | Outage) or (
         isinstance(error, OSError) and error.errno in _PASSING

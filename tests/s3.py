@@ -8,11 +8,16 @@ import shutil
 import socket
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
+from typing import ClassVar
 from unittest import mock
+from urllib.parse import unquote
 
 import pytest
+
+from tests.buckets import Loopback
 
 HOST = "127.0.0.1"
 _HOME = Path(__file__).parent.parent / "build" / "seaweedfs"
@@ -149,3 +154,28 @@ def serving_s3(folder):
         yield server
     finally:
         server.stop()
+
+
+class OnePrefix(Loopback):
+    """Stands before a `Server`, and denies what AWS denies to a role whose rights are on `BUCKET/team/*`."""
+
+    prefix = "team"
+    bucket = f"{Server.bucket}/{prefix}"
+    options: ClassVar = {}
+
+    def __init__(self, server):
+        super().__init__()
+        self.server, self.env = server, server.env | {"AWS_ENDPOINT_URL": self.url}
+        self.denied = []
+
+    def answer(self, request):
+        key = unquote(request.route).removeprefix("/raycap").removeprefix("/")
+        listed = request.query.get("prefix", "") if "list-type" in request.query else ""
+        if not (key or listed).startswith(f"{self.prefix}/"):
+            self.denied.append((request.command, key or listed))
+            return 403, b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>", {}
+        with closing(HTTPConnection(HOST, self.server.ports["s3.port"])) as inner:
+            inner.request(request.command, request.path, request.body, dict(request.headers))
+            reply = inner.getresponse()
+            headers = {name: value for name, value in reply.getheaders() if name != "Transfer-Encoding"}
+            return reply.status, reply.read(), headers

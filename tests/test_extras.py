@@ -35,9 +35,21 @@ def open_clip():
     open_clip_model(Source("owner/model"))
 
 
+def _without_client(address):
+    with mock.patch("raycap.files.url_to_fs", side_effect=ImportError("Install it")):
+        locate(address)
+
+
 def s3():
-    with mock.patch("raycap.files.url_to_fs", side_effect=ImportError("Install s3fs to access S3")):
-        locate("s3://bucket/corpus")
+    _without_client("s3://bucket/corpus")
+
+
+def gcs():
+    _without_client("gs://bucket/corpus")
+
+
+def azure():
+    _without_client("abfss://container@account.dfs.core.windows.net/corpus")
 
 
 def umls():
@@ -63,6 +75,8 @@ def test_the_advice_knows_every_extra():
         (nf4, "bitsandbytes"),
         (open_clip, "open_clip"),
         (s3, "s3fs"),
+        (gcs, "gcsfs"),
+        (azure, "adlfs"),
         (umls, "medcat.cat"),
         (word_vectors, "gensim.models"),
     ],

@@ -14,6 +14,7 @@ from raycap.store.folder import Folder
 from tests.direct import without_ray
 from tests.s3 import serving_s3
 from tests.store import kinds, machine
+from tests.store.in_buckets import trained
 
 SUBMISSIONS = ("concepts/submission.csv", "captions/submission.csv", "rejects.csv")
 OWN_KINDS = {"bands": kinds.Bands, "brightness": kinds.Brightness}
@@ -75,6 +76,11 @@ def unbroken(job, tmp_path_factory):
         run(job, out)
         kinds.hooks[:] = hooks
     return out
+
+
+@pytest.fixture(scope="session")
+def trained_on_disk(job, tmp_path_factory):
+    return trained(job["data"], tmp_path_factory.mktemp("trained"))
 
 
 @pytest.fixture

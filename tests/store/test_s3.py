@@ -8,14 +8,17 @@ import fsspec
 import pytest
 
 import raycap
+from raycap.engine.resources import Placement
 from raycap.job.spec.bundled import BUNDLED
 from raycap.job.spec.files import overridden, read_job
 from raycap.report.write import rebuild_report
 from raycap.storage_retries import PATIENCE, StorageError
 from raycap.store.folder import Folder
 from raycap.store.leases import TERM
+from tests.s3 import OnePrefix
 from tests.store import kinds
 from tests.store.conftest import answers, run
+from tests.store.in_buckets import copied, trains_as_on_disk, using
 from tests.store.test_leases import two_jobs, winners
 
 pytestmark = pytest.mark.usefixtures("direct")
@@ -67,8 +70,38 @@ def test_two_jobs_share_a_store_which_is_then_mended_read_and_freed(s3, remote, 
 
 def test_wrong_credentials_are_told_at_once(s3, job, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", {"key": "raycap-test", "secret": "wrong"})
-    with pytest.raises(StorageError, match=f"Cannot reach {s3.bucket}/run: Forbidden"):
+    with pytest.raises(StorageError, match=f"Cannot reach {s3.bucket}/run: .*signature"):
         run(job, f"{s3.bucket}/run")
+
+
+@pytest.fixture
+def team(s3):
+    with OnePrefix(s3).serving() as server, using(server):
+        yield server
+
+
+def test_rights_on_one_prefix_do_for_a_corpus_and_a_run_at_that_very_prefix(team, job, unbroken):
+    run(job, team.bucket)
+    assert answers(team.bucket) == answers(unbroken)
+    for name in Folder(team.bucket).files():
+        Folder(team.bucket).unlink(name)
+    run(job | {"data": copied(job["data"], team.bucket)}, f"{team.bucket}/.run")
+    assert answers(f"{team.bucket}/.run") == answers(unbroken)
+    with pytest.raises(StorageError, match="raycap/other: Access Denied"):
+        run(job, "s3://raycap/other")
+
+
+def test_ray_train_opens_its_storage_with_rights_on_one_prefix(team):
+    from raycap.engine.train import _trainer
+
+    _trainer({}, Placement(1, 1, 0), f"{team.bucket}/scratch").run_config.storage_context  # noqa: B018
+    assert (len(Folder(f"{team.bucket}/scratch").files()), team.denied) == (1, [])
+
+
+@pytest.mark.slow
+def test_a_job_trains_on_ray_with_rights_on_one_prefix(team, job, trained_on_disk):
+    trains_as_on_disk(team, job, trained_on_disk)
+    assert not team.denied
 
 
 def stop_at_the_second_test_shard(s3, then=lambda: None):

@@ -45,7 +45,8 @@ def write_sheet(place: Place, corpus: Corpus, blank: Sequence[Row], window: Wind
     sheet.save(content := BytesIO(), "PNG")
     fs, path = locate(place)
     try:
-        fs.makedirs(fs._parent(path), exist_ok=True)
+        if not fs.async_impl:  # An object store would be asked to create the bucket.
+            fs.makedirs(fs._parent(path), exist_ok=True)
         fs.pipe_file(path, content.getvalue())
     except OSError as error:
         raise InputError(f"Cannot write {place}: {error.strerror or error}.") from None
