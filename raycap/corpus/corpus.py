@@ -103,7 +103,8 @@ class Corpus:
     without_pixels: Collection[str] = ()
     """The DICOM objects that were passed over, such as structured reports."""
     study_depth: int | None = None
-    """Where the IDs are studies: how far below its study's folder an image lies, or 0 if there is none."""
+    """Where the IDs are studies: how far below its study's folder an image lies, 0 if there is none, or -1
+    if DICOM headers group the images."""
     has_volumes: dict[tuple[str, ...], bool] = field(default_factory=dict)
     """What `unit_of` has found, by splits. A part of this corpus shares it, and so its rows' shape."""
     is_made: bool = False

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from raycap.corpus.columnar.arrays import positions, taken, texts, to_bytes
 from raycap.corpus.corpus import Corpus
+from raycap.corpus.layouts.flat_exports import BY_HEADERS, study_uids
 from raycap.corpus.submissions import header_of, lines_of
 from raycap.corpus.tables.labels import Task
 from raycap.errors import RaycapError, sample
@@ -82,6 +83,9 @@ class Gathered:
         unread = [Record(key, error=reason) for key, reason in self.rejects.items()]
         last = [_batch(unread, self.labels)] * bool(unread)
         table = pa.Table.from_batches([*(piece.records for piece in self.pieces), *last])
+        if self.corpus.study_depth == BY_HEADERS:
+            uids = study_uids(self.corpus, self.split, table["ID"].to_pylist())
+            table = table.append_column("study_uid", pa.array(uids, pa.string()))
         parquet.write_table(table, sink := pa.BufferOutputStream())
         return bytes(sink.getvalue())
 

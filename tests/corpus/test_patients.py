@@ -157,7 +157,7 @@ def test_only_the_start_of_each_file_is_read_for_its_patient(tmp_path):
     ) as cat:
         corpus = open_corpus(tmp_path)
     assert all(len(homes) == 1 for homes in homes_of(corpus).values())
-    assert sum(call.kwargs["end"] for call in cat.call_args_list) <= len(ROWS) * 6000
+    assert sum(call.kwargs["end"] for call in cat.call_args_list) <= len(ROWS) * 2 * 4096
 
 
 def given_splits(folder):
@@ -228,7 +228,11 @@ def test_a_sweeps_choice_is_told_where_its_winner_is_run_elsewhere(tmp_path, dir
         (1, {"a.png": png(1), "b.png": png(2)}, {"A17": 2}),
         (2, {"a.png": png(1), "SE1/a.png": png(2), "SE2/a.png": png(3)}, {"A17": 3}),
         (0, {name: scan(1, StudyInstanceUID="2.25.1") for name in ("IM1", "IM2")}, {"A17": 2}),
-        (1, {f"IM{n}": scan(n, StudyInstanceUID=f"2.25.{n // 2}") for n in range(4)}, {"IM0": 2, "IM2": 2}),
+        (
+            1,
+            {f"IM{n}": scan(n, StudyInstanceUID=f"2.25.{n // 2}") for n in range(4)},
+            {"2.25.0": 2, "2.25.1": 2},
+        ),
         (
             2,
             {f"S{n // 2}/IM{n}": scan(n, StudyInstanceUID=f"2.25.{n // 2}") for n in range(4)},

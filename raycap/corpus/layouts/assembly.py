@@ -16,6 +16,7 @@ from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.corpus import Split
 from raycap.corpus.layouts import studies
 from raycap.corpus.layouts.file_roles import ALIASES, NAME_TABLES, SPLITS, label_stem, table_stem
+from raycap.corpus.layouts.flat_exports import Members
 from raycap.corpus.layouts.image_ids import Images, ends_of, own_names, rows_of
 from raycap.corpus.layouts.listing import Files, Tree, last
 from raycap.corpus.layouts.table_set import Labels
@@ -146,7 +147,7 @@ class Assembly:
         is_keyed = any("study" in origin.roles for origin in labels.origins)
         return is_keyed and bool(self.columns.study or studies.are_of_studies(labels))
 
-    def with_views(self, labels: Labels, images: Images, found: studies.Members) -> Matched:
+    def with_views(self, labels: Labels, images: Images, found: Members) -> Matched:
         ids = in_natural_order(Texts(found).array)
         rows, offsets = studies.flat(found, ids)
         is_found = np.diff(offsets) > 0
@@ -180,8 +181,8 @@ class Assembly:
     def _of_studies(self, labels: Labels, images: Images) -> Matched:
         lifted = studies.lifted(labels)
         keys = Texts(lifted.ids) if lifted else studies.named_in(labels)
-        found = studies.members(self.tree, images, labels, keys, self.notes)
-        self.study_depth = self.study_depth or studies.folder_depth(images, found)
+        found, depth = studies.members(self.tree, images, labels, keys, self.notes)
+        self.study_depth = self.study_depth or depth
         return self.with_views(lifted, images, found)
 
 

@@ -21,7 +21,7 @@ from raycap.corpus.layouts.unread import unread
 from raycap.corpus.patients.dividing import divide
 from raycap.corpus.patients.sources import Finder, own_patients
 from raycap.corpus.splits import Holdout
-from raycap.corpus.tables.columns import USUAL, Columns
+from raycap.corpus.tables.columns import USUAL, Columns, study_column
 from raycap.corpus.tables.concept_cells import CUI, spell_alike
 from raycap.corpus.tables.labels import IMAGE_ENDINGS
 from raycap.errors import InputError, sample
@@ -89,6 +89,7 @@ def open_images(
     for origin in split.origins:
         origin.require_distinct()
     corpus = Corpus(tree.address, tree.fs, {NEW: split}, {}, assembly.notes, tree.without_pixels)
+    corpus.study_depth = assembly.study_depth
     corpus.tables = [Tables(tree, studies.columns if studies else patients or USUAL, tree.sort()[1])]
     del tree, assembly
     release_unused()
@@ -106,6 +107,10 @@ def _best_reading(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Cor
         yield columns.widened()
         if not columns.study and isinstance(wide := outcomes[-1], Corpus) and _is_labelled(wide):
             yield columns.widened(id=None, study=columns.name_of("id"))
+            # A sheet may have its own key for a study, and beside it the one that the files have.
+            headers = (origin.header for split in wide.splits.values() for origin in split.origins)
+            for name in dict.fromkeys(name for header in headers for name in header if study_column([name])):
+                yield columns.widened(study=name)
 
     for reading in readings():
         assemblies.append(Assembly(tree, reading))
@@ -132,7 +137,10 @@ def _best_reading(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Cor
         usual.notes = wide.notes
     elif not _is_labelled(usual):
         files = sample({origin.file: 0 for split in wide.splits.values() for origin in split.origins})
-        usual.notes.append(f"Passed over: no ID in {files} names an image or a folder of images.")
+        usual.notes.append(
+            f"Passed over: no ID in {files} names an image or a folder of images, or is the "
+            "AccessionNumber or StudyInstanceUID of a DICOM file."
+        )
     return usual, assemblies[0]
 
 

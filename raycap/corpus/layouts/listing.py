@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
@@ -22,6 +23,7 @@ from raycap.corpus.images.signatures import PREAMBLE, holds_no_pixels, is_dicom,
 from raycap.corpus.layouts.archives import members_of
 from raycap.corpus.layouts.status import Status
 from raycap.corpus.layouts.walking import STRAY, listed
+from raycap.corpus.patients.headers import Header
 from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import DICOM_ENDINGS, IMAGE_ENDINGS
 from raycap.corpus.tables.rows import Held, Source
@@ -53,6 +55,8 @@ class Tree:
         """The DICOM images that `sort` has found to be localizers, dose screens and the like."""
         self.originals: dict[ImageFile, ImageFile] = {}
         """The DICOM file beside each export that is used in its place."""
+        self.headers: dict[Hashable, Header] = {}
+        """Of the files that have been read to find their studies."""
         self._held: FileTable | None = None
         self._sorted: dict[tuple[str, bool], tuple[FileTable, Files]] = {}
         if info["type"] == "directory" or self.fs.isdir(self.root):
@@ -134,7 +138,7 @@ class Tree:
     def without_listings(self) -> "Tree":
         """A light copy, which can still read and name the files that were found."""
         bare = copy(self)
-        bare._held, bare._sorted = None, {}
+        bare._held, bare._sorted, bare.headers, bare.derived = None, {}, {}, {}
         return bare
 
     def has_listed(self, name: str) -> bool:

@@ -10,15 +10,13 @@ import numpy as np
 from raycap.corpus.columnar.column import Column
 from raycap.corpus.columnar.natural_order import natural_order
 from raycap.corpus.columnar.texts import Texts
+from raycap.corpus.layouts.flat_exports import BY_HEADERS, Members, by_headers
 from raycap.corpus.layouts.image_ids import Images, rows_of
 from raycap.corpus.layouts.listing import Tree, last
 from raycap.corpus.layouts.table_set import Labels
 from raycap.corpus.patients.identifiers import key_of, spelled
 from raycap.corpus.tables.labels import TASKS, image_id
 from raycap.errors import InputError, sample
-
-Members = dict[str, list[int]]
-"""The rows of each study's images in a listing."""
 
 _NOUNS = {"captions": "reports", "group": "patients", "split": "splits"}
 
@@ -65,8 +63,13 @@ def named_in(labels: Labels) -> list[str]:
     return list(dict.fromkeys(chain(_study_of(labels).values(), *keyed)))
 
 
-def members(tree: Tree, images: Images, labels: Labels, studies: Iterable[str], notes: list[str]) -> Members:
-    """By the table that names each image's study, in its order, or else by a folder with the study's name."""
+def members(
+    tree: Tree, images: Images, labels: Labels, studies: Iterable[str], notes: list[str]
+) -> tuple[Members, int]:
+    """By the table that names each image's study, in its order, or else by folders' names or DICOM headers.
+
+    The number is the corpus's `study_depth`.
+    """
     found: Members = {study: [] for study in studies}
     study_of = _study_of(labels)
     rows = rows_of(tree, images, Texts(study_of).array, notes).tolist()
@@ -76,12 +79,38 @@ def members(tree: Tree, images: Images, labels: Labels, studies: Iterable[str], 
     lost = [key for key, row in zip(study_of, rows, strict=True) if row < 0 and found.get(study_of[key])]
     if lost:
         notes.append(f"{len(lost):,} images have no file, and their studies go without them: {sample(lost)}")
-    if rest := {study for study, rows in found.items() if not rows}:
-        found |= _by_folder(tree, images, rest, set(chain(*found.values())))
-    return found
+    if not (rest := {study for study, rows in found.items() if not rows}):
+        return found, _folder_depth(images, found)
+    used = set(chain(*found.values()))
+    free = [row for row in natural_order(images.paths).tolist() if row not in used]
+    in_folders = _by_folder(tree, images, rest, free)
+    in_folders, in_headers = _with_headers(tree, images, rest, free, in_folders)
+    found |= in_folders | in_headers
+    if in_headers:
+        notes.append(
+            f"{sum(map(len, in_headers.values())):,} images are joined to {len(in_headers):,} studies by the "
+            "AccessionNumber or StudyInstanceUID in their DICOM headers."
+        )
+    return found, BY_HEADERS if len(in_headers) > len(in_folders) else _folder_depth(images, found)
 
 
-def folder_depth(images: Images, found: Members) -> int:
+def _with_headers(
+    tree: Tree, images: Images, studies: set[str], rows: list[int], in_folders: Members
+) -> tuple[Members, Members]:
+    """What folders and headers each find. Headers are read only if the folders leave some images over."""
+    placed = set(chain(*in_folders.values()))
+    if not (of_others := by_headers(tree, images, studies, [row for row in rows if row not in placed])):
+        return in_folders, {}
+    # An export's files are often numbered, and so their names may match some keys by chance.
+    of_all = by_headers(tree, images, studies, rows)
+    if len(of_all) < len(in_folders) + bool(_folder_depth(images, in_folders)):
+        return in_folders, {study: own for study, own in of_others.items() if study not in in_folders}
+    placed = set(chain(*of_all.values()))
+    kept = {study: own for study, own in in_folders.items() if study not in of_all and placed.isdisjoint(own)}
+    return kept, of_all
+
+
+def _folder_depth(images: Images, found: Members) -> int:
     """How far below the folder with its study's name an image usually lies. 0 if there is no such folder."""
     paths, depths = Texts(images.paths), Counter[int]()
     for study, rows in islice(((study, rows) for study, rows in found.items() if rows), 1000):
@@ -95,7 +124,7 @@ def folders_as_studies(images: Images, depth: int, own_names: Sequence[str]) -> 
     paths, found = Texts(images.paths), defaultdict(list)
     for row in natural_order(images.paths).tolist():
         parts = paths[row].split("/")
-        if depth and len(parts) > 1:
+        if depth > 0 and len(parts) > 1:
             found["/".join(parts[:-depth]) or parts[0]].append(row)
         else:
             found[own_names[row]].append(row)
@@ -128,11 +157,11 @@ def _one(labels: Labels, role: str, study: str, values: list[Any]) -> Any:
     return next(iter(distinct.values()), "")
 
 
-def _by_folder(tree: Tree, images: Images, studies: set[str], used: set[int]) -> Members:
+def _by_folder(tree: Tree, images: Images, studies: set[str], rows: Iterable[int]) -> Members:
     """A series may be named 1 as a study is, so the level of folders that names most studies goes first."""
     paths, levels = Texts(images.paths), defaultdict[int, dict[str, dict[str, list[int]]]](dict)
     lengths = {study.count("/") + 1 for study in studies}
-    for row in (row for row in natural_order(images.paths).tolist() if row not in used):
+    for row in rows:
         parts = paths[row].split("/")
         for end in range(1, len(parts) + 1):
             for name in ("/".join(parts[end - length : end]) for length in lengths if length <= end):
@@ -142,7 +171,7 @@ def _by_folder(tree: Tree, images: Images, studies: set[str], used: set[int]) ->
     claimed: set[int] = set()
     for level in sorted(levels, key=lambda level: (-len(levels[level]), level)):
         for study, folders in levels[level].items():
-            free = {name: rows for name, rows in folders.items() if rows[0] not in claimed}
+            free = {name: own for name, own in folders.items() if own[0] not in claimed}
             if study in found or not free:
                 continue
             if len(free) > 1:

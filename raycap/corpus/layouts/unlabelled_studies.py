@@ -7,7 +7,7 @@ study.
 
 import posixpath
 import re
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import chain
 
@@ -21,11 +21,11 @@ from raycap.corpus.corpus import Split
 from raycap.corpus.images.views import STUDY_VIEWS
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.file_roles import ALIASES, label_stem
+from raycap.corpus.layouts.flat_exports import BY_HEADERS, Members, headers_at, uid_of
 from raycap.corpus.layouts.image_ids import Images, own_names
-from raycap.corpus.layouts.listing import Files, Tree, last
-from raycap.corpus.layouts.studies import Members, folders_as_studies, members, named_in
+from raycap.corpus.layouts.listing import Files, last
+from raycap.corpus.layouts.studies import folders_as_studies, members, named_in
 from raycap.corpus.layouts.table_set import Labels
-from raycap.corpus.patients.headers import headers_of
 from raycap.corpus.tables.rows import NoHeader
 
 
@@ -39,7 +39,7 @@ def new_studies(assembly: Assembly, images: Images, others: Files, depth: int) -
         if found:
             grouped, how = folders_as_studies(left, depth, names), "they go by their folders, or stand alone"
         else:
-            grouped, how = _without_a_table(tree, left, depth, names)
+            grouped, how = _without_a_table(assembly, left, depth, names)
         for study, rows in grouped.items():
             found.setdefault(study, []).extend(rest[row] for row in rows)
         assembly.notes.append(f"No table names the study of {len(rest):,} images, so {how}.")
@@ -48,28 +48,29 @@ def new_studies(assembly: Assembly, images: Images, others: Files, depth: int) -
     return split
 
 
-def _without_a_table(tree: Tree, images: Images, depth: int, names: Sequence[str]) -> tuple[Members, str]:
+def _without_a_table(
+    assembly: Assembly, images: Images, depth: int, names: Sequence[str]
+) -> tuple[Members, str]:
     """And how they were grouped, in words. The folder that was given may be one study's own."""
-    paths, order = Texts(images.paths), natural_order(images.paths)
+    tree, paths, order = assembly.tree, Texts(images.paths), natural_order(images.paths).tolist()
     deepest = max(path.count("/") for path in paths)
     if deepest >= depth > 0 or (not depth and len(set(map(posixpath.dirname, paths))) > 1):
         return folders_as_studies(images, depth or 1, names), "their folders are taken for studies"
-    headers = headers_of(tree.fs, ([tree.originals.get(file, file)] for file in images.files.cells.at(order)))
-    studies: dict[Hashable, list[int]] = {}
-    for row, header in zip(order.tolist(), headers, strict=True):
-        studies.setdefault((header.patient, header.study) if header.study else None, []).append(row)
-    if len(studies) == 1 and (depth or None not in studies):
+    studies: dict[tuple[str, str] | None, list[int]] = {}
+    for row, header in zip(order, headers_at(tree, images, order), strict=True):
+        studies.setdefault((header.patient, uid) if (uid := uid_of(header)) else None, []).append(row)
+    if len(studies) == 1 and depth != BY_HEADERS and (depth or None not in studies):
         how = "they are taken for one study. To have a row for each file, name the files and not their folder"
-        return {re.sub(r"(?i)\.zip$", "", last(tree.root)): order.tolist()}, how
-    alone = studies.pop(None, [])
-    # Studies that lie in folders of their own keep those names.
-    tops = [
-        paths[rows[0]].partition("/")[0] if "/" in paths[rows[0]] else names[rows[0]]
-        for rows in studies.values()
-    ]
-    keys = tops if len(set(tops)) == len(tops) else [names[rows[0]] for rows in studies.values()]
-    how = "their DICOM headers group them" if studies else "each is taken for a study of its own"
-    return dict(zip(keys, studies.values(), strict=True)) | {names[row]: [row] for row in alone}, how
+        return {re.sub(r"(?i)\.zip$", "", last(tree.root)): order}, how
+    alone = {names[row]: [row] for row in studies.pop(None, [])}
+    if not studies:
+        return alone, "each is taken for a study of its own"
+    assembly.study_depth, firsts = BY_HEADERS, [rows[0] for rows in studies.values()]
+    # Studies that lie in folders of their own keep those names. An anonymiser may give all studies one UID.
+    folders = [paths[row].partition("/")[0] for row in firsts if "/" in paths[row] and depth != BY_HEADERS]
+    choices = (folders, [key[1] for key in studies if key], [names[row] for row in firsts])
+    keys = next(each for each in choices if len(set(each)) == len(studies))
+    return dict(zip(keys, studies.values(), strict=True)) | alone, "their DICOM headers group them"
 
 
 def _by_tables(assembly: Assembly, images: Images, others: Files) -> Members:
@@ -79,7 +80,7 @@ def _by_tables(assembly: Assembly, images: Images, others: Files) -> Members:
         labels = Labels()
         with suppress(NoHeader):
             labels.add(assembly.read(others[name], ("study",)))
-            listed = members(assembly.tree, images, labels, named_in(labels), [])
+            listed = members(assembly.tree, images, labels, named_in(labels), [])[0]
             found = max(found, {study: rows for study, rows in listed.items() if rows}, key=len)
     return found
 
@@ -105,7 +106,10 @@ def group_unlabelled(assembly: Assembly, split: Split) -> None:
         list(split.files),
     )
     found = _by_tables(assembly, images, assembly.met)
-    if sum(map(len, found.values())) < len(paths):
+    is_whole = sum(map(len, found.values())) >= len(paths)
+    if not is_whole and assembly.study_depth == BY_HEADERS:
+        found = _without_a_table(assembly, images, BY_HEADERS, names)[0]
+    elif not is_whole:
         # The split's own folder is no study.
         is_flat = {last(posixpath.dirname(path)).lower() for path in paths} <= set(ALIASES)
         found = folders_as_studies(images, 0 if is_flat else assembly.study_depth or 0, names)

@@ -25,6 +25,8 @@ from raycap.files import is_local
 
 OTHER_ENDINGS = tuple(ending for ending in IMAGE_ENDINGS if ending not in DICOM_ENDINGS)
 _SYNTAX, _NAME, _PATIENT, _BIRTH, _STUDY = 0x00020010, 0x00100010, 0x00100020, 0x00100030, 0x0020000D
+_ACCESSION = 0x00080050
+_READ = frozenset((_SYNTAX, _ACCESSION, _NAME, _PATIENT, _BIRTH, _STUDY))
 _DEFLATED, _BIG_ENDIAN = "1.2.840.10008.1.2.1.99", "1.2.840.10008.1.2.2"
 LENGTHS = (2**12, 2**15, 2**18, 2**21, 2**24)
 _REQUESTS = 16
@@ -38,6 +40,7 @@ class Header(NamedTuple):
     patient: str = ""
     name: str = ""
     study: str = ""
+    accession: str = ""
 
     def identifiers(self) -> list[tuple[Kind, str]]:
         return [("header", self.patient), ("name", self.name), ("study_uid", self.study)]
@@ -109,7 +112,7 @@ def _parsed(start: bytes, length: int) -> tuple[Header, bool]:
             return bool(stops)
 
         for each in data_element_generator(file, is_implicit, is_little, is_beyond):
-            if each.tag in (_SYNTAX, _NAME, _PATIENT, _BIRTH, _STUDY) and isinstance(each.value, bytes):
+            if each.tag in _READ and isinstance(each.value, bytes):
                 values[each.tag] = each.value.decode(errors="backslashreplace").strip("\0 ^")
         return bool(stops)
 
@@ -131,4 +134,5 @@ def _parsed(start: bytes, length: int) -> tuple[Header, bool]:
         pass
     name = values.get(_NAME, "")
     name = f"{name} {values[_BIRTH]}" if name and values.get(_BIRTH) else name
-    return Header(values.get(_PATIENT, ""), name, values.get(_STUDY, "")), is_past or not is_cut
+    header = Header(values.get(_PATIENT, ""), name, values.get(_STUDY, ""), values.get(_ACCESSION, ""))
+    return header, is_past or not is_cut

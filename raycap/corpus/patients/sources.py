@@ -156,8 +156,9 @@ class Finder:
         headers = headers_of(tree.fs, ([tree.originals.get(file, file) for file in files] for files in rows))
         for number, batch in enumerate(batches(headers)):
             tree.status.doing = f"Finding the patients in DICOM headers: {number * BATCH:,} of {len(ids):,}"
-            for builder, values in zip(builders.values(), zip(*batch, strict=True), strict=True):
-                builder.extend(values)
+            named = [dict(header.identifiers()) for header in batch]
+            for kind, builder in builders.items():
+                builder.extend(each[kind] for each in named)
         forget_groups()
         for kind, builder in builders.items():
             yield kind, Column(ids, Texts(builder.finish())).moved_to(split.file_table.ids)

@@ -19,6 +19,12 @@ Located = dict[Role, list[int]]
 
 ID_HEADERS = ("id", "image_id")
 CUI_HEADERS = ("cuis", "cui")
+_STUDY_KEYS = ("studyid", "accession", "accessionnumber", "studyinstanceuid", "studyuid")
+_SHORT_STUDY_KEYS = tuple(
+    f"{word}{number}"
+    for word in ("accession", "acc", "acc.")
+    for number in ("no", "no.", "nr", "num", "#", "id")
+)
 # Of a role's names, the challenge's come first. Within one tier, the leftmost column wins.
 _USUAL: dict[Role, tuple[tuple[str, ...], ...]] = {
     "id": (ID_HEADERS, ("imageid", "filename", "file", "imagepath", "path", "image")),
@@ -31,14 +37,14 @@ _USUAL: dict[Role, tuple[tuple[str, ...], ...]] = {
     "study": ((),),
     "patient": ((),),
     "extra": ((),),
-    "visit": ((), ("studyid", "accession", "accessionnumber", "studyinstanceuid", "studyuid")),
+    "visit": ((), _STUDY_KEYS),
 }
 _WIDER: dict[Role, tuple[tuple[str, ...], ...]] = {
     "id": (("imageindex", "dicomid", "pathtoimage", "filepath", "imagename", "sopinstanceuid"),),
     "captions": (("report", "reporttext", "radiologyreport"),),
     "concepts": (("labels", "findinglabels"), ("label", "finding", "tags")),
     "group": (("deidpatientid", "mrn"),),
-    "study": (("study", "studyid", "accession", "accessionnumber", "studyinstanceuid", "studyuid"), ("uid",)),
+    "study": (("study", *_STUDY_KEYS, *_SHORT_STUDY_KEYS), ("uid",)),
 }
 _MASKED = r"(?:anon(?:ym(?:ous|i[sz]ed))?|deid(?:entified)?|pseudo(?:nymi[sz]ed)?|masked|hash(?:ed)?|dicom)"
 _PERSON = r"(?:patient(?:en)?|pat|pt|subject|subj|participant|person|paciente|paziente)"
