@@ -322,13 +322,17 @@ def _captions(named: Mapping[str, pa.Array], columns: Columns, table: Table) -> 
     if lost := sum(bool(whole.strip()) and not part for whole, part in zip(captions, cut, strict=True)):
         lack = f"reports in {table.origin.file} have no section {' or '.join(columns.sections)}"
         if not any(cut):
-            found = dict.fromkeys(
-                name for text in captions[:100] for names, _ in sections.split(text) for name in names
-            )
+            found = dict.fromkeys(each.text for text in captions[:100] for each, _ in sections.split(text))
             raise InputError(
-                f"columns.sections: the {lack}. Their headings are: {', '.join(found) or 'none'}."
+                f"columns.sections: the {lack}. Their headings are: {sample(found, 40) or 'none'}."
             )
         table.notes.append(f"{lost:,} {lack}, so their captions are blank.")
+    if unknown := sections.not_understood:
+        counts = sample((f"{name} ({count:,})" for name, count in unknown.most_common()), 10)
+        table.notes.append(
+            f"{unknown.total():,} headings in {table.origin.file} are not understood: {counts}. To have the "
+            "text below one in the captions, add it to `columns.sections`."
+        )
     return cut
 
 

@@ -1,48 +1,122 @@
 """Cuts sections, such as Findings and Impression, from the text of a report."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-# Only these end a section. "Lungs:" or "HEART:" is a part of the findings.
-_HEADINGS = (
-    *("finding", "impression", "conclusion", "opinion", "summary", "recommendation", "notification"),
-    *("indication", "clinical indication", "history", "clinical history", "clinical information"),
-    *("reason for exam", "reason for examination", "exam", "examination", "procedure", "technique"),
-    *("comparison", "addendum", "wet read", "signed by", "electronically signed by"),
+from raycap.corpus.tables.headings import (
+    FINDINGS,
+    IMPRESSION,
+    MEANINGS,
+    OTHER,
+    PART,
+    meaning_by_words,
+    names_in,
+    singular,
 )
+
+# From the start of a line or a sentence to a colon, or a short line.
+_CLAUSE = re.compile(r"(?:^|(?<=[.:!?]))([^\n.:!?]++)(?::\**|$)", re.MULTILINE)
+_LONGEST_ALONE = 40
+_PHRASE = re.compile(r"[^\W\d_][\w ()/,&'#-]{2,70}")
+_AS_A_TITLE = re.compile(r"[A-Z][a-z-]+(?: [a-z-]+|(?:,? (?:[A-Z][\w-]*|and|of|for)){0,4})")
+_WORD = re.compile(r"\b(?!hours|hrs)[a-z]{3}", re.IGNORECASE)
+
+
+class Heading(NamedTuple):
+    text: str
+    start: int
+    end: int
+    names: Sequence[str] = ()
+    """The known names that it is made of."""
+    meanings: Sequence[str] = ()
+    """Empty if it is not understood."""
 
 
 class Sections:
-    """A heading is alone on its line, or has a colon and begins a sentence or is in capitals."""
+    """Any heading ends a section, except those of its own paragraphs.
+
+    Those are the names of views and body parts, as in `LUNGS:`, any heading in small letters below one in
+    capitals, and any unknown heading in a section that begins with a paragraph's.
+    """
 
     def __init__(self, wanted: Sequence[str]) -> None:
-        self.wanted = list(map(_singular, wanted))
-        known = sorted({*_HEADINGS, *self.wanted}, key=len, reverse=True)
-        one = "(?:{})(?:s|\\(s\\))?".format("|".join(re.escape(name).replace(r"\ ", " +") for name in known))
-        self._heading = re.compile(rf"\b({one}(?: *(?:/|&|and) *{one})?)[ \t]*(:|\r?$)", re.I | re.M)
+        self.wanted = list(map(singular, wanted))
+        self.not_understood = Counter[str]()
+        """The headings that it has met and does not know."""
+        self._meanings = {name: name for name in self.wanted} | MEANINGS
+        known = sorted(self._meanings, key=len, reverse=True)
+        one = "(?:{})(?:S|\\(S\\))?".format("|".join(re.escape(name.upper()) for name in known))
+        self._last_words = re.compile(rf"\b{one}(?: *(?:/|&|AND) *{one})? *$")
 
     def of(self, report: str) -> str:
         """The wanted sections in the order in which they are wanted, on one line."""
         found = self.split(report)
-        chosen = [text for name in self.wanted for names, text in found if name in names]
+        chosen = [text for name in self.wanted for text in self._texts(name, found)]
         return " ".join(" ".join(dict.fromkeys(chosen)).split())
 
-    def split(self, report: str) -> list[tuple[list[str], str]]:
-        """Each section's names, of which "Findings and impression" has two, and its text."""
-        marks = [mark for mark in self._heading.finditer(report) if _is_heading(mark)]
-        ends = [mark.start() for mark in marks[1:]] + [len(report)]
-        return [
-            (list(map(_singular, re.split(r"/|&|\band\b", mark[1].lower()))), report[mark.end() : end])
-            for mark, end in zip(marks, ends, strict=False)
-        ]
+    def split(self, report: str) -> list[tuple[Heading, str]]:
+        """Each section's heading and its text."""
+        headings, has_paragraphs = list[Heading](), False
+        for heading in self._headings(report):
+            above = headings[-1] if headings else None
+            self.not_understood.update([heading.text] * (not heading.meanings))
+            if above and not heading.names and not {*heading.meanings} - {PART}:
+                is_first = not report[above.end : heading.start].strip()
+                may_have_paragraphs = not {FINDINGS, IMPRESSION, PART}.isdisjoint(above.meanings)
+                is_lesser = above.text.isupper() and not heading.text.isupper()
+                has_paragraphs |= is_first and may_have_paragraphs
+                if is_lesser or has_paragraphs or (may_have_paragraphs and heading.meanings):
+                    continue
+            headings.append(heading)
+            has_paragraphs = False
+        ends = [heading.start for heading in headings[1:]] + [len(report)]
+        return [(heading, report[heading.end : end]) for heading, end in zip(headings, ends, strict=False)]
+
+    def _texts(self, name: str, found: Sequence[tuple[Heading, str]]) -> list[str]:
+        """A synonym counts only where the name itself is missing: a SUMMARY may follow an IMPRESSION."""
+        meaning = self._meanings[name]
+        own = [text for heading, text in found if name in (heading.names or heading.meanings)]
+        alike = [text for heading, text in found if meaning in heading.meanings and meaning != OTHER]
+        # A view's name may also be the report's title, with only a date after it.
+        views = [text for heading, text in found if PART in heading.meanings and _WORD.search(text)]
+        return next(
+            filter(lambda texts: "".join(texts).strip(), (own, alike, views * (meaning == FINDINGS))), []
+        )
+
+    def _headings(self, report: str) -> Iterator[Heading]:
+        """A known name counts alone on its line too, and in capitals wherever a colon follows it."""
+        for clause in _CLAUSE.finditer(report):
+            start, end = clause.span()
+            has_colon, begins_line = end > clause.end(1), not start or report[start - 1] == "\n"
+            if not has_colon and not (begins_line and end - start <= _LONGEST_ALONE):
+                continue
+            text = " ".join(clause[1].strip(" \t\r*#").split())
+            if known := self._known(text, start, end):
+                yield known
+            elif has_colon:
+                is_shaped = _looks_like_a_heading(text, report, start)
+                meaning = meaning_by_words(text) if is_shaped else None
+                if meaning in (None, PART) and (last := self._last_words.search(clause[1][-80:])):
+                    yield from filter(None, [self._known(last[0].strip(), clause.end(1) - len(last[0]), end)])
+                elif is_shaped:
+                    yield Heading(text, start, end, (), [meaning] if meaning else [])
+
+    def _known(self, text: str, start: int, end: int) -> Heading | None:
+        names = [singular(text)] if singular(text) in self._meanings else names_in(text)
+        if all(name in self._meanings for name in names):
+            return Heading(text, start, end, names, [self._meanings[name] for name in names])
+        return None
 
 
-def _is_heading(mark: re.Match[str]) -> bool:
-    before = mark.string[max(0, mark.start() - 80) : mark.start()].rstrip(" \t")
-    if not before or before[-1] in "\r\n":
-        return True
-    return mark[2] == ":" and (before[-1] in ".!?" or mark[1].isupper())
-
-
-def _singular(name: str) -> str:
-    return " ".join(name.lower().split()).removesuffix("(s)").removesuffix("s")
+def _looks_like_a_heading(text: str, report: str, start: int) -> bool:
+    """And not like the middle of a sentence that was wrapped, or a time of day."""
+    before = report[max(0, start - 200) : start]
+    line_above = before.removesuffix("\n").rpartition("\n")[2].strip()
+    begins_line, follows_sentence = before.endswith("\n") or not start, line_above[-1:] in ".:!?_"
+    if text[-1:].isdigit() or (not begins_line and before[-1] == ":"):
+        return False
+    if text.isupper() and _PHRASE.fullmatch(text):
+        return follows_sentence or not line_above.isupper()
+    return begins_line and follows_sentence and bool(_AS_A_TITLE.fullmatch(text))

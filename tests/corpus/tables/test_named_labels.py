@@ -97,5 +97,5 @@ def test_sections_may_be_columns_and_a_wrong_one_lists_those_that_exist(tmp_path
     content = "ID,findings,impression\na,No mass.,Normal.\n"
     assert read(tmp_path, content, reader=read_captions) == {"a": "No mass. Normal."}
     assert read(tmp_path, content, reader=read_captions, sections="Impression") == {"a": "Normal."}
-    with pytest.raises(InputError, match=r"no section Opinion\. Their headings are: finding, impression"):
-        read(tmp_path, "ID,report\na,FINDINGS: x. IMPRESSION: y.\n", reader=read_captions, sections="Opinion")
+    with pytest.raises(InputError, match=r"no section Plan\. Their headings are: FINDINGS, IMPRESSION"):
+        read(tmp_path, "ID,report\na,FINDINGS: x. IMPRESSION: y.\n", reader=read_captions, sections="Plan")
