@@ -88,8 +88,13 @@ class Split:
         return self.concepts if task == "concepts" else self.captions
 
     def submission_order(self, task: Task) -> Texts:
-        """The ground truth's order where there is one."""
-        return Texts(self.labels(task) or self.concepts or self.captions or self.ids)
+        """The ground truth's order where there is one. Its rows that have no known label come last."""
+        if not (labels := self.labels(task) or self.concepts or self.captions):
+            return Texts(self.ids)
+        if labels is not self.concepts or len(labels) == len(self.ids):
+            return Texts(labels)
+        listed = {key for origin in self.origins if "concepts" in origin.roles for key in origin.ids}
+        return Texts([*labels, *(key for key in self.ids if key in listed and key not in labels)])
 
 
 @dataclass

@@ -61,7 +61,8 @@ def _unranked(node: Node, scorer: Node, corpus: Corpus) -> Iterator[str]:
         for split, rows in scorer.rows.items()
         if "macro_auroc" in rows.facts["metrics"]
         for label, figures in rows.facts["labels"].items()
-        if figures["auroc"] is None and 0 < figures["support"] < len(corpus.labels(split, "concepts"))
+        if figures["auroc"] is None
+        and 0 < figures["support"] < len(corpus.labels(split, "concepts")) - figures.get("unknown", 0)
     }
     if lost:
         yield (

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, Self
 
 from raycap.errors import InputError
+from raycap.job.run_record import UNKNOWN_LABELS
 from raycap.job.spec.schema import Job, validate
 from raycap.plugins.loading import code_in_use, code_of
 from raycap.plugins.names import is_reference
@@ -77,7 +78,8 @@ def recorded_job(
         else:
             fields = {field: value for field, value in outline.items() if field != "class"}
             steps[name] = _outline_class(*outline["class"])(**fields)
-    return validate({**document, "steps": steps}, recorded=imported)
+    columns = {**document.get("columns", {}), "all_known": UNKNOWN_LABELS not in record}
+    return validate({**document, "steps": steps, "columns": columns}, recorded=imported)
 
 
 def digests_of(node: Node) -> dict[str, str]:

@@ -12,6 +12,8 @@ EXPORTED = "raycap.run"
 """The store of an export."""
 BY_PATIENT = "by_patient"
 """A run whose record lacks this key kept together only what a `group` column named."""
+UNKNOWN_LABELS = "unknown_labels"
+"""A run whose record lacks this key took every uncertain or blank label to be absent, by default."""
 
 
 class _Source(TypedDict):

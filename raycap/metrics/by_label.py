@@ -1,15 +1,17 @@
 """Metrics that are taken label by label: macro and micro F1, AUROC and average precision.
 
 Each is given as a number for each image whose mean is the metric: the metric plus that image's first-order
-influence on it. So intervals and paired tests can treat it as they do any mean.
+influence on it. So intervals and paired tests can treat it as they do any mean. An image counts
+for a label only if its gold knows that label.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from raycap.metrics.concept_f1 import Sets
+from raycap.corpus.columnar.unknown import unknown_in
+from raycap.metrics.concept_f1 import Sets, known_only
 
 Columns = Mapping[str, np.ndarray]
 """By label, each image's score."""
@@ -19,7 +21,7 @@ _Z = 1.959964
 
 def macro_f1(predicted: Sets, gold: Sets) -> np.ndarray:
     """Over the labels that the gold has. NaN if it has none."""
-    own, true = _rows_by_label(predicted), _rows_by_label(gold)
+    own, true = _rows_by_label(known_only(predicted, gold)), _rows_by_label(gold)
     # Only the images that have a label, or get it, move its F1, so no matrix is needed.
     influences, total = np.zeros(len(gold)), 0.0
     for label in sorted(true):
@@ -32,18 +34,18 @@ def macro_f1(predicted: Sets, gold: Sets) -> np.ndarray:
 
 
 def micro_f1(predicted: Sets, gold: Sets) -> np.ndarray:
-    pairs = [(set(own), set(true)) for own, true in zip(predicted, gold, strict=True)]
+    pairs = [(set(own), set(true)) for own, true in zip(known_only(predicted, gold), gold, strict=True)]
     sizes = np.array([len(own) + len(true) for own, true in pairs])
     hits = np.array([len(own & true) for own, true in pairs])
     return _f1(hits, sizes) if sizes.any() else np.full(len(gold), np.nan)
 
 
 def macro_auroc(scores: Columns, gold: Sets) -> np.ndarray:
-    return _mean((auroc(*pair) for pair in _rankable(scores, gold)), len(gold))
+    return _mean(_of_each_label(auroc, scores, gold), len(gold))
 
 
 def macro_average_precision(scores: Columns, gold: Sets) -> np.ndarray:
-    return _mean((average_precision(*pair) for pair in _rankable(scores, gold)), len(gold))
+    return _mean(_of_each_label(average_precision, scores, gold), len(gold))
 
 
 def auroc(scores: np.ndarray, true: np.ndarray) -> np.ndarray:
@@ -69,7 +71,8 @@ def average_precision(scores: np.ndarray, true: np.ndarray) -> np.ndarray:
 
 def label_table(predicted: Sets, gold: Sets, scores: Columns | None) -> dict[str, dict[str, Any]]:
     """The figures of each label that the gold has or that is predicted. None stands for 0 divided by 0."""
-    own, true, table = _rows_by_label(predicted), _rows_by_label(gold), {}
+    own, true, table = _rows_by_label(known_only(predicted, gold)), _rows_by_label(gold), {}
+    unknown = _rows_by_label(map(unknown_in, gold))
     for label in sorted(own.keys() | true.keys()):
         rows, given = true.get(label, set()), own.get(label, set())
         hits, chosen, support = len(given & rows), len(given), len(rows)
@@ -78,7 +81,8 @@ def label_table(predicted: Sets, gold: Sets, scores: Columns | None) -> dict[str
             "precision": hits / chosen if chosen else None,
             "recall": hits / support if support else None,
             "f1": 2 * hits / (chosen + support),
-        } | _of_ranking((scores or {}).get(label), rows)
+        } | _of_ranking((scores or {}).get(label), rows, unknown.get(label, set()))
+        table[label] |= {"unknown": len(unknown.get(label, ()))} if unknown else {}
     return table
 
 
@@ -87,10 +91,11 @@ def ranked_in(table: Mapping[str, Mapping[str, Any]]) -> list[str]:
     return [label for label, figures in table.items() if figures["auroc"] is not None]
 
 
-def _of_ranking(scores: np.ndarray | None, rows: set[int]) -> dict[str, Any]:
-    if scores is None or len(rows) in (0, len(scores)):
+def _of_ranking(scores: np.ndarray | None, rows: set[int], unknown: set[int]) -> dict[str, Any]:
+    if scores is None or len(rows) in (0, len(scores) - len(unknown)):
         return dict.fromkeys(("auroc", "auroc_interval", "average_precision"))
-    true = _flags(rows, len(scores))
+    known = ~_flags(unknown, len(scores))
+    scores, true = scores[known], _flags(rows, len(scores))[known]
     shares, interval = auroc(scores, true), None
     area = float(np.clip(shares.mean(), 0, 1))
     if 1 < true.sum() < len(true) - 1:
@@ -112,7 +117,7 @@ def _mean(shares: Iterator[np.ndarray], images: int) -> np.ndarray:
     return total / count if count else total + np.nan
 
 
-def _rows_by_label(sets: Sequence[Collection[str]]) -> dict[str, set[int]]:
+def _rows_by_label(sets: Iterable[Collection[str]]) -> dict[str, set[int]]:
     rows: dict[str, set[int]] = {}
     for row, own in enumerate(sets):
         for label in own:
@@ -124,11 +129,19 @@ def _flags(rows: set[int], images: int) -> np.ndarray:
     return np.bincount(list(rows), minlength=images) > 0
 
 
-def _rankable(scores: Columns, gold: Sets) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The labels that the model has scores for, and that some images have and others lack."""
+def _of_each_label(
+    metric: Callable[[np.ndarray, np.ndarray], np.ndarray], scores: Columns, gold: Sets
+) -> Iterator[np.ndarray]:
+    """For the labels that the model scores, and that some images have and others are known to lack."""
+    unknown = _rows_by_label(map(unknown_in, gold))
     for label, rows in sorted(_rows_by_label(gold).items()):
-        if label in scores and len(rows) < len(gold):
-            yield scores[label], _flags(rows, len(gold))
+        if label in scores and len(rows) < len(gold) - len(unknown.get(label, ())):
+            known = ~_flags(unknown.get(label, set()), len(gold))
+            own = metric(scores[label][known], _flags(rows, len(gold))[known])
+            # The other images have no influence, so these have all the more.
+            shares = np.full(len(gold), own.mean())
+            shares[known] += (own - own.mean()) / known.mean()
+            yield shares
 
 
 def _ranked(scores: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

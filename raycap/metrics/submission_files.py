@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
+from raycap.corpus.columnar.column import Column
+from raycap.corpus.columnar.unknown import unknown_in
 from raycap.corpus.corpus import Corpus, load_image
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.layouts.discover import NEW, open_images
@@ -36,6 +38,8 @@ Scores = dict[str, np.ndarray]
 
 _PAIRS_AT_ONCE = 256
 _SUBMITTED = (["id", "cuis"], ["id", "labels"], ["id", "caption"])
+# In a submission, an empty cell predicts nothing, whatever the other rows hold.
+_PREDICTED = Columns(blank="negative")
 
 
 @dataclass(frozen=True)
@@ -59,15 +63,21 @@ class Marking:
         read_anew()
         task = self._task(submissions)
         names = self._names(task)
-        if not (truth := read_labels(self.gold, task, progress, self.columns)):
-            raise InputError(f"{self.gold} has no rows.")
-        tables = [read_labels(place, task, progress) for place in submissions]
+        gold = _read(self.gold, task, progress, self.columns)
+        if not (truth := dict(gold.items())):
+            raise InputError(f"{self.gold} has no rows" + " with a known label" * bool(gold.ids) + ".")
+        unlabelled = set(gold.lacking())
+        tables = [
+            {key: row for key, row in read_labels(place, task, progress).items() if key not in unlabelled}
+            for place in submissions
+        ]
         for table in tables:
             require_same_ids(table, truth)
         if task == "concepts":
             manual = read_labels(self.manual, task, progress) if self.manual else None
             if has_names(truth.values()):
-                spell_alike([labels for table in (truth, *tables) for labels in table.values()])
+                unknown = [sorted(each) for each in map(unknown_in, truth.values()) if each]
+                spell_alike([*truth.values(), *unknown, *(row for table in tables for row in table.values())])
                 progress.warn(_of_unmatched(truth, tables))
                 names += [] if self.metrics else label_metrics(has_scores=False)
             return [per_image(names, table, truth, manual) for table in tables]
@@ -156,7 +166,13 @@ class Marking:
         return findings
 
 
-def read_labels(place: Place, task: Task, progress: Progress, columns: Columns = USUAL) -> dict[str, Any]:
+def read_labels(
+    place: Place, task: Task, progress: Progress, columns: Columns = _PREDICTED
+) -> dict[str, Any]:
+    return dict(_read(place, task, progress, columns).items())
+
+
+def _read(place: Place, task: Task, progress: Progress, columns: Columns) -> Column[Any]:
     """Says what it read, unless that is a submission's two columns."""
     table = table_of(place, task, columns)
     is_by_study = table.is_by_study or bool(columns.study)
@@ -168,7 +184,7 @@ def read_labels(place: Place, task: Task, progress: Progress, columns: Columns =
     for note in table.notes:
         progress.say(f"Note: {note}")
     (labels := Labels()).add(table)
-    return dict((lifted(labels) if is_by_study else labels).values[task].items())
+    return (lifted(labels) if is_by_study else labels).values[task]
 
 
 def _of_unmatched(gold: Mapping[str, Any], tables: Sequence[Mapping[str, Any]]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Kernel ridge regression from an image's embedding to any numbers that are known of the training images."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -47,26 +47,54 @@ def _kernel(units: np.ndarray, landmarks: np.ndarray, sharpness: float) -> np.nd
 
 def fit_ridge(chunks: Chunks, images: int, settings: Ridge) -> KernelRidge:
     """Exact up to `settings.landmarks` images. Past that, all are learnt from through an even sample of
-    landmarks (Nyström's method), and memory does not grow with their number."""
+    landmarks (Nyström's method), and memory does not grow with their number. NaN marks an unknown target."""
     centre = mean_of(embeddings for embeddings, _ in chunks())
     marked = np.zeros(images, bool)
     marked[np.linspace(0, images - 1, min(images, settings.landmarks)).round().astype(int)] = True
-    parts, total, seen = [], 0.0, 0
+    parts, total, unknown, seen = [], 0.0, 0, 0
     for embeddings, targets in chunks():
         parts.append(centred_units(embeddings[marked[seen : seen + len(embeddings)]], centre))
-        total, seen = total + targets.sum(0), seen + len(embeddings)
-    landmarks, usual = np.concatenate(parts).astype(np.float64), np.asarray(total) / images
+        known, gaps = _parted(targets)
+        total, unknown, seen = total + known.sum(0), unknown + gaps.sum(0), seen + len(embeddings)
+    landmarks = np.concatenate(parts).astype(np.float64)
+    usual = np.asarray(total) / np.maximum(images - np.asarray(unknown), 1)
+
+    def kernels(lacking: int | None = None) -> Iterator[tuple[np.ndarray, Any]]:
+        """Of all images, or of those for which this target is unknown. Each comes with its targets."""
+        for embeddings, targets in chunks():
+            chosen = np.arange(len(embeddings))
+            if lacking is not None:
+                chosen = chosen[np.isnan(targets[:, [lacking]].toarray()[:, 0])]
+            for start in range(0, len(chosen), _ROWS_AT_ONCE):
+                rows = chosen[start : start + _ROWS_AT_ONCE]
+                units = centred_units(embeddings[rows], centre)
+                yield _kernel(units, landmarks, settings.sharpness), targets[rows]
 
     left = settings.penalty * _kernel(landmarks, landmarks, settings.sharpness)
     left[np.diag_indices_from(left)] += _JITTER
     right, sums = np.zeros((len(landmarks), len(usual))), np.zeros(len(landmarks))
-    for embeddings, targets in chunks():
-        for start in range(0, len(embeddings), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
-            kernel = _kernel(centred_units(embeddings[rows], centre), landmarks, settings.sharpness)
-            left += kernel.T @ kernel
-            right += (targets[rows].T @ kernel).T
-            sums += kernel.sum(0)
-    weights = solve(left, right - np.outer(sums, usual), assume_a="pos", overwrite_a=True)
+    for kernel, targets in kernels():
+        left += kernel.T @ kernel
+        right += (_parted(targets)[0].T @ kernel).T
+        sums += kernel.sum(0)
+    right -= np.outer(sums, usual)
+    own = {}
+    for column in np.flatnonzero(unknown).tolist():
+        # Such a target has equations of its own, without the images for which it is unknown.
+        fewer, side = left.copy(), right[:, column].copy()
+        for kernel, _ in kernels(column):
+            fewer -= kernel.T @ kernel
+            side += kernel.sum(0) * usual[column]
+        own[column] = solve(fewer, side, assume_a="pos", overwrite_a=True)
+    weights = solve(left, right, assume_a="pos", overwrite_a=True)
+    for column, each in own.items():
+        weights[:, column] = each
     parts = [centre, landmarks, np.array(settings.sharpness), weights, usual]
     return KernelRidge(*(np.array(each, np.float32, order="C") for each in parts))
+
+
+def _parted(targets: Any) -> tuple[Any, Any]:
+    """The targets with 0 for each that is unknown, and a matrix that marks those."""
+    known, gaps = targets.copy(), targets.copy()
+    known.data, gaps.data = np.nan_to_num(targets.data), np.isnan(targets.data).astype(int)
+    return known, gaps

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.sparse import csr_array
 from sklearn.kernel_approximation import Nystroem
+from sklearn.kernel_ridge import KernelRidge as ExactRidge
 from sklearn.linear_model import Ridge as LinearRidge
 from sklearn.preprocessing import normalize
 
@@ -32,6 +33,18 @@ def test_it_equals_scikit_learns_with_all_landmarks_or_some(seed, landmarks, sha
     oracle = LinearRidge(penalty, fit_intercept=False).fit(features[:40], targets - targets.mean(0))
     ours = fitted(embeddings[:40], targets, landmarks=landmarks, sharpness=sharpness, penalty=penalty)
     assert ours(embeddings[40:]) == pytest.approx(oracle.predict(features[40:]) + targets.mean(0), abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_target_is_learnt_only_from_the_images_for_which_it_is_known(seed):
+    rng = np.random.default_rng(seed)
+    embeddings, targets = rng.normal(3, 1, (50, 12)).astype(np.float32), 1.0 * (rng.random((40, 3)) < 0.3)
+    targets[rng.random(targets.shape) < [0, 0.2, 0.6]] = np.nan
+    units, ours = normalize(embeddings - embeddings[:40].mean(0)), fitted(embeddings[:40], targets)
+    for column, own in enumerate(targets.T):
+        known, usual = ~np.isnan(own), np.nanmean(own)
+        oracle = ExactRidge(1, kernel="rbf", gamma=1).fit(units[:40][known], own[known] - usual)
+        assert ours(embeddings[40:])[:, column] == pytest.approx(oracle.predict(units[40:]) + usual, abs=1e-3)
 
 
 def test_copies_and_an_overflowed_embedding_spoil_nothing():

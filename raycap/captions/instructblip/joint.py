@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from raycap.captions.captioner import Captioner
 from raycap.captions.objective import PromptedObjective
+from raycap.corpus.columnar.unknown import unknown_in
 
 # A query must then turn most of its length toward its terms, which the language model cannot miss.
 _LOGITS_FOR_A_COSINE = 10.0
@@ -63,6 +64,7 @@ class JointObjective(PromptedObjective):
         present = torch.zeros(len(targets), len(self.directions))
         for row, target in enumerate(targets):
             present[row, target.terms] = 1
+            present[row, list(unknown_in(target.terms))] = -1
         return super().collate(inputs, targets) | {"present": present}
 
     def term_logits(self, queries: Tensor) -> Tensor:
@@ -80,5 +82,5 @@ class JointObjective(PromptedObjective):
                 captions = 0
         logits = self.term_logits(queries[0])
         return captions + functional.binary_cross_entropy_with_logits(
-            logits, present, self.term_weights.float(), reduction="sum"
+            logits, present.clamp(min=0), self.term_weights.float() * (present >= 0), reduction="sum"
         )

@@ -34,6 +34,9 @@ class FocusedLoss:
         return (losses if counted is None else losses * counted).sum()
 
 
-def balancing_weights(counts: np.ndarray, images: int, most: float) -> Tensor:
-    """For each concept, the images without it over those with it, kept between 1 and `most`."""
+def balancing_weights(counts: np.ndarray, images: np.ndarray, most: float) -> Tensor:
+    """For each concept, the images without it over those with it, kept between 1 and `most`.
+
+    `images` counts those for which it is known.
+    """
     return torch.tensor((images - counts) / counts.clip(min=1)).clamp(1, most).float()

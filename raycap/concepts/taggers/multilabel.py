@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raycap.concepts.matrices import counts_of
+from raycap.corpus.columnar.unknown import unknown_in
 from raycap.models.devices import Device
 from raycap.models.views import pooled
 from raycap.training.objective import Objective
@@ -20,14 +22,33 @@ Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """From logits, the gold as 0 and 1, and the cells that count if not all do, to the batch's summed loss."""
 
 _COMPILED_SIZES = 3
+_SURELY_ABSENT = -30.0
 
 
 def start_from_frequencies(head: nn.Linear, targets: Targets) -> None:
     """Begin at each concept's base rate, which the first epochs would otherwise be spent learning."""
-    counts = np.bincount([concept for target in targets for concept in target], minlength=head.out_features)
+    counts, known = counts_of(targets, head.out_features)
     with torch.no_grad():
         head.weight.zero_()
-        head.bias.copy_(torch.tensor((counts + 0.5) / (len(targets) + 1)).logit())
+        head.bias.copy_(torch.tensor((counts + 0.5) / (known + 1)).logit())
+
+
+def gold_matrix(targets: Targets, concepts: int) -> Tensor:
+    """1 for a concept that is present, 0 for one that is absent, and -1 for one that is unknown."""
+    gold = torch.zeros(len(targets), concepts)
+    for row, target in enumerate(targets):
+        gold[row, list(target)] = 1
+        if unknown := unknown_in(target):
+            gold[row, list(unknown)] = -1
+    return gold
+
+
+def without_unknown(logits: Tensor, gold: Tensor) -> tuple[Tensor, Tensor]:
+    """An unknown concept becomes an absent one that the model is sure of, whatever it really says.
+
+    That costs nothing and has no gradient in any loss, including one of the user's that knows no mask.
+    """
+    return logits.masked_fill(gold < 0, _SURELY_ABSENT), gold.clamp(min=0)
 
 
 class MultiLabelObjective(Objective):
@@ -40,13 +61,10 @@ class MultiLabelObjective(Objective):
         self.loss = loss or partial(functional.binary_cross_entropy_with_logits, reduction="sum")
 
     def collate(self, inputs: np.ndarray, targets: Targets) -> dict[str, Tensor]:
-        present = torch.zeros(len(targets), self.model.head.out_features)
-        for row, target in enumerate(targets):
-            present[row, list(target)] = 1
-        return {"inputs": torch.tensor(inputs), "present": present}
+        return {"inputs": torch.tensor(inputs), "present": gold_matrix(targets, self.model.head.out_features)}
 
     def forward(self, inputs: Tensor, present: Tensor, counted: Tensor | None = None) -> Tensor:
-        return self.loss(self.model(inputs).float(), present, counted)
+        return self.loss(*without_unknown(self.model(inputs).float(), present), counted)
 
 
 class Scorer:

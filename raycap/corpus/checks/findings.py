@@ -18,7 +18,7 @@ from raycap.errors import sample
 FAULTS = {
     "missing": "IDs with no image file",
     "extra": "images that no table lists, and that are left out",
-    "no_concepts": "IDs with no row in the concepts table",
+    "no_concepts": "IDs with no row in the concepts table, or no known label",
     "no_captions": "IDs with no row in the captions table",
     "empty_caption": "empty captions",
     "duplicate": "repeated IDs",
@@ -133,7 +133,9 @@ def _of_split(name: str, split: Split, places: Places) -> Iterator[Finding]:
     for task in TASKS:
         if (labels := split.labels(task)) is not None:
             for key in Column.of(labels).moved_to(split.file_table.ids).lacking():
-                message = f"{key} has no row in the {task} table"
+                message = f"{key} has no row in the {task} table" + ", or no known label" * (
+                    task == "concepts"
+                )
                 yield Finding(f"no_{task}", name, key, message, *places.of(split, key))
     captions = Column.of(split.captions or {})
     assert isinstance(captions.cells, Texts)

@@ -9,6 +9,7 @@ import numpy as np
 
 from raycap.corpus.columnar.arrays import BATCH, encoded, positions, texts
 from raycap.corpus.columnar.texts import Texts
+from raycap.corpus.columnar.unknown import partly_known, unknown_in
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -29,15 +30,21 @@ class Lists(Generic[T]):
     offsets: np.ndarray
     codes: np.ndarray
     items: Cells[T]
+    unknown: "Lists[T] | None" = None
+    """The labels of each row that are not known to be absent either."""
 
     @staticmethod
     def of(lists: Sequence[Sequence[str]]) -> "Lists[str]":
-        names, codes = encoded(texts(chain.from_iterable(lists)))
-        return Lists(np.cumsum([0, *map(len, lists)]), codes, Names(names))
+        unknown = [sorted(unknown_in(row)) for row in lists] if any(map(unknown_in, lists)) else []
+        names, codes = encoded(texts(chain.from_iterable(chain(lists, unknown))))
+        offsets, items = np.cumsum([0, *map(len, lists)]), Names(names)
+        rest = Lists(np.cumsum([0, *map(len, unknown)]), codes[offsets[-1] :], items) if unknown else None
+        return Lists(offsets, codes[: offsets[-1]], items, rest)
 
     def one(self, row: int) -> list[T]:
         codes = self.codes[self.offsets.item(row) : self.offsets.item(row + 1)]
-        return list(map(self.items.one, codes.tolist()))
+        listed = list(map(self.items.one, codes.tolist()))
+        return partly_known(listed, self.unknown.one(row)) if self.unknown else listed
 
     def at(self, rows: np.ndarray) -> list[list[T]]:
         starts, lengths = self.offsets[rows], self.offsets[rows + 1] - self.offsets[rows]
@@ -45,7 +52,8 @@ class Lists(Generic[T]):
         flat = list(
             self.items.at(self.codes[np.repeat(starts - bounds[:-1], lengths) + np.arange(bounds[-1])])
         )
-        return [flat[start:end] for start, end in pairwise(bounds.tolist())]
+        lists = [flat[start:end] for start, end in pairwise(bounds.tolist())]
+        return list(map(partly_known, lists, self.unknown.at(rows))) if self.unknown else lists
 
 
 class Names(list[str]):
@@ -162,9 +170,15 @@ class _Items(ItemsView[str, T]):
         return zip(self._mapping, self._mapping.values(), strict=True)
 
 
+def _with_unknown(row: list[str]) -> Any:
+    return {"present": row, "unknown": sorted(unknown)} if (unknown := unknown_in(row)) else row
+
+
 def as_json(value: Iterable[Any]) -> Any:
     """For the `default` of `json.dumps`: a column is written as a dict, and texts as a list."""
     if isinstance(value, Column):
+        if isinstance(value.cells, Lists) and value.cells.unknown:
+            return {key: _with_unknown(row) for key, row in value.items()}
         return dict(value.items())
     if isinstance(value, Texts):
         return list(value)

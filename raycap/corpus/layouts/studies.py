@@ -10,6 +10,7 @@ import numpy as np
 from raycap.corpus.columnar.column import Column
 from raycap.corpus.columnar.natural_order import natural_order
 from raycap.corpus.columnar.texts import Texts
+from raycap.corpus.columnar.unknown import together
 from raycap.corpus.layouts.flat_exports import BY_HEADERS, Members, by_headers
 from raycap.corpus.layouts.image_ids import Images, rows_of
 from raycap.corpus.layouts.listing import Tree, last
@@ -139,7 +140,7 @@ def _study_of(labels: Labels) -> dict[str, str]:
 
 def _one(labels: Labels, role: str, study: str, values: list[Any]) -> Any:
     if role in ("concepts", "manual"):
-        return list(dict.fromkeys(chain(*values)))
+        return together(values)
     plain = (
         (lambda text: key_of(spelled(text)))
         if role == "group"

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from raycap.errors import InputError
 from raycap.settings import Settings
@@ -14,7 +15,7 @@ Role = Literal[
 ]
 """`patient` and `visit` only tell which images belong together, and count in every table. `extra` is any
 column that is asked for by its name."""
-Uncertain = Literal["negative", "positive", "separate"]
+Uncertain = Literal["unknown", "negative", "positive", "separate"]
 Located = dict[Role, list[int]]
 
 ID_HEADERS = ("id", "image_id")
@@ -79,8 +80,13 @@ class Columns(Settings):
     """The column that lists each image's CUIs or label names, or a list of columns of 1, 0, -1 and blank,
     one for each label."""
     uncertain: Uncertain | None = None
-    """What -1 in a label's column counts as. `separate` makes a label of its own, such as
-    "Edema (uncertain)". By default `negative`, with a note."""
+    """What -1 in a label's column counts as. By default `unknown`, which leaves it out of training and of
+    the scores. `separate` makes a label of its own, such as "Edema (uncertain)"."""
+    blank: Literal["unknown", "negative"] | None = None
+    """What a blank label counts as. By default, it is unknown in a table that usually writes 0 for an absent
+    label, and negative in any other."""
+    all_known: SkipJsonSchema[bool] = False
+    """Makes both of these negative by default, as they were for a run whose record lacks `unknown_labels`."""
     study: _Name | None = None
     """The column of studies or accession numbers. The study is then the unit: its images share its labels
     and its split, and it gets one row of results."""
@@ -155,7 +161,7 @@ class Columns(Settings):
     def require(self, header: Iterable[str], place: object) -> None:
         """A misspelt name must not fall back on a usual one."""
         names = {name.strip().lower(): name.strip() for name in header if name.strip()}
-        given = self.model_dump(exclude_none=True, exclude={"sections", "uncertain"})
+        given = self.model_dump(exclude_none=True, exclude={"sections", "uncertain", "blank", "all_known"})
         for role, each in given.items():
             for name in self._label_columns(list(names)) if role == "concepts" else [each]:
                 if name.strip().lower() not in names:

@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 
 from raycap.corpus.columnar.arrays import encoded, in_numpy, matching, numbers, taken, texts
 from raycap.corpus.columnar.column import Lists, Names
-from raycap.corpus.tables.columns import Uncertain
 
 CUI = re.compile(r"C[0-9]+")
 MAX_NAME = 200
@@ -84,28 +83,6 @@ def listed_concepts(cells: pa.Array, only_cuis: bool) -> Lists[str]:
         counts.append(np.bincount(owners[kept], minlength=len(lists)))
         found.append(codes[kept])
     return Lists(np.cumsum(np.concatenate(counts)), np.concatenate(found), Names(list(vocabulary)[1:]))
-
-
-def flagged_concepts(columns: Mapping[str, pa.Array], uncertain: Uncertain | None) -> tuple[Lists[str], int]:
-    """The labels whose columns hold 1, and how many cells hold -1."""
-    present, doubts = {}, 0
-    for header, cells in columns.items():
-        distinct, codes = encoded(cells)
-        meanings = list(map(flag, distinct))
-        if None in meanings:
-            wrong = meanings.index(None)
-            message = (
-                f"the column '{header}' holds '{distinct[wrong][:40]}', and must hold 1, 0, -1 or nothing"
-            )
-            raise CellFault(int(np.argmax(codes == wrong)), message)
-        values, name = np.array(meanings, np.int8)[codes], label_name(header)
-        doubts += int((values < 0).sum())
-        present[name] = values != 0 if uncertain == "positive" else values > 0
-        if uncertain == "separate":
-            present[f"{name} (uncertain)"] = values < 0
-    matrix = np.stack(list(present.values()), axis=1)
-    offsets = np.append(0, np.cumsum(matrix.sum(axis=1)))
-    return Lists(offsets, matrix.nonzero()[1].astype(np.int32), Names(present)), doubts
 
 
 def spell_alike(vocabularies: Sequence[list[str]]) -> None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raycap.corpus.columnar.arrays import TextBuilder, batches, in_numpy, matching, taken, texts
-from raycap.corpus.columnar.column import Cells, Column
+from raycap.corpus.columnar.column import Column
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.layouts.parquet_images import Cell
 from raycap.corpus.tables.columns import CUI_HEADERS, USUAL, Columns, Role, has
@@ -21,9 +21,9 @@ from raycap.corpus.tables.concept_cells import (
     CellFault,
     are_flags,
     flag,
-    flagged_concepts,
     listed_concepts,
 )
+from raycap.corpus.tables.label_columns import flagged_concepts, with_empty_lists
 from raycap.corpus.tables.label_files import label_file_rows, reader_of
 from raycap.corpus.tables.parquet import is_parquet, parquet_rows
 from raycap.corpus.tables.rows import (
@@ -191,7 +191,7 @@ def read_table(
         ids = Texts(origin.keys)
         for role in (role for role in at if role != key):
             named = {rows.names[position]: raw[position] for position in at[role]}
-            table.values[role] = Column(ids, _cells(role, named, columns, table))
+            table.values[role] = _column(role, ids, named, columns, table)
     except CellFault as fault:
         raise InputError(f"{origin.at(origin.lines[fault.row])}: {fault}.") from None
     return table
@@ -290,23 +290,23 @@ def _first_of_each(origin: Origin) -> np.ndarray | None:
     return kept
 
 
-def _cells(role: Role, named: Mapping[str, pa.Array], columns: Columns, table: Table) -> Cells[Any]:
+def _column(
+    role: Role, ids: Texts, named: Mapping[str, pa.Array], columns: Columns, table: Table
+) -> Column[Any]:
     (name, first), *more = named.items()
     if role == "captions":
-        return _captions(named, columns, table)
+        return Column(ids, _captions(named, columns, table))
     if role != "concepts":
-        return Texts(pc.utf8_trim_whitespace(first))
+        return Column(ids, Texts(pc.utf8_trim_whitespace(first)))
     only_cuis = name.lower() in CUI_HEADERS
     is_listed = not more and not isinstance(columns.concepts, list)
     if is_listed and (only_cuis or not are_flags(Texts(first.unique()))):
-        return listed_concepts(first, only_cuis)
-    concepts, doubts = flagged_concepts(named, columns.uncertain)
-    if doubts and not columns.uncertain:
-        table.notes.append(
-            f"{doubts:,} labels in {table.origin.file} are uncertain (-1), and count as absent. "
-            "Set `columns.uncertain` to negative, positive or separate."
-        )
-    return concepts
+        read = with_empty_lists(listed_concepts(first, only_cuis), columns, table.origin.file)
+    else:
+        read = flagged_concepts(named, columns, table.origin.file)
+    table.notes += read.notes
+    rows = np.where(read.is_labelled, np.arange(len(ids), dtype=np.int32), -1)
+    return Column(ids, read.concepts, None if read.is_labelled.all() else rows)
 
 
 def _captions(named: Mapping[str, pa.Array], columns: Columns, table: Table) -> Texts:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import to_jsonable_python
 
 from raycap.job.spec.schema import Job
@@ -122,7 +123,7 @@ def _rows(model: Block, blocks: dict[Block, str]) -> list[_Row]:
     """Inputs come first."""
     rows = []
     for name, info in model.model_fields.items():
-        if name != "use":
+        if name != "use" and SkipJsonSchema not in map(type, marks_of(info)):
             default = (
                 "" if info.is_required() else f"`{_written(info.get_default(call_default_factory=True))}`"
             )

@@ -82,5 +82,5 @@ def _sampled_curve(
         return None, None
     gold = gold_of([labels[key] for rows in parts for key in rows.ids], vocabulary)
     scores = np.concatenate([rows.values for rows in parts])
-    curve = curves.f1_curve(with_likeliest_on_top(scores) if never_empty else scores, gold)
+    curve = curves.f1_curve(gold.masked(with_likeliest_on_top(scores) if never_empty else scores), gold)
     return curve, len(gold.sizes) if len(shards[::stride]) < len(shards) else None

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
+from raycap.corpus.columnar.unknown import unknown_in
+
 _WORDS_LISTED = 100
 _WORD = re.compile(r"[^\W_]+")
 # Denials such as "no" and "without" are not among them: to miss one turns a finding around.
@@ -68,7 +70,7 @@ def concept_tallies(
         true, own = set(labels), set(predicted[key])
         for label in true:
             (tallies[label].found if label in own else tallies[label].missed).append(key)
-        for label in own - true:
+        for label in own - true - unknown_in(labels):
             tallies[label].false.append(key)
     return dict(sorted(tallies.items(), key=lambda each: (-each[1].errors, -each[1].support, each[0])))
 

@@ -5,12 +5,13 @@ can then continue from it with all the losses.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from pydantic import Field, model_validator
 
+from raycap.corpus.columnar.unknown import partly_known, unknown_in
 from raycap.corpus.corpus import Corpus
 from raycap.errors import InputError
 from raycap.metrics.rouge import words_of
@@ -59,11 +60,16 @@ class TrainJoint(TrainCaptioner):
             raise InputError("with no caption loss the language model learns nothing. Set `recipe: bridge`")
 
     def also_reads(self, corpus: Corpus) -> Any:
-        return [super().also_reads(corpus), self._concept_names(corpus)]
+        names = self._concept_names(corpus)
+        unknown = {key: sorted(unknown_in(row)) for key, row in names.items() if unknown_in(row)}
+        return [super().also_reads(corpus), names, *[unknown] * bool(unknown)]
 
     def _concept_names(self, corpus: Corpus) -> dict[str, list[str]]:
+        def named(cuis: Iterable[str]) -> list[str]:
+            return [corpus.names.get(cui, cui) for cui in cuis]
+
         return {
-            key: [corpus.names.get(cui, cui) for cui in cuis]
+            key: partly_known(named(cuis), named(unknown_in(cuis)))
             for split in (self.fit_splits() if self.losses.concepts else ())
             for key, cuis in corpus.labels(split, "concepts").items()
         }
@@ -83,6 +89,10 @@ class TrainJoint(TrainCaptioner):
         shares = {term: counts[term] / (len(data[0].labels) + 1) for term in commonest}
         places = {term: place for place, term in enumerate(commonest)}
         held = {key: sorted(places[term] for term in own & places.keys()) for key, own in found.items()}
+        concepts = {name: place for (loss, name), place in places.items() if loss == "concepts"}
+        for key in held:
+            unknown = unknown_in(names[key]) & concepts.keys() if key in names else concepts.keys()
+            held[key] = partly_known(held[key], map(concepts.__getitem__, unknown))
         return train(context, self, partial(self._joint, context.node, shares, held), data)
 
     def _joint(

@@ -5,10 +5,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
 from pydantic import Field
 
-from raycap.concepts.matrices import indices_of, vocabulary_of
+from raycap.concepts.matrices import counts_of, indices_of, vocabulary_of
 from raycap.concepts.settings import Focus
 from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError, suggest
@@ -127,10 +126,10 @@ class MultiLabelTraining(ConceptTraining):
             return OwnLoss(own)
         if self.loss == "bce" and self.positive_weight == 1:
             return None
-        counts = np.bincount([each for row in targets for each in row], minlength=len(facts["vocabulary"]))
+        counts, known = counts_of(targets, len(facts["vocabulary"]))
         shape = {
             "bce": (0.0, 0.0, 0.0),
             "focal": (self.focus.focal, self.focus.focal, 0.0),
             "asymmetric": (self.focus.present, self.focus.absent, self.focus.margin),
         }[self.loss]
-        return FocusedLoss(*shape, balancing_weights(counts, len(targets), self.positive_weight))
+        return FocusedLoss(*shape, balancing_weights(counts, known, self.positive_weight))

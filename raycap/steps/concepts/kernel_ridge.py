@@ -1,10 +1,12 @@
 """`kernel_ridge`: concept scores by kernel ridge regression on frozen embeddings."""
 
 from functools import partial
+from math import nan
 
 from pydantic import Field
 
 from raycap.concepts.matrices import indices_of, vocabulary_of
+from raycap.corpus.columnar.unknown import unknown_in
 from raycap.errors import InputError
 from raycap.steps.core.contract import Context, Facts
 from raycap.steps.core.stage import Compute, Site, Stage
@@ -25,7 +27,10 @@ class KernelRidge(Regression):
         labels, pool = readable_pool(self, context, ["train"])
         if not (vocabulary := vocabulary_of(labels.values(), self.min_count)):
             raise InputError(f"No concept occurs in {self.min_count} or more readable training images.")
-        rows = (dict.fromkeys(columns, 1.0) for columns in indices_of(labels.values(), vocabulary))
+        rows = (
+            dict.fromkeys(columns, 1.0) | dict.fromkeys(unknown_in(columns), nan)
+            for columns in indices_of(labels.values(), vocabulary)
+        )
         self.regress(context, pool, dict(zip(labels, rows, strict=True)), len(vocabulary))
         return {"vocabulary": vocabulary, "images": len(labels)}
 

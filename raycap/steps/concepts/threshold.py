@@ -96,16 +96,17 @@ class Threshold(Combiner, Learner):
         """`threshold` is one number, or one for each concept."""
         if self.never_empty:
             scores = with_likeliest_on_top(scores)
+        given = gold.masked(scores), gold.present, gold.sizes
         if self.search == "grid":
-            return self._best_of_grid(f1_curve(scores, *gold, self._grid()))
+            return self._best_of_grid(f1_curve(*given, self._grid()))
         if self.search == "per_label":
-            return {"threshold": per_label_thresholds(scores, *gold).tolist()}
+            return {"threshold": per_label_thresholds(*given).tolist()}
         if self.search == "macro_f1":
-            return {"threshold": macro_f1_thresholds(scores, *gold).tolist()}
+            return {"threshold": macro_f1_thresholds(*given).tolist()}
         if self.search == "shrunk":
-            thresholds, strength = shrunk_thresholds(scores, *gold, folds=self.folds)
+            thresholds, strength = shrunk_thresholds(*given, folds=self.folds)
             return {"threshold": thresholds.tolist(), "strength": strength if np.isfinite(strength) else None}
-        return {"threshold": best_threshold(scores, *gold)}
+        return {"threshold": best_threshold(*given)}
 
     def _grid(self) -> list[float]:
         return np.arange(self.grid_step, 1 - 1e-9, self.grid_step).round(6).tolist()

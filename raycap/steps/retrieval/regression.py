@@ -31,7 +31,7 @@ class Regression(StagedStep, Learner, Ridge):
     def regress(
         self, context: Context, pool: Facts, targets: Mapping[str, Mapping[int, float]], width: int
     ) -> None:
-        """`targets` has each readable training image's numbers that are not 0, by their columns."""
+        """`targets` has each readable training image's numbers that are not 0, by column. NaN is unknown."""
         fit = context.node.fit
 
         def work() -> None:

@@ -112,6 +112,8 @@ def _cells(
     if metric == "f1_secondary":
         counted = np.array([cui in SECONDARY_CONCEPTS for cui in vocabulary], bool)[places % len(vocabulary)]
         scored = gold.sizes > 0
+    elif gold.unknown is not None:
+        counted = ~gold.unknown.take(places)
     scored[len(read) : rows] = False
     images = (places // len(vocabulary)).astype(np.int32)
     return Cells(images, gold.present.take(places), counted, gold.sizes, scored, len(vocabulary), tuning)

@@ -52,7 +52,7 @@ def test_uncertain_labels(tmp_path, uncertain, a, c):
 
 @pytest.mark.parametrize("chosen", [["mass"], "Mass"])
 def test_a_job_chooses_its_label_columns(tmp_path, chosen):
-    assert read(tmp_path, FLAGS, concepts=chosen) == {"a": [], "b": [], "c": ["Mass"]}
+    assert read(tmp_path, FLAGS, concepts=chosen) == {"b": [], "c": ["Mass"]}
 
 
 def test_a_comma_stays_in_a_name_where_something_else_separates(tmp_path):

@@ -1,0 +1,101 @@
+"""Reads a column of 1, 0, -1 and blank for each label, and decides which cells say nothing."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from raycap.corpus.columnar.arrays import encoded
+from raycap.corpus.columnar.column import Lists, Names
+from raycap.corpus.tables.columns import Columns
+from raycap.corpus.tables.concept_cells import BLANK, CellFault, flag, label_name
+
+_ABSENT, _PRESENT, _UNCERTAIN, _BLANK = 0, 1, -1, 2
+_NO_FINDING = ("no finding", "no findings", "no_finding")
+
+
+class Read(NamedTuple):
+    concepts: Lists[str]
+    is_labelled: np.ndarray
+    notes: list[str]
+
+
+def flagged_concepts(cells: Mapping[str, pa.Array], columns: Columns, file: str) -> Read:
+    """A row in which no cell says anything is unlabelled."""
+    names = list(map(label_name, cells))
+    values = np.stack([_values(header, column) for header, column in cells.items()], axis=1)
+    present, uncertain, blank = values == _PRESENT, values == _UNCERTAIN, values == _BLANK
+    treated = columns.uncertain or ("negative" if columns.all_known else "unknown")
+    unknown_blanks = blank & _blanks_are_unknown(values, columns)
+    unknown = unknown_blanks | (uncertain & (treated == "unknown"))
+    is_labelled = ~unknown.all(axis=1)
+    notes = []
+    if (count := uncertain.sum()) and treated == "unknown":
+        notes.append(
+            f"{count:,} labels in {file} are uncertain (-1), and are left out of training and of the scores. "
+            "`columns.uncertain` can make them negative, positive or separate."
+        )
+    if count := unknown_blanks[is_labelled].sum():
+        notes.append(
+            f"{count:,} labels in {file} are blank, and are left out of training and of the scores. "
+            "If a blank means absent, set `columns.blank` to negative."
+        )
+    if (count := (blank & ~unknown).sum()) and not columns.blank:
+        notes.append(
+            f"{count:,} labels in {file} are blank, and count as absent. "
+            "If a blank means that nobody looked, set `columns.blank` to unknown."
+        )
+    if treated == "positive":
+        present |= uncertain
+    if treated == "separate":
+        names = [each for name in names for each in (name, f"{name} (uncertain)")]
+        present = np.stack([present, uncertain], axis=2).reshape(len(values), len(names))
+        unknown = unknown.repeat(2, axis=1)
+    vocabulary = Names(names)
+    unknown_lists = Lists(*_marked(unknown), vocabulary) if unknown.any() else None
+    lists = Lists(*_marked(present), vocabulary, unknown_lists)
+    return Read(lists, is_labelled, notes + _of_unlabelled(is_labelled, file))
+
+
+def with_empty_lists(concepts: Lists[str], columns: Columns, file: str) -> Read:
+    """An empty list says that nothing was found, unless the table has a label for that."""
+    assert isinstance(concepts.items, Names)
+    has_word = any(name.lower() in _NO_FINDING for name in concepts.items) and not columns.all_known
+    are_unknown = columns.blank == "unknown" if columns.blank else has_word
+    is_labelled = (np.diff(concepts.offsets) > 0) | (not are_unknown)
+    return Read(concepts, is_labelled, _of_unlabelled(is_labelled, file))
+
+
+def _values(header: str, cells: pa.Array) -> np.ndarray:
+    distinct, codes = encoded(cells)
+    meanings = [_BLANK if cell.strip().lower() in BLANK else flag(cell) for cell in distinct]
+    if None in meanings:
+        wrong = meanings.index(None)
+        message = f"the column '{header}' holds '{distinct[wrong][:40]}', and must hold 1, 0, -1 or nothing"
+        raise CellFault(int(np.argmax(codes == wrong)), message)
+    return np.asarray(np.array(meanings, np.int8)[codes])
+
+
+def _blanks_are_unknown(values: np.ndarray, columns: Columns) -> np.ndarray:
+    """Where a blank would say nothing. It broadcasts to the table's shape.
+
+    A blank is how some tables say "absent": those that only tick what is present, and CheXpert's, in which
+    most findings go unmentioned. So it is unknown only where the table usually writes a 0 for that.
+    """
+    if columns.blank or columns.all_known:
+        return np.array(columns.blank == "unknown")
+    absent, blank = values == _ABSENT, values == _BLANK
+    is_empty = blank.all(axis=1)
+    writes_zeros = absent.any(axis=0) & (absent.sum() > blank[~is_empty].sum())
+    return np.asarray(writes_zeros | (is_empty[:, None] & absent.any()))
+
+
+def _marked(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.append(0, np.cumsum(cells.sum(axis=1))), cells.nonzero()[1].astype(np.int32)
+
+
+def _of_unlabelled(is_labelled: np.ndarray, file: str) -> list[str]:
+    count = len(is_labelled) - int(is_labelled.sum())
+    note = f"{count:,} rows of {file} have no known label. They are predicted, but not learnt from or scored."
+    return [note] * bool(count)
