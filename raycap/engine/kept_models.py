@@ -52,6 +52,12 @@ def keeping(cache: dict[Hashable, Any], drops: bool = True) -> Iterator[None]:
             keeper.drop_others()
 
 
+def drop_kept() -> None:
+    """Makes room for a training in this process."""
+    if keeper := _keeper.get():
+        keeper.cache.clear()
+
+
 def kept(key: Hashable, load: Callable[[], T]) -> T:
     """What `load` gives, or gave earlier in this process. `key` must cover all that determines it."""
     return keeper.kept(key, load) if (keeper := _keeper.get()) else load()

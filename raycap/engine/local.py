@@ -1,11 +1,12 @@
 """Does work in the calling process, where Ray would take longer to start than it could save."""
 
+import gc
 import math
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,16 +66,43 @@ def can_train_here() -> bool:
     return not (distributed and distributed.is_initialized())
 
 
-def train_here(work: Callable[[Callable[[Any], None]], None], watch: Callable[[Any], None]) -> None:
-    """`train_on_workers` for one worker on CPUs. Its process group opens no port beyond loopback."""
+def train_here(
+    work: Callable[[Callable[[Any], None]], None], watch: Callable[[Any], None], gpu: bool
+) -> None:
+    """`train_on_workers` for one worker. Its process group opens no port beyond loopback.
+
+    With `gpu`, this is a trial's process, to which Ray shows one GPU.
+    """
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    alone = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": loopback}
-    with variables(alone | {"DS_ACCELERATOR": "cpu"}):
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "DS_ACCELERATOR": "cuda" if gpu else "cpu"}
+    with variables(alone | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}):
         from torch import distributed
 
-        with as_a_worker("Training"):
-            distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        with as_a_worker("Training"), _on_a_clean_gpu() if gpu else nullcontext():
+            backend = "nccl" if gpu else "gloo"
+            distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
             try:
                 work(watch)
             finally:
                 distributed.destroy_process_group()
+
+
+@contextmanager
+def _on_a_clean_gpu() -> Iterator[None]:
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    try:
+        yield
+    finally:
+        gc.collect()
+        try:
+            torch.cuda.empty_cache()
+            torch.rand(1, device="cuda").item()
+        except torch.OutOfMemoryError:
+            pass
+        except RuntimeError:
+            # After some errors a process cannot use its GPU again. Tune runs the trial in a new one.
+            traceback.print_exc()
+            os._exit(1)

@@ -42,6 +42,8 @@ class Executor:
     runner: Runner | None = None
     claim: Callable[[set[str]], None] = lambda results: None
     """Is told of the results that it reads or makes on the way to the plan's own."""
+    trains_on: Cluster | None = None
+    """The part of the cluster that a sweep's trial was given, if it trains in its own process."""
 
     def __post_init__(self) -> None:
         self.runner = self._runner = self.runner or Runner(self.runtime)
@@ -121,6 +123,8 @@ class Executor:
     def _placed(self, nodes: list[Node]) -> dict[Node, Placement]:
         on_workers = [node for node in nodes if node.step.needs()]
         placed = self.plan.placements(on_workers, self._cluster()) if on_workers else {}
+        if self.trains_on:
+            placed |= self.plan.placements(filter(_trains, nodes), self.trains_on)
         return {node: placed.get(node, ON_DRIVER) for node in nodes}
 
     def _schedule(self, waiting: dict[Node, Placement]) -> None:

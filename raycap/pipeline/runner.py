@@ -11,7 +11,7 @@ from uuid import uuid4
 from raycap.engine import local
 from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.dealing import Dealer
-from raycap.engine.kept_models import keeping
+from raycap.engine.kept_models import drop_kept, keeping
 from raycap.engine.resources import Placement
 from raycap.pieces import in_turn
 from raycap.pipeline.applying import apply
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Where = Literal["faster", "trial", "actors"]
-"""`trial` does all inference in this process, which keeps its models for a sweep's next trial."""
+"""`trial` does all its work in this process, which keeps its models for a sweep's next trial."""
 
 FEW_SHARDS = 32
 """With more, a model goes to Ray without first being tried here."""
@@ -87,9 +87,11 @@ class Runner:
         self, work: Callable[..., None], placement: Placement, scratch: str, restarts: int, watch: Any
     ) -> None:
         self._models.clear()
-        is_one = placement.workers == 1 and not placement.gpus and not placement.helpers
-        if is_one and self.where == "faster" and self.runtime.is_alone and local.can_train_here():
-            return local.train_here(work, watch)
+        is_small = self.where == "faster" and self.runtime.is_alone and not placement.gpus
+        is_one = placement.workers == 1 and not placement.helpers
+        if is_one and (is_small or self.where == "trial") and local.can_train_here():
+            drop_kept()
+            return local.train_here(work, watch, bool(placement.gpus))
         self.runtime.start()
         from raycap.engine.train import train_on_workers
 

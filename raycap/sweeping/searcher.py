@@ -14,7 +14,7 @@ from functools import cached_property, partial
 from raycap.api.run import execute
 from raycap.engine import local
 from raycap.engine.forks import map_on_forks
-from raycap.engine.resources import Cluster, Placement
+from raycap.engine.resources import Cluster, Machine, Placement
 from raycap.errors import RaycapError
 from raycap.job.plan import Plan
 from raycap.job.spec.schema import Sweep
@@ -23,6 +23,7 @@ from raycap.steps.core.contract import Node
 from raycap.sweeping.experiment import Experiment
 from raycap.sweeping.in_memory.board import Board
 from raycap.sweeping.ledger import Ledger
+from raycap.sweeping.seating import Seating
 from raycap.sweeping.space import Optimiser, Values
 from raycap.sweeping.trials import InPlace, TrialSearch, run_job
 
@@ -42,6 +43,7 @@ class Searcher:
     settings: Sweep
     plan: Plan
     workspace: Workspace
+    _trials: int = 0
 
     @cached_property
     def board(self) -> Board | None:
@@ -52,7 +54,7 @@ class Searcher:
 
     def search(self, listed: Sequence[Values] | None, missing: list[int], ledger: Ledger) -> None:
         """Without a list, Optuna proposes the configurations."""
-        progress = self.workspace.progress
+        progress, self._trials = self.workspace.progress, len(missing)
         # A cluster that cannot hold a trial says so before any step has run.
         at_once = 0 if self.experiment.reach or self._may_decode_here() else self._room(len(missing))
         board = self.board
@@ -115,21 +117,23 @@ class Searcher:
         placed, most = self._placed(), self._most(count)
         if not self.settings.at_once and any(node.step.calls_endpoint() for node in placed):
             most = 1  # Each trial would use the endpoint's whole `concurrency`.
-        in_place = self._in_place()
-        return _fitting([in_place] if in_place else placed.values(), self.workspace.runtime.cluster, most)
+        return _fitting([self._seat] if self._seat else placed.values(), self.workspace.runtime.cluster, most)
 
-    def _in_place(self) -> Placement | None:
+    @cached_property
+    def _seat(self) -> Placement | None:
         """What a trial takes, if it does the work in its own process."""
-        if not self.experiment.decodes_only(self.plan):
-            return None
-        placed = self._placed().values()
-        return Placement(1, max(each.cpus for each in placed), max(each.gpus for each in placed))
+        seating = Seating(self.experiment, self.settings, self._placed(), self.workspace.runtime.cluster)
+        if self.experiment.decodes_only(self.plan):
+            return seating.for_decoding()
+        return seating.for_training(self._trials)
 
     def _run_jobs(self, search: TrialSearch, count: int, at_once: int) -> None:
         from raycap.engine.tune import Halving, run_trials
 
-        asha, own = self.settings.asha, self._in_place()
-        trial = partial(run_job, notes=self.workspace.usage.notes, in_place=InPlace() if own else None)
+        asha, own, in_place = self.settings.asha, self._seat, None
+        if own:
+            in_place = InPlace(None, own.threads, Machine(own.cpus, math.ceil(own.gpus)))
+        trial = partial(run_job, notes=self.workspace.usage.notes, in_place=in_place)
         halving = Halving(asha.grace_epochs, asha.reduction) if asha else None
         self._announce(search, count, at_once)
         run_trials(

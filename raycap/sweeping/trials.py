@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.kept_models import keeping
+from raycap.engine.resources import Cluster, Machine
 from raycap.errors import InputError, RaycapError
 from raycap.job.executor import Executor
 from raycap.pipeline.runner import Runner
@@ -32,6 +33,8 @@ class InPlace(NamedTuple):
     models: dict[Hashable, Any] | None = None
     """By default they last as long as the process."""
     threads: int | None = None
+    machine: Machine | None = None
+    """What the trial was given. Its trainings then have one worker, whatever else the cluster has."""
 
 
 def run_job(
@@ -52,7 +55,8 @@ def run_job(
     models = _loaded if in_place is None or in_place.models is None else in_place.models
     with Runtime() as runtime, keeping(models, drops=False) if in_place else nullcontext():
         runner = Runner(runtime, "trial", in_place.threads) if in_place else Runner(runtime)
-        Executor(plan, runtime, Progress(shown=False), watched, side_by_side=False, runner=runner).run()
+        own = Cluster((in_place.machine,)) if in_place and in_place.machine else None
+        Executor(plan, runtime, Progress(shown=False), watched, False, runner, trains_on=own).run()
     score = plan.nodes[-1].rows[experiment.split].facts["metrics"][experiment.metric]
     if score is None:
         raise InputError(f"No image of the {experiment.split} split counts toward {experiment.metric}.")

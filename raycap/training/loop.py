@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -75,14 +75,17 @@ class Loop:
         with self._retreating("placing"):
             staged = settings.model_copy(update={"zero_stage": self.plan.zero_stage})
             self.sharded = Sharded(objective, staged, device)
-        self.norm = SharedNorm(objective, device, fuses=card is not None)
-        self.checkpoints = Checkpoints(workspace, self.sharded, self.history, settings)
         self.speedups: Speedups | None = None
-        if not self.history.is_over(settings):
-            if card and self.plan.passes is None:
-                self.plan = replace(self.plan, passes=self._measured_passes(card))
-            if self.history.losses:
-                self.checkpoints.restore(self._idle_step)
+        with ExitStack() as failing:
+            failing.callback(self.sharded.close)
+            self.norm = SharedNorm(objective, device, fuses=card is not None)
+            self.checkpoints = Checkpoints(workspace, self.sharded, self.history, settings)
+            if not self.history.is_over(settings):
+                if card and self.plan.passes is None:
+                    self.plan = replace(self.plan, passes=self._measured_passes(card))
+                if self.history.losses:
+                    self.checkpoints.restore(self._idle_step)
+            failing.pop_all()
         self.speedups = Speedups(objective, card, self.plan) if card else None
         self.own_images = 0
         """How many this worker has trained on."""

@@ -6,7 +6,7 @@ that a later step trains in full.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from typing import Any
 
@@ -64,6 +64,15 @@ class Sharded:
             name: Fragment(start, values.clone())
             for name, (start, values) in (self.fragments(MASTER) if self.decay else {}).items()
         }
+
+    def close(self) -> None:
+        """DeepSpeed's hooks and its own tables would keep the model in memory for as long as the process.
+
+        Workers of a larger group end with their training, and here they might wait for a lost peer.
+        """
+        if distributed.get_world_size() == 1:
+            with suppress(RuntimeError):  # A broken GPU's error must not hide the one that broke it.
+                self.engine.destroy()
 
     @property
     def kept_kind(self) -> str:

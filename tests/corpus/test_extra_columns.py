@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 from pydicom import uid
-
 from raycap.api.new_images import new_images
+
 from raycap.corpus.extra.lookup import column_names, column_of
 from raycap.corpus.layouts.discover import NEW, open_corpus
 from raycap.corpus.splits import Resplit, resplit

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
@@ -186,6 +187,14 @@ def _until_it_fits(context: Context, step: TrainingStep, work: Callable[..., Non
     """A worker that cannot go on leaves another plan, with which all start again from the checkpoint."""
     result, placement, plan = context.node.fit, context.placement, None
     while True:
+        # It may also have been left by a trial whose process then ended.
+        if result.exists(_NEXT_PLAN):
+            why, fields = json.loads(result.read(_NEXT_PLAN, 0))
+            plan = Plan(**fields)
+            context.progress.say(
+                f"{context.node.name}: {why}. Going on from the last checkpoint, in "
+                f"{plan.described(step.train, placement.workers)}."
+            )
         for name in filter(result.exists, (_PLAN, _NEXT_PLAN)):
             result.remove(name)
         try:
@@ -194,12 +203,6 @@ def _until_it_fits(context: Context, step: TrainingStep, work: Callable[..., Non
         except RaycapError:
             if not result.exists(_NEXT_PLAN):
                 raise
-        why, fields = json.loads(result.read(_NEXT_PLAN, 0))
-        plan = Plan(**fields)
-        context.progress.say(
-            f"{context.node.name}: {why}. Going on from the last checkpoint, in "
-            f"{plan.described(step.train, placement.workers)}."
-        )
 
 
 def cut_warnings(node: Node, facts: Facts) -> Iterator[str]:
@@ -267,7 +270,7 @@ def _run(loop: "Loop", result: Result, timed: bool, post: Callable[[Any], None])
         if timed:
             laps.append(watch.lap(loop.own_images - sum(lap.images for lap in laps)))
 
-    with watch.running():
+    with watch.running(), closing(loop.sharded):
         loop.run(on_step)
     if timed:
         (result / _SCRATCH / _LAPS).write(f"{loop.rank}.json", json.dumps(laps).encode())
