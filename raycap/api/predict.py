@@ -5,10 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from raycap.api.given_tables import Table, as_place, is_table
 from raycap.api.pinning import pin, require_same_models
 from raycap.api.run import execute
 from raycap.api.speed_settings import with_speed_settings
 from raycap.corpus.layouts.discover import NEW, Studies
+from raycap.corpus.tables.columns import USUAL
 from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import outputs
@@ -32,7 +34,7 @@ from raycap.store.folder import Folder
 
 def predict(
     run: Place,
-    images: Place | Sequence[Place],
+    images: Place | Sequence[Place] | Table,
     *,
     out: Place,
     overrides: Mapping[str, Any] | None = None,
@@ -41,7 +43,7 @@ def predict(
     all_probabilities: bool = False,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Write concepts, captions and rejects for image files, folders or zips. It needs no corpus.
+    """Write concepts, captions and rejects for image files, folders, zips or a table. It needs no corpus.
 
     `overrides` may set what only affects speed, such as `scores.resources.workers`, and `max_rejects`.
     With more unreadable images than that, it raises `InputError` after it has written the others' rows.
@@ -52,14 +54,18 @@ def predict(
             f"--address takes a cluster's HOST:PORT, or `auto` on one of its nodes, not {address}. From "
             "another machine, use `raycap submit RUN --predict IMAGES --out DIR --address URL`."
         )
-    finished, images = Folder(run), places_of(images)
+    finished = Folder(run)
     if Folder(out).exists(RUN):
         raise InputError(f"{out} holds a run, whose submissions would be overwritten. Choose another --out.")
-    with writing_to(out, [finished.address, *images]):
+    columns = recorded_job(record_of(finished)).columns if is_table(images) else USUAL
+    with (
+        as_place(images, out, columns, address, keep=False) as given,
+        writing_to(out, [finished.address, *(places := places_of(given))]),
+    ):
         record = record_of(finished)
         job, graph = pinned_job(finished, record, device, overrides)
         shown = Progress(progress)
-        outcome = _predict(tolerant(job), graph, record, images, out, address, shown, all_probabilities)
+        outcome = _predict(tolerant(job), graph, record, places, out, address, shown, all_probabilities)
         reasons = list(rejects_of(graph.nodes.values()).values())
     # Outside `writing_to`, which would set the submissions aside.
     try:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raycap.api.dry_run import describe
+from raycap.api.given_tables import Table, job_with_data
 from raycap.api.store_claims import note_new_place
 from raycap.errors import InputError
 from raycap.files import Place
@@ -13,7 +14,7 @@ from raycap.job.graph import build_graph
 from raycap.job.plan import Plan
 from raycap.job.run_folder import set_submissions_aside, writing_to
 from raycap.job.spec.schema import validate
-from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, job_document, open_workspace
+from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, open_workspace
 from raycap.progress import Progress
 from raycap.report.write import write_report
 from raycap.store.usage import IMAGES
@@ -23,7 +24,7 @@ from raycap.tracking.track import track
 def run(
     job: JobSource,
     *,
-    data: Place | None = None,
+    data: Place | Table | None = None,
     out: Place | None = None,
     store: Place | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -34,10 +35,13 @@ def run(
     """Run a job file, or a mapping of the same form, and return what `raycap run --json` prints.
 
     `overrides` maps paths such as `captions.beams` to values. Runs with the same `store` share results.
+    `data` may be an Arrow, pandas, Hugging Face or Ray Data table, or a mapping with one for each split.
     """
-    document, shown = job_document(job, data, overrides, store), Progress(progress)
-    out = out or default_out(job)
-    with writing_to(out, document, dry_run):
+    out, shown = out or default_out(job), Progress(progress)
+    with (
+        job_with_data(job, data, overrides, store, out, address, keep=not dry_run) as document,
+        writing_to(out, document, dry_run),
+    ):
         build_graph(typed := validate(document))
         with open_workspace(out, corpus_of(typed, shown), address, shown, dry_run, typed.store) as workspace:
             document |= workspace.sharded(typed)

@@ -11,6 +11,7 @@ from raycap.corpus.columnar.column import Column
 from raycap.corpus.columnar.file_table import FileTable, ImageFile
 from raycap.corpus.columnar.local_stamps import DANGLING
 from raycap.corpus.columnar.texts import Texts
+from raycap.corpus.image_tables.spans import Span
 from raycap.corpus.images import basics
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit, decode
@@ -116,6 +117,8 @@ class Corpus:
     """Whether raycap made its splits."""
     tables: Sequence["Tables"] = field(default=(), compare=False, repr=False)
     """Where `column_of` finds any further column, for each folder or file that the images came from."""
+    storage: str | None = None
+    """An address on `fs`, if a table lists images that lie on other storage than it does."""
 
     def __post_init__(self) -> None:
         note = (
@@ -170,6 +173,8 @@ def content_of(fs: Any, file: ImageFile) -> bytes:
             return read_member(fs, file.path, file.inside, file.size)
         if isinstance(file.inside, Cell):
             return read_cell(fs, file.path, file.stamp, file.inside)
+        if isinstance(file.inside, Span):
+            return _part_of(fs, file, file.inside.offset, file.size)
         return fetch(fs, file.path, 0)
 
     return read_listed(fs, file, read)
@@ -181,11 +186,15 @@ def head_of(fs: Any, file: ImageFile, length: int) -> bytes:
     def read() -> bytes:
         if isinstance(file.inside, Member):
             return member_head(fs, file.path, file.inside, length)
-        return fetch(fs, file.path, 0, min(length, file.size))
+        return _part_of(fs, file, file.inside.offset if isinstance(file.inside, Span) else 0, length)
 
     if isinstance(file.inside, Cell):
         return content_of(fs, file)
     return read_listed(fs, file, read) if file.size else b""
+
+
+def _part_of(fs: Any, file: ImageFile, offset: int, length: int) -> bytes:
+    return fetch(fs, file.path, offset, offset + min(length, file.size)) if file.size else b""
 
 
 def read_listed(fs: Any, file: ImageFile, read: Callable[[], T]) -> T:
@@ -194,7 +203,7 @@ def read_listed(fs: Any, file: ImageFile, read: Callable[[], T]) -> T:
     So neither counts as `Unreadable`, which would be stored for good.
     """
     if file.stamp == DANGLING:
-        raise Unreadable("no image file")
+        raise Unreadable("the table's row holds no image" if file.inside else "no image file")
     name = name_of(fs, file.path)
     try:
         return patiently(f"read {name}", read, (FileNotFoundError, PermissionError))

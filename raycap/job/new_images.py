@@ -1,4 +1,4 @@
-"""The images that a command is given: folders, zips, Parquet files and single files, in any mix."""
+"""The images that a command is given: folders, zips, tar shards, tables and single files, in any mix."""
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.columnar.natural_order import natural
 from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.layouts.discover import NEW, Studies, open_images
-from raycap.corpus.layouts.listing import kind_of, last
+from raycap.corpus.layouts.listing import CONTAINERS, LISTS, PACKED_TARS, kind_of, last
 from raycap.corpus.patients.headers import headers_of, patient_of
 from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.columns import Columns
@@ -23,7 +23,8 @@ def places_of(images: Place | Sequence[Place]) -> list[str]:
     places = [images] if isinstance(images, str | PathLike) else list(images)
     if not places or not all(isinstance(place, str | PathLike) for place in places):
         raise InputError(
-            "Name at least one image file, folder or zip. For images in memory, use raycap.load."
+            "Name at least one image file, folder or zip. "
+            "For images in memory, give a table, or use raycap.load."
         )
     return list(map(str, places))
 
@@ -37,13 +38,16 @@ def new_images(
     """`studies` and `patients` are as in `open_images`."""
     places = places_of(images)
     fs, collections, singles = locate(places[0])[0], [], []
+    endings = CONTAINERS + PACKED_TARS
+    # Among image files, as when a shell has expanded `*`, a table is a stray file and no list of paths.
+    endings += LISTS if all(place.lower().endswith(endings + LISTS) for place in places) else ()
     for place in places:
         own, path = locate(place)
         if own.protocol != fs.protocol:
             raise InputError(f"{places[0]} and {place} are on different kinds of storage. Give them in turn.")
         if not (info := info_of(fs, path)):
             raise InputError(f"{place} does not exist.")
-        if info["type"] == "directory" or fs.isdir(path) or path.lower().endswith((".zip", ".parquet")):
+        if info["type"] == "directory" or fs.isdir(path) or path.lower().endswith(endings):
             collections.append(open_images(place, studies=studies, patients=patients))
         else:
             singles.append(stamped(fs, path, info))
@@ -68,11 +72,18 @@ def new_images(
         raise InputError(f"These are DICOM objects with no pixels, such as reports: {sample(passed_over)}.")
     if len(collections) == 1:
         return collections[0]
+    if len({str(corpus.fs.protocol) for corpus in collections}) > 1:
+        raise InputError(
+            f"The images of {sample(places)} are on different kinds of storage. Give them in turn."
+        )
+    fs, storage = collections[0].fs, collections[0].storage
     rows = ((key, part.images_of(key)) for part in parts for key in part.ids)
     split = _split(fs, rows, bool(studies))
     split.patients = {key: own for part in parts for key, own in (part.patients or {}).items()} or None
     tables = [each for corpus in collections for each in corpus.tables]
-    return Corpus(address(places[0]), fs, {NEW: split}, without_pixels=passed_over, tables=tables)
+    return Corpus(
+        address(places[0]), fs, {NEW: split}, without_pixels=passed_over, tables=tables, storage=storage
+    )
 
 
 def _of_files(fs: Any, place: str, files: Sequence[ImageFile], as_studies: bool) -> Corpus:

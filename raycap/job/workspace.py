@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -100,8 +101,14 @@ def job_document(
         overrides or {},
     )
     for field, given in (("data", data), ("store", store)):
-        if isinstance(place := document.get(field) if given is None else given, str | Path):
+        if isinstance(place := document.get(field) if given is None else given, str | PathLike):
             document[field] = address(place) if place or field == "data" else place
+        elif given is not None:
+            tables = " `run` and `sweep` also take an Arrow, pandas, Hugging Face or Ray Data table."
+            raise InputError(
+                f"`{field}` must be a path or an address, not a {type(given).__name__}."
+                + tables * (field == "data")
+            )
     return with_marked_paths(document)
 
 

@@ -47,7 +47,7 @@ def apply(
         pipeline,
         stages={node: stage for node, stage in pipeline.stages.items() if node.name in used},
         budgets=budgets,
-        corpus=corpus.address,
+        corpus=corpus.storage or corpus.address,
         listed_on=socket.gethostname(),
         undigested=dict(context.undigested),
         is_timed=context.on_lap is not None,

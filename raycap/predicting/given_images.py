@@ -3,22 +3,20 @@
 from collections.abc import Sequence
 from functools import partial
 from hashlib import sha256
-from io import BytesIO
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
 from raycap.corpus.corpus import image_content
-from raycap.corpus.images.basics import Unreadable, require_few_pixels
-from raycap.corpus.images.blame import raise_if_machines_fault, require_room
+from raycap.corpus.image_tables.pixels import file_content
+from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.signatures import holds_no_pixels
 from raycap.corpus.layouts.listing import last
 from raycap.corpus.patients.headers import Header, header_in, patient_of
 from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import image_id
-from raycap.errors import InputError
 from raycap.files import Place, info_of, locate
 
 Picture = Place | bytes | bytearray | memoryview | Image.Image | np.ndarray
@@ -45,7 +43,7 @@ class Content(NamedTuple):
 
 def is_one_image(given: object) -> bool:
     if isinstance(given, np.ndarray):
-        return given.ndim < 4
+        return given.ndim < 4 and given.dtype.kind not in "OSU"
     return isinstance(given, str | PathLike | bytes | bytearray | memoryview | Image.Image)
 
 
@@ -56,7 +54,7 @@ def content_of(image: Given) -> Content:
     is_path = isinstance(image, str | PathLike)
     key = id_of(str(image)) if is_path else ""
     try:
-        content = _read(str(image)) if is_path else _saved(image)
+        content = _read(str(image)) if is_path else file_content(image)
     except Unreadable as reason:
         return Content(key, b"", str(reason))
     return Content(key or sha256(content).hexdigest()[:16], content, path=str(image) if is_path else "")
@@ -88,42 +86,3 @@ def _read(place: str) -> bytes:
     if info["type"] == "directory":
         raise Unreadable("a folder, not an image file")
     return image_content(fs, stamped(fs, path, info))
-
-
-def _saved(image: Any) -> bytes:
-    """Pixels become an uncompressed TIFF, so that the decoder treats them exactly as it does a file's."""
-    if isinstance(image, bytes | bytearray | memoryview):
-        return bytes(image)
-    if isinstance(image, np.ndarray):
-        image = _picture(image)
-    if not isinstance(image, Image.Image):
-        raise InputError(
-            f"An image is a path, bytes, a PIL image or a NumPy array, not {type(image).__name__}."
-        )
-    require_few_pixels(*image.size)
-    try:
-        plain = image.convert("RGBA") if image.has_transparency_data else image
-        plain.save(file := BytesIO(), "TIFF", compression="raw", exif=_orientation_of(image))
-    except (OSError, ValueError, SystemError) as error:
-        raise_if_machines_fault(error)
-        require_room(image.width * image.height)
-        raise Unreadable(f"damaged image: {error}") from None
-    return file.getvalue()
-
-
-def _orientation_of(image: Image.Image) -> Image.Exif:
-    exif, tag = Image.Exif(), ExifTags.Base.Orientation
-    exif[tag] = image.getexif().get(tag, 1)
-    return exif
-
-
-def _picture(array: np.ndarray) -> Image.Image:
-    levels = array[..., 0] if array.shape[2:] == (1,) else array
-    if levels.size and levels.dtype == np.uint8 and levels.shape[2:] in ((), (3,), (4,)) and levels.ndim > 1:
-        return Image.fromarray(levels)
-    if levels.size and levels.ndim == 2 and levels.dtype.kind in "biuf":
-        return Image.fromarray(levels.astype(np.float32))
-    raise Unreadable(
-        f"an array of {array.dtype} {array.shape}, where an image is height x width, "
-        "or uint8 of height x width x 3"
-    )

@@ -11,6 +11,7 @@ from typing import Any
 
 from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.corpus import content_of, in_stored_order, read_listed
+from raycap.corpus.image_tables.spans import Span
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.layouts.parquet_images import forget_groups
 from raycap.store.folder import Folder, Garbled
@@ -56,10 +57,17 @@ def _digest(fs: Any, files: Mapping[str, ImageFile | None]) -> str:
     return whole.hexdigest()
 
 
+def digest_in_listing(file: ImageFile) -> str:
+    """The copy of a table from memory has its images' digests, so the driver need not read them."""
+    return file.inside.digest if isinstance(file.inside, Span) else ""
+
+
 def file_digest(fs: Any, file: ImageFile | None) -> str:
     """Empty for a file that cannot be read."""
     if file is None:
         return ""
+    if digest := digest_in_listing(file):
+        return digest
 
     def streamed() -> str:
         with fs.open(file.path, "rb") as opened:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from raycap.corpus.corpus import Split, in_stored_order
 from raycap.corpus.layouts.parquet_images import forget_groups
 from raycap.pieces import Each, in_turn, pieces_of
 from raycap.progress import Progress
-from raycap.store.digests import Digests, file_digest
+from raycap.store.digests import Digests, digest_in_listing, file_digest
 from raycap.store.folder import PARTIAL, Folder, Garbled
 from raycap.store.manifest import Manifest, Noted, joined_digest, listing_of, shape_of
 from raycap.store.results import Result
@@ -59,7 +60,8 @@ class ImageDigests:
             moved |= manifest.learn_from(earlier)
             if manifest.known.all():
                 break
-        is_read = _is_little(manifest, ~manifest.known & ~moved) or self._has_older_results()
+        is_free = any(map(digest_in_listing, islice(split.files.values(), _RECENT)))
+        is_read = is_free or _is_little(manifest, ~manifest.known & ~moved) or self._has_older_results()
         # An image of the same ID and size is probably a copy, and reading it saves all work on it.
         self._read(manifest, ~manifest.known & (moved | is_read))
         if manifest.known.all():

@@ -78,9 +78,13 @@ class Manifest:
             self.known[rows[rows >= 0]] = True
 
     def learn_from(self, earlier: "Manifest") -> np.ndarray:
-        """Takes the digests of the files that are listed as before. Returns which have their old size."""
+        """Takes the digests of the files that are listed as before. Returns which have their old size.
+
+        A Parquet cell's size is not known, so it may be any.
+        """
         rows = self._rows_in(earlier)
-        if not (alike := (rows >= 0) & earlier.known[rows] & (earlier.sizes[rows] == self.sizes)).any():
+        may_be_same = (earlier.sizes[rows] == self.sizes) | (earlier.sizes[rows] == 0) | (self.sizes == 0)
+        if not (alike := (rows >= 0) & earlier.known[rows] & may_be_same).any():
             return alike
         same = alike & (earlier.files[rows] == self.files)
         self.contents[same], self.known[same] = earlier.contents[rows[same]], True

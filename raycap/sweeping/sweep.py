@@ -6,6 +6,7 @@ from hashlib import sha256
 from typing import Any
 
 from raycap.api.dry_run import describe
+from raycap.api.given_tables import Table, job_with_data
 from raycap.api.run import complete
 from raycap.corpus.submissions import MAX_CONCEPTS
 from raycap.errors import InputError, RaycapError
@@ -17,7 +18,7 @@ from raycap.job.plan import Plan
 from raycap.job.run_folder import writing_to
 from raycap.job.spec.files import job_text, overridden
 from raycap.job.spec.schema import Sweep, validate
-from raycap.job.workspace import JobSource, corpus_of, default_out, job_document, open_workspace
+from raycap.job.workspace import JobSource, corpus_of, default_out, open_workspace
 from raycap.progress import Progress
 from raycap.store.results import fingerprint, holding, result_for
 from raycap.sweeping import space
@@ -31,7 +32,7 @@ _SHOWN = 10
 def sweep(
     job: JobSource,
     *,
-    data: Place | None = None,
+    data: Place | Table | None = None,
     out: Place | None = None,
     store: Place | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -40,13 +41,19 @@ def sweep(
     progress: bool = True,
 ) -> dict[str, Any]:
     """Takes what `run` takes. Returns what `run` returns for the winner, and the search under `sweep`."""
-    document, shown = job_document(job, data, overrides, store), Progress(progress)
+    out = out or default_out(job)
+    with job_with_data(job, data, overrides, store, out, address, keep=not dry_run) as document:
+        return _sweep(document, out, address, dry_run, Progress(progress))
+
+
+def _sweep(
+    document: dict[str, Any], out: Place, address: str | None, dry_run: bool, shown: Progress
+) -> dict[str, Any]:
     typed = validate(document)
     if (settings := typed.sweep) is None:
         raise InputError("The job has no `sweep` block.")
     space.require_within_limits(settings)
     document = {field: value for field, value in document.items() if field != "sweep"}
-    out = out or default_out(job)
     with (
         writing_to(out, [document, settings.model_dump()], dry_run),
         open_workspace(out, corpus_of(typed, shown), address, shown, dry_run, typed.store) as workspace,

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import tarfile
 import zipfile
 
 import numpy as np
@@ -52,6 +53,16 @@ def zipped(files, method=zipfile.ZIP_DEFLATED):
     with zipfile.ZipFile(content, "w", method) as archive:
         for name, held in files.items():
             archive.writestr(name, held)
+    return content.getvalue()
+
+
+def tarred(files, form=tarfile.PAX_FORMAT):
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w", format=form) as archive:
+        for name, held in files.items():
+            held = held.encode() if isinstance(held, str) else held
+            (entry := tarfile.TarInfo(name)).size = len(held)
+            archive.addfile(entry, io.BytesIO(held))
     return content.getvalue()
 
 

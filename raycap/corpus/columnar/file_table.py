@@ -24,14 +24,17 @@ from raycap.corpus.columnar.arrays import (
 from raycap.corpus.columnar.column import Column
 from raycap.corpus.columnar.local_stamps import stamp_of
 from raycap.corpus.columnar.texts import Texts
+from raycap.corpus.image_tables.spans import Span
 from raycap.corpus.layouts.archives import Member
 from raycap.corpus.layouts.parquet_images import Cell
 from raycap.files import name_of
 
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _ESCAPED = re.compile("\0(.)", re.DOTALL)
-_LOOSE, _MEMBER, _CELL = range(3)
+_LOOSE, _MEMBER, _CELL, _SPAN = range(4)
 _FIRST, _SECOND = numbers(np.arange(2))
+
+Inside = Member | Cell | Span | None
 
 
 class ImageFile(NamedTuple):
@@ -39,11 +42,13 @@ class ImageFile(NamedTuple):
     size: int
     stamp: str
     """Changes whenever the content may have."""
-    inside: Member | Cell | None = None
-    """Where the image lies, if `path` is a zip or a Parquet file. A cell's `size` is not known, and is 0."""
+    inside: Inside = None
+    """Where the image lies, if `path` holds several. A cell's `size` is not known, and is 0."""
 
     def shown(self, fs: Any) -> str:
-        return name_of(fs, self.path) + (f"/{self.inside.name}" if isinstance(self.inside, Member) else "")
+        return name_of(fs, self.path) + (
+            f"/{self.inside.name}" if isinstance(self.inside, Member | Span) else ""
+        )
 
 
 def escaped(path: str) -> str:
@@ -160,17 +165,21 @@ def _endings(paths: pa.Array, stems: pa.Array) -> pa.Array | None:
     return pc.list_element(parts, _SECOND).dictionary_encode() if is_alike else None
 
 
-def _flat(inside: Member | Cell | None) -> tuple[int, str, int, int, bool, int]:
+def _flat(inside: Inside) -> tuple[int, str, int, int, bool, int]:
     if isinstance(inside, Member):
         return _MEMBER, inside.name, inside.offset, inside.packed, inside.is_deflated, inside.crc
     if isinstance(inside, Cell):
         return _CELL, inside.column, inside.group, inside.row, False, 0
+    if isinstance(inside, Span):
+        return _SPAN, inside.digest + inside.name, inside.offset, len(inside.digest), False, 0
     return _LOOSE, "", 0, 0, False, 0
 
 
-def _inside(kind: int, name: str, first: int, second: int, deflated: bool, crc: int) -> Member | Cell | None:
+def _inside(kind: int, name: str, first: int, second: int, deflated: bool, crc: int) -> Inside:
     if kind == _MEMBER:
         return Member(first, name, second, deflated, crc)
+    if kind == _SPAN:
+        return Span(first, name[second:], name[:second])
     return Cell(first, second, name) if kind == _CELL else None
 
 

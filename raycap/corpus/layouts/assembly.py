@@ -88,6 +88,7 @@ class Assembly:
             len(values) > 1
             and table.values.keys() & set(TASKS)
             and not table.is_by_study
+            and table.cells is None
             and (name := self.columns.rival_id(table.origin.header))
             and name.lower() != (self.columns.study or "").lower()
         ):

@@ -7,13 +7,16 @@ from raycap.corpus.columnar.arrays import release_unused, texts
 from raycap.corpus.columnar.column import Column, Lists, Names
 from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.extra.tables import Tables
+from raycap.corpus.image_tables.adopting import adopt_tables, is_one_table
+from raycap.corpus.image_tables.parsed import Parsed
+from raycap.corpus.image_tables.shards import is_shard
 from raycap.corpus.layouts.assembly import Assembly, in_natural_order
 from raycap.corpus.layouts.derived import derived_objects
 from raycap.corpus.layouts.file_roles import ALIASES, usual_name
 from raycap.corpus.layouts.finding_splits import find_splits
 from raycap.corpus.layouts.hub import joined, parquet_tables
 from raycap.corpus.layouts.image_ids import Images, rows_of
-from raycap.corpus.layouts.listing import Tree, last
+from raycap.corpus.layouts.listing import PACKED_TARS, Tree, last
 from raycap.corpus.layouts.status import Say, told
 from raycap.corpus.layouts.table_set import Labels
 from raycap.corpus.layouts.unlabelled_studies import count_of_studies, group_unlabelled, new_studies
@@ -53,10 +56,8 @@ def open_corpus(
     """
     with told(say, f"Opening {place}") as status:
         tree = Tree(place, status)
-        while len(tree.names) == 1 and usual_name(tree.names[0]).removesuffix("_images") not in ALIASES:
-            if not tree.enter(tree.names[0]):
-                break
-        corpus, assembly = _best_reading(tree, columns, bear_repeats)
+        corpus, assembly = _files_or_tables(tree, columns, bear_repeats)
+        corpus.storage = tree.storage
         divide(corpus, assembly, holdout or Holdout(), by_patient)
         corpus.tables = [Tables(tree, assembly.columns, assembly.met)]
     del tree, assembly
@@ -71,7 +72,7 @@ def open_images(
     studies: Studies | None = None,
     patients: Columns | None = None,
 ) -> Corpus:
-    """A folder, zip or Parquet file of images, as a corpus with the one split `new` and no labels.
+    """A folder, zip or table of images, as a corpus with the one split `new` and no labels.
 
     With `ids`, files are found as a table's IDs find them. With `patients`, the columns of a corpus, the
     images' patients are found as that corpus's were.
@@ -79,6 +80,8 @@ def open_images(
     with told(say, f"Opening {place}") as status:
         tree = Tree(place, status)
         assembly = Assembly(tree, studies.columns.widened() if studies else USUAL)
+        if not tree.sort()[0]:
+            adopt_tables(tree, assembly.columns, labelled=False)
         split = _new_split(assembly, ids, studies)
         assembly.notes += derived_objects(tree, [split])
         if patients and split.ids:
@@ -90,10 +93,37 @@ def open_images(
         origin.require_distinct()
     corpus = Corpus(tree.address, tree.fs, {NEW: split}, {}, assembly.notes, tree.without_pixels)
     corpus.study_depth = assembly.study_depth
+    corpus.storage = tree.storage
     corpus.tables = [Tables(tree, studies.columns if studies else patients or USUAL, tree.sort()[1])]
     del tree, assembly
     release_unused()
     return corpus
+
+
+def _files_or_tables(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Corpus, Assembly]:
+    """Tables that bring their own images count where there are no image files."""
+
+    def read() -> tuple[Corpus, Assembly]:
+        while len(tree.names) == 1 and usual_name(tree.names[0]).removesuffix("_images") not in ALIASES:
+            if tree.sources or not tree.enter(tree.names[0]):
+                break
+        has_studies = any(isinstance(each, Parsed) and each.has_studies for each in tree.sources.values())
+        return _best_reading(tree, columns.widened() if has_studies else columns, bear_repeats)
+
+    if is_one_table(tree):
+        adopt_tables(tree, columns)
+        return read()
+    try:
+        corpus, assembly = read()
+    except InputError:
+        if tree.has_met_images or not adopt_tables(tree, columns):
+            raise
+        return read()
+    if any(split.files for split in corpus.splits.values()) or tree.has_met_images:
+        if shards := [name for name in assembly.met if is_shard(name)]:
+            corpus.notes.append(f"Images lie beside these tar files, which are not read: {sample(shards)}")
+        return corpus, assembly
+    return read() if adopt_tables(tree, columns) else (corpus, assembly)
 
 
 def _best_reading(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Corpus, Assembly]:
@@ -151,12 +181,14 @@ def _is_labelled(corpus: Corpus) -> bool:
 def _read(assembly: Assembly, bear_repeats: bool) -> Corpus:
     tree, columns = assembly.tree, assembly.columns
     if not (splits := find_splits(assembly)):
-        tars = any(name.lower().endswith((".tar", ".tar.gz", ".tgz")) for name in assembly.met)
+        tars = any(name.lower().endswith(PACKED_TARS) for name in assembly.met)
         raise InputError(
             f"{tree.address} is not a corpus. Expected images, or folders or zips of them named train, valid "
-            "and test, beside tables such as train_captions.csv and train_concepts.csv; or Parquet files "
-            f"with the images in a column '{columns.name_of('image')}'. "
-            f"It holds: {sample(tree.names) or 'nothing'}." + " Unpack tar files, which are not read." * tars
+            "and test, beside tables such as train_captions.csv and train_concepts.csv; tar shards; or "
+            f"tables with the images, or their whole paths, in a column '{columns.name_of('image')}'. "
+            f"It holds: {sample(tree.names) or 'nothing'}."
+            + " Run gunzip on compressed tar files, which are not read."
+            * tars
         )
     origins = [origin for split in splits.values() for origin in split.origins]
     columns.require((name for origin in origins for name in origin.header), tree.address)
@@ -190,7 +222,10 @@ def _new_split(assembly: Assembly, ids: Collection[str], studies: Studies | None
     tree = assembly.tree
     files, others = tree.sort()
     if not files:
-        return joined(assembly, list(parquet_tables(assembly, others, labelled=False).values()))[0]
+        parts = list(parquet_tables(assembly, others, labelled=False).values())
+        if studies and parts and (named := parts[0][0].read.get("study")):
+            assembly.columns = assembly.columns.widened(study=named[0])
+        return joined(assembly, parts)[0]
     images = Images.of(tree, files)
     if ids:
         keys = in_natural_order(texts(ids))

@@ -34,7 +34,7 @@ _LABEL_FOLDERS = ("annotations", "labels", "reports")
 
 
 def find_splits(assembly: Assembly) -> dict[str, Split]:
-    return _own_splits(assembly) or _undivided(assembly)
+    return (not assembly.tree.sources and _own_splits(assembly)) or _undivided(assembly)
 
 
 def _own_splits(assembly: Assembly) -> dict[str, Split]:
@@ -62,6 +62,8 @@ def _own_splits(assembly: Assembly) -> dict[str, Split]:
         common = _images_in(
             assembly, [entries[form] for form in ("images", "images.zip") if form in entries]
         )[0]
+        if not common.files and not splits:
+            common = Images.of(tree, assembly.sort(with_runs=False)[0])
         matches = {name: assembly.matched(labels, common) for name, labels in in_common.items()}
         splits |= {name: each.split for name, each in matches.items()}
         # Of splits that share a folder, the first reports the images that none lists.

@@ -1,4 +1,4 @@
-"""A corpus of Parquet files that hold their images, as the Hugging Face hub keeps them.
+"""A corpus of tables that bring their own images, as the Parquet files of the Hugging Face hub do.
 
 Without an ID column, an image's ID is its stored path, or else the file's name and the row's number.
 """
@@ -14,6 +14,7 @@ from raycap.corpus.layouts.assembly import Assembly, split_of
 from raycap.corpus.layouts.file_roles import SPLITS, split_named_in
 from raycap.corpus.layouts.image_ids import Images
 from raycap.corpus.layouts.listing import Files
+from raycap.corpus.layouts.loose_tables import no_labels_in
 from raycap.corpus.layouts.table_set import Labels, stacked
 from raycap.corpus.tables.labels import TASKS, Table
 from raycap.corpus.tables.parquet import is_parquet
@@ -52,6 +53,7 @@ def parquet_splits(assembly: Assembly, parts: dict[str, Part]) -> dict[str, Spli
         named[split_named_in(name)].append(part)
     if named.keys() <= {None, "train"}:
         whole, labels = joined(assembly, list(parts.values()))
+        assembly.notes += [no_labels_in(labels.origins[0])] if not labels else []
         return assembly.divided(whole, labels) if whole.ids else {}
     if None in named:
         files = sample(table.origin.file for table, _ in named[None])
@@ -65,7 +67,7 @@ def joined(assembly: Assembly, parts: list[Part]) -> tuple[Split, Labels]:
     labels, files = stacked(table for table, _ in parts), Files()
     for table, (path, _, stamp, _) in parts:
         for key, cell in zip(table.origin.ids, table.cells or (), strict=True):
-            files.setdefault(key, ImageFile(path, 0, stamp, cell))
+            files.setdefault(key, cell if isinstance(cell, ImageFile) else ImageFile(path, 0, stamp, cell))
     # The hub gives every split the same columns, so a split without labels has them empty.
     for task in TASKS:
         if not any(labels.values.get(task, {}).values()):

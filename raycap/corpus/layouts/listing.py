@@ -35,13 +35,17 @@ from raycap.storage_retries import patiently
 _NO_DICOM = r"(?i)(?:\.[a-z][a-z0-9]{0,9}|(?:^|/)dicomdir)$"
 _OF_A_RUN = r"/(?:run\.json|ray\.log|leases/writing-[-0-9a-f.]+json|(?:steps/)?digests/[0-9a-f]{20}\.json)$"
 _REQUESTS = 16
+CONTAINERS = (".zip", ".parquet", ".tar", ".rows")
+LISTS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
+LISTS += (*(f"{ending}.gz" for ending in LISTS[:-1]), ".xlsx", ".xlsm")
+PACKED_TARS = (".tar.gz", ".tgz")
 
 Files = dict[str, ImageFile]
 """By their paths from the corpus's top, in which a zip stands as a folder. Images are in a `FileTable`."""
 
 
 class Tree:
-    """A folder, a zip or one Parquet file. Only what is asked for is listed, and only once."""
+    """A folder, a zip or one table. Only what is asked for is listed, and only once."""
 
     def __init__(self, place: Place, status: Status | None = None) -> None:
         self.fs, self.root = locate(place)
@@ -57,12 +61,19 @@ class Tree:
         """The DICOM file beside each export that is used in its place."""
         self.headers: dict[Hashable, Header] = {}
         """Of the files that have been read to find their studies."""
+        self.sources: dict[ImageFile, Source] = {}
+        """The tables that stand behind the names that `become` was given."""
+        self.storage: str | None = None
+        """An address on `fs`, once that is the storage of the images that the tables list."""
         self._held: FileTable | None = None
         self._sorted: dict[tuple[str, bool], tuple[FileTable, Files]] = {}
-        if info["type"] == "directory" or self.fs.isdir(self.root):
+        self.is_file = not (info["type"] == "directory" or self.fs.isdir(self.root))
+        if not self.is_file:
             return
-        if not self.root.lower().endswith((".zip", ".parquet")):
-            raise InputError(f"{place} is not a folder, a zip or a Parquet file.")
+        if self.root.lower().endswith(PACKED_TARS):
+            raise InputError(f"{place} is compressed, so it cannot be read in place. Run gunzip on it first.")
+        if not self.root.lower().endswith(CONTAINERS + LISTS):
+            raise InputError(f"{place} is not a folder, a zip, a tar file or a table.")
         file = stamped(self.fs, self.root, info)
         self._held = (
             self.unzipped("", file) if is_zip(self.root) else FileTable.listing({last(self.root): file})
@@ -93,6 +104,15 @@ class Tree:
         self._held = FileTable(Texts(inner), self._held.cells)
         del self.names
         return True
+
+    def become(self, files: Files, sources: dict[ImageFile, Source] | None = None) -> None:
+        """From now on it holds these files, and no others."""
+        self._held, self._sorted, self.sources = FileTable.listing(files), {}, sources or {}
+        vars(self).pop("names", None)
+
+    @property
+    def has_met_images(self) -> bool:
+        return any(images for images, _ in self._sorted.values())
 
     def below(self, name: str = "") -> FileTable:
         """One file, or all in a folder."""
@@ -146,10 +166,12 @@ class Tree:
         return any(each in ("", name) for each, _ in self._sorted)
 
     def shown(self, file: ImageFile) -> str:
-        return file.shown(self.fs)
+        return str(self.sources[file]) if file in self.sources else file.shown(self.fs)
 
     def source(self, file: ImageFile) -> Source:
         """A table, for its reader."""
+        if file in self.sources:
+            return self.sources[file]
         if not file.inside:
             return self.address + file.path[len(self.root) :]
         try:

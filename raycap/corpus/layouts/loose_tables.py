@@ -6,7 +6,7 @@ from raycap.corpus.layouts.file_roles import NAME_TABLES, split_named_in, table_
 from raycap.corpus.layouts.listing import Files
 from raycap.corpus.layouts.table_set import Labels, stacked
 from raycap.corpus.tables.columns import Role, has
-from raycap.corpus.tables.labels import TASKS, Table, Task
+from raycap.corpus.tables.labels import TASKS, Origin, Table, Task
 from raycap.corpus.tables.parquet import is_parquet
 from raycap.corpus.tables.rows import NoHeader
 from raycap.errors import InputError
@@ -38,13 +38,16 @@ def loose_labels(assembly: Assembly, files: Files) -> Labels:
         labels.add(table)
     if not labels and refusals:
         raise refusals[0]
-    for table in tables.values() if not labels else ():
-        assembly.notes.append(
-            f"{table.origin.file} holds no captions or CUIs. {has(table.origin.header)} If its columns have "
-            "other names, give them with `columns` in the job, or with --column."
-        )
+    assembly.notes += [no_labels_in(table.origin) for table in tables.values() if not labels]
     assembly.notes += [f"Passed over: {error}" for error in refusals]
     return labels
+
+
+def no_labels_in(origin: Origin) -> str:
+    return (
+        f"{origin.file} holds no captions or CUIs. {has(origin.header)} If its columns have other names, "
+        "give them with `columns` in the job, or with --column."
+    )
 
 
 def candidates(assembly: Assembly, files: Files) -> Files:

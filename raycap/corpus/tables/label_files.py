@@ -11,6 +11,7 @@ from typing import Any
 from zipfile import ZipFile
 
 from raycap.corpus.images.blame import raise_if_machines_fault
+from raycap.corpus.tables.conversations import Record, without_chats
 from raycap.corpus.tables.rows import (
     HEADER_LINES,
     MAX_LINES,
@@ -31,7 +32,6 @@ MAX_DOCUMENT = 2**29
 MAX_COLUMNS = 1000
 _RECORDS_FOR_HEADER = 1000
 
-Record = tuple[int, dict[str, Any]]
 Reader = Callable[[Source, Wanted], Any]
 
 
@@ -178,6 +178,7 @@ def _coco(place: Source, document: dict[str, Any], notes: list[str]) -> list[dic
 
 
 def _record_rows(place: Source, wanted: Wanted, records: Iterable[Record], notes: list[str]) -> Rows:
+    records = without_chats(place, wanted.columns, records, notes)
     rest = chain.from_iterable(_by_image(line, record) for line, record in records)
     head = list(islice(rest, _RECORDS_FOR_HEADER))
     names = list(dict.fromkeys(name for _, record in head for name in record))[:MAX_COLUMNS]

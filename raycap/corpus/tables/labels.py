@@ -13,7 +13,9 @@ import pyarrow.compute as pc
 
 from raycap.corpus.columnar.arrays import TextBuilder, batches, in_numpy, matching, taken, texts
 from raycap.corpus.columnar.column import Column
+from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.columnar.texts import Texts
+from raycap.corpus.image_tables.parsed import Parsed
 from raycap.corpus.layouts.parquet_images import Cell
 from raycap.corpus.tables.columns import CUI_HEADERS, USUAL, Columns, Role, has
 from raycap.corpus.tables.concept_cells import (
@@ -43,6 +45,7 @@ TASKS: tuple[Task, ...] = ("concepts", "captions")
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
 SCAN_ENDINGS = (*DICOM_ENDINGS, ".nii", ".nii.gz")
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", *SCAN_ENDINGS)
+_WITHOUT_LINES = (".parquet", ".xlsx", ".xlsm", ".json", ".arrow", ".tar", " table")
 # ImageCLEF 2025 has this where it found no name.
 _NO_NAME = "name nicht gefunden"
 _NO_LABELS: tuple[str, ...] = ("sex", "gender", "male", "female", "frontal", "lateral")
@@ -69,7 +72,7 @@ class Origin:
 
     @property
     def unit(self) -> str:
-        return "line" if not self.file.lower().endswith((".parquet", ".xlsx", ".xlsm", ".json")) else "row"
+        return "row" if self.file.lower().endswith(_WITHOUT_LINES) else "line"
 
     def at(self, line: int) -> str:
         return f"{self.file}, {self.unit} {line}"
@@ -84,8 +87,8 @@ class Table:
     origin: Origin
     values: dict[Role, Column[Any]]
     """For each role that the table has, the value of each ID."""
-    cells: list[Cell] | None = None
-    """Each ID's image, in a Parquet file that holds them."""
+    cells: list[Cell | ImageFile] | None = None
+    """Each ID's image, in a table that brings its own."""
     notes: list[str] = field(default_factory=list)
     spare: dict[Task, list[str]] = field(default_factory=dict)
     """The columns that look like labels and were not read."""
@@ -198,8 +201,10 @@ def read_table(
 
 
 @contextmanager
-def _opened(place: Source, wanted: Wanted) -> Iterator[tuple[Rows, Iterator[Cell] | None]]:
-    if is_parquet(place):
+def _opened(place: Source, wanted: Wanted) -> Iterator[tuple[Rows, Iterator[Cell | ImageFile] | None]]:
+    if isinstance(place, Parsed):
+        yield place.rows(wanted), iter(place.files)
+    elif is_parquet(place):
         with parquet_rows(place, wanted) as opened:
             yield opened
     else:

@@ -43,7 +43,7 @@ def parquet_rows(place: Source, wanted: Wanted) -> Iterator[tuple[Rows, Iterator
                 raise InputError(f"{place} is past a table's limit of {MAX_LINES:,} rows.")
             names = opened.schema_arrow.names
             leaves = [opened.schema.column(index) for index in range(len(opened.schema))]
-            image = _image_column(names, leaves, wanted.columns)
+            image = bytes_column(opened, wanted.columns)
             texts = [name for name in names if not image or image not in (name, f"{name}.bytes")]
             at, path = wanted.located(texts), f"{(image or '').removesuffix('.bytes')}.path"
             if not image and not wanted.match(place, 1, texts):
@@ -67,13 +67,20 @@ def parquet_rows(place: Source, wanted: Wanted) -> Iterator[tuple[Rows, Iterator
             raise
 
 
-def _image_column(names: list[str], leaves: list[Any], columns: Columns) -> str | None:
+def bytes_column(opened: Any, columns: Columns) -> str | None:
+    """That of the images. Hugging Face leaves it null throughout where it has only their paths."""
+    names, footer = opened.schema_arrow.names, opened.metadata
     if (at := columns.among(names, ["image"]).get("image")) is None:
         return None
-    binary = (
-        leaf for leaf in leaves if leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"
-    )
-    return next((leaf.path for leaf in binary if leaf.path in (names[at], f"{names[at]}.bytes")), None)
+    for index, leaf in enumerate(opened.schema):
+        is_binary = leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"
+        if is_binary and leaf.path in (names[at], f"{names[at]}.bytes"):
+            chunks = (footer.row_group(group).column(index) for group in range(footer.num_row_groups))
+            is_null = all(
+                each.statistics and each.statistics.null_count == each.num_values for each in chunks
+            )
+            return None if is_null and footer.num_rows and leaf.path != names[at] else str(leaf.path)
+    return None
 
 
 def _cells(place: Source, footer: Any, column: str) -> Iterator[Cell]:

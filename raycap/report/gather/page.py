@@ -92,4 +92,5 @@ def _without_texts(page: Page) -> Page:
 
 def _is_phantoms(corpus: Corpus) -> bool:
     named = all(key.startswith("phantom_") for split in corpus.splits.values() for key in split.ids)
-    return named and bool(corpus.fs.exists(f"{locate(corpus.address)[1]}/{NOTICE}"))
+    fs, folder = locate(corpus.address)
+    return named and bool(fs.exists(f"{folder}/{NOTICE}"))
