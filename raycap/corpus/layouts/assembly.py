@@ -22,13 +22,18 @@ from raycap.corpus.layouts.listing import Files, Tree, last
 from raycap.corpus.layouts.table_set import Labels
 from raycap.corpus.splits import subset
 from raycap.corpus.tables.columns import Columns, Role
-from raycap.corpus.tables.labels import TASKS, Table, Task, read_names, read_table
+from raycap.corpus.tables.labels import TASKS, Table, read_names, read_table
+from raycap.corpus.tables.other_columns import Look
 from raycap.corpus.tables.rows import NoHeader, Source
 from raycap.errors import InputError
 from raycap.storage_retries import patiently
 
 UNDIVIDED = "undivided"
 """In place of a split's name, for a labelled corpus that is divided once its patients are known."""
+
+
+class RivalIds(InputError):
+    """Two columns may each name the images, so only the user can choose."""
 
 
 class Matched(NamedTuple):
@@ -53,8 +58,8 @@ class Assembly:
     """Those of them that were read, as they are shown."""
     headers: dict[str, list[str]] = field(default_factory=dict)
     """Of the tables that were read, likewise."""
-    spare: dict[str, dict[Task, list[str]]] = field(default_factory=dict)
-    """The columns of each table that look like labels and were not read."""
+    unread: dict[str, dict[str, Look | None]] = field(default_factory=dict)
+    """The columns of each table that were not read, with what each looks like."""
     study_depth: int | None = None
 
     def stem(self, name: str) -> str | None:
@@ -94,12 +99,15 @@ class Assembly:
         ):
             files = read_table(source, values, self.columns.model_copy(update={"id": name})).origin.ids
             if list(map(_stem, files)) != list(map(_stem, table.origin.ids)):
-                raise InputError(
+                raise RivalIds(
                     f"{source} has IDs, and other names in its column '{name}'. Say which column names the "
                     f"images' files, as with `columns: {{id: {name}}}` in the job, or --column id={name}."
                 )
         self.notes += table.notes
-        self.spare[table.origin.file] = table.spare
+        earlier = self.unread.get(table.origin.file, table.unread)
+        self.unread[table.origin.file] = {
+            name: look for name, look in earlier.items() if name in table.unread
+        }
         return table
 
     def find(self, files: Files, *stems: str) -> ImageFile | None:

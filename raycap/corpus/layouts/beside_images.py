@@ -1,15 +1,18 @@
 """Labels that are in no table: a .txt file beside each image or study, or the name of an image's folder.
 
 The .txt files count only if at least half of the images have one. `report.txt` in a study's folder counts
-too.
+too. So does an XML file for each study, in Open-i's form.
 """
 
 import csv
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from io import StringIO
+from itertools import chain, islice
 
 from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.columnar.texts import Texts
@@ -17,7 +20,8 @@ from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.image_ids import Images, own_names, rows_of
 from raycap.corpus.layouts.listing import Files, last
 from raycap.corpus.layouts.table_set import Labels
-from raycap.corpus.tables.labels import Task, image_id
+from raycap.corpus.tables import open_i
+from raycap.corpus.tables.labels import TASKS, Task, image_id
 from raycap.corpus.tables.rows import MAX_FIELD, Held, open_text
 from raycap.errors import InputError
 from raycap.files import reading
@@ -25,6 +29,7 @@ from raycap.storage_retries import patiently
 
 FOLDER = "folder"
 _REQUESTS = 16
+_MOST_XML_FOLDERS = 20
 # As YOLO keeps its boxes.
 _ONLY_NUMBERS = re.compile(r"[-+.\deE\s]*")
 
@@ -41,7 +46,16 @@ def add_labels_beside(
         rows = [
             (key, last(posixpath.dirname(paths[row]))) for key, row in _ids(assembly, labels, images, depth)
         ]
-        _add(assembly, labels, "concepts", "*/", ["ID", FOLDER], rows)
+        _add(assembly, labels, ["concepts"], "*/", ["ID", FOLDER], rows)
+    if not labels.has("captions") and (records := _open_i_rows(assembly, others)):
+        _add(
+            assembly,
+            labels,
+            [task for task in TASKS if not labels.has(task)],
+            "*.xml",
+            open_i.HEADER,
+            records,
+        )
     if not labels.has("captions") and (reports := _reports(assembly, images, others)):
         owners = _owners(images, reports)
         names = {name: last(name) for name in set(owners.values())}
@@ -56,7 +70,7 @@ def add_labels_beside(
         _add(
             assembly,
             labels,
-            "captions",
+            ["captions"],
             "*.txt",
             header[: 2 + is_by_folder],
             [row[: 2 + is_by_folder] for row in table],
@@ -95,13 +109,31 @@ def _reports(assembly: Assembly, images: Images, others: Files) -> dict[str, str
         len(names := sorted(set(owners.values()))) < min(2, len(owners))
     ):
         return {}
-    assembly.tree.status.doing = f"Reading {len(names):,} text files"
-    with ThreadPoolExecutor(_REQUESTS) as pool:
-        texts = list(pool.map(lambda name: _text(assembly, files[name]), names))
+    texts = _texts(assembly, [files[name] for name in names])
     if all(map(_ONLY_NUMBERS.fullmatch, texts)):
         return {}
     assembly.used |= {assembly.tree.shown(files[name]) for name in names}
     return dict(zip(names, texts, strict=True))
+
+
+def _open_i_rows(assembly: Assembly, others: Files) -> list[list[str]]:
+    """The first XML file of a folder tells whether the rest are reports."""
+    folders = defaultdict(list)
+    for name in (name for name in others if name.lower().endswith(".xml")):
+        folders[posixpath.dirname(name)].append(others[name])
+    files = []
+    for own in islice(folders.values(), _MOST_XML_FOLDERS):
+        with suppress(InputError):
+            files += own if open_i.is_report(_text(assembly, own[0])) else []
+    names = list(map(assembly.tree.shown, files))
+    assembly.used.update(names)
+    return list(chain.from_iterable(map(open_i.rows_in, _texts(assembly, files), names)))
+
+
+def _texts(assembly: Assembly, files: Sequence[ImageFile]) -> list[str]:
+    assembly.tree.status.doing = f"Reading {len(files):,} text files"
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        return list(pool.map(lambda file: _text(assembly, file), files))
 
 
 def _text(assembly: Assembly, file: ImageFile) -> str:
@@ -119,13 +151,13 @@ def _text(assembly: Assembly, file: ImageFile) -> str:
 def _add(
     assembly: Assembly,
     labels: Labels,
-    task: Task,
+    tasks: Sequence[Task],
     name: str,
-    header: list[str],
+    header: Sequence[str],
     rows: Iterable[Sequence[str]],
 ) -> None:
     """As a table, so that sections are cut and names are checked as in any other."""
     text = StringIO()
     csv.writer(text).writerows([header, *rows])
     source = Held(f"{assembly.tree.address}/{name}", text.getvalue().encode())
-    labels.add(assembly.read_source(source, (task,)))
+    labels.add(assembly.read_source(source, tasks))

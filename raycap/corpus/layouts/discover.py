@@ -10,7 +10,7 @@ from raycap.corpus.extra.tables import Tables
 from raycap.corpus.image_tables.adopting import adopt_tables, is_one_table
 from raycap.corpus.image_tables.parsed import Parsed
 from raycap.corpus.image_tables.shards import is_shard
-from raycap.corpus.layouts.assembly import Assembly, in_natural_order
+from raycap.corpus.layouts.assembly import Assembly, RivalIds, in_natural_order
 from raycap.corpus.layouts.derived import derived_objects
 from raycap.corpus.layouts.file_roles import ALIASES, usual_name
 from raycap.corpus.layouts.finding_splits import find_splits
@@ -18,6 +18,7 @@ from raycap.corpus.layouts.hub import joined, parquet_tables
 from raycap.corpus.layouts.image_ids import Images, rows_of
 from raycap.corpus.layouts.listing import PACKED_TARS, Tree, last
 from raycap.corpus.layouts.status import Say, told
+from raycap.corpus.layouts.table_search import naming_column
 from raycap.corpus.layouts.table_set import Labels
 from raycap.corpus.layouts.unlabelled_studies import count_of_studies, group_unlabelled, new_studies
 from raycap.corpus.layouts.unread import unread
@@ -127,7 +128,10 @@ def _files_or_tables(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[
 
 
 def _best_reading(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Corpus, Assembly]:
-    """By the usual names. If those find no labelled image, by wider ones, then with IDs as studies."""
+    """By the usual names. If those find no labelled image, by wider ones, then with IDs as studies.
+
+    Last, the IDs are taken from any column whose cells name the images.
+    """
     asks_for_more = columns.study or columns.sections or columns.uncertain
     outcomes: list[Corpus | InputError] = []
     assemblies: list[Assembly] = []
@@ -141,6 +145,9 @@ def _best_reading(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Cor
             headers = (origin.header for split in wide.splits.values() for origin in split.origins)
             for name in dict.fromkeys(name for header in headers for name in header if study_column([name])):
                 yield columns.widened(study=name)
+        is_open = not columns.id and not any(isinstance(each, RivalIds) for each in outcomes)
+        if is_open and (naming := naming_column(assemblies[not asks_for_more])):
+            yield columns.widened(id=naming)
 
     for reading in readings():
         assemblies.append(Assembly(tree, reading))
@@ -150,8 +157,12 @@ def _best_reading(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Cor
             outcomes.append(error)
             continue
         if any(split.files and (split.concepts or split.captions) for split in corpus.splits.values()):
+            if reading.id not in (None, columns.id):
+                corpus.notes.append(f"The column {reading.id} names the images.")
             return corpus, assemblies[-1]
     usual, wide = outcomes[0], outcomes[not asks_for_more]
+    if assemblies[-1].columns.id not in (None, columns.id) and isinstance(outcomes[-1], InputError):
+        wide = outcomes[-1]
     if isinstance(usual, InputError):
         if isinstance(wide, Corpus) and _is_labelled(wide):
             return wide, assemblies[not asks_for_more]

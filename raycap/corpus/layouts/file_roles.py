@@ -9,6 +9,7 @@ SPLITS = ("train", "valid", "test")
 ALIASES = {"train": "train", "training": "train", "valid": "valid", "validation": "valid", "val": "valid"}
 ALIASES |= {"test": "test", "testing": "test"}
 NAME_TABLES = ("cui_mapping", "cui_names")
+NAMED_FOR_LABELS = re.compile(r"label|caption|report|annotation|concept|finding|metadata|cuis")
 
 _TABLE = re.compile(r"(.*?)\.(?:csv|tsv)(?:\.gz)?", re.IGNORECASE)
 _LABEL_FILE = re.compile(r"(.*?)\.(?:(?:csv|tsv|json|jsonl|ndjson)(?:\.gz)?|xls[xm])")

@@ -21,6 +21,7 @@ from raycap.corpus.layouts.hub import parquet_splits, parquet_tables
 from raycap.corpus.layouts.image_ids import Images
 from raycap.corpus.layouts.listing import Files
 from raycap.corpus.layouts.loose_tables import loose_labels
+from raycap.corpus.layouts.table_search import tables_near
 from raycap.corpus.layouts.table_set import Labels
 from raycap.corpus.tables.columns import Role
 from raycap.corpus.tables.labels import TASKS
@@ -30,7 +31,6 @@ from raycap.errors import InputError, sample
 
 _IMAGE_FOLDERS = ("{}", "{}_images", "{}.zip", "{}_images.zip")
 _TASK_TABLES = {f"{split}_{task}" for split in SPLITS for task in TASKS}
-_LABEL_FOLDERS = ("annotations", "labels", "reports")
 
 
 def find_splits(assembly: Assembly) -> dict[str, Split]:
@@ -70,12 +70,15 @@ def _own_splits(assembly: Assembly) -> dict[str, Split]:
         is_used = np.any([each.is_used for each in matches.values()], axis=0)
         assembly.note_unlisted(splits[next(iter(matches))], common, ~is_used)
     if "train" in splits and not any(split.origins for split in splits.values()):
-        for folder in (entries[name] for name in _LABEL_FOLDERS if name in entries):
-            top |= assembly.sort(folder)[1]
-        try:
-            splits = _sharing_tables(assembly, top, folders, splits)
-        except NoHeader as error:
-            assembly.notes.append(f"Passed over: {error}")
+        own = [entries.get(form.format(alias), "") for alias in ALIASES for form in _IMAGE_FOLDERS]
+        for tables in tables_near(assembly, top, own):
+            assembly.read_names(tables)
+            try:
+                splits = _sharing_tables(assembly, tables, folders, splits)
+            except NoHeader as error:
+                assembly.notes.append(f"Passed over: {error}")
+            if any(split.origins for split in splits.values()):
+                break
     if "test" in splits and not by_task:
         drop_blank_labels(splits["test"])
     unread = [name for name in top if assembly.stem(name) not in (None, *NAME_TABLES)]

@@ -161,6 +161,10 @@ class Tree:
         bare._held, bare._sorted, bare.headers, bare.derived = None, {}, {}, {}
         return bare
 
+    def listings(self) -> list[FileTable]:
+        """The images that `sort` has found so far."""
+        return [images for images, _ in self._sorted.values() if images]
+
     def has_listed(self, name: str) -> bool:
         """Whether `sort` has met what is below one of the `names`."""
         return any(each in ("", name) for each, _ in self._sorted)

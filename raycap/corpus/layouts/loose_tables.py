@@ -8,8 +8,9 @@ from raycap.corpus.layouts.table_set import Labels, stacked
 from raycap.corpus.tables.columns import Role, has
 from raycap.corpus.tables.labels import TASKS, Origin, Table, Task
 from raycap.corpus.tables.parquet import is_parquet
+from raycap.corpus.tables.repeats import row_kind
 from raycap.corpus.tables.rows import NoHeader
-from raycap.errors import InputError
+from raycap.errors import InputError, sample
 
 # More JSON files than this describe single images, as those beside NIfTI files do.
 _MOST_JSON_FILES = 30
@@ -69,19 +70,38 @@ def candidates(assembly: Assembly, files: Files) -> Files:
 
 def _settled(assembly: Assembly, tables: dict[str, Table], task: Task) -> list[str]:
     """Takes the task from the tables that lose the tie. Gives those that hold a split's share each."""
+
+    def are_rivals(names: list[str]) -> bool:
+        splits = set(map(split_named_in, names))
+        is_by_split = assembly.columns.is_wide and None not in splits and len(splits) == len(names)
+        return len(names) > 1 and not is_by_split
+
     holders = [name for name, table in tables.items() if task in table.values]
     chosen = [name for name in holders if assembly.stem(name) == task] or holders
-    splits = set(map(split_named_in, chosen))
-    if len(chosen) > 1 and not (
-        assembly.columns.is_wide and None not in splits and len(splits) == len(chosen)
-    ):
-        raise InputError(
-            f"{assembly.tree.address} has {task} in both {chosen[0]} and {chosen[1]}. Keep one, "
-            "or name the folder that holds just one corpus."
-        )
-    for name in set(holders) - set(chosen):
-        del tables[name].values[task]
-        tables[name].origin.roles.remove(task)
+    if are_rivals(chosen):
+        # Boxes repeat an image's labels, and a scanner's settings may well be 1 and 0.
+        lesser = [
+            name
+            for name in chosen
+            if row_kind(tables[name].origin.header) == "box" or "metadata" in name.lower()
+        ]
+        chosen = [name for name in chosen if name not in lesser] or chosen
+    if are_rivals(chosen):
+        chosen = [name for name in chosen if "/" not in name] or chosen
+    if are_rivals(chosen):
+        clash = f"{assembly.tree.address} has {task} in both {chosen[0]} and {chosen[1]}"
+        if task == "captions" or not any("captions" in table.values for table in tables.values()):
+            raise InputError(f"{clash}. Keep one, or name the folder that holds just one corpus.")
+        assembly.notes.append(f"{clash}, so neither is read. To have labels, keep one.")
+        chosen = []
+    for name in (name for name in holders if name not in chosen):
+        table = tables[name]
+        del table.values[task]
+        table.origin.roles.remove(task)
+        if not table.values.keys() & set(TASKS):
+            assembly.notes = [note for note in assembly.notes if note not in table.notes]
+        if chosen:
+            assembly.notes.append(f"The {task} of {sample(chosen)} are read, and not those of {name}.")
     return chosen if len(chosen) > 1 else []
 
 

@@ -31,7 +31,9 @@ class Labels:
             (self.of_studies if table.is_by_study else self.values).setdefault(role, column)
 
     def add_manual(self, table: Table) -> None:
-        (self.of_studies if table.is_by_study else self.values)["manual"] = table.values["concepts"]
+        """Each split may have a table of its own."""
+        values, own = self.of_studies if table.is_by_study else self.values, table.values["concepts"]
+        values["manual"] = Column.of(values["manual"] | own) if "manual" in values else own
         table.origin.roles = ["id"]
         self.origins.append(table.origin)
 

@@ -1,10 +1,12 @@
 """Notes on whatever looks like labels and was not read."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 
 from raycap.corpus.corpus import Split
 from raycap.corpus.layouts.assembly import Assembly
+from raycap.corpus.layouts.file_roles import NAMED_FOR_LABELS
 from raycap.corpus.layouts.listing import last
 from raycap.corpus.tables.columns import study_column
 from raycap.corpus.tables.labels import TASKS
@@ -13,28 +15,22 @@ from raycap.errors import sample
 _MAY_HOLD_LABELS = re.compile(
     r"\.(?:csv|tsv|xls[xmb]?|ods|json|jsonl|ndjson|xml|txt|parquet|docx?|pdf)(?:\.gz)?$"
 )
-_NAMED_FOR_LABELS = re.compile(r"label|caption|report|annotation|concept|finding|metadata|cuis")
 _PAPERWORK = re.compile(r"readme|licen[cs]e|sha256|md5|citation|changelog|dataset_info")
+_LOOKS = {"concepts": "labels", "captions": "reports", "split": "splits"}
 _MOST_CLASSES = 50
 _IMAGES_A_CLASS = 4
 
 
 def unread(assembly: Assembly, splits: Mapping[str, Split]) -> Iterator[str]:
     tasks = {task for task in TASKS for split in splits.values() if split.labels(task)}
-    for file, spare in assembly.spare.items():
-        for task in (task for task in spare if task not in tasks):
-            kind, setting = "labels" if task == "concepts" else "reports", _setting(task, spare[task])
-            yield (
-                f"{file} has columns that look like {kind}, and are not read: {sample(spare[task], 20)}. "
-                f"To read them, set `columns.{setting}`."
-            )
+    yield from _unread_columns(assembly, splits, tasks)
     told = " ".join(assembly.notes)
     names = [
         name for name in _unused(assembly) if not _PAPERWORK.search(last(name).lower()) and name not in told
     ]
     is_one_for_each = 2 * len(names) >= sum(len(split.ids) for split in splits.values()) > 4
     if tasks and not is_one_for_each:
-        names = [name for name in names if _NAMED_FOR_LABELS.search(name.lower())]
+        names = [name for name in names if NAMED_FOR_LABELS.search(name.lower())]
     if names:
         yield (
             f"These files may hold labels, and are not read: {sample(names)}. If they do, save them as CSV "
@@ -61,13 +57,30 @@ def _unused(assembly: Assembly) -> Iterator[str]:
             yield name
     for name in (name for name in tree.names if not tree.has_listed(name) and name not in assembly.met):
         if _MAY_HOLD_LABELS.search(name.lower()) or (
-            "." not in name and _NAMED_FOR_LABELS.search(name.lower())
+            "." not in name and NAMED_FOR_LABELS.search(name.lower())
         ):
             yield name
 
 
-def _setting(task: str, columns: list[str]) -> str:
-    return "sections" if task == "captions" and len(columns) > 1 else task
+def _unread_columns(assembly: Assembly, splits: Mapping[str, Split], tasks: Collection[str]) -> Iterator[str]:
+    """All those of a table that gave labels. Of another, those that may hold what the corpus lacks."""
+    origins = (origin for split in splits.values() for origin in split.origins)
+    with_labels = {origin.file for origin in origins if set(origin.roles) & set(TASKS)}
+    files = defaultdict(list)
+    for file, looks in assembly.unread.items():
+        for look in dict.fromkeys(looks.values()):
+            if file in with_labels or (look in TASKS and look not in tasks):
+                files[look, tuple(name for name in looks if looks[name] == look)].append(file)
+    for (look, names), own in files.items():
+        start, listed = f"{sample(own, 3)} {'has' if len(own) == 1 else 'have'}", sample(names, 20)
+        if look is None:
+            yield f"{start} other columns, which are not read: {listed}."
+        else:
+            setting = "sections" if look == "captions" and len(names) > 1 else look
+            yield (
+                f"{start} columns that look like {_LOOKS[look]}, and are not read: {listed}. "
+                f"To read them, set `columns.{setting}`."
+            )
 
 
 def _classes(assembly: Assembly, splits: Mapping[str, Split]) -> list[str]:

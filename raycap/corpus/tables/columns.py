@@ -43,7 +43,7 @@ _USUAL: dict[Role, tuple[tuple[str, ...], ...]] = {
 _WIDER: dict[Role, tuple[tuple[str, ...], ...]] = {
     "id": (("imageindex", "dicomid", "pathtoimage", "filepath", "imagename", "sopinstanceuid"),),
     "captions": (("report", "reporttext", "radiologyreport"),),
-    "concepts": (("labels", "findinglabels"), ("label", "finding", "tags")),
+    "concepts": (("labels", "findinglabels"), ("label", "finding", "tags"), ("classname",)),
     "group": (("deidpatientid", "mrn"),),
     "study": (("study", *_STUDY_KEYS, *_SHORT_STUDY_KEYS), ("uid",)),
 }
@@ -60,6 +60,7 @@ _PATIENT_COLUMNS = [
     )
 ]
 _REPORT_COLUMNS = ("findings", "impression")
+_OTHER_SPELLINGS = {"impression": ("impressions", "conclusion", "conclusions")}
 _Name = Annotated[str, Field(min_length=1)]
 _Names = Annotated[list[_Name], Field(min_length=1)]
 
@@ -139,17 +140,14 @@ class Columns(Settings):
             found["concepts"] = list(map(names.index, flags))
         if "captions" in roles and not self.captions:
             guessed = _REPORT_COLUMNS if self.is_wide and "captions" not in found else ()
-            plain = [_plain(name).removeprefix("section") for name in names]
-            wanted = list(map(_plain, self.sections or [name for name in guessed if name in plain]))
-            if wanted and set(wanted) <= set(plain):
-                found["captions"] = list(map(plain.index, wanted))
+            places = [_section_in(names, name) for name in self.sections or guessed]
+            if (known := [at for at in places if at is not None]) and (known == places or not self.sections):
+                found["captions"] = known
         return found
 
-    def are_sections(self, names: Iterable[str]) -> bool:
+    def are_sections(self, names: Sequence[str]) -> bool:
         """Whether these columns are the chosen sections themselves, and not a report to cut them from."""
-        return [_plain(name).removeprefix("section") for name in names] == list(
-            map(_plain, self.sections or ())
-        )
+        return [_section_in(names, name) for name in self.sections or ()] == list(range(len(names)))
 
     def rival_id(self, header: Sequence[str]) -> str | None:
         """A column of file names beside the one that is taken for the IDs, which may be mere row numbers."""
@@ -199,6 +197,18 @@ def has(header: Iterable[str], most: int = 40) -> str:
     """The sentence that ends an error about a table."""
     names = [name.strip()[:60] for name in header if name.strip()]
     return f"It has: {', '.join(names[:most]) or 'none'}{', ...' * (len(names) > most)}."
+
+
+def _section_in(header: Sequence[str], section: str) -> int | None:
+    """Its column may be `Impression`, `section_impression` or `Impressions_EN`. The plainest wins."""
+    names, own = (
+        [_plain(name).removeprefix("section") for name in header],
+        _plain(section).removeprefix("section"),
+    )
+    spellings = (
+        f"{each}{end}" for each in (own, *_OTHER_SPELLINGS.get(own, ())) for end in ("", "en", "text")
+    )
+    return next((names.index(each) for each in spellings if each in names), None)
 
 
 def _listed(text: str) -> list[str]:

@@ -3,7 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from itertools import chain
+from operator import add
 from unicodedata import normalize
 
 import numpy as np
@@ -22,6 +24,8 @@ _AS_PYTHON = str.maketrans(",\N{MINUS SIGN}", ".-")
 _LISTED_CUI = re.compile(r"""[^;,|\s\[\]'"]+""")
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _CLEAN_CUIS = r"^(C[0-9]+(;C[0-9]+)*)?$"
+MISSING = "null"
+"""In place of a list of labels that a record lacks, which is not an empty list."""
 _ROWS_AT_ONCE = 2**15
 
 
@@ -56,8 +60,45 @@ def flag(cell: str) -> int | None:
         return None
 
 
-def are_flags(cells: Iterable[str]) -> bool:
-    return all(flag(cell) is not None for cell in cells)
+def is_blank(cell: str) -> bool:
+    return cell.strip().lower() in BLANK
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What the cells of a column hold, apart from the blank ones."""
+
+    flags: int = 0
+    marks: int = 0
+    """Of the flags, those that are not 0."""
+    odd: int = 0
+    numbers: int = 0
+    """Of the odd cells, those that begin with a digit."""
+
+    @staticmethod
+    def of(counts: Iterable[tuple[str, int]]) -> "Tally":
+        flags = marks = odd = numbers = 0
+        for cell, count in counts:
+            if (value := flag(cell)) is None:
+                odd, numbers = odd + count, numbers + count * cell.strip()[:1].isdigit()
+            elif not is_blank(cell):
+                flags, marks = flags + count, marks + count * bool(value)
+        return Tally(flags, marks, odd, numbers)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*map(add, astuple(self), astuple(other)))
+
+    @property
+    def is_label(self) -> bool:
+        """Whether its odd cells are few enough to be slips. Other numbers more likely make it a grade."""
+        most_numbers = max(self.flags >= 10, self.flags // 100)
+        return self.odd <= max(self.flags > 0, self.flags // 4) and self.numbers <= most_numbers
+
+
+def are_flags(cells: pa.Array) -> bool:
+    """Whether they are one label's 1, 0 and -1, but for a few slips."""
+    distinct, codes = encoded(cells)
+    return Tally.of(zip(distinct, np.bincount(codes).tolist(), strict=True)).is_label
 
 
 def listed_concepts(cells: pa.Array, only_cuis: bool) -> Lists[str]:
@@ -109,7 +150,7 @@ def _cleaned(first_rows: Mapping[str, int], only_cuis: bool, cells: pa.Array) ->
     separator = re.compile("[;|\n]" if matching(cells, r"[;|]").any() else "[,\n]")
     lists = []
     for cell, row in first_rows.items():
-        names = _LISTED_CUI.findall(cell.upper())
+        names = [] if cell == MISSING else _LISTED_CUI.findall(cell.upper())
         if wrong := next((name for name in names if not CUI.fullmatch(name)), None):
             if only_cuis:
                 advice = "Labels with names go in a column that is called Labels"

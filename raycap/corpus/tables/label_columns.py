@@ -1,17 +1,17 @@
 """Reads a column of 1, 0, -1 and blank for each label, and decides which cells say nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from raycap.corpus.columnar.arrays import encoded
+from raycap.corpus.columnar.arrays import encoded, matching
 from raycap.corpus.columnar.column import Lists, Names
 from raycap.corpus.tables.columns import Columns
-from raycap.corpus.tables.concept_cells import BLANK, CellFault, flag, label_name
+from raycap.corpus.tables.concept_cells import MISSING, CellFault, are_flags, flag, is_blank, label_name
 
-_ABSENT, _PRESENT, _UNCERTAIN, _BLANK = 0, 1, -1, 2
+_ABSENT, _PRESENT, _UNCERTAIN, _BLANK, _ODD = 0, 1, -1, 2, 3
 _NO_FINDING = ("no finding", "no findings", "no_finding")
 
 
@@ -19,6 +19,8 @@ class Read(NamedTuple):
     concepts: Lists[str]
     is_labelled: np.ndarray
     notes: list[str]
+    odd: Sequence[tuple[int, str, str]] = ()
+    """The row, column and content of each cell that is no 1, 0, -1 or blank. Its label is unknown."""
 
 
 def flagged_concepts(cells: Mapping[str, pa.Array], columns: Columns, file: str) -> Read:
@@ -28,7 +30,7 @@ def flagged_concepts(cells: Mapping[str, pa.Array], columns: Columns, file: str)
     present, uncertain, blank = values == _PRESENT, values == _UNCERTAIN, values == _BLANK
     treated = columns.uncertain or ("negative" if columns.all_known else "unknown")
     unknown_blanks = blank & _blanks_are_unknown(values, columns)
-    unknown = unknown_blanks | (uncertain & (treated == "unknown"))
+    unknown = unknown_blanks | (uncertain & (treated == "unknown")) | (values == _ODD)
     is_labelled = ~unknown.all(axis=1)
     notes = []
     if (count := uncertain.sum()) and treated == "unknown":
@@ -55,26 +57,38 @@ def flagged_concepts(cells: Mapping[str, pa.Array], columns: Columns, file: str)
     vocabulary = Names(names)
     unknown_lists = Lists(*_marked(unknown), vocabulary) if unknown.any() else None
     lists = Lists(*_marked(present), vocabulary, unknown_lists)
-    return Read(lists, is_labelled, notes + _of_unlabelled(is_labelled, file))
+    headers = list(cells)
+    odd = [
+        (row, headers[at], cells[headers[at]][row].as_py())
+        for row, at in np.argwhere(values == _ODD).tolist()
+    ]
+    return Read(lists, is_labelled, notes + _of_unlabelled(is_labelled, file), odd)
 
 
-def with_empty_lists(concepts: Lists[str], columns: Columns, file: str) -> Read:
-    """An empty list says that nothing was found, unless the table has a label for that."""
+def with_empty_lists(concepts: Lists[str], cells: pa.Array, columns: Columns, file: str) -> Read:
+    """An empty list says that nothing was found, unless the table has a label for that.
+
+    A blank is no empty list where the other cells are in brackets. Nor is a record's null.
+    """
     assert isinstance(concepts.items, Names)
     has_word = any(name.lower() in _NO_FINDING for name in concepts.items) and not columns.all_known
     are_unknown = columns.blank == "unknown" if columns.blank else has_word
     is_labelled = (np.diff(concepts.offsets) > 0) | (not are_unknown)
+    if not columns.blank and not columns.all_known:
+        is_listed = matching(cells, r"^\s*\[.*\]\s*$")
+        is_in_brackets = is_listed.any() and not np.diff(concepts.offsets)[~is_listed].any()
+        is_labelled &= is_listed if is_in_brackets else ~matching(cells, f"^{MISSING}$")
     return Read(concepts, is_labelled, _of_unlabelled(is_labelled, file))
 
 
 def _values(header: str, cells: pa.Array) -> np.ndarray:
     distinct, codes = encoded(cells)
-    meanings = [_BLANK if cell.strip().lower() in BLANK else flag(cell) for cell in distinct]
-    if None in meanings:
+    meanings = [_BLANK if is_blank(cell) else flag(cell) for cell in distinct]
+    if None in meanings and not are_flags(cells):
         wrong = meanings.index(None)
         message = f"the column '{header}' holds '{distinct[wrong][:40]}', and must hold 1, 0, -1 or nothing"
         raise CellFault(int(np.argmax(codes == wrong)), message)
-    return np.asarray(np.array(meanings, np.int8)[codes])
+    return np.asarray(np.array([_ODD if each is None else each for each in meanings], np.int8)[codes])
 
 
 def _blanks_are_unknown(values: np.ndarray, columns: Columns) -> np.ndarray:

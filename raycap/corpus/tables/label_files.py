@@ -11,10 +11,12 @@ from typing import Any
 from zipfile import ZipFile
 
 from raycap.corpus.images.blame import raise_if_machines_fault
+from raycap.corpus.tables.concept_cells import MISSING
 from raycap.corpus.tables.conversations import Record, without_chats
 from raycap.corpus.tables.rows import (
     HEADER_LINES,
     MAX_LINES,
+    MAX_ROW,
     Lines,
     NoHeader,
     Row,
@@ -123,7 +125,11 @@ def _json_lines(place: Source, wanted: Wanted) -> Iterator[Rows]:
 
 @contextmanager
 def _json(place: Source, wanted: Wanted) -> Iterator[Rows]:
-    """COCO's form, a list of records, or such a list for each split."""
+    """COCO's form, a list of records, such a list for each split, or JSON Lines under this ending."""
+    if _has_a_record_a_line(place):
+        with _json_lines(place, wanted) as rows:
+            yield rows
+        return
     with open_text(place) as file:
         text = file.read(MAX_DOCUMENT + 1)
     if len(text) > MAX_DOCUMENT:
@@ -141,6 +147,12 @@ def _json(place: Source, wanted: Wanted) -> Iterator[Rows]:
     else:
         raise NoHeader(f"{place} is neither in COCO's form nor a list of records.")
     yield _record_rows(place, wanted, enumerate(records, 1), notes)
+
+
+def _has_a_record_a_line(place: Source) -> bool:
+    """In one document, no line that is a whole object is followed by another."""
+    with open_text(place) as file:
+        return bool(re.match(r"\s*\{[^\n]*\}\s*\n\s*\{", file.read(MAX_ROW + 2)))
 
 
 def _parsed(place: Source, text: str, line: int) -> Any:
@@ -185,8 +197,11 @@ def _record_rows(place: Source, wanted: Wanted, records: Iterable[Record], notes
     if not (at := wanted.match(place, 1, names)):
         raise wanted.refusal(place, names)
     used = {names[position]: role for role, each in at.items() for position in each}
+    lists = {name for name in used if any(isinstance(record.get(name), list) for _, record in head)}
 
     def text(line: int, name: str, value: Any) -> str:
+        if value is None and name in lists and used[name] == "concepts":
+            return MISSING
         try:
             if isinstance(value, list) and used.get(name) == "captions":
                 raise TypeError("a list stands where one caption should")

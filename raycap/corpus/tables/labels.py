@@ -1,32 +1,29 @@
 """Reads tables of labels, in whichever format."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raycap.corpus.columnar.arrays import TextBuilder, batches, in_numpy, matching, taken, texts
+from raycap.corpus.columnar.arrays import in_numpy, matching, taken, texts
 from raycap.corpus.columnar.column import Column
 from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.image_tables.parsed import Parsed
 from raycap.corpus.layouts.parquet_images import Cell
-from raycap.corpus.tables.columns import CUI_HEADERS, USUAL, Columns, Role, has
-from raycap.corpus.tables.concept_cells import (
-    BLANK,
-    CellFault,
-    are_flags,
-    flag,
-    listed_concepts,
-)
+from raycap.corpus.tables import repeats
+from raycap.corpus.tables.columns import CUI_HEADERS, USUAL, Columns, Role, WideColumns, has
+from raycap.corpus.tables.concept_cells import BLANK, CellFault, are_flags, listed_concepts
 from raycap.corpus.tables.label_columns import flagged_concepts, with_empty_lists
 from raycap.corpus.tables.label_files import label_file_rows, reader_of
+from raycap.corpus.tables.other_columns import Look, gathered, unread_columns
 from raycap.corpus.tables.parquet import is_parquet, parquet_rows
 from raycap.corpus.tables.rows import (
     MAX_FIELD,
@@ -48,8 +45,7 @@ IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", *SCA
 _WITHOUT_LINES = (".parquet", ".xlsx", ".xlsm", ".json", ".arrow", ".tar", " table")
 # ImageCLEF 2025 has this where it found no name.
 _NO_NAME = "name nicht gefunden"
-_NO_LABELS: tuple[str, ...] = ("sex", "gender", "male", "female", "frontal", "lateral")
-_NO_LABELS += ("fold", "index", "train", "valid", "test")
+_MOST_ODD_CELLS = 10
 
 
 @dataclass
@@ -63,7 +59,7 @@ class Origin:
     """Each row's ID, as text or as a place among a split's IDs."""
     lines: "array[int]" = field(default_factory=lambda: array("I"))
     repeats: list[tuple[str, int, str]] = field(default_factory=list)
-    """The rows whose ID came earlier: the ID, the line, and the earlier place. They are passed over."""
+    """The unread rows that differ from their ID's first: the ID, the line, and the earlier place."""
 
     @property
     def ids(self) -> list[str]:
@@ -90,8 +86,8 @@ class Table:
     cells: list[Cell | ImageFile] | None = None
     """Each ID's image, in a table that brings its own."""
     notes: list[str] = field(default_factory=list)
-    spare: dict[Task, list[str]] = field(default_factory=dict)
-    """The columns that look like labels and were not read."""
+    unread: dict[str, Look | None] = field(default_factory=dict)
+    """The other columns, with what each looks like."""
     read: dict[Role, list[str]] = field(default_factory=dict)
     """The columns of each role."""
 
@@ -154,6 +150,20 @@ def require_columns(place: Source, columns: Columns) -> None:
         columns.require(table.header, place)
 
 
+class _AnyKey(WideColumns):
+    """Takes the first column for the IDs, so that any table can be opened."""
+
+    def among(self, header: Sequence[str], roles: Iterable[Role]) -> dict[Role, int]:
+        return {"id": 0} if "id" in roles else {}
+
+
+def first_cells(place: Source, count: int) -> dict[str, list[str]]:
+    """The top of each column, whatever the columns are named."""
+    with _opened(place, Wanted(_AnyKey(), "id", TASKS)) as (table, _):
+        rows = [row for _, row in islice(table.rows, count)]
+    return {name: [row[at] for row in rows if at < len(row)] for at, name in enumerate(table.names) if name}
+
+
 def header_of(place: Source, columns: Columns, key: Role = "id") -> list[str]:
     """The names of a table's columns, if it has the `key`, or studies, and any other."""
     with _opened(place, Wanted(columns.widened(concepts=None), key, TASKS, ("study",))) as (table, _):
@@ -161,12 +171,19 @@ def header_of(place: Source, columns: Columns, key: Role = "id") -> list[str]:
 
 
 def read_table(
-    place: Source, values: Sequence[Role], columns: Columns = USUAL, extras: Sequence[Role] = ()
+    place: Source,
+    values: Sequence[Role],
+    columns: Columns = USUAL,
+    extras: Sequence[Role] = (),
+    merges: bool = True,
 ) -> Table:
-    """A table with IDs and at least one of the `values`. A repeated ID is noted in its origin."""
+    """A table with IDs and at least one of the `values`. An ID's rows that differ are noted in its origin.
+
+    Without `merges`, so are those that agree, unless the table has a row for each box or reader.
+    """
     wanted = Wanted(columns, "id", values, extras)
     with _opened(place, wanted) as (rows, cells):
-        lines, raw, flags, spoilt = _gathered(rows, wanted)
+        lines, raw, flags, spoilt, _ = found = gathered(rows, wanted)
         images = list(cells) if cells else None
     at = dict(rows.at)
     if flags and wanted.guesses_flags(at):
@@ -175,8 +192,9 @@ def read_table(
         raise wanted.refusal(place, rows.header)
     origin = Origin(str(place), rows.header, list(at), lines=lines)
     key: Role = "id" if "id" in at else "study"
-    table = Table(origin, {}, images, [*rows.notes], _spare(rows, at, flags, columns))
+    table = Table(origin, {}, images, [*rows.notes])
     table.read = {role: [rows.names[position] for position in each] for role, each in at.items()}
+    table.unread = unread_columns(rows, set(chain(*table.read.values())), found, columns)
     if flags and at.get("concepts") is flags:
         table.notes.append(f"These columns of {place} are read as labels: {_names(rows, flags)}.")
     for name, line, cell in spoilt:
@@ -188,9 +206,12 @@ def read_table(
     raw |= {position: _study_keys(raw[position]) for position in at.get("study", ())}
     try:
         origin.keys = _checked_ids(raw[at[key][0]])
-        if (kept := _first_of_each(origin)) is not None:
-            raw = {position: taken(column, kept) for position, column in raw.items()}
-            table.cells = images and [images[row] for row in kept]
+        raw = _one_row_each(
+            table,
+            {position: raw[position] for role in at if role != key for position in at[role]},
+            at.get("concepts", ()),
+            merges,
+        )
         ids = Texts(origin.keys)
         for role in (role for role in at if role != key):
             named = {rows.names[position]: raw[position] for position in at[role]}
@@ -212,57 +233,6 @@ def _opened(place: Source, wanted: Wanted) -> Iterator[tuple[Rows, Iterator[Cell
             yield rows, None
 
 
-class _Gathered(NamedTuple):
-    lines: "array[int]"
-    raw: dict[int, pa.Array]
-    """The cells of the columns in use."""
-    flags: list[int]
-    """The other columns that hold only 1, 0 and -1."""
-    spoilt: list[tuple[str, int, str]]
-    """Those that mostly do: the name, and the line and content of a cell that does not."""
-
-
-def _gathered(rows: Rows, wanted: Wanted) -> _Gathered:
-    lines, builders = array("I"), {at: TextBuilder() for each in rows.at.values() for at in each}
-    flags = [at for at, name in enumerate(rows.names) if at not in builders and _may_be_label(name, wanted)]
-    guesses, marked, spoilt = wanted.guesses_flags(rows.at), set[int](), list[Any]()
-    builders |= {at: TextBuilder() for at in flags if guesses}
-    for batch in batches(rows.rows):
-        fields = list(map(itemgetter(1), batch))
-        for at in list(flags) if guesses or not lines else ():
-            if not are_flags(distinct := set(map(itemgetter(at), fields))):
-                flags.remove(at)
-                builders.pop(at, None)
-                odd = [(rows.names[at], line, row[at]) for line, row in batch if flag(row[at]) is None]
-                is_mostly_flags = 2 * len(odd) <= len(batch) and any(
-                    flag(cell) is not None for cell in distinct - {""}
-                )
-                spoilt += odd[:1] if guesses and (lines or is_mostly_flags) else ()
-            elif any(map(flag, distinct)):
-                marked.add(at)
-        lines.fromlist(list(map(itemgetter(0), batch)))
-        for at, builder in builders.items():
-            builder.extend(map(itemgetter(at), fields))
-    raw = {at: builder.finish() for at, builder in builders.items()}
-    return _Gathered(lines, raw, [at for at in flags if at in marked], spoilt)
-
-
-def _may_be_label(name: str, wanted: Wanted) -> bool:
-    has_role = wanted.columns.widened().among([name], ["id", "study", "group", "split"])
-    return bool(name) and not has_role and name.lower().removeprefix("is_") not in _NO_LABELS
-
-
-def _spare(
-    rows: Rows, at: Mapping[Role, list[int]], flags: list[int], columns: Columns
-) -> dict[Task, list[str]]:
-    unused = set(rows.header) - {rows.names[position] for each in at.values() for position in each}
-    header = [name for name in rows.header if name in unused]
-    named = USUAL.widened().located(header, TASKS)
-    spare = {task: [header[position] for position in named.get(task, ())] for task in TASKS}
-    spare["concepts"] = spare["concepts"] or [rows.names[position] for position in flags]
-    return {task: names for task, names in spare.items() if names and task not in at}
-
-
 def _names(rows: Rows, positions: Sequence[int]) -> str:
     return sample((rows.names[position] for position in positions), 40)
 
@@ -282,17 +252,27 @@ def _checked_ids(cells: pa.Array) -> pa.Array:
     return ids
 
 
-def _first_of_each(origin: Origin) -> np.ndarray | None:
-    """Moves repeated rows to the origin's `repeats`. The rows that stay, or None if all do."""
+def _one_row_each(
+    table: Table, raw: dict[int, pa.Array], labels: Sequence[int], merges: bool
+) -> dict[int, pa.Array]:
+    """The columns with one row for each ID. The table is changed to match."""
+    origin = table.origin
     coded = origin.keys.dictionary_encode()
     if len(coded.dictionary) == len(coded):
-        return None
+        return raw
     codes, lines, ids = in_numpy(coded.indices), origin.lines, Texts(origin.keys)
-    kept = np.unique(codes, return_index=True)[1]
-    for row in np.flatnonzero(kept[codes] != np.arange(len(codes))).tolist():
-        origin.repeats.append((ids[row], lines[row], f"{origin.unit} {lines[kept[codes[row]]]}"))
+    kept, kind = np.unique(codes, return_index=True)[1], repeats.row_kind(origin.header)
+    if table.cells is None and (merges or kind):
+        raw, clashes = repeats.merged(raw, kept[codes], labels, kind)
+    else:
+        raw = {at: taken(column, kept) for at, column in raw.items()}
+        clashes = np.setdiff1d(np.arange(len(codes)), kept).tolist()
+        table.cells = table.cells and [table.cells[row] for row in kept]
+    if count := len(codes) - len(kept) - len(clashes):
+        table.notes.append(f"{count:,} rows of {origin.file} repeat an ID. They {repeats.HOW[kind]}.")
+    origin.repeats += [(ids[row], lines[row], f"{origin.unit} {lines[kept[codes[row]]]}") for row in clashes]
     origin.keys, origin.lines = coded.dictionary, array("I", (lines[row] for row in kept))
-    return kept
+    return raw
 
 
 def _column(
@@ -305,11 +285,17 @@ def _column(
         return Column(ids, Texts(pc.utf8_trim_whitespace(first)))
     only_cuis = name.lower() in CUI_HEADERS
     is_listed = not more and not isinstance(columns.concepts, list)
-    if is_listed and (only_cuis or not are_flags(Texts(first.unique()))):
-        read = with_empty_lists(listed_concepts(first, only_cuis), columns, table.origin.file)
+    if is_listed and (only_cuis or not are_flags(first)):
+        read = with_empty_lists(listed_concepts(first, only_cuis), first, columns, table.origin.file)
     else:
         read = flagged_concepts(named, columns, table.origin.file)
-    table.notes += read.notes
+    table.notes += read.notes + [
+        f"{table.origin.at(table.origin.lines[row])}: the column '{header}' holds '{cell[:40]}', "
+        "so that label is taken for unknown."
+        for row, header, cell in read.odd[:_MOST_ODD_CELLS]
+    ]
+    if len(read.odd) > _MOST_ODD_CELLS:
+        table.notes.append(f"{table.origin.file} has {len(read.odd):,} such cells in all.")
     rows = np.where(read.is_labelled, np.arange(len(ids), dtype=np.int32), -1)
     return Column(ids, read.concepts, None if read.is_labelled.all() else rows)
 
@@ -320,7 +306,7 @@ def _captions(named: Mapping[str, pa.Array], columns: Columns, table: Table) -> 
         captions = Texts(" ".join(" ".join(parts).split()) for parts in zip(captions, *more, strict=True))
     if len(captions) and (lengths := in_numpy(pc.utf8_length(captions.array))).max() > MAX_FIELD:
         raise CellFault(int(lengths.argmax()), f"the caption has more than {MAX_FIELD:,} characters")
-    if not columns.sections or columns.are_sections(named):
+    if not columns.sections or columns.are_sections(list(named)):
         return captions
     sections = Sections(columns.sections)
     cut = Texts(map(sections.of, captions))
@@ -343,13 +329,13 @@ def _captions(named: Mapping[str, pa.Array], columns: Columns, table: Table) -> 
 
 def _read_widely(place: Source, values: Sequence[Role], columns: Columns) -> Table:
     """Where a table has studies but no images, the studies are its IDs."""
-    return read_table(place, values, columns.widened(), ("study",))
+    return read_table(place, values, columns.widened(), ("study",), merges=False)
 
 
 def table_of(place: Source, task: Task, columns: Columns = USUAL) -> Table:
     """A table that stands alone, and must hold this task's labels."""
     try:
-        table = read_table(place, (task,), columns, ("study",))
+        table = read_table(place, (task,), columns, ("study",), merges=False)
     except NoHeader:
         table = _read_widely(place, (task,), columns)
     table.origin.require_distinct()

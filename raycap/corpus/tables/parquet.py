@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from raycap.corpus.layouts.parquet_images import MAX_GROUP_BYTES, Cell, is_damage
 from raycap.corpus.tables.columns import Columns, Located, has
+from raycap.corpus.tables.concept_cells import MISSING
 from raycap.corpus.tables.rows import (
     MAX_CHARACTERS,
     MAX_LINES,
@@ -109,6 +110,8 @@ def _rows(place: Source, opened: Any, names: list[str], at: Located, numbered: b
             for position in at.get("concepts", ()):
                 # ROCOv2's copy on the hub has ["nan"] for none.
                 row[position] = ";".join(cui for cui in row[position].split(";") if cui != "nan")
+                if values[position] is None and pa.types.is_nested(batch.schema.field(names[position]).type):
+                    row[position] = MISSING
             for position in at.get("captions", ()):
                 if isinstance(values[position], list):
                     raise InputError(
