@@ -9,20 +9,24 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from benchmarks.machine import machine
-from benchmarks.timing import TURNS
+from benchmarks.common.machine import machine
+from benchmarks.common.timing import TURNS
 
 HERE = Path(__file__).parent
 ON_GPUS = ("decode", "finetune", "job", "scst", "tag")
 # Found in the text, because importing them all takes many seconds.
-NAMES = [file.stem.replace("_", "-") for file in HERE.glob("*.py") if "\ndef measure(" in file.read_text()]
+MODULES = {
+    file.stem.replace("_", "-"): f"benchmarks.{file.parent.name}.{file.stem}"
+    for file in HERE.glob("*/*.py")
+    if "\ndef measure(" in file.read_text()
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description="`ratio` is raycap's speed over the peer's."
     )
-    parser.add_argument("name", choices=sorted(NAMES))
+    parser.add_argument("name", choices=sorted(MODULES))
     parser.add_argument(
         "--device",
         choices=("cpu", "cuda"),
@@ -37,7 +41,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args()
     with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stream that it finds on import.
-        measure = import_module(f"benchmarks.{arguments.name.replace('-', '_')}").measure
+        measure = import_module(MODULES[arguments.name]).measure
     options: dict[str, Any] = {}
     if arguments.repeats is not None:
         if arguments.repeats < 1 or "repeats" not in signature(measure).parameters:

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import checkpoint, decode_on_gpu, finetune, scst, tag_on_a_gpu
-from benchmarks.inputs import Inputs
+from benchmarks.captioning import decode_on_gpu
+from benchmarks.common.inputs import Inputs
+from benchmarks.common.timing import in_turns, python, timed
+from benchmarks.common.xl import Scale
 from benchmarks.peers.captioning import Guidance
-from benchmarks.timing import in_turns, python, timed
-from benchmarks.xl import Scale
+from benchmarks.tagging import tag_on_a_gpu
+from benchmarks.training import checkpoint, finetune, scst
 from raycap.captions.dmmcs.guide import Dmmcs
 from raycap.captions.dmmcs.statistics import learn
 from raycap.captions.generate import generate_options

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.taggers import draw_taggers, tagger
+from benchmarks.common.taggers import draw_taggers, tagger
 from raycap.concepts.taggers.multilabel import Scorer
 from raycap.corpus.images.decode import decode
 from raycap.decoding import cuda_graphs, t5_graphed

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_vlm_finetune(direct, tmp_path_factory):
-    from benchmarks import vlm_finetune
+    from benchmarks.training import vlm_finetune
 
     result = vlm_finetune.measure(tiny_vlm("idefics3", tmp_path_factory), SIDE, images=2, repeats=1)
     losses = result["first_and_last_loss"]
@@ -18,7 +18,7 @@ def test_vlm_finetune(direct, tmp_path_factory):
 
 
 def test_grpo(direct, tmp_path_factory):
-    from benchmarks import grpo
+    from benchmarks.training import grpo
 
     result = grpo.measure(tiny_vlm("idefics3", tmp_path_factory), SIDE, repeats=1)
     assert result["identical_greedy_caption"]

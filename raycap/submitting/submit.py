@@ -136,7 +136,7 @@ def _benchmark_order(name: str, overrides: Mapping[str, Any]) -> Order:
         raise InputError("Benchmarks are submitted from a checkout of raycap.")
     names = [
         file.stem.replace("_", "-")
-        for file in BENCHMARKS.glob("*.py")
+        for file in BENCHMARKS.glob("*/*.py")
         if "\ndef measure(" in file.read_text("utf-8")
     ]
     if name not in names:

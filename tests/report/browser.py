@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.browser import chromium, launched
+from benchmarks.common.browser import chromium, launched
 
 ALWAYS = ("summary", "corpus", "faults", "job")
 MAIN_JOB = (*ALWAYS, "scores", "examples", "training", "thresholds", "time")

@@ -98,7 +98,7 @@ def test_a_prediction_is_sent_with_its_run_and_images(server):
 def test_a_benchmark_takes_its_package_along(server):
     server.course = [ACCEPTED, ("SUCCEEDED", 0, event("outcome", {"benchmark": "thresholds", "ratio": 3.5}))]
     assert "ratio: 3.5" in invoke("submit", "thresholds", "--benchmark", "--set", "cpus=2", "--wait").stdout
-    assert "benchmarks/thresholds.py" in server.files()
+    assert "benchmarks/tagging/thresholds.py" in server.files()
     assert server.order()["job"] == {"workers": 1, "cpus": 2, "gpus": 0}
 
 

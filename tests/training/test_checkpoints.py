@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load, save
 from torch import distributed, nn
 
-from benchmarks.checkpoint import Regression
+from benchmarks.training.checkpoint import Regression
 from raycap.models.devices import Device
 from raycap.store.checksums import Damaged
 from raycap.store.results import Result

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import raycap
-from benchmarks.taggers import draw_taggers, store_taggers, tagger, tagging_job
+from benchmarks.common.taggers import draw_taggers, store_taggers, tagger, tagging_job
 from raycap.concepts.taggers.onnx_batches import for_batches
 from raycap.concepts.taggers.onnx_export import NotExported, exported
 from raycap.concepts.taggers.onnx_int8 import in_int8, rounding_error

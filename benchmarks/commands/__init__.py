@@ -1,0 +1,1 @@
+"""Whole commands: how they start, scale and use memory."""

@@ -1,0 +1,1 @@
+"""Tagging, thresholds and ensembles."""
