@@ -9,10 +9,13 @@ from pydantic import ValidationError
 from raycap.corpus.tables.columns import Columns
 from raycap.errors import InputError, suggest
 from raycap.files import Place, address
+from raycap.job.evidence.patients import SIZES
+from raycap.job.finished_run import recorded_patients
 from raycap.job.outputs import METRICS
-from raycap.job.run_record import RUN, read_run
+from raycap.job.run_record import RUN, is_scored, read_scored
 from raycap.job.workspace import store_of
 from raycap.metrics.by_label import ranked_in
+from raycap.metrics.intervals import patient_numbers
 from raycap.metrics.paired import paired_test
 from raycap.metrics.registry import (
     PROFILES,
@@ -24,11 +27,10 @@ from raycap.metrics.registry import (
 )
 from raycap.metrics.submission_files import Marking
 from raycap.progress import Progress
+from raycap.steps.core.scoring import PER_IMAGE, per_image_scores
 from raycap.steps.scoring.metric_settings import MODEL_PREFIX
-from raycap.steps.scoring.score import PER_IMAGE
 from raycap.store.folder import Folder
 from raycap.store.results import RECORD, Result
-from raycap.store.shards import parquet_columns
 
 
 def compare(
@@ -76,10 +78,11 @@ def compare(
         raise InputError("With --gold, name two submission files, and no step or split.")
     marking = Marking(gold, manual, metrics, images, names, models or {}, device, _columns(columns or {}))
     first, second = marking.score([a, b], Progress(progress))
+    patients = marking.patients(a)
     outcome = {
         "a": str(a),
         "b": str(b),
-        "metrics": {name: paired_test(first[name], second[name]) for name in first},
+        "metrics": {name: paired_test(first[name], second[name], patients) for name in first},
     }
     if page:
         from raycap.report.gather.comparison import page_of_files
@@ -103,8 +106,9 @@ def _write(page: Place, content: bytes) -> str:
 
 class _Scored(NamedTuple):
     identity: dict[str, Any]
+    ids: list[str]
+    """Sorted."""
     scores: dict[str, np.ndarray]
-    """In the order of the sorted IDs."""
     ranked: list[str]
     """The labels that its AUROC is averaged over."""
 
@@ -124,7 +128,7 @@ class _Scored(NamedTuple):
 class _Run(NamedTuple):
     folder: Folder
     store: Folder
-    steps: dict[str, Any]
+    record: dict[str, Any]
     metrics: dict[str, Any]
 
     @classmethod
@@ -132,10 +136,10 @@ class _Run(NamedTuple):
         folder = Folder(place)
         if folder.is_file:
             raise InputError(f"{place} is a file. To compare submission files, give --gold.")
-        if not (folder.exists(RUN) and folder.exists(METRICS)):
+        if not (is_scored(folder) and folder.exists(METRICS)):
             raise InputError(f"{place} is not a finished run: it has no {RUN} or no {METRICS}.")
-        record = read_run(folder)
-        return cls(folder, store_of(folder, record["job"]), record["steps"], folder.read_record(METRICS))
+        record = read_scored(folder)
+        return cls(folder, store_of(folder, record["job"]), record, folder.read_record(METRICS))
 
     def splits(self, step: str) -> dict[str, Any]:
         if step not in (scored := self.metrics["steps"]):
@@ -146,14 +150,16 @@ class _Run(NamedTuple):
         return "concepts" if any("f1" in scores for scores in self.splits(step).values()) else "captions"
 
     def scored(self, step: str, split: str) -> _Scored:
-        result = Result(f"{self.store.address}/{self.steps[f'{step}:score']['rows'][split]}")
+        result = Result(f"{self.store.address}/{self.record['steps'][f'{step}:score']['rows'][split]}")
         if not (result.record() and result.exists(PER_IMAGE)):
             raise InputError(f"{result.address} is gone, and held the scores of '{step}'. Run the job again.")
-        columns = parquet_columns(result.read(PER_IMAGE))
-        order = np.argsort(columns.pop("ID"))
-        scores = {name: np.array(values, float)[order] for name, values in columns.items()}
+        ids, columns = per_image_scores(result)
+        order = sorted(range(len(ids)), key=ids.__getitem__)
         return _Scored(
-            result.read_record(RECORD)["identity"], scores, ranked_in(result.facts.get("labels", {}))
+            result.read_record(RECORD)["identity"],
+            sorted(ids),
+            {name: scores[order] for name, scores in columns.items()},
+            ranked_in(result.facts.get("labels", {})),
         )
 
 
@@ -170,13 +176,18 @@ def _compare_runs(
         raise InputError(f"The splits on which both sides were scored are: {', '.join(shared) or 'none'}.")
     split = split or shared[0]
     tests, left_out = {}, []
+    # A run that has recorded its patients goes first, which saves opening the corpus.
+    sides = sorted((a, b), key=lambda run: SIZES not in run.metrics)
+    recorded = (recorded_patients(run.folder, run.record, [split]) for run in sides)
+    known = next((each.get(split, {}) for each in recorded if each is not None), None)
     for task, (step_a, step_b) in pairs.items():
         first, second = a.scored(step_a, split), b.scored(step_b, split)
         if first.identity["labels"] != second.identity["labels"]:
             raise InputError(f"The runs were scored on different images or {task} in the {split} split.")
+        patients = patient_numbers(map((known or {}).get, first.ids))
         for name in dict.fromkeys([*first.scores, *second.scores]):
             if name in first.scores and name in second.scores and first.measure(name) == second.measure(name):
-                tests[name] = first.scores[name], second.scores[name]
+                tests[name] = first.scores[name], second.scores[name], patients
             else:
                 left_out.append(name)
     names = [
@@ -191,6 +202,8 @@ def _compare_runs(
         "b": b.folder.address,
         "steps": {task: list(pair) for task, pair in pairs.items()},
         "split": split,
+        "unit": "study" if "study_depth" in a.record else "image",
+        "patients_lost": known is None,
         "metrics": {name: paired_test(*tests[name]) for name in names},
         "left_out": [] if wanted else left_out,
         "chosen_on_split": [

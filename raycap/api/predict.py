@@ -14,6 +14,7 @@ from raycap.corpus.tables.columns import USUAL
 from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import outputs
+from raycap.job.executor import Executor
 from raycap.job.graph import Graph, build_graph
 from raycap.job.new_images import new_images, places_of
 from raycap.job.own_code import recorded_job, require_same_code
@@ -21,10 +22,10 @@ from raycap.job.plan import make_plan
 from raycap.job.predictions import add_probabilities
 from raycap.job.rejects import rejects_of, require_few
 from raycap.job.run_folder import writing_to
-from raycap.job.run_record import RUN, read_run
+from raycap.job.run_record import EVALUATION, RUN, read_run
 from raycap.job.spec.files import overridden
 from raycap.job.spec.schema import Job
-from raycap.job.workspace import open_workspace
+from raycap.job.workspace import Workspace, open_workspace
 from raycap.plugins.loading import read_anew
 from raycap.progress import Progress
 from raycap.steps.core.contract import Node
@@ -57,6 +58,8 @@ def predict(
     finished = Folder(run)
     if Folder(out).exists(RUN):
         raise InputError(f"{out} holds a run, whose submissions would be overwritten. Choose another --out.")
+    if Folder(out).exists(EVALUATION):
+        raise InputError(f"{out} holds an evaluation, which would be overwritten. Choose another --out.")
     columns = recorded_job(record_of(finished)).columns if is_table(images) else USUAL
     with (
         as_place(images, out, columns, address, keep=False) as given,
@@ -97,27 +100,40 @@ def _predict(
         new_images(images, shown, studies, job.columns if is_asked else None), names=record.get("names", {})
     )
     with open_workspace(out, corpus, address, shown) as workspace:
-        workspace.runtime.libraries = ["data"]
-        job = job.model_copy(update=workspace.sharded(job))
-        wanted = (*graph.submitted.values(), *add_probabilities(graph, all_probabilities))
-        targets = {node: [NEW] for node in wanted}
-        plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
-        plan.let_pass(targets, ("pixels", "scores", "tokens"))
-        executor, rejects = execute(plan, workspace)
-        written = executor.reading(
-            partial(
-                outputs.write_predictions, workspace.out, graph, corpus, NEW, executor.each, all_probabilities
-            )
-        )
-        outputs.write_predicted(workspace.out, record, plan, NEW)
-        shown.warn(written["warnings"])
-        return {
-            "out": workspace.out.address,
-            "images": len(workspace.corpus.splits[NEW].ids),
-            "rejects": rejects,
-            "without_pixels": len(corpus.without_pixels),
-            **written,
-        }
+        return apply_pinned(job, graph, record, workspace, NEW, all_probabilities)[1]
+
+
+def apply_pinned(
+    job: Job,
+    graph: Graph,
+    record: Mapping[str, Any],
+    workspace: Workspace,
+    split: str,
+    all_probabilities: bool = False,
+    scorers: Sequence[Node] = (),
+) -> tuple[Executor, dict[str, Any]]:
+    """Predicts one split, and writes the predictions. Returns the executor and the command's outcome."""
+    out, corpus = workspace.out, workspace.corpus
+    workspace.runtime.libraries = ["data"]
+    job = job.model_copy(update=workspace.sharded(job))
+    wanted = (*graph.submitted.values(), *add_probabilities(graph, all_probabilities), *scorers)
+    targets = {node: [split] for node in wanted}
+    plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
+    # Scoring ranks the images by every label's score.
+    plan.let_pass(targets, ("pixels", "tokens") if scorers else ("pixels", "scores", "tokens"))
+    executor, rejects = execute(plan, workspace)
+    written = executor.reading(
+        partial(outputs.write_predictions, out, graph, corpus, split, executor.each, all_probabilities)
+    )
+    outputs.write_predicted(out, record, plan, split)
+    workspace.progress.warn(written["warnings"])
+    return executor, {
+        "out": out.address,
+        "images": len(corpus.splits[split].ids),
+        "rejects": rejects,
+        "without_pixels": len(corpus.without_pixels),
+        **written,
+    }
 
 
 def pinned_job(

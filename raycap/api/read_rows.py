@@ -13,7 +13,7 @@ from raycap.job.run_folder import PREDICTED
 from raycap.job.run_record import RUN
 from raycap.job.workspace import store_of
 from raycap.steps.core.contract import Node
-from raycap.steps.scoring.score import PER_IMAGE
+from raycap.steps.core.scoring import PER_IMAGE
 from raycap.store.folder import Folder
 from raycap.store.results import Result
 from raycap.store.shards import Rows, read_all

@@ -9,6 +9,7 @@ from raycap.api.store_claims import note_new_place
 from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import cautions, outputs
+from raycap.job.evidence.subgroups import subgroups_of
 from raycap.job.executor import Executor
 from raycap.job.graph import build_graph
 from raycap.job.plan import Plan
@@ -52,8 +53,11 @@ def run(
 def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
     (graph, plan), out = workspace.planned(document), workspace.out
     workspace.progress.warn(doubts := list(cautions.of_job(graph, plan.job.train_on == "all")))
+    subgroups = subgroups_of(plan.job, workspace.corpus)
     executor, rejects = execute(plan, workspace)
-    metrics = executor.reading(lambda: outputs.write_metrics(out, document, graph, workspace.corpus))
+    metrics = executor.reading(
+        lambda: outputs.write_metrics(out, document, graph, workspace.corpus, subgroups)
+    )
     written = executor.reading(
         lambda: outputs.write_predictions(out, graph, workspace.corpus, "test", executor.each)
     )
@@ -72,6 +76,7 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
         "warnings": warnings,
         "thresholds": outputs.thresholds_of(graph),
         "metrics": metrics,
+        **({"subgroups": metrics["subgroups"]} if "subgroups" in metrics else {}),
         "report": report,
     }
 

@@ -82,10 +82,17 @@ def _show(outcome: dict[str, Any]) -> None:
             span(test["interval"]),
             test["p_value"],
             test["images"],
+            test["patients"],
         )
         for name, test in outcome["metrics"].items()
     )
-    print_table(("metric", "A", "B", "B - A", "95% interval", "p", "images"), rows)
+    units = "studies" if outcome.get("unit") == "study" else "images"
+    print_table(("metric", "A", "B", "B - A", "95% interval", "p", units, "patients"), rows)
+    if outcome.get("patients_lost"):
+        print(
+            f"An earlier raycap made these runs, and their corpus is gone, so their {units} count as those "
+            "of different patients. If some are of one, run either job again."
+        )
     if names := outcome.get("left_out"):
         print(f"Left out, because one side lacks them, or used other models or labels: {', '.join(names)}")
     if chosen := dict.fromkeys(outcome.get("chosen_on_split", ())):

@@ -43,10 +43,11 @@ def score(
             gold, manual, listed(metrics), images, names, assigned(models), device, columns_of(column)
         )
         (scores,) = marking.score([pred], Progress())
+        patients = marking.patients(pred) if intervals or not as_json else None
     if as_json and not intervals:
         print_json(means(scores))
         return
-    bounds = {name: interval_of(name, each) for name, each in scores.items()}
+    bounds = {name: interval_of(name, each, patients) for name, each in scores.items()}
     if as_json:
         print_json({**means(scores), "intervals": bounds})
     else:

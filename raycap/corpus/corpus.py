@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,9 +22,6 @@ from raycap.corpus.tables.labels import Origin, Task
 from raycap.errors import InputError, sample
 from raycap.files import fetch, is_local, name_of
 from raycap.storage_retries import StorageError, patiently, reason
-
-if TYPE_CHECKING:
-    from raycap.corpus.extra.tables import Tables
 
 T = TypeVar("T")
 
@@ -98,6 +95,18 @@ class Split:
         return Texts([*labels, *(key for key in self.ids if key in listed and key not in labels)])
 
 
+class ExtraColumns(Protocol):
+    """The tables that came with some of a corpus's images."""
+
+    @property
+    def originals(self) -> Mapping[ImageFile, ImageFile]:
+        """The DICOM file beside each exported picture that is used in its place."""
+
+    def names(self, split_name: str, split: Split) -> Sequence[str]: ...
+
+    def values(self, split_name: str, split: Split, name: str) -> dict[str, str]: ...
+
+
 @dataclass
 class Corpus:
     address: str
@@ -115,7 +124,7 @@ class Corpus:
     """What `unit_of` has found, by splits. A part of this corpus shares it, and so its rows' shape."""
     is_made: bool = False
     """Whether raycap made its splits."""
-    tables: Sequence["Tables"] = field(default=(), compare=False, repr=False)
+    tables: Sequence[ExtraColumns] = field(default=(), compare=False, repr=False)
     """Where `column_of` finds any further column, for each folder or file that the images came from."""
     storage: str | None = None
     """An address on `fs`, if a table lists images that lie on other storage than it does."""

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from raycap.corpus.corpus import Corpus
+from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.tables.labels import Task
+from raycap.job.evidence.patients import patients_of
 from raycap.job.graph import TASKS, Graph
 from raycap.metrics.by_label import ranked_in
 from raycap.metrics.controls.blind import blind_captions, blind_concepts, blind_labels
@@ -38,16 +39,22 @@ def swept(document: Mapping[str, Any], summary: Mapping[str, Any] | None) -> Swe
     return found
 
 
-def controls_of(graph: Graph, corpus: Corpus, sweep: Swept) -> dict[str, Any]:
-    """The keys `blind`, `controls` and `chosen_on` of metrics.json."""
+def controls_of(
+    graph: Graph, corpus: Corpus, sweep: Swept, fitted: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """The keys `blind`, `controls` and `chosen_on` of metrics.json.
+
+    `fitted` is the `blind` of another run, whose predictions are then used, since this corpus has no train.
+    """
     blind, controls, chosen = {}, {}, {}
     for task in TASKS:
         scorers = {name: each for name, each in graph.scorers.items() if graph.nodes[name].task == task}
         baseline: dict[str, Scores] = {}
-        if any(each.rows for each in scorers.values()) and "train" in corpus.splits:
-            predictions, baseline = _blind(task, corpus, list(scorers.values()), _ranked(graph))
+        if any(each.rows for each in scorers.values()):
+            given = (fitted or {}).get(task, {}).get("predictions")
+            predictions, baseline = _blind(task, corpus, list(scorers.values()), _ranked(graph), given)
             if predictions:
-                blind[task] = {"predictions": predictions} | _by_split(baseline)
+                blind[task] = {"predictions": predictions} | _by_split(task, corpus, baseline)
         for name, scorer in scorers.items():
             node = graph.nodes[name]
             controls[name] = {
@@ -65,23 +72,26 @@ def _ranked(graph: Graph) -> dict[str, list[str]]:
 
 
 def _blind(
-    task: Task, corpus: Corpus, scorers: list[Node], ranked: Mapping[str, list[str]]
+    task: Task,
+    corpus: Corpus,
+    scorers: list[Node],
+    ranked: Mapping[str, list[str]],
+    given: Mapping[str, Any] | None,
 ) -> tuple[dict[str, Any], dict[str, Scores]]:
     """Each metric's blind prediction, and by split each image's scores."""
-    train = corpus.splits["train"]
-    if not (labels := train.labels(task)):
+    train = corpus.splits.get("train") or Split([], {})
+    if not (labels := train.labels(task) or {}) and not given:
         return {}, {}
     ordered, scores = [labels[key] for key in sorted(labels)], {}
     splits = [split for split in corpus.splits if any(split in each.rows for each in scorers)]
     if task == "concepts":
-        sets = blind_concepts(
-            ordered, [train.manual[key] for key in sorted(train.manual or ()) if train.manual]
-        )
+        manuals = [train.manual[key] for key in sorted(train.manual or ()) if train.manual]
+        sets = dict(given or blind_concepts(ordered, manuals))
         results = [result for each in scorers for result in each.rows.values()]
         further = [
             name for name in label_metrics(True) if any(name in each.facts["metrics"] for each in results)
         ]
-        sets |= blind_labels(ordered) if further else {}
+        sets |= blind_labels(ordered) if further and not given else {}
         for split in splits:
             gold, manual = corpus.labels(split, task), corpus.splits[split].manual
             known = ranked.get(split) or {label for each in gold.values() for label in each if further}
@@ -89,6 +99,7 @@ def _blind(
             scores[split] = {
                 name: per_image([name], dict.fromkeys(gold, sets.get(name, [])), gold, manual, ties)[name]
                 for name in [*metrics_for(task, manual is not None), *further]
+                if not given or name in given or name not in label_metrics(False)
             }
         return {name: sets[name] for each in scores.values() for name in each if name in sets}, scores
     measured = next(result for each in scorers for result in each.rows.values()).facts["metrics"]
@@ -97,7 +108,8 @@ def _blind(
         concept_names=list(corpus.names.values()),
         findings=findings_among(corpus.names),
     )()
-    texts = dict(blind_captions(ordered, panel))
+    texts = dict(given or blind_captions(ordered, panel))
+    texts = {name: text for name, text in texts.items() if name in panel.names}
     for split in splits:
         panel.weigh_by(references := list(corpus.labels(split, task).values()))
         each_text = {text: panel([text] * len(references), references) for text in set(texts.values())}
@@ -105,11 +117,12 @@ def _blind(
     return texts, scores
 
 
-def _by_split(scores: Mapping[str, Scores]) -> dict[str, Any]:
+def _by_split(task: Task, corpus: Corpus, scores: Mapping[str, Scores]) -> dict[str, Any]:
+    patients = {split: patients_of(corpus.splits[split], corpus.labels(split, task)) for split in scores}
     return {
         "scores": {split: means(each) for split, each in scores.items()},
         "intervals": {
-            split: {name: interval_of(name, values) for name, values in each.items()}
+            split: {name: interval_of(name, values, patients[split]) for name, values in each.items()}
             for split, each in scores.items()
         },
     }
@@ -125,7 +138,8 @@ def _controls(node: Node, corpus: Corpus, split: str, blind: Scores | None) -> d
         captions, references = list(predicted.values()), list(gold.values())
         scores |= PanelRecipe([IMAGE_GAIN], references=references)()(captions, references)
         shares["distinct_captions"] = len(set(captions)) / len(captions)
-    intervals = {name: bootstrap_interval(each) for name, each in scores.items()}
+    patients = patients_of(corpus.splits[split], gold)
+    intervals = {name: bootstrap_interval(each, patients) for name, each in scores.items()}
     return means(scores) | shares | {"intervals": intervals}
 
 

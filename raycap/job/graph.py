@@ -1,6 +1,6 @@
 """Links a job's steps into a graph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
@@ -23,6 +23,13 @@ class Graph:
     scorers: dict[str, Node]
     """For each node that yields predictions, the node that scores them."""
     submitted: dict[Task, Node]
+
+    def only(self, names: Container[str]) -> "Graph":
+        """With these of its nodes, which must include the submitted ones and all that they need."""
+        nodes = {name: node for name, node in self.nodes.items() if name in names}
+        return Graph(
+            nodes, {name: node for name, node in self.scorers.items() if node.name in names}, self.submitted
+        )
 
 
 def build_graph(job: Job, scored: bool = True, checked: bool = True) -> Graph:

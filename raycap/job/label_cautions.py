@@ -23,7 +23,7 @@ def of_labels(graph: Graph, corpus: Corpus) -> Iterator[str]:
 
 def _left_out(graph: Graph, corpus: Corpus) -> Iterator[str]:
     """Thousands of rare CUIs are meant to go, but a label with a name is a finding that someone chose."""
-    for node in graph.nodes.values() if corpus.named_labels else ():
+    for node in graph.nodes.values() if corpus.named_labels and "train" in corpus.splits else ():
         if (least := getattr(node.step, "min_count", 1)) > 1 and node.fitted:
             seen = {label for labels in corpus.labels("train", "concepts").values() for label in labels}
             if lost := sorted(seen.intersection(corpus.named_labels) - set(node.fit.facts["vocabulary"])):

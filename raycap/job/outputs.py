@@ -8,7 +8,10 @@ import raycap
 from raycap.corpus import submissions
 from raycap.corpus.corpus import Corpus
 from raycap.job import cautions
-from raycap.job.controls import controls_of, swept
+from raycap.job.controls import Swept, controls_of, swept
+from raycap.job.evidence.figures import evidence_of, intervals_of
+from raycap.job.evidence.patients import write_patients
+from raycap.job.evidence.subgroups import Subgroups
 from raycap.job.gathering import Gathered
 from raycap.job.graph import TASKS, Graph
 from raycap.job.own_code import digests_of, keep_source, outlines_of
@@ -70,29 +73,36 @@ def thresholds_of(graph: Graph) -> dict[str, float | list[float]]:
     return {name: facts["threshold"] for name, facts in fitted.items() if "threshold" in facts}
 
 
-def write_metrics(out: Folder, document: Mapping[str, Any], graph: Graph, corpus: Corpus) -> dict[str, Any]:
+def write_metrics(
+    out: Folder, document: Mapping[str, Any], graph: Graph, corpus: Corpus, subgroups: Subgroups | None
+) -> dict[str, Any]:
+    sweep = out.read_record(SWEEP_SUMMARY) if out.exists(SWEEP_SUMMARY) else None
+    has_won = sweep and sweep["winner"] == fingerprint(document)
+    metrics = metrics_of(graph, corpus, swept(document, sweep if has_won else None), subgroups)
+    write_patients(out, corpus)
+    out.write_record(METRICS, metrics)
+    return metrics
+
+
+def metrics_of(
+    graph: Graph,
+    corpus: Corpus,
+    sweep: Swept,
+    subgroups: Subgroups | None,
+    blind: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
     """The submitted steps' scores by split. Under `steps` and `intervals` are those of every step."""
-    steps, intervals = (
-        {
-            name: {split: result.facts[fact] for split, result in scorer.rows.items()}
-            for name, scorer in graph.scorers.items()
-        }
-        for fact in ("metrics", "intervals")
-    )
+    steps, intervals = {}, {}
+    for name, scorer in graph.scorers.items():
+        steps[name] = {split: result.facts["metrics"] for split, result in scorer.rows.items()}
+        intervals[name] = {split: intervals_of(scorer, corpus, split) for split in scorer.rows}
     metrics: dict[str, Any] = {}
     for node in graph.submitted.values():
         for split, values in steps[node.name].items():
             metrics.setdefault(split, {}).update(values)
     metrics |= {"submitted": {task: node.name for task, node in graph.submitted.items()}, "steps": steps}
     metrics |= {"intervals": intervals, "uses_gold": uses_gold(graph)}
-    scored = graph.scorers[tagger.name].rows if (tagger := graph.submitted.get("concepts")) else {}
-    if labels := {split: each.facts["labels"] for split, each in scored.items() if "labels" in each.facts}:
-        metrics["labels"] = labels
-    sweep = out.read_record(SWEEP_SUMMARY) if out.exists(SWEEP_SUMMARY) else None
-    has_won = sweep and sweep["winner"] == fingerprint(document)
-    metrics |= controls_of(graph, corpus, swept(document, sweep if has_won else None))
-    out.write_record(METRICS, metrics)
-    return metrics
+    return metrics | controls_of(graph, corpus, sweep, blind) | evidence_of(graph, corpus, subgroups)
 
 
 def uses_gold(graph: Graph) -> list[str]:

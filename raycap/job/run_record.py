@@ -8,6 +8,9 @@ from typing_extensions import TypedDict
 from raycap.store.folder import Folder, Garbled
 
 RUN = "run.json"
+EVALUATION = "evaluation.json"
+"""What `evaluate` leaves in its place. It has the same keys, and `EVALUATED`."""
+EVALUATED = "evaluated"
 EXPORTED = "raycap.run"
 """The store of an export."""
 BY_PATIENT = "by_patient"
@@ -53,6 +56,15 @@ def read_run(run: Folder) -> dict[str, Any]:
             if source["name"].startswith("./"):
                 source["name"] = run.address + source["name"][1:]
     return record
+
+
+def is_scored(folder: Folder) -> bool:
+    return folder.exists(RUN) or folder.exists(EVALUATION)
+
+
+def read_scored(folder: Folder) -> dict[str, Any]:
+    """The record of a run, or else of an evaluation."""
+    return read_run(folder) if folder.exists(RUN) else folder.read_record(EVALUATION)
 
 
 def damaged_run(run: Folder, how: str) -> Garbled:

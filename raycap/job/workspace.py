@@ -16,6 +16,7 @@ from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError, RaycapError
 from raycap.files import Place, address, is_local
 from raycap.job import cautions
+from raycap.job.evidence.subgroups import require_subgroups
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import Graph, build_graph
 from raycap.job.plan import Plan, make_plan, whole_job
@@ -123,11 +124,12 @@ def corpus_of(job: Job, progress: Progress, by_patient: bool = True) -> Corpus:
     for note in corpus.notes:
         progress.say(f"Note: {note}")
     progress.warn(table_warnings(corpus))
-    progress.warn(cautions.of_splits(corpus := _as_trained_on(corpus, job), job))
+    progress.warn(cautions.of_splits(corpus := as_trained_on(corpus, job), job))
+    require_subgroups(job, corpus)
     return corpus
 
 
-def _as_trained_on(corpus: Corpus, job: Job) -> Corpus:
+def as_trained_on(corpus: Corpus, job: Job) -> Corpus:
     drawn = corpus if job.resplit is None else resplit(corpus, job.resplit)
     if job.train_on == "train":
         return drawn

@@ -8,7 +8,7 @@ import numpy as np
 from raycap.corpus.submissions import caption_of, concepts_of
 from raycap.errors import InputError, sample
 from raycap.metrics.by_label import Columns
-from raycap.metrics.intervals import bootstrap_interval
+from raycap.metrics.intervals import bootstrap_interval, bounded_interval
 from raycap.metrics.metric import OfLabels
 from raycap.metrics.registry import METRICS, metric_named, of_labels_in
 
@@ -67,9 +67,15 @@ def per_image(
     return scores
 
 
-def interval_of(name: str, scores: np.ndarray) -> list[float] | None:
-    """Resampling the shares of a rare label may stray past 0 or 1."""
-    interval = bootstrap_interval(scores)
+def interval_of(name: str, scores: np.ndarray, patients: np.ndarray | None = None) -> list[float] | None:
+    """`patients` has a number for each image's patient."""
+    counted = scores[is_counted := ~np.isnan(scores)]
+    # A few patients that all score 1 leave nothing to resample, and yet prove little.
+    is_perfect = name.startswith("f1") and (counted == 1).all()
+    if patients is not None and len(counted) and (is_perfect or of_labels_in([name])):
+        return bounded_interval(counted, patients[is_counted])
+    interval = bootstrap_interval(scores, patients)
+    # Resampling the shares of a rare label may stray past 0 or 1.
     return np.clip(interval, 0, 1).tolist() if interval and of_labels_in([name]) else interval
 
 

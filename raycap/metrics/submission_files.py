@@ -14,19 +14,24 @@ from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.layouts.discover import NEW, open_images
 from raycap.corpus.layouts.studies import lifted
 from raycap.corpus.layouts.table_set import Labels
+from raycap.corpus.patients.identifiers import key_of, spelled
 from raycap.corpus.tables.columns import USUAL, Columns
 from raycap.corpus.tables.concept_cells import has_names, spell_alike
 from raycap.corpus.tables.labels import (
     Task,
+    image_id,
     read_names,
+    read_table,
     require_columns,
     table_of,
     tasks_in,
 )
+from raycap.corpus.tables.rows import NoHeader
 from raycap.errors import InputError, sample, suggest
 from raycap.files import Place
 from raycap.metrics import registry
 from raycap.metrics.findings.labels import findings_among
+from raycap.metrics.intervals import patient_numbers
 from raycap.metrics.panel import Panel, PanelRecipe
 from raycap.metrics.scoring import label_metrics, metrics_for, per_image, require_metrics, require_same_ids
 from raycap.metrics.settings import MetricModels
@@ -84,6 +89,20 @@ class Marking:
         images = self._images(truth) if registry.needs_images(names) else None
         panel = self._panel(names, list(truth.values()))
         return [_score_captions(panel, table, truth, images, progress) for table in tables]
+
+    def patients(self, submission: Place) -> np.ndarray | None:
+        """A number for the patient of each of the `score`s, if a column of the gold names some twice."""
+        try:
+            table = read_table(self.gold, ("patient",), self.columns.widened(), ("study",))
+        except NoHeader:
+            return None
+        found = dict(table.values["patient"].items())
+        if studies := table.values.get("study"):
+            found = dict(zip(map(image_id, studies.values()), found.values(), strict=True)) | found
+        gold = read_labels(self.gold, self._task([submission]), Progress(False), self.columns)
+        names = [(name := spelled(found.get(key, ""))) and key_of(name) for key in gold]
+        # One name for all is an anonymiser's.
+        return patient_numbers(names) if len(set(names)) > 1 else None
 
     def _task(self, submissions: Sequence[Place]) -> Task:
         require_columns(self.gold, self.columns)

@@ -8,9 +8,10 @@ from raycap.corpus.corpus import Corpus
 from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import outputs
+from raycap.job.evidence.other_corpus import other_corpus, relabelled
 from raycap.job.finished_run import Finished, open_finished
 from raycap.job.own_code import recorded_job
-from raycap.job.run_record import BY_PATIENT, RUN, read_run
+from raycap.job.run_record import BY_PATIENT, EVALUATED, RUN, is_scored, read_scored
 from raycap.job.spec.files import read_job
 from raycap.job.spec.report_settings import Report
 from raycap.job.workspace import corpus_of, job_document
@@ -28,7 +29,7 @@ def write_report(out: Folder, corpus: Corpus, force: bool = False) -> str:
     """At the end of a run. Returns the page's address. A page that was made from the same inputs is kept."""
     from raycap.report.gather.rerun import record_environment
 
-    record = read_run(out)
+    record = read_scored(out)
     record_environment(out, record, computed=force)
     stamp = _stamp(out, record, corpus)
     if force or not out.exists(outputs.REPORT) or stamp.encode() not in out.read(outputs.REPORT, 0, _HEAD):
@@ -53,9 +54,9 @@ def rebuild_report(
     A `shareable` page is a file of its own, so that no later run can put images into it.
     """
     out = Folder(run)
-    if not (out.exists(RUN) and out.exists(outputs.METRICS)):
+    if not (is_scored(out) and out.exists(outputs.METRICS)):
         raise InputError(f"{run} is not a finished run: it needs {RUN} and {outputs.METRICS}.")
-    record = read_run(out)
+    record = read_scored(out)
     wishes: dict[str, Any] = {"shareable": True} if shareable else {}
     wishes |= {} if images is None else {"images": images}
     settings = recorded_job(
@@ -73,7 +74,12 @@ def opened(out: Folder, record: Mapping[str, Any], data: Place | None, progress:
     """A finished run with its corpus, which is at `data` if it has moved."""
     job = recorded_job(record, job_document(record["job"], data, None))
     try:
-        run = open_finished(out, record, corpus_of(job, progress, BY_PATIENT in record))
+        if about := record.get(EVALUATED):
+            corpus = other_corpus(job, about["split"], progress, BY_PATIENT in record)
+            corpus = relabelled(corpus, about["labels"], record["names"])
+        else:
+            corpus = corpus_of(job, progress, BY_PATIENT in record)
+        run = open_finished(out, record, corpus)
         _require_same_labels(run)
     except InputError as error:
         error.add_note("The page needs the run's corpus. If it has moved, give --data.")

@@ -5,12 +5,12 @@ import pickle
 
 import pytest
 from pydicom import uid
-from raycap.api.new_images import new_images
 
 from raycap.corpus.extra.lookup import column_names, column_of
 from raycap.corpus.layouts.discover import NEW, open_corpus
 from raycap.corpus.splits import Resplit, resplit
 from raycap.errors import InputError
+from raycap.job.new_images import new_images
 from raycap.progress import Progress
 from tests.corpus.images.test_misread import bare
 from tests.corpus.saving import parquet, png, saved, table, zipped

@@ -81,10 +81,10 @@ def test_quality_is_drawn_the_right_way_up_and_figures_get_plots():
 
 def test_the_normal_interval_agrees_with_the_bootstrap():
     scores = np.random.default_rng(0).beta(2, 5, 300)
-    assert estimate(np.append(scores, np.nan)).interval == pytest.approx(
+    assert estimate(np.append(scores, np.nan), np.arange(301)).interval == pytest.approx(
         bootstrap_interval(scores), abs=0.003
     )
-    assert estimate(scores[:3]).interval is None
+    assert estimate(scores, np.arange(300) % 3).interval is None
 
 
 def test_a_leaderboard_ranks_sixty_steps_by_whatever_metric_has_a_control():

@@ -5,6 +5,7 @@ from typing import Any
 
 import typer
 
+from raycap.cli.shared.evidence_tables import show_evidence
 from raycap.cli.shared.options_and_output import print_json, print_table, reported
 from raycap.errors import sample
 
@@ -36,6 +37,7 @@ def show(outcome: dict[str, Any], as_json: bool) -> None:
             _show_sweep(outcome["sweep"])
         if "metrics" in outcome:
             _show_metrics(outcome["metrics"])
+            show_evidence(outcome["metrics"])
         for step, found in outcome.get("thresholds", {}).items():
             print(f"{step}: {_threshold(found)}")
         for task, path in outcome["submissions"].items():
@@ -121,7 +123,7 @@ def _show_metrics(metrics: dict[str, Any]) -> None:
     if rows:
         print_table(("step", "metric", *splits), rows)
     if labelled := [split for split in splits if split in metrics.get("labels", ())]:
-        _show_labels(labelled[-1], metrics["labels"][labelled[-1]])
+        _show_labels(labelled[-1], metrics["labels"][labelled[-1]], metrics["operating_points"][labelled[-1]])
     for split in splits:
         if chosen := [step for step, marks in metrics.get("chosen_on", {}).items() if split in marks]:
             print(f"Settings were chosen on {split}, which flatters these scores there: {sample(chosen)}")
@@ -129,8 +131,9 @@ def _show_metrics(metrics: dict[str, Any]) -> None:
         print(f"Built on gold labels, and so only a ceiling: {', '.join(ceilings)}")
 
 
-def _show_labels(split: str, labels: dict[str, dict[str, Any]]) -> None:
-    figures = ("support", "precision", "recall", "f1", "auroc", "average_precision")
+def _show_labels(split: str, labels: dict[str, dict[str, Any]], points: dict[str, dict[str, Any]]) -> None:
+    figures = ("support", "precision", "recall", "specificity", "npv", "f1", "auroc", "average_precision")
+    labels = {label: points[label] | own for label, own in labels.items()}
     commonest = sorted(labels, key=lambda label: -labels[label]["support"])[:_MOST_LABELS]
     print_table(
         (f"label, on {split}", *figures), ([each, *map(labels[each].get, figures)] for each in commonest)

@@ -19,16 +19,37 @@ def column_of(corpus: Corpus, split: str, name: str) -> dict[str, str]:
 
     Letter case, spaces, `_` and `-` do not matter. An ID whose value is blank or missing is left out.
     """
-    own, names = corpus.split(split), column_names(corpus, split)
-    if plain(name) in map(plain, names):
-        found: dict[str, str] = {}
-        for tables in corpus.tables:
-            found = tables.values(split, own, name) | found
-        return found
-    originals = {export: file for tables in corpus.tables for export, file in tables.tree.originals.items()}
-    if (tag := tag_named(name)) is not None and (found := header_values(corpus.fs, own, tag, originals)):
-        return {key: value for key, value in found.items() if value}
-    header = "That is no DICOM keyword either" if tag is None else "No image has that DICOM header either"
+    if _is_in_a_table(corpus, split, name):
+        return table_values(corpus, split, name)
+    originals = {export: file for tables in corpus.tables for export, file in tables.originals.items()}
+    if (tag := tag_named(name)) is None or not (
+        found := header_values(corpus.fs, corpus.split(split), tag, originals)
+    ):
+        raise _lacking(corpus, split, name)
+    return {key: value for key, value in found.items() if value}
+
+
+def table_values(corpus: Corpus, split: str, name: str) -> dict[str, str]:
+    """As `column_of`, from the tables alone. Empty if none has the column."""
+    found: dict[str, str] = {}
+    for tables in corpus.tables:
+        found = tables.values(split, corpus.split(split), name) | found
+    return found
+
+
+def require_column(corpus: Corpus, split: str, name: str) -> None:
+    """Refuses a name that is no column and no DICOM keyword, without reading any image."""
+    if not _is_in_a_table(corpus, split, name) and tag_named(name) is None:
+        raise _lacking(corpus, split, name)
+
+
+def _is_in_a_table(corpus: Corpus, split: str, name: str) -> bool:
+    return plain(name) in map(plain, column_names(corpus, split))
+
+
+def _lacking(corpus: Corpus, split: str, name: str) -> InputError:
+    names, is_keyword = column_names(corpus, split), tag_named(name) is not None
+    header = "No image has that DICOM header either" if is_keyword else "That is no DICOM keyword either"
     columns = f"The columns are: {sample(names, _MOST_NAMED)}." if names else "No table describes the images."
     where = f" for the split '{split}'" if len(corpus.splits) > 1 else ""
-    raise InputError(f"{corpus.address} has no column '{name}'{where}. {header}. {columns}")
+    return InputError(f"{corpus.address} has no column '{name}'{where}. {header}. {columns}")

@@ -48,6 +48,10 @@ class Tables:
         self._finder = Finder(assembly := Assembly(self.tree, self.columns), opens_cells=False)
         self._files = candidates(assembly, met)
 
+    @property
+    def originals(self) -> Mapping[ImageFile, ImageFile]:
+        return self.tree.originals
+
     def names(self, split_name: str, split: Split) -> list[str]:
         return [name for each in self._of(split_name, split) for name in each.header if name.strip()]
 

@@ -65,6 +65,12 @@ _Name = Annotated[str, Field(min_length=1)]
 _Names = Annotated[list[_Name], Field(min_length=1)]
 
 
+class MissingColumn(InputError):
+    """The tables lack a column that `Columns` names."""
+
+    role = ""
+
+
 class Columns(Settings):
     """The names of a corpus's columns, where they are not the usual ones. Letter case does not matter."""
 
@@ -163,7 +169,11 @@ class Columns(Settings):
         for role, each in given.items():
             for name in self._label_columns(list(names)) if role == "concepts" else [each]:
                 if name.strip().lower() not in names:
-                    raise InputError(f"columns.{role}: {place} has no column '{name}'. {has(names.values())}")
+                    error = MissingColumn(
+                        f"columns.{role}: {place} has no column '{name}'. {has(names.values())}"
+                    )
+                    error.role = role
+                    raise error
 
     def _patient_in(self, header: Sequence[str]) -> int | None:
         if self.group and (own := self.group.strip().lower()) in (names := _lowered(header)):

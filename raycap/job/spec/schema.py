@@ -208,6 +208,9 @@ class Job(Settings):
     """The actors for metrics that need a model."""
     score_on: tuple[Literal["valid", "dev", "test"], ...] = ("valid", "dev", "test")
     """The splits that are predicted for scoring, where the corpus has them with labels."""
+    subgroups: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """Columns or DICOM headers, such as [Site, Sex, Manufacturer], whose groups are scored apart. They
+    divide the test split, or else dev, or else valid."""
     sweep: Sweep | None = None
     """What `raycap sweep` searches. `raycap run` ignores it."""
     swept: dict[Literal["valid", "dev"], list[str]] = Field(default_factory=dict)
@@ -223,7 +226,7 @@ class Job(Settings):
         """Every caption metric that is reported beside those that always are."""
         return [name for name in reported(["rouge1", *self.metrics]) if not is_always_scored(name)]
 
-    @field_validator("metrics", mode="before", json_schema_input_type=str | list[str])
+    @field_validator("metrics", "subgroups", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _one_or_more(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
@@ -277,6 +280,7 @@ class Job(Settings):
                 "train_on",
                 "keep_rows",
                 "swept",
+                "subgroups",
             } or not _STEP_NAME.fullmatch(name):
                 raise ValueError(
                     f"'{name}' cannot name a step. Use letters, digits, _ and -, and no field name of the job"

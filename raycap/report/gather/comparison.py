@@ -12,7 +12,7 @@ from raycap.corpus.tables.labels import Task, read_names
 from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job.finished_run import open_finished
-from raycap.job.run_record import read_run
+from raycap.job.run_record import read_scored
 from raycap.metrics.registry import METRICS
 from raycap.metrics.submission_files import Marking, read_labels
 from raycap.progress import Progress
@@ -30,7 +30,7 @@ _ABSENT = "\N{EN DASH}"
 def page_of_runs(outcome: Mapping[str, Any], data: Place | None, progress: Progress) -> bytes:
     """Both runs were scored on the same labels, so A's corpus serves for both."""
     folders, split = [Folder(outcome[side]) for side in "ab"], outcome["split"]
-    records = [read_run(folder) for folder in folders]
+    records = [read_scored(folder) for folder in folders]
     first = opened(folders[0], records[0], data, progress)
     runs, judged = [first, open_finished(folders[1], records[1], first.corpus)], []
     for task, steps in outcome["steps"].items():

@@ -58,7 +58,8 @@ def _threshold(run: Finished, node: Node) -> Chart | None:
     if "grid" in facts:
         lines[step.tune_on] = facts["grid"], facts["grid_f1"]
     source = node.input("scores")
-    for split in run.graph.scorers[node.name].rows:
+    # An evaluation scores only the submitted steps.
+    for split in scorer.rows if (scorer := run.graph.scorers.get(node.name)) else ():
         if split not in lines and split in source.rows:
             curve, sampled = _sampled_curve(run, source, split, step.never_empty)
             lines |= {split: curve} if curve else {}

@@ -10,9 +10,11 @@ from raycap.corpus.corpus import Corpus
 from raycap.corpus.phantoms import NOTICE
 from raycap.files import locate
 from raycap.job import cautions, outputs
+from raycap.job.evidence.patients import sizes_of, unit_of
 from raycap.job.finished_run import Finished
 from raycap.job.graph import TASKS
 from raycap.job.own_code import recorded_job
+from raycap.job.run_record import EVALUATED
 from raycap.job.spec.report_settings import Report
 from raycap.report.gather import curves, faults
 from raycap.report.gather.examples import gallery_of, judged_of, mistakes_of
@@ -20,6 +22,7 @@ from raycap.report.gather.rerun import rerun_of
 from raycap.report.gather.scores import board_of
 from raycap.report.gather.timings import timings_of
 from raycap.report.render.corpus import statistics
+from raycap.report.render.evidence import beside_of, breakdowns_of, operating_points_of
 from raycap.report.render.page import Page
 from raycap.report.render.sweep import search_of
 from raycap.store.shards import parquet_columns
@@ -45,6 +48,7 @@ def page_of(
     concepts, words = mistakes_of(run, judged, "concepts"), mistakes_of(run, judged, "captions")
     mistakes = [each for each in (concepts, words) if each]
     taught = run.corpus.splits["train"].concepts if concepts and "train" in run.corpus.splits else None
+    shown, evaluation = [board for board in boards.values() if board], record.get(EVALUATED)
     page = Page(
         title=run.out.name,
         stamp=stamp,
@@ -55,7 +59,7 @@ def page_of(
         or [*cautions.of_splits(run.corpus, recorded_job(record)), *cautions.of_metrics(metrics)],
         rerun=rerun_of(run.out, record),
         statistics=statistics(run.corpus),
-        boards=[board for board in boards.values() if board],
+        boards=shown,
         search=sweep,
         training=training,
         trained=trained,
@@ -69,7 +73,13 @@ def page_of(
         gallery=gallery_of(run, judged, mistakes, ids, settings.images) if private else None,
         rejects=faults.rejected(run),
         failures=faults.failed(run),
-        timings=timings_of(run),
+        timings=timings_of(run, with_fits=not evaluation),
+        unit=unit_of(run.corpus),
+        sizes=sizes_of(run.corpus),
+        beside=beside_of(metrics, shown, evaluation["notes"]) if evaluation else None,
+        divided=metrics.get("subgroups_of"),
+        breakdowns=breakdowns_of(metrics, shown, settings.shareable),
+        operating_points=operating_points_of(metrics, concepts.split, run.corpus.names) if concepts else None,
     )
     return page if private else _without_texts(page)
 

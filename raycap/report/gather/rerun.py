@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 
 import raycap
 from raycap.job.own_code import recorded_job
+from raycap.job.run_record import EVALUATED
 from raycap.job.spec.files import job_text
 from raycap.report.render.examples import clipped
 from raycap.report.render.page import Rerun, Setting
@@ -60,7 +61,7 @@ def rerun_of(out: Folder, record: Mapping[str, Any]) -> Rerun:
         for source in step["models"].values()
     }
     return Rerun(
-        command=f"raycap run job.yaml --data CORPUS --out {shlex.quote(f'runs/{out.name}')}",
+        command=_command(out, record),
         job=clipped(text, _JOB_CHARACTERS),
         is_whole=len(text) <= _JOB_CHARACTERS,
         finished=f"{noted['finished'][:16].replace('T', ' ')} UTC" if noted else None,
@@ -70,6 +71,13 @@ def rerun_of(out: Folder, record: Mapping[str, Any]) -> Rerun:
         own_code=any(step.get("code") for step in record["steps"].values()),
         settings=dict(list(settings_of(record).items())[: _STEPS + 1]),
     )
+
+
+def _command(out: Folder, record: Mapping[str, Any]) -> str:
+    ending = ["--data", "CORPUS", "--out", f"runs/{out.name}"]
+    if not (about := record.get(EVALUATED)):
+        return shlex.join(["raycap", "run", "job.yaml", *ending])
+    return shlex.join(["raycap", "evaluate", f"runs/{Folder(about['run']).name}", *ending, *about["options"]])
 
 
 def settings_of(record: Mapping[str, Any]) -> dict[str, tuple[str, list[Setting]]]:

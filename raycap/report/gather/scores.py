@@ -8,11 +8,12 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from raycap.corpus.tables.labels import Task
+from raycap.job.evidence.patients import count_patients, patients_of
 from raycap.job.finished_run import Finished
 from raycap.job.outputs import uses_gold
 from raycap.report.render.modalities import modalities
 from raycap.report.render.scores import Board, Entry, leaderboard
-from raycap.steps.scoring.score import PER_IMAGE
+from raycap.steps.core.scoring import PER_IMAGE
 
 
 def board_of(run: Finished, task: Task, metrics: Mapping[str, Any]) -> Board | None:
@@ -38,8 +39,12 @@ def board_of(run: Finished, task: Task, metrics: Mapping[str, Any]) -> Board | N
         entries,
         lambda split: modalities(run.corpus.split(split), run.corpus.labels(split, task)),
         lambda step, split, metric: image_scores(run, step, split, metric),
+        lambda split: patients_of(run.corpus.split(split), run.corpus.labels(split, task)),
     )
-    return board and board._replace(blind=blind.get("predictions", {}).get(board.metric))
+    return board and board._replace(
+        blind=blind.get("predictions", {}).get(board.metric),
+        patients=count_patients(run.corpus.split(board.split), run.corpus.labels(board.split, task)),
+    )
 
 
 def image_scores(run: Finished, step: str, split: str, metric: str) -> np.ndarray | None:

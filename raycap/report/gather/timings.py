@@ -12,10 +12,10 @@ from raycap.store.results import RECORD
 _SAME_SECONDS = 0.1
 
 
-def timings_of(run: Finished) -> list[Timing]:
+def timings_of(run: Finished, with_fits: bool = True) -> list[Timing]:
     timings, first = [], dict[str, str]()
     for node in run.graph.nodes.values():
-        for key, timing in (*_fit(node), *_applied(run, node)):
+        for key, timing in (*(_fit(node) if with_fits else ()), *_applied(run, node)):
             if (earlier := first.setdefault(key, node.name)) != node.name:
                 timing = timing._replace(note=f"the same result as {earlier}", counted=False)
             timings.append(timing)

@@ -58,7 +58,7 @@ class Series(NamedTuple):
     name: str
     x: ArrayLike
     y: ArrayLike
-    style: Literal["line", "dots", "joined", "bars"] = "line"
+    style: Literal["line", "dots", "joined", "bars", "rule"] = "line"
     colour: int = 0
 
 

@@ -32,6 +32,7 @@ class Comparison(NamedTuple):
     settings: Sequence[tuple[str, str, str]]
     """Each that differs, with both values."""
     gallery: Gallery
+    unit: str
 
 
 def comparison_page(
@@ -46,7 +47,8 @@ def comparison_page(
     leads = [[[(split, key) for key in (*each.only_a, *each.only_b)] for each in concepts]]
     gallery = gallery_of(corpus, judged, ["A", "B"], leads)
     wins = [_wins(each) for each in judged if each.scores]
-    page = Comparison(sides, outcome, split, wins, concepts, corpus.names, settings, gallery)
+    unit = "image" if corpus.splits[split].views is None else "study"
+    page = Comparison(sides, outcome, split, wins, concepts, corpus.names, settings, gallery, unit)
     return render(page, "comparison.html")
 
 

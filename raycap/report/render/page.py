@@ -1,10 +1,12 @@
 """Renders the page. Every value passes through Jinja's escaping, and only the page's own script may run."""
 
 import json
+import re
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -15,6 +17,14 @@ import raycap
 from raycap.report.render.charts import Chart, tick_label
 from raycap.report.render.corpus import Statistics
 from raycap.report.render.curves import Training
+from raycap.report.render.evidence import (
+    RATES,
+    Beside,
+    Breakdown,
+    OperatingPoints,
+    headline_metrics,
+    score_in,
+)
 from raycap.report.render.examples import Gallery, Key, clipped
 from raycap.report.render.glossary import label_of, meaning_of
 from raycap.report.render.mistakes import Tally, WordMistakes
@@ -124,6 +134,20 @@ class Page:
     rejects: Faults
     failures: list[Faults]
     timings: list[Timing]
+    unit: str
+    """`image` or `study`."""
+    sizes: Mapping[str, Mapping[str, Any]]
+    """As in metrics.json."""
+    beside: Beside | None
+    """Only the page of an evaluation has it."""
+    divided: str | None
+    """The split that the `breakdowns` are of."""
+    breakdowns: list[Breakdown]
+    operating_points: OperatingPoints | None
+
+    @property
+    def has_patients(self) -> bool:
+        return any(size["patients"] for size in self.sizes.values())
 
     @property
     def seconds(self) -> float:
@@ -138,15 +162,18 @@ def render(page: Any, template: str = "page.html") -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    words = {"one": page.unit, "many": _plural(page.unit)}
+    templates.globals |= words | {"rates": RATES, "score_in": score_in, "headline_metrics": headline_metrics}
     templates.filters |= {
+        "of_unit": partial(_of_unit, page.unit),
         "number": _number,
         "signed": lambda value: (
             "\N{EN DASH}" if value is None else f"{value:+.3f}".replace("-", "\N{MINUS SIGN}")
         ),
         "precise": lambda value: _number(None) if value is None else f"{value:#.4g}",
-        "count": lambda value, noun: f"{value:,} {noun}{'' if value == 1 else 's'}",
+        "count": lambda value, noun: f"{value:,} {noun if value == 1 else _plural(noun)}",
         "metric": label_of,
-        "meaning": meaning_of,
+        "meaning": lambda metric: (text := meaning_of(metric)) and _of_unit(page.unit, text),
         "duration": _duration,
         "setting": _setting,
         "tick": tick_label,
@@ -158,6 +185,21 @@ def render(page: Any, template: str = "page.html") -> bytes:
         page=page, version=raycap.__version__, script=script, script_digest=digest
     )
     return text.encode(errors="replace")
+
+
+def _plural(noun: str) -> str:
+    return f"{noun[:-1]}ies" if noun.endswith("study") else f"{noun}s"
+
+
+def _of_unit(unit: str, text: str) -> str:
+    """One of raycap's own sentences about images, as it reads where they are studies."""
+    if unit == "image":
+        return text
+    return re.sub(
+        r"\bimages\b",
+        "studies",
+        re.sub(r"\b(a)n image\b|\bimage\b(?!-)", lambda met: f"{met[1] or ''} study".lstrip(), text),
+    )
 
 
 def _number(value: float | None, digits: int = 3) -> str:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raycap.metrics.intervals import Z, standard_error
 from raycap.report.render.charts import Scale, scale_of
 from raycap.report.render.modalities import SEVERAL, UNSTATED
 
 SHUFFLED = "_shuffled"
-# With fewer images, a normal interval misleads.
+# With fewer patients, a normal interval misleads.
 _FEWEST = 10
 
 
@@ -77,6 +78,8 @@ class Board(NamedTuple):
     rows: list[Row]
     blind: str | list[str] | None = None
     """The blind prediction for its metric."""
+    patients: int | None = None
+    """How many its images are of, if that is known."""
 
     @property
     def own(self) -> Row:
@@ -91,14 +94,14 @@ class Board(NamedTuple):
 
     @property
     def scale(self) -> Scale:
-        return _scale((row.score for row in self.rows), ticks=5)
+        return scale_for((row.score for row in self.rows), ticks=5)
 
     @property
     def modality_scale(self) -> Scale:
-        return _scale(self.own.by_modality, ticks=3)
+        return scale_for(self.own.by_modality, ticks=3)
 
 
-def _scale(scores: Iterable[Score], ticks: int) -> Scale:
+def scale_for(scores: Iterable[Score], ticks: int) -> Scale:
     """It spans at least a tenth of the best value, so that a tiny difference looks tiny."""
     values = [value for score in scores for value in score.values()] or [0.0]
     return scale_of([*values, max(values) - abs(max(values)) / 10], ticks=ticks)
@@ -109,8 +112,10 @@ def leaderboard(
     entries: Sequence[Entry],
     modalities_of: Callable[[str], list[str]],
     per_image: Callable[[str, str, str], np.ndarray | None],
+    patients_of: Callable[[str], np.ndarray | None] = lambda split: None,
 ) -> Board | None:
-    """`modalities_of(split)` and `per_image(step, split, metric)` list the split's images in one order.
+    """`modalities_of(split)`, `per_image(step, split, metric)` and `patients_of(split)` list the split's
+    images in one order.
 
     One step's scores are in memory at a time, beside the submitted step's.
     """
@@ -127,22 +132,24 @@ def leaderboard(
     counts = sorted(Counter(kinds.tolist()).most_common(), key=lambda each: each[0] in (SEVERAL, UNSTATED))
     groups = [kinds == name for name, _ in counts]
     submitted = per_image(first[0].name, split, metric) if first[0].submitted else None
+    patients = np.arange(len(kinds)) if (known := patients_of(split)) is None else known
 
     def row(entry: Entry) -> Row:
         scores = submitted if entry.submitted else per_image(entry.name, split, metric)
         if scores is None:
             return Row(entry, entry.score(split, metric), Score(), [Score()] * len(groups))
-        lead = Score() if submitted is None or entry.submitted else estimate(scores - submitted)
-        return Row(entry, entry.score(split, metric), lead, [estimate(scores[group]) for group in groups])
+        lead = Score() if submitted is None or entry.submitted else estimate(scores - submitted, patients)
+        by_modality = [estimate(scores[group], patients[group]) for group in groups]
+        return Row(entry, entry.score(split, metric), lead, by_modality)
 
     rows = sorted(map(row, first), key=lambda each: (each.score.mean is None, -(each.score.mean or 0)))
     return Board(task, split, metric, splits, metrics, len(kinds), counts, rows)
 
 
-def estimate(scores: np.ndarray) -> Score:
+def estimate(scores: np.ndarray, patients: np.ndarray) -> Score:
     """The mean, with a normal 95% interval cut to the scores' range. An image with NaN does not count."""
-    counted = scores[np.isfinite(scores)]
-    if len(counted) < _FEWEST:
+    counted, patients = scores[np.isfinite(scores)], patients[np.isfinite(scores)]
+    if len(np.unique(patients)) < _FEWEST:
         return Score(float(counted.mean()) if len(counted) else None)
-    mean, margin = counted.mean(), 1.96 * counted.std(ddof=1) / np.sqrt(len(counted))
+    mean, margin = counted.mean(), Z * standard_error(counted, patients)
     return Score(float(mean), np.clip([mean - margin, mean + margin], counted.min(), counted.max()).tolist())

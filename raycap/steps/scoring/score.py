@@ -17,13 +17,11 @@ from raycap.metrics.registry import METRICS, needs_models, pooled_in
 from raycap.metrics.scoring import as_submitted, interval_of, label_metrics, means, metrics_for, per_image
 from raycap.settings import SPEED_ONLY
 from raycap.steps.core.contract import Context, Facts, Input, Node
-from raycap.steps.scoring.label_scores import score_columns
+from raycap.steps.core.scoring import PER_IMAGE, score_columns
 from raycap.steps.scoring.metric_settings import Measured
 from raycap.steps.scoring.score_on_actors import score_on_pool
 from raycap.steps.scoring.wrong_scores import SENTENCE_SPLITTER, UNKNOWN_LABELS
 from raycap.store.shards import parquet_bytes
-
-PER_IMAGE = "per_image.parquet"
 
 Scores = dict[str, np.ndarray]
 

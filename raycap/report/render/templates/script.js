@@ -155,7 +155,7 @@ function gallery({ rows, tasks, sides, names, pictures }) {
     const isNamed = (row) => row.id.toLowerCase() === sought;
     found = (lead?.rows ?? rows).filter(isKept).sort(order(query.order));
     found.sort((a, b) => isNamed(b) - isNamed(a));
-    byId("count").textContent = `${counted(found.length)} of ${counted(rows.length)} images`;
+    byId("count").textContent = `${counted(found.length)} of ${counted(rows.length)} ${byId("count").dataset.noun}`;
     byId("lead").hidden = !lead;
     byId("lead").textContent = lead ? `${lead.title} ✕` : "";
     byId("cards").replaceChildren();

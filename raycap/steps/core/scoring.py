@@ -1,4 +1,4 @@
-"""The scores by which a step chose its concepts, for the metrics that rank images."""
+"""Reads back what scoring needs and what it stores: each label's scores, and each image's metrics."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,11 +7,22 @@ import numpy as np
 from raycap.metrics.by_label import Columns
 from raycap.steps.core.contract import Node
 from raycap.steps.core.probabilities import scores_behind
+from raycap.store.results import Result
+from raycap.store.shards import parquet_columns
+
+PER_IMAGE = "per_image.parquet"
+
+
+def per_image_scores(result: Result) -> tuple[list[str], dict[str, np.ndarray]]:
+    """The IDs that a scoring step's result holds, and by metric their scores."""
+    columns = parquet_columns(result.read(PER_IMAGE))
+    return columns.pop("ID"), {name: np.array(values, float) for name, values in columns.items()}
 
 
 def score_columns(concepts: Node, split: str, gold: Mapping[str, Sequence[str]]) -> Columns | None:
-    """None if no scores lie behind them. A vote's are its members' mean, and an unread image ranks last.
+    """The scores by which a step chose its concepts, for the metrics that rank images.
 
+    None if no scores lie behind them. A vote's are its members' mean, and an unread image ranks last.
     A label that no image of the gold has cannot be ranked, and gets no column.
     """
     if not (sources := scores_behind(concepts)):
@@ -30,4 +41,4 @@ def score_columns(concepts: Node, split: str, gold: Mapping[str, Sequence[str]])
                 total[np.ix_(at, [*own.values()])] += rows.take(kept).values[:, [*own]]
                 counts[at] += 1
     total[counts < len(sources)] = -np.inf
-    return dict(zip(column, total.T, strict=True))
+    return dict(zip(column, total.T / len(sources), strict=True))

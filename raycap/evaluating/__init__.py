@@ -1,0 +1,1 @@
+"""Applies a finished run to another labelled corpus, and scores it there."""
