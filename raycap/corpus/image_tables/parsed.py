@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from raycap.corpus.columnar.arrays import BATCH, numbers, texts
 from raycap.corpus.columnar.file_table import ImageFile
+from raycap.corpus.tables.concept_cells import MISSING
 from raycap.corpus.tables.rows import MAX_FIELD, Held, Row, Rows, Wanted, cell_text
 from raycap.errors import InputError
 
@@ -36,11 +37,15 @@ class Parsed(Held):
                 raise InputError(f"{self}: the column '{names[position]}' holds neither text nor numbers.")
             if pa.types.is_list(kind) and role == "captions":
                 raise InputError(f"{self}: '{names[position]}' holds lists, where one caption should stand.")
-        return Rows(self.header, names, at, self._rows(), self.notes)
+        return Rows(self.header, names, at, self._rows(at.get("concepts", ())), self.notes)
 
-    def _rows(self) -> Iterator[Row]:
-        batches = self.columns.to_batches(BATCH)
-        rows = (row for batch in batches for row in zip(*map(cells_of, batch.columns), strict=True))
+    def _rows(self, labels: Sequence[int]) -> Iterator[Row]:
+        def cells(batch: pa.RecordBatch) -> Iterator[list[str]]:
+            for at, column in enumerate(batch.columns):
+                is_listed = at in labels and pa.types.is_list(column.type)
+                yield cells_of(column, MISSING if is_listed else "")
+
+        rows = (row for batch in self.columns.to_batches(BATCH) for row in zip(*cells(batch), strict=True))
         return zip(self.lines, map(list, rows), strict=True)
 
 
@@ -50,16 +55,17 @@ def text_column(values: Sequence[Any]) -> pa.Array:
         if any(isinstance(value, _LISTS) for value in values):
             lists = list(map(_items, values))
             offsets = numbers(np.cumsum([0, *map(len, lists)], dtype=np.int32))
-            return pa.ListArray.from_arrays(offsets, texts(chain.from_iterable(lists)))
+            is_null = numbers(np.array([value is None or isinstance(value, float) for value in values]))
+            return pa.ListArray.from_arrays(offsets, texts(chain.from_iterable(lists)), mask=is_null)
         cells = list(map(_text, values))
         return texts(cells) if any(cells) else pa.nulls(len(cells))
     return pa.nulls(len(values), pa.binary())
 
 
-def cells_of(column: pa.Array | pa.ChunkedArray) -> list[str]:
+def cells_of(column: pa.Array | pa.ChunkedArray, null: str = "") -> list[str]:
     if pa.types.is_large_string(column.type) and not column.null_count:
         return list(column.to_pylist())
-    return list(map(cell_text, column.to_pylist()))
+    return [null if value is None else cell_text(value) for value in column.to_pylist()]
 
 
 def _text(value: Any) -> str:

@@ -194,7 +194,8 @@ def read_table(
     key: Role = "id" if "id" in at else "study"
     table = Table(origin, {}, images, [*rows.notes])
     table.read = {role: [rows.names[position] for position in each] for role, each in at.items()}
-    table.unread = unread_columns(rows, set(chain(*table.read.values())), found, columns)
+    of_images = set(rows.header) - set(rows.names) if isinstance(place, Parsed) else ()
+    table.unread = unread_columns(rows, set(chain(of_images, *table.read.values())), found, columns)
     if flags and at.get("concepts") is flags:
         table.notes.append(f"These columns of {place} are read as labels: {_names(rows, flags)}.")
     for name, line, cell in spoilt:

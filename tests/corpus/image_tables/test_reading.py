@@ -41,7 +41,7 @@ def test_each_form_has_the_rows_of_the_folder(form, source, tmp_path):
     with as_place(FORMS[form](source, tmp_path / "data"), tmp_path / "out") as place:
         corpus, images = open_corpus(place), new_images(place, Progress(False))
     assert held_by(corpus) == {split: rows_of(split) for split in SIZES}
-    assert corpus.notes == []
+    assert [note.rpartition(": ")[2] for note in corpus.notes] == ["size."] * (form == "shards")
     found = {key: content_of(images.fs, file) for key, file in images.splits["new"].files.items()}
     assert found == {key: image for split in SIZES for key, image, _, _ in rows_of(split)}
 
@@ -259,3 +259,9 @@ def test_a_hard_link_in_a_tar_file_is_an_image_too(tmp_path):
         "a": png(0),
         "b": png(0),
     }
+
+
+def test_a_null_in_place_of_a_list_leaves_its_row_unlabelled(tmp_path):
+    given = pa.table({"ID": [*"abc"], "image": [png(0)] * 3, "concepts": [["Mass"], [], None]})
+    corpus = opened(given.append_column("split", pa.array(["train"] * 3)), tmp_path)
+    assert rows_in(corpus, "concepts") == {"a": ["Mass"], "b": []}
