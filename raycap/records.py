@@ -51,6 +51,8 @@ class Record:
     """Why the image could not be read. The record then holds nothing else."""
     probabilities: dict[str, float] = field(default_factory=dict)
     """Every label's, whether it was chosen or not. For a model of over 100 labels, only on request."""
+    embedding: list[float] | None = None
+    """The image's vector, if the run is one of embeddings, such as `raycap embed` makes."""
 
     def as_dict(self) -> dict[str, Any]:
         """In plain values, which JSON can hold."""
@@ -65,4 +67,5 @@ class Record:
             "probabilities": self.probabilities,
             "warnings": self.warnings,
             "error": self.error,
+            **({} if self.embedding is None else {"embedding": self.embedding}),
         }

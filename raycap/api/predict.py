@@ -95,7 +95,7 @@ def _predict(
     all_probabilities: bool = False,
 ) -> dict[str, Any]:
     studies = Studies(job.columns, record["study_depth"]) if "study_depth" in record else None
-    is_asked = any(knows_patients(each) for node in graph.submitted.values() for each in node.lineage())
+    is_asked = any(knows_patients(each) for node in graph.outputs for each in node.lineage())
     corpus = replace(
         new_images(images, shown, studies, job.columns if is_asked else None), names=record.get("names", {})
     )
@@ -116,7 +116,7 @@ def apply_pinned(
     out, corpus = workspace.out, workspace.corpus
     workspace.runtime.libraries = ["data"]
     job = job.model_copy(update=workspace.sharded(job))
-    wanted = (*graph.submitted.values(), *add_probabilities(graph, all_probabilities), *scorers)
+    wanted = (*graph.outputs, *add_probabilities(graph, all_probabilities), *scorers)
     targets = {node: [split] for node in wanted}
     plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
     # Scoring ranks the images by every label's score.
@@ -140,11 +140,13 @@ def pinned_job(
     finished: Folder, record: Mapping[str, Any], device: str, overrides: Mapping[str, Any] | None = None
 ) -> tuple[Job, Graph]:
     """The run's job and graph, in which all that the submitted steps need has the run's models and fits."""
-    if not (submitted := outline_of(record).submitted.values()):
-        raise InputError(f"The job of {finished.address} has no step that yields concepts or captions.")
+    if not (submitted := outline_of(record).outputs):
+        raise InputError(
+            f"The job of {finished.address} has no step that yields concepts, captions or embeddings."
+        )
     job = job_of(finished, record, device, submitted, overrides=overrides)
     graph = build_graph(job, checked=False)
-    needed = dict.fromkeys(each for target in graph.submitted.values() for each in target.lineage())
+    needed = dict.fromkeys(each for target in graph.outputs for each in target.lineage())
     pin(finished, record, needed)
     require_same_models(finished, record, needed)
     return job, graph

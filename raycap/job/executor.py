@@ -71,7 +71,7 @@ class Executor:
         for node in plan.nodes:
             if node not in todo:
                 self._maker.check_rejects(node)
-        if stored := [node.name for node in plan.nodes if node not in todo]:
+        if stored := [node.name for node in plan.nodes if node.keys and node not in todo]:
             self.progress.say(f"Stored already: {', '.join(stored)}")
         for node in todo:
             for why in sorted(plan.corrected.get(node, ())):

@@ -24,6 +24,18 @@ class Graph:
     """For each node that yields predictions, the node that scores them."""
     submitted: dict[Task, Node]
 
+    @property
+    def embedded(self) -> Node | None:
+        """In a job that submits nothing, the last step whose embeddings no other step reads."""
+        read = {parent for node in self.nodes.values() for parent in node.parents}
+        ends = [node for node in self.nodes.values() if node.step.yields == "embeddings" and node not in read]
+        return ends[-1] if ends and not self.submitted else None
+
+    @property
+    def outputs(self) -> list[Node]:
+        """The steps whose rows are the job's answer for an image."""
+        return [embedded] if (embedded := self.embedded) else list(self.submitted.values())
+
     def only(self, names: Container[str]) -> "Graph":
         """With these of its nodes, which must include the submitted ones and all that they need."""
         nodes = {name: node for name, node in self.nodes.items() if name in names}

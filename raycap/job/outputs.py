@@ -9,6 +9,7 @@ from raycap.corpus import submissions
 from raycap.corpus.corpus import Corpus
 from raycap.job import cautions
 from raycap.job.controls import Swept, controls_of, swept
+from raycap.job.embeddings_table import write_embeddings
 from raycap.job.evidence.figures import evidence_of, intervals_of
 from raycap.job.evidence.patients import write_patients
 from raycap.job.evidence.subgroups import Subgroups
@@ -41,13 +42,16 @@ def write_rejects(out: Folder, plan: Plan) -> int:
 def write_predictions(
     out: Folder, graph: Graph, corpus: Corpus, split: str, each: Each, all_probabilities: bool = False
 ) -> dict[str, Any]:
-    """Writes the submissions and predictions.parquet, and returns what the command's outcome says of them.
+    """Writes the submissions and predictions.parquet, or else embeddings.parquet. Returns where they are.
 
     An earlier job's submissions, which would pass for this one's, are set aside.
     """
     if not graph.submitted or split not in corpus.splits:
         set_submissions_aside(out)
-        return {"submissions": {}, "predictions": None, "warnings": []}
+        nothing: dict[str, Any] = {"submissions": {}, "predictions": None, "warnings": []}
+        if (embedded := graph.embedded) and split in embedded.rows:
+            return nothing | {"embeddings": write_embeddings(out, embedded, split)}
+        return nothing
     gathered, written = Gathered(graph, corpus, split, each, all_probabilities), {}
     for task in TASKS:
         name, content = f"{task}/submission.csv", task in graph.submitted and gathered.submission(task)

@@ -46,6 +46,7 @@ class Recorder:
     ) -> None:
         self.names = names
         self.captions, self.concepts = graph.submitted.get("captions"), graph.submitted.get("concepts")
+        self.embedded = graph.embedded
         self.looked_up = next(
             (each for each in graph.nodes.values() if each.step.yields == "probabilities"), None
         )
@@ -58,10 +59,13 @@ class Recorder:
     @property
     def nodes(self) -> list[Node]:
         """Those whose rows a record is made of."""
-        return [node for node in (self.captions, self.concepts, self.looked_up, *self.scores) if node]
+        read = self.captions, self.concepts, self.embedded, self.looked_up, *self.scores
+        return [node for node in read if node]
 
     def record(self, key: str, rows: Mapping[Node, Any], warnings: Sequence[str] = ()) -> Record:
         """`rows` has this image's row in each of `nodes`."""
+        if self.embedded:
+            return Record(key, warnings=list(warnings), embedding=rows[self.embedded].tolist())
         cuis = concepts_of(rows[self.concepts]) if self.concepts else []
         pairs = zip(cuis, self._probabilities(cuis, rows), strict=True)
         concepts = [Concept(cui, self.names.get(cui), probability) for cui, probability in pairs]

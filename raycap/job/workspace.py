@@ -10,7 +10,7 @@ from typing import Any
 
 from raycap.corpus.checks.describe import table_warnings
 from raycap.corpus.corpus import Corpus
-from raycap.corpus.layouts.discover import open_corpus
+from raycap.corpus.layouts.discover import NEW, open_corpus
 from raycap.corpus.splits import pooled, resplit
 from raycap.engine.cluster.runtime import Runtime
 from raycap.errors import InputError, RaycapError
@@ -19,6 +19,7 @@ from raycap.job import cautions
 from raycap.job.evidence.subgroups import require_subgroups
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import Graph, build_graph
+from raycap.job.new_images import new_images
 from raycap.job.plan import Plan, make_plan, whole_job
 from raycap.job.run_record import BY_PATIENT, read_run
 from raycap.job.shard_size import shard_size_for
@@ -84,7 +85,8 @@ class Workspace:
         """The whole job."""
         graph = build_graph(job := validate(document))
         targets = whole_job(graph, self.corpus, job.score_on)
-        return graph, make_plan(job, graph, targets, self.prints, self.store).let_pass(targets)
+        passing = ("pixels", "tokens") if job.unlabelled else ("pixels",)
+        return graph, make_plan(job, graph, targets, self.prints, self.store).let_pass(targets, passing)
 
 
 def store_of(run: Folder, job: Mapping[str, Any]) -> Folder:
@@ -120,6 +122,9 @@ def default_out(job: JobSource) -> str:
 def corpus_of(job: Job, progress: Progress, by_patient: bool = True) -> Corpus:
     if job.data is None:
         raise InputError("The job names no corpus. Give --data, or set `data` in the job file.")
+    if job.unlabelled:
+        images = new_images(job.data, progress)
+        return replace(images, splits={"test": images.splits[NEW]})
     corpus = open_corpus(job.data, job.columns, job.holdout, say=progress.say, by_patient=by_patient)
     for note in corpus.notes:
         progress.say(f"Note: {note}")

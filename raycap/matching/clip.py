@@ -10,6 +10,7 @@ from torch import Tensor
 from raycap.errors import InputError, sample
 from raycap.extras import needing
 from raycap.matching.matcher import Matcher
+from raycap.models.image_sizes import input_size
 from raycap.models.pixels import Normalise
 from raycap.pretrained import Source, load_tokenizer
 
@@ -98,8 +99,3 @@ def open_clip_model(source: Source) -> tuple[Any, str]:
     if not any(file.suffix in (".safetensors", ".bin", ".pth") for file in Path(folder).iterdir()):
         raise InputError(f"{source.name} holds no weights.")
     return open_clip.create_model(f"local-dir:{folder}", pretrained_text=False), f"local-dir:{folder}"
-
-
-def input_size(processor: Any) -> int:
-    size = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
-    return int(size.get("height") or size.get("shortest_edge"))

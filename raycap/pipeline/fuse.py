@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from raycap.engine.resources import Placement, Resources
 from raycap.pipeline.room import loads_a_network
 from raycap.steps.core.contract import Node
-from raycap.steps.core.stage import StagedStep, follows, streams
+from raycap.steps.core.stage import StagedStep, feeds, follows, streams
 
 MOST_MODELS = 32
 """A worker holds all the models of its pipeline."""
@@ -64,7 +64,8 @@ class Fusing:
 
     def _gains(self, node: Node, joined: Sequence[Node], placement: Placement) -> bool:
         if follows(node):
-            return any(each in joined for each in node.parents)
+            decoded = {parent for each in joined for parent in each.parents if feeds(parent)}
+            return any(each in joined or each in decoded for each in node.parents)
         # A CPU's worker gains little from another model, and would lose its threads to the slowest.
         if not (
             placement.gpus and self.waiting[node] == placement and _is_free(node) and _is_free(joined[0])

@@ -53,7 +53,7 @@ class Predictor:
             return Placement(1, cpus, float(gpu and work != "tasks" and not (asked and asked.gpus == 0)))
 
         names = record.get("names", {})
-        self._models = InMemory(list(graph.submitted.values()), placement, named_labels(names))
+        self._models = InMemory(graph.outputs, placement, named_labels(names))
         stages = self._models.pipeline.stages
         self._recorder = Recorder(graph, names, lambda node: stages[node].facts, all_probabilities)
         self._packers = {

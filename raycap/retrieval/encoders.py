@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raycap.errors import InputError
-from raycap.matching.clip import input_size, open_clip_model
+from raycap.matching.clip import open_clip_model
+from raycap.models.image_sizes import input_size
 from raycap.models.pixels import Normalise, as_tokens
 from raycap.pretrained import OPEN_CLIP_CONFIG, Source, config_path, loading
 

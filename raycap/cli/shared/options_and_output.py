@@ -20,6 +20,7 @@ from raycap.errors import InputError, RaycapError
 from raycap.progress import Progress
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB", help="A job file, or a name from `raycap jobs`.")]
+Images = Annotated[str, typer.Argument(help="A folder, a zip or one file. An image's ID is its file's stem.")]
 Data = Annotated[str | None, typer.Option(help="The corpus: a folder or an fsspec address.")]
 Out = Annotated[str | None, typer.Option(help="The run folder. By default, runs/ and the job file's name.")]
 Store = Annotated[

@@ -44,6 +44,8 @@ def show(outcome: dict[str, Any], as_json: bool) -> None:
             print(f"{task.capitalize()}: {path}")
         if outcome.get("predictions"):
             print(f"Predictions, as one table: {outcome['predictions']}")
+        if outcome.get("embeddings"):
+            print(f"Embeddings: {outcome['embeddings']}")
         if outcome["rejects"]:
             print(f"Unreadable images: {outcome['rejects']:,}, listed in {outcome['out']}/rejects.csv")
         if "report" in outcome:

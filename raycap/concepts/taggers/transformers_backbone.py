@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from raycap.errors import InputError
-from raycap.matching.clip import input_size
+from raycap.models.image_sizes import input_size
 from raycap.pretrained import Source
 
 

@@ -149,7 +149,7 @@ def locate_setting(document: Mapping[str, Any], path: str) -> list[str]:
         raise InputError(f"{path:.60}... nests more than {MAX_DEPTH} levels deep.")
     names = [name for name in steps if isinstance(name, str)] if isinstance(steps, dict) else []
     if keys[0] in Job.model_fields and not (
-        keys[0] in ("store", "columns", "holdout", "report", "train_on") and keys[0] in names
+        keys[0] in ("store", "columns", "holdout", "report", "train_on", "unlabelled") and keys[0] in names
     ):
         # The keys of a sweep's space are paths themselves.
         return [*keys[:2], ".".join(keys[2:])] if keys[:2] == ["sweep", "space"] and keys[2:] else keys

@@ -174,6 +174,9 @@ class Job(Settings):
     """The version of the job format."""
     data: str | None = None
     """The corpus: a folder, a zip, or an address such as s3://. --data takes its place."""
+    unlabelled: bool = False
+    """Take `data` as images alone, as `raycap predict` does. All of them are the test split, in whatever
+    folders they lie, and no labels are read."""
     store: str | None = Field(None, min_length=1)
     """Where the steps' results go, to share them between runs. By default, the run folder's `steps`."""
     columns: Columns = Columns()
@@ -281,6 +284,7 @@ class Job(Settings):
                 "keep_rows",
                 "swept",
                 "subgroups",
+                "unlabelled",
             } or not _STEP_NAME.fullmatch(name):
                 raise ValueError(
                     f"'{name}' cannot name a step. Use letters, digits, _ and -, and no field name of the job"

@@ -38,6 +38,10 @@ def picture_of(fs: Any, file: ImageFile | None, side: int) -> Picture:
     if image.size != proportions:
         shape = fitted_shape(*proportions, min(side, max(proportions)), "pad")
         image = image.resize(shape, Image.Resampling.BILINEAR)
+    return shrunk(image, side)
+
+
+def shrunk(image: Image.Image, side: int) -> Picture:
     image.thumbnail((side, side), Image.Resampling.BILINEAR)
     content = BytesIO()
     image.save(content, "JPEG", quality=70, comment=b"")

@@ -38,6 +38,7 @@ Product = Literal[
     "vectors",
     "sequence_tagger",
     "embeddings",
+    "thumbnails",
     "tokens",
     "tagger",
     "scores",

@@ -21,7 +21,7 @@ def changed(*assignments):
 def test_every_bundled_job_is_valid(path):
     document = read_job(path)
     assert document["format"] == 1
-    assert build_graph(validate(document)).scorers
+    assert (graph := build_graph(validate(document))).scorers or graph.embedded
 
 
 def test_set_reaches_any_depth_and_keeps_a_steps_own_defaults():
