@@ -6,18 +6,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from raycap.cli.shared.metric_options import ColumnNames, columns_of
-from raycap.cli.shared.options_and_output import Json, print_json, print_table, reported
+from raycap.cli.shared.options_and_output import Json, Set, print_json, print_table, reported
 from raycap.errors import InputError
+from raycap.progress import Progress
 
 if TYPE_CHECKING:
+    from raycap.corpus.corpus import Corpus
     from raycap.corpus.tables.columns import Columns
+    from raycap.job.spec.schema import Job
 
 _SHOWN = 20
 
 
 def check(
     data: Annotated[
-        str | None, typer.Argument(help="The corpus: a folder, a zip or an fsspec address.")
+        str | None,
+        typer.Argument(
+            help="The corpus: a folder, a zip or an fsspec address. Or a job file, for its corpus."
+        ),
     ] = None,
     submission: Annotated[
         str | None, typer.Option(help="Check this submission, .csv or .zip, against the 2026 rules instead.")
@@ -34,19 +40,36 @@ def check(
         list[str] | None,
         typer.Option(help="See CT through this window: a name such as lung, or LEVEL/WIDTH. Once or thrice."),
     ] = None,
+    corpus: Annotated[
+        str | None, typer.Option("--data", help="With a job: the corpus, in place of the one that it names.")
+    ] = None,
+    assignments: Set = None,
 ) -> None:
     """Describe a corpus and open every image, or check a submission. Exits with 2 if either would fail."""
     from raycap.corpus.layouts.file_roles import table_stem
 
     with reported(as_json):
-        if data and not submission and (gold or table_stem(data) or data.endswith("submission.zip")):
+        job, columns = None, columns_of(column)
+        if data and (data.lower().endswith((".yaml", ".yml")) or corpus or assignments):
+            job = _job(data, corpus, assignments or [], columns)
+            data, columns = None if gold else job.data, job.columns
+            if not data and not gold:
+                raise InputError("The job names no corpus. Give --data, or set `data` in the job file.")
+        elif corpus:
+            data = corpus
+        if (
+            data
+            and not job
+            and not submission
+            and (gold or table_stem(data) or data.endswith("submission.zip"))
+        ):
             data, submission = None, data
         if submission and (sheet or window):
             raise InputError("--sheet and --window are for a corpus, and a submission has no images.")
         if submission:
-            report = _of_submission(submission, data, gold, columns_of(column))
+            report = _of_submission(submission, data, gold, columns, job)
         elif data:
-            report = _of_corpus(data, columns_of(column), sheet, window or [])
+            report = _of_corpus(data, columns, job, sheet, window or [])
         else:
             raise InputError("Name a corpus, or give --submission.")
     (print_json if as_json else _show_submission if submission else _show_corpus)(report)
@@ -54,21 +77,46 @@ def check(
         raise typer.Exit(2)
 
 
-def _of_corpus(data: str, columns: "Columns", sheet: str | None, windows: list[str]) -> dict[str, Any]:
+def _job(file: str, data: str | None, assignments: list[str], columns: "Columns") -> "Job":
+    """`columns` are those of --column, which go before the job's."""
+    from raycap.job.graph import build_graph
+    from raycap.job.spec.files import parse_assignments
+    from raycap.job.spec.schema import validate
+    from raycap.job.workspace import job_document
+
+    named = {f"columns.{role}": name for role, name in columns.model_dump(exclude_unset=True).items()}
+    build_graph(job := validate(job_document(file, data, parse_assignments(assignments) | named)))
+    return job
+
+
+def _opened(data: str, columns: "Columns", job: "Job | None", **options: Any) -> "Corpus":
+    """With the splits that the job would make, before any `resplit`."""
+    from raycap.corpus.layouts.discover import open_corpus
+    from raycap.job.workspace import corpus_of
+
+    if job and job.unlabelled:
+        return corpus_of(job, Progress(False))
+    return open_corpus(data, columns, job.holdout if job else None, **options)
+
+
+def _of_corpus(
+    data: str, columns: "Columns", job: "Job | None", sheet: str | None, windows: list[str]
+) -> dict[str, Any]:
     from raycap.corpus.checks import describe as checks
     from raycap.corpus.checks.contact_sheet import write_sheet
     from raycap.corpus.checks.findings import repeats, summaries
     from raycap.corpus.images.windows import windows_from
-    from raycap.corpus.layouts.discover import open_corpus
     from raycap.job.rejects import MAX_REJECTS, require_few
-    from raycap.progress import Progress
 
     if sheet and not sheet.lower().endswith(".png"):
         raise InputError(
             f"The contact sheet is a PNG file, so --sheet must end in .png, and {sheet} does not."
         )
-    window = windows_from([_window(each) for each in windows] or None)
-    corpus = open_corpus(data, columns, bear_repeats=True, say=(progress := Progress()).say)
+    own = (
+        (getattr(step, "window", None) for step in job.steps.values() if step.kind == "decode") if job else ()
+    )
+    window = windows_from([_window(each) for each in windows] or None) or next(iter(own), None)
+    corpus = _opened(data, columns, job, bear_repeats=True, say=(progress := Progress()).say)
     with progress.meter("check", sum(len(split.ids) for split in corpus.splits.values())) as meter:
         report = checks.check(corpus, meter.update, window)
     if sheet:
@@ -79,7 +127,7 @@ def _of_corpus(data: str, columns: "Columns", sheet: str | None, windows: list[s
     for name, split in corpus.splits.items():
         reasons = [reject["reason"] for reject in report["rejects"] if reject["split"] == name]
         try:
-            require_few(name, len(split.ids), reasons, MAX_REJECTS)
+            require_few(name, len(split.ids), reasons, job.max_rejects if job else MAX_REJECTS)
         except InputError as error:
             report["errors"].append(str(error))
     return report
@@ -90,16 +138,17 @@ def _window(text: str) -> str | dict[str, str]:
     return {"level": level, "width": width} if slash else text
 
 
-def _of_submission(submission: str, data: str | None, gold: str | None, columns: "Columns") -> dict[str, Any]:
+def _of_submission(
+    submission: str, data: str | None, gold: str | None, columns: "Columns", job: "Job | None"
+) -> dict[str, Any]:
     from raycap.corpus.checks.submission_rules import check_submission
-    from raycap.corpus.layouts.discover import open_corpus
     from raycap.corpus.tables.labels import TASKS, Task, read_table, require_columns
 
     def order(task: Task) -> list[str]:
         if gold:
             require_columns(gold, columns)
             return read_table(gold, TASKS, columns).origin.ids
-        return list(open_corpus(str(data), columns).split("test").submission_order(task))
+        return list(_opened(str(data), columns, job).split("test").submission_order(task))
 
     if data and gold:
         raise InputError("Give the ground truth once: as DATA, or with --gold.")

@@ -57,6 +57,9 @@ def check(
                 message = f"{key} in {name} has the same pixels as {twin[1]} in {twin[0]}"
                 both = f"{twin[0]} and {name}"
                 faults.append(Finding("identical", both, key, message, *place_of(split, key, file)))
+            elif twin[1] != key and not is_blank:
+                message = f"{key} has the same pixels as {twin[1]}, which is in {name} too"
+                faults.append(Finding("copy", name, key, message, *place_of(split, key, file)))
     unreadable = [each for each in faults if each.kind == "unreadable"]
     of_pixels = [each for each in faults if each.kind != "unreadable"]
     warned = [

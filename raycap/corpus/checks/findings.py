@@ -25,11 +25,12 @@ FAULTS = {
     "shared_id": "IDs in both splits",
     "shared_group": "images whose patient or article is in both splits",
     "identical": "identical images in both splits",
+    "copy": "images that are identical to another in the split",
     "unnamed": "CUIs with no name",
     "unreadable": "images that cannot be read",
     "blank": "images that decode nearly blank",
 }
-_OF_FILES = ("extra", "identical", "unreadable", "blank")
+_OF_FILES = ("extra", "identical", "copy", "unreadable", "blank")
 
 
 @dataclass(slots=True)
