@@ -18,6 +18,13 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
+def pace(rate: float) -> str:
+    """Below one a second, the time that each takes."""
+    if rate >= 1:
+        return f"{rate:,.1f}/s"
+    return f"{1 / rate:.1f} s each" if rate > 1 / 60 else f"{duration(1 / rate)} each"
+
+
 def _own_stderr() -> TextIO:
     """A stream that stays where standard error is now. While Ray runs, standard error leads to its log."""
     encoding = sys.stderr.encoding
@@ -41,7 +48,7 @@ class Meter:
         parts = [f"{done:,}/{self.total:,} {self.unit}"]
         if done > self.first[1] and now > self.first[0]:
             rate = (done - self.first[1]) / (now - self.first[0])
-            parts += [f"{rate:,.1f}/s", f"{duration((self.total - done) / rate)} left"]
+            parts += [pace(rate), f"{duration((self.total - done) / rate)} left"]
         status = ", ".join([*parts, note] if note else parts)
         self.progress.bars.update(self.bar, completed=done, status=status)
         if not self.progress.console.is_terminal and now - self.logged >= LOG_EVERY_SECONDS:

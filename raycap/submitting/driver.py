@@ -30,7 +30,8 @@ def _job(order: Order) -> Callable[[], Outcome]:
 
     receive(Code(**each) for each in order.code)
     require_runnable(order)
-    return partial(getattr(raycap, order.command), order.job, **order.options)
+    watched = {"watch": partial(emit, "sweep")} if order.command == "sweep" else {}
+    return partial(getattr(raycap, order.command), order.job, **order.options, **watched)
 
 
 def _prediction(order: Order) -> Callable[[], Outcome]:

@@ -95,7 +95,7 @@ def status(
 ) -> dict[str, Any]:
     """One job, with its `outcome` or `error` once it has one, or else all of raycap's under `jobs`.
 
-    With `wait` it returns what `submit` does with `wait`.
+    A sweep has its best trials so far under `sweep`. With `wait` it returns what `submit` does with `wait`.
     """
     if job is None and wait:
         raise InputError("--wait needs a job's ID.")
@@ -112,7 +112,8 @@ def status(
     if wait:
         return watch.outcome()
     watch.poll()
-    return watch.state | {kind: watch.events.get(kind) for kind in ("outcome", "error")}
+    trials = {"sweep": watch.events["sweep"]} if "sweep" in watch.events else {}
+    return watch.state | {kind: watch.events.get(kind) for kind in ("outcome", "error")} | trials
 
 
 def logs(

@@ -52,7 +52,11 @@ class Ledger:
     def ranked(self, count: int) -> list[Outcome]:
         """The first `count` trials, best first. The earliest wins a tie."""
         outcomes = [outcome for outcome in self.outcomes.values() if outcome.trial < count]
-        return sorted(outcomes, key=lambda each: (each.score is None, -(each.score or 0), each.trial))
+        return sorted(outcomes, key=rank_of)
+
+
+def rank_of(outcome: Outcome) -> tuple[bool, float, int]:
+    return outcome.score is None, -(outcome.score or 0), outcome.trial
 
 
 def results_table(outcomes: Sequence[Outcome]) -> bytes:

@@ -25,6 +25,7 @@ from raycap.sweeping.in_memory.board import Board
 from raycap.sweeping.ledger import Ledger
 from raycap.sweeping.seating import Seating
 from raycap.sweeping.space import Optimiser, Values
+from raycap.sweeping.standings import Standings
 from raycap.sweeping.trials import InPlace, TrialSearch, run_job
 
 # Enough blocks that workers finish together and a crash loses little, and so few that trials cost nothing.
@@ -52,7 +53,9 @@ class Searcher:
         executor, _ = execute(replace(self.plan, nodes=fixed), self.workspace)
         return executor.reading(lambda: self.experiment.board(self.plan, list(self.settings.space)))
 
-    def search(self, listed: Sequence[Values] | None, missing: list[int], ledger: Ledger) -> None:
+    def search(
+        self, listed: Sequence[Values] | None, missing: list[int], ledger: Ledger, standings: Standings
+    ) -> None:
         """Without a list, Optuna proposes the configurations."""
         progress, self._trials = self.workspace.progress, len(missing)
         # A cluster that cannot hold a trial says so before any step has run.
@@ -61,8 +64,8 @@ class Searcher:
         finished = [(outcome.values, outcome.score) for _, outcome in sorted(ledger.outcomes.items())]
         source = Optimiser(self.settings, finished) if listed is None else listed
         with progress.meter("sweep", len(finished) + len(missing), "configurations") as meter:
-            meter.update(len(finished))
-            search = TrialSearch(source, iter(missing), 1, ledger, meter)
+            meter.update(len(finished), standings.add(ledger.outcomes.values()))
+            search = TrialSearch(source, iter(missing), 1, ledger, meter, standings)
             left = len(missing)
             if board is None:
                 if left := self._decode_here(search, left) if self._may_decode_here() else left:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -18,15 +19,16 @@ from raycap.job.plan import Plan
 from raycap.job.run_folder import writing_to
 from raycap.job.spec.files import job_text, overridden
 from raycap.job.spec.schema import Sweep, validate
-from raycap.job.workspace import JobSource, corpus_of, default_out, open_workspace
+from raycap.job.workspace import JobSource, Workspace, corpus_of, default_out, open_workspace
 from raycap.progress import Progress
+from raycap.storage_retries import StorageError, hurried
+from raycap.store.folder import Folder
 from raycap.store.results import fingerprint, holding, result_for
 from raycap.sweeping import space
 from raycap.sweeping.experiment import Experiment, experiment_of
-from raycap.sweeping.ledger import Ledger, results_table
+from raycap.sweeping.ledger import Ledger, Outcome, results_table
 from raycap.sweeping.searcher import Searcher
-
-_SHOWN = 10
+from raycap.sweeping.standings import Standings, Watch, best_of
 
 
 def sweep(
@@ -39,15 +41,24 @@ def sweep(
     address: str | None = None,
     dry_run: bool = False,
     progress: bool = True,
+    watch: Watch | None = None,
 ) -> dict[str, Any]:
-    """Takes what `run` takes. Returns what `run` returns for the winner, and the search under `sweep`."""
+    """Takes what `run` takes. Returns what `run` returns for the winner, and the search under `sweep`.
+
+    `watch` is called as trials end, with how many have `finished` and the `best` so far.
+    """
     out = out or default_out(job)
     with job_with_data(job, data, overrides, store, out, address, keep=not dry_run) as document:
-        return _sweep(document, out, address, dry_run, Progress(progress))
+        return _sweep(document, out, address, dry_run, Progress(progress), watch)
 
 
 def _sweep(
-    document: dict[str, Any], out: Place, address: str | None, dry_run: bool, shown: Progress
+    document: dict[str, Any],
+    out: Place,
+    address: str | None,
+    dry_run: bool,
+    shown: Progress,
+    watch: Watch | None,
 ) -> dict[str, Any]:
     typed = validate(document)
     if (settings := typed.sweep) is None:
@@ -87,18 +98,19 @@ def _sweep(
             ledger = _ledger(experiment, settings, search, plan, cap=MAX_CONCEPTS)
             workspace.usage.need({ledger.folder.name})
             missing = ledger.missing(count)
+        varied = {"varied": sorted(experiment.varied)}
         if missing:
             with holding([ledger.folder], waiting_for("sweep", workspace.runtime, shown)):
                 if missing := ledger.missing(count):
-                    searcher.search(listed, missing, ledger)
+                    try:
+                        searcher.search(listed, missing, ledger, Standings(summary, watch))
+                    except BaseException:
+                        _leave_table(workspace, ledger.ranked(count), summary | varied)
+                        raise
         ranked = ledger.ranked(count)
-        varied = {"varied": sorted(experiment.varied)}
         marked = document | {"swept": swept(document, summary | varied)}
         winner = None if ranked[0].score is None else overridden(marked, ranked[0].values)
-        table = results_table(ranked)
-        workspace.out.write(SWEEP_RESULTS, table)
-        digests = {"winner": winner and fingerprint(winner), "results": sha256(table).hexdigest()}
-        workspace.out.write_record(SWEEP_SUMMARY, summary | digests | varied)
+        _write_table(workspace.out, ranked, summary | varied, winner)
         if winner is None:
             raise RaycapError(
                 f"No trial of the sweep gave a score. The first: {ranked[0].error or 'stopped early'}"
@@ -107,11 +119,31 @@ def _sweep(
         summary |= {
             "searched": len(missing),
             "statuses": dict(Counter(outcome.status for outcome in ranked)),
-            "best": [{"values": outcome.values, "score": outcome.score} for outcome in ranked[:_SHOWN]],
+            "best": best_of(ranked),
             "results": f"{workspace.out.address}/{SWEEP_RESULTS}",
             "job": f"{workspace.out.address}/{SWEEP_BEST}",
         }
         return complete(winner, workspace) | {"sweep": summary}
+
+
+def _write_table(
+    out: Folder, ranked: list[Outcome], summary: dict[str, Any], winner: Mapping[str, Any] | None = None
+) -> None:
+    out.write(SWEEP_RESULTS, table := results_table(ranked))
+    digests = {"winner": winner and fingerprint(winner), "results": sha256(table).hexdigest()}
+    out.write_record(SWEEP_SUMMARY, summary | digests)
+
+
+def _leave_table(workspace: Workspace, ranked: list[Outcome], summary: dict[str, Any]) -> None:
+    """For a sweep that ends early, and so has no winner."""
+    if not ranked:
+        return
+    with hurried(), suppress(StorageError):
+        _write_table(workspace.out, ranked, summary)
+        workspace.progress.say(
+            f"The sweep ended after {len(ranked):,} of {summary['trials']:,} configurations. "
+            f"Their results are in {workspace.out.address}/{SWEEP_RESULTS}"
+        )
 
 
 def _ledger(experiment: Experiment, settings: Sweep, search: str, plan: Plan, **more: Any) -> Ledger:

@@ -19,6 +19,7 @@ from raycap.store.usage import Notes
 from raycap.sweeping.experiment import Experiment
 from raycap.sweeping.ledger import Ledger, Outcome
 from raycap.sweeping.space import Optimiser, Values
+from raycap.sweeping.standings import Standings
 
 Block = list[tuple[int, Values]]
 """The numbered configurations of one trial."""
@@ -72,6 +73,7 @@ class TrialSearch:
     block_size: int
     ledger: Ledger
     meter: Meter
+    standings: Standings
 
     def ask(self) -> Block | None:
         propose = self.source.ask if isinstance(self.source, Optimiser) else self.source.__getitem__
@@ -92,4 +94,4 @@ class TrialSearch:
             for entry in entries:
                 self.source.tell(entry.trial, entry.score)
         self.ledger.add(entries)
-        self.meter.update(len(self.ledger.outcomes))
+        self.meter.update(len(self.ledger.outcomes), self.standings.add(entries))

@@ -150,10 +150,14 @@ def _threshold(found: float | list[float]) -> str:
     return f"a threshold for each of {len(found):,} concepts, from {min(found):.4f} to {max(found):.4f}"
 
 
+def show_best(search: dict[str, Any]) -> None:
+    if best := search["best"]:
+        rows = ([*(_value(value) for value in each["values"].values()), each["score"]] for each in best)
+        print_table((*best[0]["values"], f"{search['maximize']} on {search['split']}"), rows)
+
+
 def _show_sweep(search: dict[str, Any]) -> None:
-    best = search["best"]
-    rows = ([*(_value(value) for value in each["values"].values()), each["score"]] for each in best)
-    print_table((*best[0]["values"], f"{search['maximize']} on {search['split']}"), rows)
+    show_best(search)
     print(f"Trials: {', '.join(f'{count:,} {status}' for status, count in search['statuses'].items())}")
     print(f"All results: {search['results']}\nThe winning job: {search['job']}")
 
