@@ -82,3 +82,15 @@ def test_score_reads_what_a_job_reads(tmp_path, name, gold, options):
     saved(tmp_path, {name: gold, "run.csv": "a|C2\nb|C1\n"})
     scores = as_json("score", "--gold", tmp_path / name, "--pred", tmp_path / "run.csv", *options)
     assert scores["f1"] == pytest.approx((1 + 2 / 3) / 2)
+
+
+def test_a_job_is_checked_with_its_own_corpus_and_columns(tmp_path):
+    table = "No,Text,Who,split\na,One,Zebedee,train\nb,Two,Zebedee,test\nc,Three,Other,train\n"
+    data = saved(tmp_path / "data", {"t.csv": table, "a.png": png(1), "b.png": png(2), "c.png": png(1)})
+    job = "columns: {id: 'No', captions: Text, group: Who}\nsteps: {pixels: {use: decode}}\n"
+    saved(tmp_path, {"bare.yaml": job, "job.yaml": f"{job}data: {data}"})
+    report = as_json("check", tmp_path / "job.yaml")
+    assert {(each["kind"], each["subject"]) for each in report["findings"]} >= {("copy", "c")}
+    assert {each["kind"] for each in report["findings"]} == {"copy", "shared_group"}
+    assert as_json("check", tmp_path / "bare.yaml", "--data", data) == report
+    assert "names no corpus" in as_json("check", tmp_path / "bare.yaml", status=2)["error"]
