@@ -60,9 +60,27 @@ def check_layout(page, sections):
     assert all(widths)
     assert widths or "examples" not in sections
     for media, width in (("screen", 1280), ("screen", 840), ("screen", 360), ("print", 688)):
-        page.emulate_media(media=media)
-        page.set_viewport_size({"width": width, "height": 800})
-        page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
-        assert page.evaluate(_JUTTING) == [], (media, width)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width, (media, width)
+        _check_width(page, media, width)
+    # An open viewer is printed without the rest of the page.
+    page.keyboard.press("Escape")
+    _check_width(page, "print", 688)
     return text
+
+
+def _check_width(page, media, width):
+    page.emulate_media(media=media)
+    page.set_viewport_size({"width": width, "height": 800})
+    page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+    assert page.evaluate(_JUTTING) == [], (media, width)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width, (media, width)
+
+
+def table(page, selector):
+    return page.eval_on_selector_all(
+        f"{selector} tbody tr:not([hidden])",
+        "rows => rows.map(row => [...row.cells].map(c => c.innerText.trim()))",
+    )
+
+
+def shown(page):
+    return page.locator(".example .id").all_inner_texts()

@@ -3,7 +3,6 @@
 import csv
 import json
 import shutil
-from typing import Annotated
 from unittest import mock
 
 import numpy as np
@@ -14,34 +13,17 @@ import raycap
 from raycap.corpus.layouts.discover import open_corpus
 from raycap.explain import regions
 from raycap.retrieval import neighbours
-from raycap.steps.core.contract import Input, Step
 from raycap.steps.kinds import KINDS
-from raycap.store.shards import Rows
 from tests.direct import without_ray
+from tests.report.browser import browser_page, visiting
+from tests.report.canned import Canned
+from tests.report.planted import Planted, PlantedBoxes
 
 SCRIPT = "<script>console.error('caption')</script>"
 TAG = '"><img src=x onerror=console.error(1)> {{ 7 * 7 }} &amp;'
 HOSTILE_ID = "<b onload=x>&'id"
 URL = "https://me:secret@models.invalid/v1?key=secret"
 NAME = "</style><svg onload=console.error(2)>"
-
-
-class Canned(Step):
-    """Writes a fixed row for each readable image, in the place of a model."""
-
-    images: Annotated[str, Input("pixels")]
-
-    def apply(self, context, splits):
-        for split in splits:
-            for shard, pixels in zip(
-                context.node.shards(split), context.node.input("images").shards(split), strict=True
-            ):
-                ids = pixels.read().ids
-                shard.write(Rows(ids, [self.row(key) for key in ids]))
-        return {split: self.facts(context, split) for split in splits}
-
-    def facts(self, context, split):
-        return {}
 
 
 class CannedCaptions(Canned):
@@ -138,3 +120,30 @@ def reported(canned_kinds, job, tmp_path_factory):
 def run(reported, tmp_path):
     """A copy of that folder, to go on from."""
     return shutil.copytree(reported[0], tmp_path / "run")
+
+
+@pytest.fixture(scope="module")
+def planted(phantoms, tmp_path_factory):
+    planted = Planted(phantoms, tmp_path_factory.mktemp("planted"))
+    with mock.patch.dict(KINDS, planted_boxes=PlantedBoxes), without_ray():
+        job, changes = {"steps": planted.steps}, {"concepts.value": 0.5}
+        raycap.run(job, data=planted.data, out=planted.run, overrides=changes, progress=False)
+        yield planted
+
+
+@pytest.fixture(scope="module")
+def context():
+    with browser_page() as page:
+        yield page.context.browser.new_context()
+
+
+@pytest.fixture
+def blank(context):
+    with context.new_page() as page:
+        yield page
+
+
+@pytest.fixture
+def page(blank, planted):
+    with visiting(blank, planted.run / "report.html") as page:
+        yield page

@@ -1,6 +1,5 @@
 """What a researcher asks of a run, answered in a browser, on a run whose errors were planted."""
 
-import csv
 import json
 import re
 import shlex
@@ -8,121 +7,14 @@ import shutil
 from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import combinations
-from unittest import mock
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import raycap
-from raycap.corpus.layouts.discover import open_corpus
-from raycap.explain.regions import WHOLE, Region, stored
-from raycap.steps.kinds import KINDS
 from tests.cli.test_commands import as_json, invoke
-from tests.direct import without_ray
-from tests.report.browser import ALWAYS, browser_page, check_layout, visiting
-from tests.report.conftest import Canned
-
-CYST, NODULE, CHEST = "C0010709", "C0028259", "C0817096"
-BROKEN, WIDE = "phantom_test_23", "phantom_test_0"
-
-
-class PlantedBoxes(Canned):
-    kind, yields = "planted_boxes", "explanations"
-
-    def row(self, key):
-        corner = (0.25, 0.5, 0.75, 0.875)
-        return stored(
-            [
-                Region("CT", WHOLE, modality=True),
-                Region("nodule", corner, peak=(0.5, 0.6), method="cam", confidence=0.93),
-                Region("bright", corner, uncertain=True, peak=(0.5, 0.6), method="qformer", confidence=0.21),
-                Region("solid", (0.26, 0.51, 0.4, 0.6), method="vlm"),
-                Region("left", WHOLE, uncertain=True, method="qformer", confidence=0),
-            ]
-        )
-
-
-class Planted:
-    """The gold, but for three missed cysts, two false chests, swapped sides, and two more words."""
-
-    def __init__(self, phantoms, folder):
-        self.data, self.run = shutil.copytree(phantoms, folder / "corpus"), folder / "run"
-        Image.open(path := self.data / f"test/{WIDE}.png").resize((256, 128)).save(path)
-        (self.data / f"test/{BROKEN}.png").write_bytes(b"")
-        corpus = open_corpus(self.data)
-        self.test = test = corpus.splits["test"]
-        sound = [key for key in test.ids if key != BROKEN]
-        self.cysts = [key for key in sound if CYST in test.concepts[key]]
-        self.missed, self.false = (
-            self.cysts[:3],
-            [key for key in sound if CHEST not in test.concepts[key]][:2],
-        )
-        self.swapped = [key for key in sound if "left" in test.captions[key]][:4]
-        self.dropped, self.added = [key for key in sound if "solid" in test.captions[key]][-2:], sound[-1:]
-
-        concepts, captions = {}, {}
-        for split in corpus.splits.values():
-            concepts |= {key: set(cuis) for key, cuis in split.concepts.items()}
-            captions |= split.captions
-        for keys, cui in ((self.missed, CYST), (self.false, CHEST)):
-            concepts |= {key: concepts[key] ^ {cui} for key in keys}
-        changes = (
-            (self.swapped, "left", "right"),
-            (self.dropped, "solid ", ""),
-            (self.added, ".", " (arrow)."),
-        )
-        for keys, old, new in changes:
-            captions |= {key: captions[key].replace(old, new) for key in keys}
-        scores = np.array([[cui in own for cui in corpus.names] for own in concepts.values()], np.float32)
-        np.savez(folder / "scores.npz", ids=[*concepts], cuis=[*corpus.names], scores=scores)
-        with (folder / "captions.csv").open("w", newline="") as file:
-            csv.writer(file).writerows([("ID", "Caption"), *captions.items()])
-        self.steps = {
-            "pixels": {"use": "decode", "size": 16},
-            "scores": {"use": "import_scores", "files": [str(folder / "scores.npz")]},
-            "concepts": {"use": "threshold", "scores": "scores", "value": 0.9},
-            "captions": {"use": "import_captions", "files": [str(folder / "captions.csv")]},
-            "boxes": {"use": "planted_boxes", "images": "pixels"},
-        }
-
-
-@pytest.fixture(scope="module")
-def planted(phantoms, tmp_path_factory):
-    planted = Planted(phantoms, tmp_path_factory.mktemp("planted"))
-    with mock.patch.dict(KINDS, planted_boxes=PlantedBoxes), without_ray():
-        job, changes = {"steps": planted.steps}, {"concepts.value": 0.5}
-        raycap.run(job, data=planted.data, out=planted.run, overrides=changes, progress=False)
-        yield planted
-
-
-@pytest.fixture(scope="module")
-def context():
-    with browser_page() as page:
-        yield page.context.browser.new_context()
-
-
-@pytest.fixture
-def blank(context):
-    with context.new_page() as page:
-        yield page
-
-
-@pytest.fixture
-def page(blank, planted):
-    with visiting(blank, planted.run / "report.html") as page:
-        yield page
-
-
-def table(page, selector):
-    return page.eval_on_selector_all(
-        f"{selector} tbody tr:not([hidden])",
-        "rows => rows.map(row => [...row.cells].map(c => c.innerText.trim()))",
-    )
-
-
-def shown(page):
-    return page.locator(".example .id").all_inner_texts()
+from tests.report.browser import ALWAYS, check_layout, shown, table, visiting
+from tests.report.planted import BROKEN, CHEST, CYST, WIDE
 
 
 def test_which_concepts_fail(page, planted):
@@ -164,7 +56,7 @@ def test_what_about_this_image(page, planted):
     captions = planted.test.captions.items()
     assert set(shown(page)) == {key for key, text in captions if "MRI" in text and "solid" in text} != set()
     page.select_option("[name=modality]", "")
-    page.fill("[name=text]", "phantom_test_1")
+    page.fill("[name=text]", "phantom_test_1*")
     assert (shown(page)[0], len(shown(page))) == ("phantom_test_1", 11)
     page.select_option("[name=order]", "id")
     page.locator(".example").first.click()
@@ -201,22 +93,27 @@ def test_what_a_box_means(page, width):
     assert (left, top, *size) == pytest.approx((0.25, 0.5, 0.5, 0.375), abs=0.01)
 
     flags = page.locator(".flag")
-    assert flags.all_inner_texts() == ["1 nodule (boxes 0.93)", "2 bright (boxes 0.21)", "3 solid (boxes)"]
-    for one, other in combinations([flag.bounding_box() for flag in flags.all()], 2):
+    assert flags.all_inner_texts() == [
+        "1 nodule (boxes 0.93)",
+        "2 bright (boxes 0.21)",
+        "3 solid (boxes)",
+        "4 lesion (boxes 0.80)",
+    ]
+    for one, other in combinations([flag.bounding_box() for flag in flags.all()[:3]], 2):
         assert abs(one["y"] - other["y"]) >= one["height"]
-    nodule, bright, solid, modality, absent = page.locator(".legend li").all_inner_texts()
+    nodule, bright, solid, _, modality, absent = page.locator(".legend li").all_inner_texts()
     assert re.search(r"nodule.*tagger.*probability of 0\.93", nodule)
-    assert re.search(r"bright.*captioner.*21%.*uncertain", bright)
+    assert re.search(r"bright.*captioner.*0\.21 of the term", bright)
     assert re.search(r"solid.*vision-language model", solid)
     assert ("whole image" in modality, absent.startswith("left No place found")) == (True, True)
 
     page.locator(".legend input").first.uncheck()
-    assert page.locator(".box:visible").count() == 2
+    assert page.locator(".box:visible").count() == 3
     page.uncheck("#boxes input")
     assert page.locator(".box:visible, .flag:visible").count() == 0
 
 
-def test_how_to_run_it_again(page, planted, tmp_path, monkeypatch):
+def test_how_it_was_run(page, planted):
     finished = datetime.fromtimestamp((planted.run / "run.json").stat().st_mtime, UTC)
     noted = re.search(r"finished on (.*) UTC", versions := page.inner_text("#versions"))[1]
     assert abs(datetime.fromisoformat(f"{noted}Z") - finished).total_seconds() < 120
@@ -225,16 +122,29 @@ def test_how_to_run_it_again(page, planted, tmp_path, monkeypatch):
     settings = {row[0]: row[1:3] for row in table(page, ".settings[open]")}
     assert (settings["value"], settings["tune_on"]) == (["0.5", "null"], ["valid", "valid"])
 
-    monkeypatch.chdir(tmp_path)
-    with page.expect_download() as download:
+
+def test_the_page_s_command_trains_again_to_the_same_scores(blank, phantoms, tmp_path, monkeypatch, direct):
+    tagger = {"use": "train_tagger", "images": "pixels", "backbone": "test_resnet", "pretrained": False}
+    steps = {
+        "pixels": {"use": "decode", "size": 32},
+        "tagger": tagger,
+        "scores": {"use": "tag", "model": "tagger", "images": "pixels", "compile": False},
+        "concepts": {"use": "threshold", "scores": "scores"},
+    }
+    changes = {"tagger.train": {"epochs": 2, "learning_rate": 0.01, "seed": 7}, "resplit": {"seed": 3}}
+    first = raycap.run({"steps": steps}, data=phantoms, out=tmp_path / "my run", overrides=changes)
+    assert 0 < first["metrics"]["test"]["f1"] < 1
+
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(elsewhere)
+    with visiting(blank, first["report"]) as page, page.expect_download() as download:
+        command = page.inner_text("#command").replace("CORPUS", shlex.quote(str(phantoms)))
         page.click("#download")
-    download.value.save_as(tmp_path / download.value.suggested_filename)
-    _, *command = shlex.split(page.inner_text("#command").replace("CORPUS", str(planted.data)))
-    assert invoke(*command).exit_code == 0
-    first, second = (
-        json.loads((run / "run.json").read_text()) for run in (planted.run, tmp_path / "runs/run")
-    )
-    assert first["steps"] == second["steps"]
+    download.value.save_as(download.value.suggested_filename)
+    program, *arguments = shlex.split(command)
+    second = as_json(*arguments)
+    assert (program, second["metrics"]) == ("raycap", first["metrics"])
+    assert "tagger" in second["computed"]
 
 
 def test_the_blind_baseline_the_metrics_and_the_navigation_are_in_reach(page, planted):

@@ -102,6 +102,7 @@ def _add_boxes(run: Finished, gallery: Gallery, node: Node, split: str, keys: Se
             "step": sources[0].name,
             "strength": region.confidence,
             "uncertain": region.uncertain,
+            "sureFrom": getattr(node.step, "sure_from", 0),
         }
 
     for key, row in run.rows(node, split, [key for _, key in keys]).items():

@@ -66,6 +66,8 @@ class Gallery:
     rows: dict[Key, Row] = field(default_factory=dict)
     pictures: list[Picture] = field(default_factory=list)
     names: dict[str, str] = field(default_factory=dict)
+    other_splits: list[str] = field(default_factory=list)
+    """The corpus's splits that have no image here."""
 
     def __post_init__(self) -> None:
         self._places: dict[Key, int] = {}
@@ -129,6 +131,7 @@ def gallery_of(
         if (room := room - len(_json(row)) - _LINK_BYTES * links[key]) < 0:
             break
         gallery.add(key, row)
+    gallery.other_splits = [name for name in corpus.splits if all(each.split != name for each in judged)]
     used = {
         label
         for row in gallery.rows.values()

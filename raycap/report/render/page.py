@@ -31,6 +31,9 @@ from raycap.report.render.mistakes import Tally, WordMistakes
 from raycap.report.render.scores import Board
 from raycap.report.render.sweep import Search
 
+# Each may use those before it.
+_SCRIPTS = ("parts", "search", "tables", "results", "viewer", "gallery")
+
 
 class Timing(NamedTuple):
     step: str
@@ -179,7 +182,8 @@ def render(page: Any, template: str = "page.html") -> bytes:
         "tick": tick_label,
         "clipped": clipped,
     }
-    script = files("raycap.report.render").joinpath("templates/script.js").read_text("utf-8")
+    scripts = files("raycap.report.render").joinpath("templates/scripts")
+    script = "\n".join(scripts.joinpath(f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     digest = b64encode(sha256(script.encode()).digest()).decode()
     text = templates.get_template(template).render(
         page=page, version=raycap.__version__, script=script, script_digest=digest
