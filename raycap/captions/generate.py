@@ -7,6 +7,7 @@ from torch import Tensor
 
 from raycap.captions.protocol import Captioner, Reading
 from raycap.decoding.beam import Guide
+from raycap.decoding.rescoring import Rescorer, Rescoring
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
 from raycap.records import Candidate
@@ -23,9 +24,14 @@ def write_captions(
     prompts: Sequence[str],
     settings: Decoding,
     keys: Sequence[int],
-    guide: Guide | None = None,
+    rescore: Rescorer | Guide | None = None,
 ) -> list[list[Caption]]:
-    """`settings.candidates` captions for each image. `keys` seed each image's samples."""
+    """`settings.candidates` captions for each image. `keys` seed each image's samples.
+
+    At each step, `rescore` gets the candidates' `rows`, `tokens` and `scores`, and returns a score for each.
+    Those choose the beams at that step only, and each beam keeps its own log-probability.
+    """
+    guide = rescore if rescore is None or isinstance(rescore, Guide) else Rescoring(rescore)
     return captions_from(model, read_images(model, images, prompts), settings, keys, guide)
 
 

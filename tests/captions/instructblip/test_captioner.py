@@ -80,6 +80,23 @@ def test_a_batch_of_unequal_prompts_equals_transformers_one_by_one(tiny, languag
 
 
 @LANGUAGES
+def test_a_users_function_sees_whole_candidates_and_chooses_the_beams(tiny, language):
+    model, tower = load(tiny[language])
+    given = model, tower(torch.tensor(PIXELS[:3])), PROMPTS, Decoding(min_tokens=6, max_tokens=6), range(3)
+
+    def written(rescore):
+        return [row[0].tokens for row in write_captions(*given, rescore=rescore)]
+
+    plain, seen = written(None), []
+    assert written(lambda candidates: seen.append(candidates) or candidates.scores + 1) == plain
+    assert [each.tokens.shape for each in seen] == [(3, 6, length) for length in range(1, 7)]
+    assert seen[-1].tokens[:, 0].tolist() == plain
+    first = torch.tensor(plain)[:, :1]
+    guided = written(lambda each: each.scores - 100 * (each.tokens[..., 0] == first[each.rows]))
+    assert all(own[0] != other[0] for own, other in zip(guided, plain, strict=True))
+
+
+@LANGUAGES
 def test_samples_do_not_depend_on_the_batch(tiny, language):
     model, tower = load(tiny[language])
     tokens, decoding = (
