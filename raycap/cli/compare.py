@@ -61,7 +61,7 @@ def compare(
             device=device,
             page=page,
             data=data,
-            columns=columns_of(column).model_dump(exclude_none=True),
+            columns=columns_of(column).model_dump(exclude_unset=True),
         )
     if as_json:
         print_json(outcome)
