@@ -1,7 +1,8 @@
 """Labels that are in no table: a .txt file beside each image or study, or the name of an image's folder.
 
 The .txt files count only if at least half of the images have one. `report.txt` in a study's folder counts
-too. So does an XML file for each study, in Open-i's form.
+too, as does one that is named for the AccessionNumber or StudyInstanceUID of DICOM files. So does an XML file
+for each study, in Open-i's form.
 """
 
 import csv
@@ -17,6 +18,7 @@ from itertools import chain, islice
 from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.layouts.assembly import Assembly
+from raycap.corpus.layouts.flat_exports import by_headers
 from raycap.corpus.layouts.image_ids import Images, own_names, rows_of
 from raycap.corpus.layouts.listing import Files, last
 from raycap.corpus.layouts.table_set import Labels
@@ -30,6 +32,7 @@ from raycap.storage_retries import patiently
 FOLDER = "folder"
 _REQUESTS = 16
 _MOST_XML_FOLDERS = 20
+_FIRST_IMAGES = 1000
 # As YOLO keeps its boxes.
 _ONLY_NUMBERS = re.compile(r"[-+.\deE\s]*")
 
@@ -75,6 +78,8 @@ def add_labels_beside(
             header[: 2 + is_by_folder],
             [row[: 2 + is_by_folder] for row in table],
         )
+    if not labels.has("captions") and (reports := _reports_by_headers(assembly, images, others)):
+        _add(assembly, labels, ["captions"], "*.txt", ["study", "Caption"], reports.items())
 
 
 def _ids(assembly: Assembly, labels: Labels, images: Images, depth: int) -> Iterable[tuple[str, int]]:
@@ -114,6 +119,20 @@ def _reports(assembly: Assembly, images: Images, others: Files) -> dict[str, str
         return {}
     assembly.used |= {assembly.tree.shown(files[name]) for name in names}
     return dict(zip(names, texts, strict=True))
+
+
+def _reports_by_headers(assembly: Assembly, images: Images, others: Files) -> dict[str, str]:
+    """By their studies. The first images tell whether the texts are named for any."""
+    files = {
+        last(name)[: -len(".txt")]: file for name, file in others.items() if name.lower().endswith(".txt")
+    }
+    tree, rows = assembly.tree, range(len(images.paths))
+    if len(files) < 2 or not by_headers(tree, images, files, rows[:_FIRST_IMAGES]):
+        return {}
+    if 2 * sum(map(len, (studies := by_headers(tree, images, files, rows)).values())) < len(rows):
+        return {}
+    assembly.used |= {tree.shown(files[name]) for name in studies}
+    return dict(zip(studies, _texts(assembly, [files[name] for name in studies]), strict=True))
 
 
 def _open_i_rows(assembly: Assembly, others: Files) -> list[list[str]]:

@@ -18,7 +18,7 @@ from raycap.corpus.layouts.hub import joined, parquet_tables
 from raycap.corpus.layouts.image_ids import Images, rows_of
 from raycap.corpus.layouts.listing import PACKED_TARS, Tree, last
 from raycap.corpus.layouts.status import Say, told
-from raycap.corpus.layouts.table_search import naming_column
+from raycap.corpus.layouts.table_search import key_column
 from raycap.corpus.layouts.table_set import Labels
 from raycap.corpus.layouts.unlabelled_studies import count_of_studies, group_unlabelled, new_studies
 from raycap.corpus.layouts.unread import unread
@@ -130,11 +130,12 @@ def _files_or_tables(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[
 def _best_reading(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Corpus, Assembly]:
     """By the usual names. If those find no labelled image, by wider ones, then with IDs as studies.
 
-    Last, the IDs are taken from any column whose cells name the images.
+    Last, the key is any column whose cells name the images or their studies.
     """
     asks_for_more = columns.study or columns.sections or columns.uncertain
     outcomes: list[Corpus | InputError] = []
     assemblies: list[Assembly] = []
+    found: list[str] = []
 
     def readings() -> Iterator[Columns]:
         yield from () if asks_for_more else (columns,)
@@ -146,8 +147,10 @@ def _best_reading(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Cor
             for name in dict.fromkeys(name for header in headers for name in header if study_column([name])):
                 yield columns.widened(study=name)
         is_open = not columns.id and not any(isinstance(each, RivalIds) for each in outcomes)
-        if is_open and (naming := naming_column(assemblies[not asks_for_more])):
-            yield columns.widened(id=naming)
+        key = key_column(assemblies[not asks_for_more]) if is_open else {}
+        if key and not (columns.study and "study" in key):
+            found.extend(key.values())
+            yield columns.widened(**key)
 
     for reading in readings():
         assemblies.append(Assembly(tree, reading))
@@ -157,11 +160,13 @@ def _best_reading(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Cor
             outcomes.append(error)
             continue
         if any(split.files and (split.concepts or split.captions) for split in corpus.splits.values()):
-            if reading.id not in (None, columns.id):
-                corpus.notes.append(f"The column {reading.id} names the images.")
+            corpus.notes += [
+                f"The column {name} names the {'images' if name == reading.id else 'studies'}."
+                for name in found
+            ]
             return corpus, assemblies[-1]
     usual, wide = outcomes[0], outcomes[not asks_for_more]
-    if assemblies[-1].columns.id not in (None, columns.id) and isinstance(outcomes[-1], InputError):
+    if found and isinstance(outcomes[-1], InputError):
         wide = outcomes[-1]
     if isinstance(usual, InputError):
         if isinstance(wide, Corpus) and _is_labelled(wide):

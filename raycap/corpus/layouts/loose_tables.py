@@ -1,9 +1,12 @@
 """Finds the labels among tables of any name."""
 
+import re
+from collections.abc import Mapping
+
 from raycap.corpus.columnar.column import Column
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.file_roles import NAME_TABLES, split_named_in, table_stem
-from raycap.corpus.layouts.listing import Files
+from raycap.corpus.layouts.listing import Files, last
 from raycap.corpus.layouts.table_set import Labels, stacked
 from raycap.corpus.tables.columns import Role, has
 from raycap.corpus.tables.labels import TASKS, Origin, Table, Task
@@ -17,7 +20,7 @@ _MOST_JSON_FILES = 30
 
 
 def loose_labels(assembly: Assembly, files: Files) -> Labels:
-    """Each kind of value comes from one table, or from one for each split. A name settles a tie."""
+    """Each kind of value comes from one table, or from several that share the rows. A name settles a tie."""
     labels, refusals = Labels(), list[InputError]()
     tables: dict[str, Table] = {}
     roles: tuple[Role, ...] = (*TASKS, "group", "split", *(("study",) if assembly.columns.is_wide else ()))
@@ -31,9 +34,8 @@ def loose_labels(assembly: Assembly, files: Files) -> Labels:
             if not isinstance(error, NoHeader) and (table_stem(name) or is_parquet(name)):
                 raise
             refusals.append(error)
-    by_split = {name for task in TASKS for name in _settled(assembly, tables, task)}
-    if by_split:
-        whole = stacked(_with_split(tables.pop(name), name) for name in sorted(by_split))
+    if parts := {name for task in TASKS for name in _settled(assembly, tables, task)}:
+        whole = stacked(_with_split(tables.pop(name), name) for name in sorted(parts))
         labels = Labels(labels.values | whole.values, whole.of_studies, labels.origins + whole.origins)
     for table in tables.values():
         labels.add(table)
@@ -69,12 +71,12 @@ def candidates(assembly: Assembly, files: Files) -> Files:
 
 
 def _settled(assembly: Assembly, tables: dict[str, Table], task: Task) -> list[str]:
-    """Takes the task from the tables that lose the tie. Gives those that hold a split's share each."""
+    """Takes the task from the tables that lose the tie. Gives those that hold a share of the rows each."""
 
     def are_rivals(names: list[str]) -> bool:
         splits = set(map(split_named_in, names))
         is_by_split = assembly.columns.is_wide and None not in splits and len(splits) == len(names)
-        return len(names) > 1 and not is_by_split
+        return len(names) > 1 and not is_by_split and not _are_parts({name: tables[name] for name in names})
 
     holders = [name for name, table in tables.items() if task in table.values]
     chosen = [name for name in holders if assembly.stem(name) == task] or holders
@@ -105,8 +107,18 @@ def _settled(assembly: Assembly, tables: dict[str, Table], task: Task) -> list[s
     return chosen if len(chosen) > 1 else []
 
 
+def _are_parts(tables: Mapping[str, Table]) -> bool:
+    """As of sites or years: their names differ only in folders or numbers, and no two have the same ID."""
+    kinds = {
+        (re.sub("[0-9]+", "", last(name).lower()), split_named_in(name) is None, *table.values)
+        for name, table in tables.items()
+    }
+    ids = (key for table in tables.values() for key in table.origin.ids)
+    return len(kinds) == 1 and len(set(ids)) == sum(len(table.origin.keys) for table in tables.values())
+
+
 def _with_split(table: Table, name: str) -> Table:
-    if "split" not in table.values:
-        table.values["split"] = Column.of(dict.fromkeys(table.origin.ids, split_named_in(name)))
+    if "split" not in table.values and (split := split_named_in(name)):
+        table.values["split"] = Column.of(dict.fromkeys(table.origin.ids, split))
         table.origin.roles.append("split")
     return table

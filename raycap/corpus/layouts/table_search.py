@@ -1,22 +1,25 @@
 """Looks further where the usual places and names give no labels: in other folders, and in any column."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
-from raycap.corpus.columnar.arrays import texts
+from raycap.corpus.columnar.arrays import matching, texts
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.file_roles import NAMED_FOR_LABELS
+from raycap.corpus.layouts.flat_exports import by_headers
 from raycap.corpus.layouts.image_ids import Images, rows_of
-from raycap.corpus.layouts.listing import Files, is_zip
+from raycap.corpus.layouts.listing import Files, Tree, ending_in, is_zip
 from raycap.corpus.layouts.loose_tables import candidates
+from raycap.corpus.patients.headers import OTHER_ENDINGS
 from raycap.corpus.tables.labels import first_cells, image_ids
 from raycap.errors import InputError
 from raycap.storage_retries import patiently
 
-_ROWS = 2000
+_ROWS, _FILES = 2000, 5000
 # Row numbers, ages and the like would match images that are named 1, 2 and 3.
 _SHORTEST_NUMBER = 6
 
@@ -44,30 +47,45 @@ def _files_in(assembly: Assembly, folder: str) -> Files:
     return {}
 
 
-def naming_column(assembly: Assembly) -> str | None:
-    """The column whose first cells name the most images, whatever it is called."""
-    if not assembly.tree.has_met_images or not (files := candidates(assembly, assembly.met)):
-        return None
-    found: dict[str, int] = {}
+def key_column(assembly: Assembly) -> dict[str, str]:
+    """The column whose first cells name the most images or, failing that, studies in DICOM headers.
+
+    It is given as a setting of `columns`, and may have any name.
+    """
+    tree = assembly.tree
+    if not tree.has_met_images or not (columns := _names_in_columns(assembly)):
+        return {}
     with suppress(InputError):
-        tree = assembly.tree
         listings = [Images.of(tree, listing) for listing in tree.listings()]
-        for file in files.values():
-            with suppress(InputError):
-                source = tree.source(file)
-                for name, cells in patiently(f"read {source}", partial(first_cells, source, _ROWS)).items():
-                    found[name] = found.get(name, 0) + sum(_named(assembly, each, cells) for each in listings)
-    return max(filter(found.__getitem__, found), key=found.__getitem__, default=None)
+        for role, count in (("id", _images_named), ("study", _studies_named)):
+            found = {name: sum(count(tree, each, own) for each in listings) for name, own in columns.items()}
+            name = max(found, key=found.__getitem__)
+            # A label or a view may be the name of a stray image.
+            if found[name] >= min(2, sum(len(each.files) for each in listings)):
+                return {role: name}
+    return {}
 
 
-def _named(assembly: Assembly, images: Images, cells: Sequence[str]) -> int:
-    names = [cell for cell in dict.fromkeys(map(str.strip, cells)) if not _is_a_count(cell)]
+def _names_in_columns(assembly: Assembly) -> dict[str, set[str]]:
+    columns = defaultdict[str, set[str]](set)
+    for file in candidates(assembly, assembly.met).values():
+        with suppress(InputError):
+            source = assembly.tree.source(file)
+            for name, cells in patiently(f"read {source}", partial(first_cells, source, _ROWS)).items():
+                columns[name].update(cell for cell in map(str.strip, cells) if not _is_a_count(cell))
+    return {name: cells for name, cells in columns.items() if cells}
+
+
+def _images_named(tree: Tree, images: Images, names: set[str]) -> int:
     with suppress(InputError):
-        ids = image_ids(texts(names)).unique()
-        count = int(np.sum(rows_of(assembly.tree, images, ids, []) >= 0)) if names else 0
-        # A label or a view may be the name of a stray image.
-        return count if count > 1 or len(cells) == 1 else 0
+        return int(np.sum(rows_of(tree, images, image_ids(texts(names)).unique(), []) >= 0))
     return 0
+
+
+def _studies_named(tree: Tree, images: Images, names: set[str]) -> int:
+    """By a sample of the files, which is enough to tell the columns apart."""
+    rows = np.flatnonzero(~matching(images.files.ids.array, ending_in(OTHER_ENDINGS)))
+    return len(by_headers(tree, images, names, rows[:: 1 + len(rows) // _FILES].tolist()))
 
 
 def _is_a_count(cell: str) -> bool:

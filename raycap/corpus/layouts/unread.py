@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from raycap.corpus.corpus import Split
-from raycap.corpus.layouts.assembly import Assembly
-from raycap.corpus.layouts.file_roles import NAMED_FOR_LABELS
+from raycap.corpus.layouts.assembly import UNDIVIDED, Assembly
+from raycap.corpus.layouts.file_roles import NAMED_FOR_LABELS, split_named_in
 from raycap.corpus.layouts.listing import last
 from raycap.corpus.tables.columns import study_column
 from raycap.corpus.tables.labels import TASKS
@@ -28,6 +28,11 @@ def unread(assembly: Assembly, splits: Mapping[str, Split]) -> Iterator[str]:
     names = [
         name for name in _unused(assembly) if not _PAPERWORK.search(last(name).lower()) and name not in told
     ]
+    if UNDIVIDED in splits and (lists := [name for name in names if split_named_in(last(name))]):
+        yield (
+            f"These files may list splits, and are not read: {sample(lists)}. To use their splits, give the "
+            "table a column `split`."
+        )
     is_one_for_each = 2 * len(names) >= sum(len(split.ids) for split in splits.values()) > 4
     if tasks and not is_one_for_each:
         names = [name for name in names if NAMED_FOR_LABELS.search(name.lower())]

@@ -11,8 +11,8 @@ OTHER = "another section"
 
 # In the singular. The first of each is the meaning of the rest.
 _SYNONYMS = (
-    (FINDINGS, "observation", "description", "interpretation", "result"),
-    (IMPRESSION, "conclusion", "opinion", "assessment", "summary"),
+    (FINDINGS, "observation", "description", "interpretation", "result", "report"),
+    (IMPRESSION, "conclusion", "opinion", "assessment", "summary", "imp"),
     ("indication", "clinical indication", "reason for exam", "reason for examination", "reason for study"),
     ("history", "clinical history", "clinical information", "clinical detail", "patient history"),
     ("comparison", "comparison study", "comparison exam", "reference exam", "prior study"),

@@ -9,7 +9,15 @@ import pyarrow as pa
 from raycap.corpus.columnar.arrays import encoded, matching
 from raycap.corpus.columnar.column import Lists, Names
 from raycap.corpus.tables.columns import Columns
-from raycap.corpus.tables.concept_cells import MISSING, CellFault, are_flags, flag, is_blank, label_name
+from raycap.corpus.tables.concept_cells import (
+    BLANK,
+    MISSING,
+    CellFault,
+    are_flags,
+    flag,
+    is_blank,
+    label_name,
+)
 
 _ABSENT, _PRESENT, _UNCERTAIN, _BLANK, _ODD = 0, 1, -1, 2, 3
 _NO_FINDING = ("no finding", "no findings", "no_finding")
@@ -68,7 +76,8 @@ def flagged_concepts(cells: Mapping[str, pa.Array], columns: Columns, file: str)
 def with_empty_lists(concepts: Lists[str], cells: pa.Array, columns: Columns, file: str) -> Read:
     """An empty list says that nothing was found, unless the table has a label for that.
 
-    A blank is no empty list where the other cells are in brackets. Nor is a record's null.
+    A blank is no empty list where the other cells are in brackets. Nor is a record's null, nor N/A in a table
+    that leaves other cells empty.
     """
     assert isinstance(concepts.items, Names)
     has_word = any(name.lower() in _NO_FINDING for name in concepts.items) and not columns.all_known
@@ -77,7 +86,8 @@ def with_empty_lists(concepts: Lists[str], cells: pa.Array, columns: Columns, fi
     if not columns.blank and not columns.all_known:
         is_listed = matching(cells, r"^\s*\[.*\]\s*$")
         is_in_brackets = is_listed.any() and not np.diff(concepts.offsets)[~is_listed].any()
-        is_labelled &= is_listed if is_in_brackets else ~matching(cells, f"^{MISSING}$")
+        missing = "|".join(filter(None, BLANK)) if matching(cells, "^$").any() else MISSING
+        is_labelled &= is_listed if is_in_brackets else ~matching(cells, f"(?i)^(?:{missing})$")
     return Read(concepts, is_labelled, _of_unlabelled(is_labelled, file))
 
 

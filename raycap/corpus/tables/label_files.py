@@ -27,7 +27,7 @@ from raycap.corpus.tables.rows import (
     open_binary,
     open_text,
 )
-from raycap.errors import InputError
+from raycap.errors import InputError, sample
 from raycap.files import reading
 
 MAX_DOCUMENT = 2**29
@@ -211,8 +211,18 @@ def _record_rows(place: Source, wanted: Wanted, records: Iterable[Record], notes
                 raise InputError(f"{place}, record {line}: in '{name}', {error}.") from None
             return "?"
 
-    rows = ((line, [text(line, name, each.get(name)) for name in names]) for line, each in chain(head, rest))
-    return Rows(names, names, at, rows, notes)
+    def rows() -> Iterator[Row]:
+        met = set(names)
+        for line, record in chain(head, rest):
+            if len(met) < MAX_COLUMNS and (late := [name for name in record if name not in met]):
+                met.update(late)
+                notes.append(
+                    f"{place}, record {line} is the first to have {sample(late)}, which is not read. "
+                    "To have it read, give it to the first record too, if only as null."
+                )
+            yield line, [text(line, name, record.get(name)) for name in names]
+
+    return Rows(names, names, at, rows(), notes)
 
 
 def _by_image(line: int, record: dict[str, Any]) -> list[Record]:

@@ -17,6 +17,7 @@ Look = Literal["concepts", "captions", "split"]
 
 _NO_LABELS: tuple[str, ...] = ("sex", "gender", "male", "female", "frontal", "lateral")
 _NO_LABELS += ("fold", "index", "train", "valid", "test")
+_NO_LABELS += ("x", "y", "w", "h", "width", "height", "x_min", "y_min", "x_max", "y_max", "follow-up #")
 _SPLITS = {"train", "training", "val", "valid", "validate", "validation", "test", "testing"}
 _KEYS: tuple[Role, ...] = ("id", "study", "group", "split", "patient", "visit", "image")
 _ENOUGH_CELLS = 100

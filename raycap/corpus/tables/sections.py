@@ -18,6 +18,13 @@ from raycap.corpus.tables.headings import (
 
 # From the start of a line or a sentence to a colon, or a short line.
 _CLAUSE = re.compile(r"(?:^|(?<=[.:!?]))([^\n.:!?]++)(?::\**|$)", re.MULTILINE)
+_MAIN = r"(?=[A-Z])(?i:findings?|impressions?|conclusions?|opinion|comparison|technique|indications?|history)"
+# Such as `[Findings]`, `Findings - ` and `2. Findings:`, and a signature, which need have no colon.
+_OTHER_FORMS = re.compile(
+    rf"^[ \t]*(?:\[|[0-9][.)] *)?({_MAIN})(?:\]:?| *[;:]| +[-\N{{EN DASH}}\N{{EM DASH}}] )"
+    r"|^(?:[ \t]*[-_=]{4,}\s*+)?[ \t]*(?=[A-Z])((?i:(?:electronically )?signed by|dictated by))\b",
+    re.MULTILINE,
+)
 _LONGEST_ALONE = 40
 _PHRASE = re.compile(r"[^\W\d_][\w ()/,&'#-]{2,70}")
 _AS_A_TITLE = re.compile(r"[A-Z][a-z-]+(?: [a-z-]+|(?:,? (?:[A-Z][\w-]*|and|of|for)){0,4})")
@@ -58,6 +65,7 @@ class Sections:
 
     def split(self, report: str) -> list[tuple[Heading, str]]:
         """Each section's heading and its text."""
+        report = _OTHER_FORMS.sub(lambda found: f"{found[1] or found[2]}: ", report)
         headings, has_paragraphs = list[Heading](), False
         for heading in self._headings(report):
             above = headings[-1] if headings else None

@@ -76,6 +76,29 @@ def test_a_splits_tables_may_lie_in_any_folder(tmp_path, folder):
     assert all(split.manual == split.concepts for split in corpus.splits.values())
 
 
+@pytest.mark.parametrize("name", ["site{}/labels.csv", "tables/202{}.csv"])
+def test_tables_of_sites_or_years_are_read_together_unless_they_overlap(tmp_path, name):
+    files = {name.format(1): "ID,Report\na,One.\nb,Two.\n", name.format(2): "ID,Report\nc,Three.\n"}
+    corpus = opened(tmp_path, images("abc") | files)
+    assert all_of(corpus, "captions") == {"a": "One.", "b": "Two.", "c": "Three."}
+    with pytest.raises(InputError, match="has captions in both"):
+        opened(tmp_path, {name.format(2): "ID,Report\nb,Another.\n"})
+
+
+def test_nih_has_boxes_and_lists_of_splits_beside_its_labels(tmp_path):
+    files = {"Data_Entry_2017.csv": "Image Index,Finding Labels\na.png,Mass|Edema\nb.png,No Finding\n"}
+    files |= {"BBox_List_2017.csv": "Image Index,Finding Label,Bbox [x,y\na.png,Mass,5,7\n"}
+    corpus = opened(tmp_path, images("ab") | files | {"test_list.txt": "b.png\n"})
+    assert all_of(corpus, "concepts") == {"a": ["Mass", "Edema"], "b": ["No Finding"]}
+    assert "may list splits, and are not read: test_list.txt" in " ".join(corpus.notes)
+
+
+def test_a_key_that_only_late_records_have_is_named(tmp_path):
+    records = [{"id": f"i{n}", "Edema": n % 2} | ({"Mass": 1} if n > 1100 else {}) for n in range(1200)]
+    corpus = opened(tmp_path, images(["i0"]) | {"t.jsonl": "\n".join(map(json.dumps, records))})
+    assert "record 1102 is the first to have Mass" in " ".join(corpus.notes)
+
+
 def test_rsna_has_a_row_for_each_box_and_calls_its_files_patients(tmp_path):
     rows = [("a-1", 5, 9, 1), ("b-2", "", "", 0), ("a-1", 40, 9, 1), ("c-3", 1, 1, 1)]
     corpus = opened(
@@ -143,10 +166,11 @@ def test_a_second_set_of_labels_and_every_other_unread_column_is_named(tmp_path)
     ("name", "content"),
     [
         ("t.csv", "ImageID,Labels\na,['Mass']\nb,[]\nc,\n"),
+        ("t.csv", "ImageID,Labels\na,Mass\nb,\nc,N/A\n"),
         ("t.json", json.dumps([{"id": "a", "labels": ["Mass"]}, {"id": "b", "labels": []}, {"id": "c"}])),
         ("t.parquet", parquet({"ID": [*"abc"], "labels": [["Mass"], [], None]})),
     ],
-    ids=["brackets", "JSON", "Parquet"],
+    ids=["brackets", "N/A", "JSON", "Parquet"],
 )
 def test_a_row_whose_labels_are_missing_is_unlabelled(tmp_path, name, content):
     corpus = opened(tmp_path, images("abc") | {name: content})

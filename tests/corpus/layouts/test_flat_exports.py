@@ -57,6 +57,8 @@ FORMS = {
     "with one accession blank": lambda: export() | {"IM1": image(12, AccessionNumber="")} | sheet(),
     "by its second key": lambda: export(AccessionNumber="") | {"ris.csv": BOTH_KEYS},
     "with numbered rows": lambda: export() | {"ris.csv": NUMBERED},
+    "by a column of any name": lambda: export() | sheet("Order No", "2.25.{}"),
+    "with a text for each": lambda: export() | {f"reports/00{n}.txt": f"Report {n}." for n in STUDIES},
     "in a zip": lambda: {"export.zip": zipped(export())} | sheet(),
 }
 

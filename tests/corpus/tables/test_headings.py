@@ -27,6 +27,10 @@ TOP = "   WET READ: ___ Maybe a mass.\n      FINAL REPORT\n INDICATION:  ___ wit
         "FINDINGS: A mass. BILLING CODE: 7. IMPRESSION: Cancer. SEEN BY: Dr A",
         "Findings:\r\nA mass.\r\n\r\nBilling Code: 7\r\n\r\nConclusions:\r\nCancer.\r\nDictated by: Dr A",
         "## Findings\nA mass.\n\n**Impression:** Cancer.\n",
+        "Findings - A mass.\nImpression - Cancer.\n______\nElectronically signed by Dr A at 10:30",
+        "[FINDINGS] A mass.\n[TECHNIQUE] Plain.\n[IMPRESSION] Cancer.",
+        "1. FINDINGS: A mass.\n2. IMPRESSION: Cancer.",
+        "REPORT: A mass.\nIMP: Cancer.",
     ],
 )
 def test_synonyms_count_and_any_heading_ends_a_section(report):
@@ -40,6 +44,7 @@ def test_synonyms_count_and_any_heading_ends_a_section(report):
         "\nSELLA: Normal.\nCLIVUS: Normal.",
         "Normal.\nSella: Normal.\nComparison is made with the last: no change.",
         "THE LESIONS ARE AS\nFOLLOWS: ONE CYST.",
+        "There are two\nfindings; one is a cyst, which was\nsigned by nobody.",
         "A tube was placed.\nAT 10:30 it had moved.",
     ],
 )
