@@ -1,8 +1,9 @@
 """The final fit: a finished run's job again, on all its labelled images and with all its choices fixed.
 
 Per-concept thresholds are carried over by name, and a concept that only the added images bring gets their
-median. `split` steps, the sweep and the steps that no submission needs are dropped. A user's step that learns
-from valid or dev alone is refused, and so is a step that kept its starting model.
+median. Calibration curves are carried over too. `split` steps, the sweep and the steps that no submission
+needs are dropped. A user's step that learns from valid or dev alone is refused, and so is a step that kept
+its starting model.
 """
 
 import json
@@ -20,6 +21,7 @@ from raycap.job.graph import build_graph
 from raycap.job.spec.schema import validate
 from raycap.job.workspace import store_of
 from raycap.plugins.loading import read_anew
+from raycap.steps.concepts.calibrate import Calibrate
 from raycap.steps.concepts.threshold import Threshold
 from raycap.steps.core.contract import Node
 from raycap.steps.core.learner import Learner
@@ -32,7 +34,7 @@ from raycap.store.results import Result
 from raycap.training.history import History
 from raycap.training.settings import HISTORY, WEIGHTS
 
-_SEARCH = ("search", "grid_step", "folds", "tune_on")
+_SEARCH = ("search", "grid_step", "folds", "tune_on", "sensitivity")
 
 
 def refit(
@@ -97,6 +99,8 @@ def _settled(node: Node, written: Mapping[str, Any]) -> dict[str, Any]:
     }
     if isinstance(node.step, Threshold) and node.step.fits:
         return {field: value for field, value in step.items() if field not in _SEARCH} | _thresholds(node)
+    if isinstance(node.step, Calibrate) and node.step.fits:
+        return {"use": step["use"], "scores": step["scores"], "curves": node.fit.facts["curves"]}
     if isinstance(node.step, TrainRewriter) and (node.step.held_out or node.step.weights):
         # It learns from the drafts of images that the captioner has not seen, and none are left.
         step |= {"held_out": False, "weights": f"{node.fit.address}/{WEIGHTS}"}

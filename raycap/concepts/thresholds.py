@@ -74,6 +74,22 @@ def macro_f1_thresholds(scores: np.ndarray, gold: np.ndarray, sizes: np.ndarray 
     return thresholds
 
 
+def sensitive_thresholds(
+    scores: np.ndarray, gold: np.ndarray, sizes: np.ndarray | None, sensitivity: float
+) -> np.ndarray:
+    """For each concept, the threshold that takes the fewest images and has at least this sensitivity.
+
+    A concept that no image has gets the global threshold.
+    """
+    scores, gold, sizes = checked(scores, gold, sizes)
+    thresholds = np.full(scores.shape[1], best_threshold(scores, gold, sizes))
+    for column in np.flatnonzero(gold.any(axis=0)):
+        positives = np.sort(scores[gold[:, column], column])
+        found = max(1, int(np.ceil(sensitivity * len(positives) - TIE)))
+        thresholds[column] = threshold_taking(positives[-found], scores[:, column])
+    return thresholds
+
+
 def best_cut(values: np.ndarray, gains: np.ndarray) -> tuple[int, float]:
     """How many of the descending `values` to take, never parting equal ones, and their summed gain."""
     totals = np.concatenate([[0.0], np.cumsum(gains)])

@@ -13,7 +13,7 @@ _SIDE = re.compile(r"(?i)(?<![a-z])(?:left|right|dextrocardia|situs)(?![a-z])")
 
 
 def of_labels(graph: Graph, corpus: Corpus) -> Iterator[str]:
-    yield from dict.fromkeys([*_left_out(graph, corpus), *_mirrored(graph, corpus)])
+    yield from dict.fromkeys([*_left_out(graph, corpus), *_mirrored(graph, corpus), *_few_positives(graph)])
     for name, scorer in graph.scorers.items():
         if (node := graph.nodes[name]).task == "concepts" and not node.step.is_baseline:
             yield from _of_silence(node, scorer)
@@ -41,6 +41,18 @@ def _mirrored(graph: Graph, corpus: Corpus) -> Iterator[str]:
                 yield (
                     f"{node.step_name} mirrors its training images, so it cannot learn the side of these "
                     f"labels: {sample(sided)}. Set `augment.flip` to 0."
+                )
+
+
+def _few_positives(graph: Graph) -> Iterator[str]:
+    """A threshold that finds all of n positives is expected to find n / (n + 1) of new ones."""
+    for node in graph.nodes.values():
+        if node.step.kind == "threshold" and node.fitted and (target := getattr(node.step, "sensitivity", 0)):
+            counts = node.fit.facts["positives"]
+            if few := [label for label, count in counts.items() if count / (count + 1) < min(target, 0.99)]:
+                yield (
+                    f"{node.step_name} was tuned on too few images with these labels to expect a sensitivity "
+                    f"of {target:g} on new ones: {sample(few, _NAMED)}."
                 )
 
 

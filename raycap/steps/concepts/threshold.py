@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
 from raycap.concepts.cells import Cells
-from raycap.concepts.matrices import Gold, concept_lists, gold_of
+from raycap.concepts.matrices import Gold, concept_lists
 from raycap.concepts.per_label import per_label_thresholds
 from raycap.concepts.shrinkage import shrunk_thresholds
 from raycap.concepts.thresholds import (
@@ -16,21 +16,19 @@ from raycap.concepts.thresholds import (
     f1_curve,
     likeliest,
     macro_f1_thresholds,
+    sensitive_thresholds,
     with_likeliest_on_top,
 )
 from raycap.errors import InputError
+from raycap.steps.concepts.tuned import Tuned
 from raycap.steps.core.combiner import Combiner
 from raycap.steps.core.contract import Context, Facts, Input, Node
-from raycap.steps.core.learner import Learner
 from raycap.steps.core.stage import Compute, Site, Stage
-from raycap.steps.images.split import Split
-from raycap.store.shards import read_all
 
 
-class Threshold(Combiner, Learner):
+class Threshold(Combiner, Tuned):
     kind = "threshold"
     yields = "concepts"
-    learns = "concepts"
     searches = True
 
     scores: Annotated[str, Input("scores")]
@@ -43,6 +41,9 @@ class Threshold(Combiner, Learner):
     """`exact` finds the best single threshold, and `grid` the best of a grid. `per_label` finds one for each
     concept, and `shrunk` pulls those toward the single one. All of these maximise the F1 of each image.
     `macro_f1` gives each concept the threshold of its own best F1, which suits rare labels."""
+    sensitivity: float | None = Field(None, gt=0, le=1)
+    """A target such as 0.9, in place of `search`. Each concept gets the highest threshold that finds this
+    share of the images that have it. A concept that no image has gets the best single threshold."""
     grid_step: float = Field(0.01, ge=1e-4, le=0.5)
     """The spacing of the thresholds that `grid` tries."""
     folds: int = Field(5, ge=2, le=100)
@@ -57,46 +58,31 @@ class Threshold(Combiner, Learner):
     def fits(self) -> bool:
         return self.value is None
 
-    def fit_splits(self) -> tuple[str, ...]:
-        return self.corpus_splits(self.tune_on)
-
     def memorises(self) -> tuple[str, ...]:
-        return (self.tune_on,) if self.fits and self.search in ("per_label", "shrunk", "macro_f1") else ()
+        is_per_label = self.sensitivity or self.search in ("per_label", "shrunk", "macro_f1")
+        return (self.tune_on,) if self.fits and is_per_label else ()
 
     def check(self, node: Node) -> None:
         if self.per_concept and self.fits:
             raise InputError("`per_concept` needs a `value` for the concepts that it does not name")
-        if not self.fits or self.tune_on != "valid":
-            return
-        own = node.inputs.get("split", [])
-        for learner in node.input("scores").lineage():
-            draw = learner.inputs.get("split", [])
-            if any(cast(Split, each.step).valid == 0 for each in draw):
-                raise InputError(
-                    f"'{learner.step_name}' trained on all images, so none is left to tune this threshold "
-                    "on. Run the job without that `split`, and then `raycap refit` the run. Or give this "
-                    "step `tune_on: dev` or a fixed `value`"
-                )
-            if isinstance(learner.step, Learner) and draw != own:
-                raise InputError(
-                    f"'{learner.step_name}' trained on images that this threshold would be tuned on. Give "
-                    "both the same `split`, or this step `tune_on: dev` or a fixed `value`"
-                )
+        if self.sensitivity and (not self.fits or self.search != "exact"):
+            raise InputError("`sensitivity` chooses the thresholds, so leave out `value` and `search`")
+        super().check(node)
 
     def fit(self, context: Context) -> Facts:
-        source = context.node.input("scores")
-        shards, labels = self.part(context, source, self.tune_on)
-        rows = read_all(shards, only=labels)
-        if not rows.ids:
-            raise InputError(f"No image of the {self.tune_on} split is both readable and labelled.")
-        gold = gold_of([labels[key] for key in rows.ids], source.vocabulary(self.fit_splits()[0]))
-        return self._choose(rows.values, gold)
+        scores, gold, vocabulary = self.labelled_scores(context)
+        if not self.sensitivity:
+            return self._choose(scores, gold)
+        positives = dict(zip(vocabulary, gold.present.sum(axis=0).tolist(), strict=True))
+        return self._choose(scores, gold) | {"positives": positives}
 
     def _choose(self, scores: np.ndarray, gold: Gold) -> Facts:
         """`threshold` is one number, or one for each concept."""
         if self.never_empty:
             scores = with_likeliest_on_top(scores)
         given = gold.masked(scores), gold.present, gold.sizes
+        if self.sensitivity:
+            return {"threshold": sensitive_thresholds(*given, self.sensitivity).tolist()}
         if self.search == "grid":
             return self._best_of_grid(f1_curve(*given, self._grid()))
         if self.search == "per_label":
