@@ -22,7 +22,7 @@ def pin(run: Folder, record: Mapping[str, Any], nodes: Iterable[Node]) -> None:
         pinned = record["steps"].get(node.name)
         if pinned is None or pinned["models"].keys() != node.step.model_names().keys():
             raise damaged_run(run, f"it does not describe the step '{node.name}'")
-        node.models = {field: Source(**source) for field, source in pinned["models"].items()}
+        node.models = {field: Source.of_record(source) for field, source in pinned["models"].items()}
         if pinned["fit"]:
             node.fitted = Result(f"{store_of(run, record['job']).address}/{pinned['fit']}")
             if not node.fitted.is_stored:

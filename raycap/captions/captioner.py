@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AutoConfig, InstructBlipForConditionalGeneration, InstructBlipProcessor
+from transformers import InstructBlipForConditionalGeneration, InstructBlipProcessor
 from transformers.activations import NewGELUActivation
 
 from raycap.captions import protocol
@@ -19,8 +19,10 @@ from raycap.decoding.generators import stepper_for
 from raycap.decoding.stepper import Stepper
 from raycap.decoding.t5_layers import encode
 from raycap.errors import InputError
+from raycap.models.configs import transformers_config
+from raycap.models.loading import load_processor, whole_model
 from raycap.models.views import used_slots
-from raycap.pretrained import Source, loading
+from raycap.pretrained import Source
 
 
 class Reading(NamedTuple):
@@ -31,8 +33,7 @@ class Reading(NamedTuple):
 
 
 def instructblip_config(source: Source) -> Any:
-    with loading(source.name):
-        config = AutoConfig.from_pretrained(source.name, revision=source.revision)
+    config = transformers_config(source)
     if config.model_type != "instructblip":
         raise InputError(f"{source.name} is a {config.model_type} model, not InstructBLIP. Try `use: vlm`.")
     return config
@@ -40,11 +41,8 @@ def instructblip_config(source: Source) -> Any:
 
 def _whole(source: Source, dtype: torch.dtype | None) -> tuple[Any, Any]:
     instructblip_config(source)
-    with loading(source.name):
-        processor = InstructBlipProcessor.from_pretrained(source.name, revision=source.revision)
-        model = InstructBlipForConditionalGeneration.from_pretrained(
-            source.name, revision=source.revision, dtype=dtype or "auto"
-        )
+    processor = load_processor(source, InstructBlipProcessor)
+    model = whole_model(InstructBlipForConditionalGeneration, source, apart=True, dtype=dtype or "auto")
     return model, processor
 
 

@@ -43,6 +43,8 @@ def save_adapter(model: Captioner, source: Source, folder: Path) -> None:
     """The adapters of several trainings in a row are one adapter, with the sum of their ranks."""
     from peft import LoraConfig
 
+    if source.base:
+        raise InputError(f"This captioner began from the adapter {source.name}. Save it merged.")
     finish_lora(model)
     layers = {
         model.published_name(name): each for name, each in model.named_modules() if isinstance(each, Adapted)

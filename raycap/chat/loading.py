@@ -9,15 +9,16 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from raycap.errors import InputError
 from raycap.extras import needing
 from raycap.models.byte_linear import use_int8_weights
+from raycap.models.configs import generator_class, transformers_config
 from raycap.models.devices import Device
-from raycap.pretrained import Source, loading, require_vocabulary
+from raycap.models.loading import load_processor, whole_model
+from raycap.pretrained import Source, load_tokenizer
 from raycap.settings import Quantize
 
 
 def load_generator(source: Source, device: Device, quantize: Quantize | None = None) -> tuple[Any, Any]:
     """The model, ready on the device, and its processor. A text model's processor is its tokenizer."""
-    transformers.logging.disable_progress_bar()
-    options: dict[str, Any] = {"revision": source.revision, "dtype": device.dtype}
+    options: dict[str, Any] = {"dtype": device.dtype}
     if nf4 := quantize == "nf4":
         with needing("nf4", "`quantize: nf4`"):
             import_module("bitsandbytes")
@@ -27,24 +28,18 @@ def load_generator(source: Source, device: Device, quantize: Quantize | None = N
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=device.dtype,
         )
-    with loading(source.name):
-        config = transformers.AutoConfig.from_pretrained(source.name, revision=source.revision)
-        if config.model_type in ("blip", "blip-2", "instructblip"):
-            raise InputError(
-                f"{source.name} is a {config.model_type} model, which does not chat. For InstructBLIP, "
-                "use the steps `instructblip`, `vision_tokens` and `caption`."
-            )
-        if config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-            reader, kind = transformers.AutoProcessor, transformers.AutoModelForImageTextToText
-        elif config.is_encoder_decoder:
-            reader, kind = transformers.AutoTokenizer, transformers.AutoModelForSeq2SeqLM
-        else:
-            reader, kind = transformers.AutoTokenizer, transformers.AutoModelForCausalLM
-        processor = reader.from_pretrained(source.name, revision=source.revision)
-        require_vocabulary(getattr(processor, "tokenizer", processor))
-        # Weights that are to be rounded stay mapped from their files, since the GPU may not hold them whole.
-        where = "cpu" if not nf4 and (quantize or device.fp8) else device.where
-        model = kind.from_pretrained(source.name, device_map={"": where}, **options)
+    config = transformers_config(source)
+    if config.model_type in ("blip", "blip-2", "instructblip"):
+        raise InputError(
+            f"{source.name} is a {config.model_type} model, which does not chat. For InstructBLIP, "
+            "use the steps `instructblip`, `vision_tokens` and `caption`."
+        )
+    if (kind := generator_class(config)) is None:
+        raise InputError(f"{source.name} is a {config.model_type} model, which writes no text.")
+    processor = chat_processor(source)
+    # Weights that are to be rounded stay mapped from their files, since the GPU may not hold them whole.
+    where = "cpu" if not nf4 and (quantize or device.fp8) else device.where
+    model = whole_model(kind, source, apart=True, device_map={"": where}, **options)
     if quantize == "int8":
         use_int8_weights(model, device.where)
     if not nf4:
@@ -57,6 +52,12 @@ def load_generator(source: Source, device: Device, quantize: Quantize | None = N
             layer.support_avx512bf16_for_cpu = False
     # Quantised weights cannot be cast.
     return model.eval(), processor
+
+
+def chat_processor(source: Source) -> Any:
+    config = transformers_config(source)
+    sees = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return load_processor(source) if sees else load_tokenizer(source)
 
 
 def end_tokens(model: Any, tokenizer: Any) -> list[int]:

@@ -11,10 +11,12 @@ from raycap.chat.control_tokens import plain_for
 from raycap.chat.loading import end_tokens, text_of
 from raycap.chat.messages import Failure, GuideFor, Reply, Request, reply_of
 from raycap.chat.pictures import picture
+from raycap.decoding.decoder_only.attention import VISION_MODELS
 from raycap.decoding.generators import decode
 from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
 from raycap.models.devices import Device
+from raycap.models.loading import require_template
 from raycap.records import Candidate
 
 
@@ -85,6 +87,8 @@ class LocalChat:
                     f"{self.model.name_or_path} reads only text. Give the step no images, or name an "
                     "image-text model."
                 )
+            if self.model.config.model_type in VISION_MODELS:  # Only their template says where an image goes.
+                require_template(self.processor, self.model.name_or_path)
             options["images"] = [[picture(each, self.image_size) for each in row.images] for row in requests]
         inputs = self.processor(text=texts, **options)
         if not self.sees:

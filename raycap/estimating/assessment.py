@@ -107,7 +107,9 @@ class Assessment:
     def _usable_models(self, node: Node) -> dict[str, Source]:
         """Also notes the step's own problem, which goes before its wait for another."""
         verdict, models = self.verdicts[node], self.supplies.models[node]
-        wrong = [] if verdict.stored else node.step.model_faults(models)
+        wrong = (
+            [] if verdict.stored else node.step.model_faults(models) or node.step.checkpoint_faults(models)
+        )
         lacks = [] if verdict.problem else [str(each) for each in self.supplies.lacks.get(node, ())]
         if wrong or lacks:
             verdict.problem = "\n".join(wrong or lacks[:1])

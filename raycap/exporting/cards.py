@@ -40,7 +40,8 @@ class Cards:
         bases = [
             source.with_revision if source.revision else Path(source.name).name
             for each in node.lineage()
-            for source in each.models.values()
+            for named in each.models.values()
+            for source in named.parts
         ]
         self._write(
             f"{node.step.yields.removeprefix('sequence_')}.md",

@@ -8,7 +8,7 @@ caption; and `synthesize` its pixels, if it shows neighbours. `blind_caption` ma
 import json
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +123,7 @@ class Loadable:
         models = {field: self._model(was, field) for field in was.models} if was else {}
         pinned: dict[str, Any] = {"fit": None, "rows": {}, "models": models, "contents": {}}
         if name in self.inside:
-            models[self.inside[name]] = asdict(Source(f"./{name}"))
+            models[self.inside[name]] = Source(f"./{name}").as_record()
         if was is None:
             if name in self.merged:
                 # Later steps' fingerprints know the model by this name, so no other model may have it.
@@ -140,14 +140,19 @@ class Loadable:
     def _model(self, node: Node, field: str) -> dict[str, Any]:
         source, name = node.models[field], self.unrolled.names[node]
         if self.inside.get(name) == field or not node.step.still_reads(field):
-            return asdict(source)
+            return source.as_record()
+        base = source.base and self._taken(source.base, f"{name}.{field}.base")
+        return replace(self._taken(source, f"{name}.{field}"), base=base).as_record()
+
+    def _taken(self, source: Source, label: str) -> Source:
+        """A folder is copied into the export, and a hub's model is left there."""
         if source.revision is not None:
             self.needs.append(f"the model {source.with_revision}")
-            return asdict(source)
-        inner = f"{EXPORTED}/models/{name}.{field}/{Path(source.name).name}"
+            return source
+        inner = f"{EXPORTED}/models/{label}/{Path(source.name).name}"
         (self.folder / inner).parent.mkdir(parents=True)
         (shutil.copyfile if source.is_file else shutil.copytree)(source.name, self.folder / inner)
-        return asdict(Source(f"./{inner}"))
+        return Source(f"./{inner}")
 
     def _copied(self, node: Node) -> str:
         fit, copy = node.fit, Result(self.store / node.fit.name)

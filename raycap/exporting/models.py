@@ -125,8 +125,7 @@ def _cutting(node: Node, graph: Graph) -> About:
 
 
 def _captioner(node: Node, graph: Graph, folder: Path, adapter: bool) -> About:
-    from transformers import AutoConfig
-
+    from raycap.models.configs import transformers_config
     from raycap.steps.captions.export import save_captioner
 
     save_captioner(node, folder, adapter)
@@ -135,7 +134,7 @@ def _captioner(node: Node, graph: Graph, folder: Path, adapter: bool) -> About:
     caption = cast(Caption, user.step) if user else None
     preprocessing, notes = _preprocessing(tokens.input("images"))
     source = tokens.input("model").models["model"] if adapter else Source(str(folder))
-    config = AutoConfig.from_pretrained(source.name, revision=source.revision)
+    config = transformers_config(source)
     if user and (more := sorted(user.inputs.keys() - {"model", "features", "dmmcs.statistics"})):
         notes.append(
             f"The step `{user.name}` also gave it `{'`, `'.join(more)}`, which only `raycap.load` does. "

@@ -14,6 +14,7 @@ from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.resources import Cluster, Machine, Placement
 from raycap.job.execution.increments import Increments
 from raycap.job.execution.making import Maker
+from raycap.job.execution.preflight import require_reachable_models, require_whole_models
 from raycap.job.execution.repair import Mender
 from raycap.job.plan import ON_DRIVER, Plan
 from raycap.pipeline.fuse import Fusing
@@ -67,7 +68,13 @@ class Executor:
         plan.verdicts.keep(plan.store)
         self._mender.inspect()
         todo = [node for node in plan.nodes if plan.missing(node)]
+        # A sweep's trials and a finished run use models that have been loaded before.
+        is_first = self.side_by_side and not plan.is_part
+        if is_first and all(node.fit.name in plan.identities for node in plan.nodes if node.fitted):
+            require_whole_models(todo, self.runtime)
         placed = self._placed(todo)
+        if is_first and self.runtime.has_ray and not self.runtime.is_own_machine:
+            require_reachable_models(placed)
         for node in plan.nodes:
             if node not in todo:
                 self._maker.check_rejects(node)

@@ -114,6 +114,8 @@ class Fingerprints:
         return {name: fingerprint([each, code_of(each).digest]) for name, each in named.items()}
 
     def of_model(self, source: Source) -> str:
+        if source.base:
+            return "+".join(map(self.of_model, source.parts))
         if source.revision is not None:
             return f"{source.name}@{source.revision}"
         if ("model", source.name) not in self._known:

@@ -1,7 +1,6 @@
 """What a run leaves for people: submissions, predictions.parquet, metrics.json, rejects.csv and run.json."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import raycap
@@ -147,5 +146,5 @@ def _step_record(node: Node, plan: Plan) -> dict[str, Any]:
     return {
         "fit": node.fitted and node.fitted.name,
         "rows": {split: result.name for split, result in node.rows.items()},
-        "models": {field: asdict(source) for field, source in node.models.items()},
+        "models": {field: source.as_record() for field, source in node.models.items()},
     } | {name: value for name, value in optional.items() if value}

@@ -53,8 +53,9 @@ def read_run(run: Folder) -> dict[str, Any]:
         # Its paths start at the export's own folder, so that it can be moved.
         record["job"]["store"] = f"{run.address}/{EXPORTED}"
         for source in (each for step in record["steps"].values() for each in step["models"].values()):
-            if source["name"].startswith("./"):
-                source["name"] = run.address + source["name"][1:]
+            for part in (source, source.get("base")):
+                if part and part["name"].startswith("./"):
+                    part["name"] = run.address + part["name"][1:]
     return record
 
 

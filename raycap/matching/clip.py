@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raycap.errors import InputError, sample
+from raycap.errors import InputError
 from raycap.extras import needing
 from raycap.matching.matcher import Matcher
 from raycap.models.image_sizes import input_size
+from raycap.models.loading import image_processor_of, whole_model
 from raycap.models.pixels import Normalise
 from raycap.pretrained import Source, load_tokenizer
 
@@ -30,18 +31,14 @@ class TransformersMatcher(Matcher):
     """Any model with `get_image_features` and `get_text_features`, such as CLIP and SigLIP."""
 
     def __init__(self, source: Source) -> None:
-        from transformers import AutoImageProcessor, AutoModel
+        from transformers import AutoModel
 
         super().__init__()
-        self.model, report = AutoModel.from_pretrained(
-            source.name, revision=source.revision, dtype=torch.float32, output_loading_info=True
-        )
+        self.model = whole_model(AutoModel, source, dtype=torch.float32)
         if not all(hasattr(self.model, f"get_{side}_features") for side in ("image", "text")):
             kind = self.model.config.model_type
             raise InputError(f"{source.name} is a {kind} model, which does not match images with texts.")
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(f"{source.name} lacks these weights: {sample(missing, 3)}.")
-        processor = AutoImageProcessor.from_pretrained(source.name, revision=source.revision)
+        processor = image_processor_of(source)
         if hasattr(processor, "max_num_patches"):
             raise InputError(f"{source.name} takes images of any shape. Use its fixed-resolution variant.")
         self.size = input_size(processor)

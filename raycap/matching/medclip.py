@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import BertConfig, BertModel, BertTokenizer, SwinConfig, SwinModel
 
-from raycap.errors import InputError, sample
+from raycap.errors import InputError
 from raycap.matching.matcher import Matcher
 from raycap.matching.weights import fill, read_weights, under
+from raycap.models.loading import whole_model
 from raycap.models.pixels import Normalise
 from raycap.pretrained import Source, file_of, loading
 
@@ -99,9 +100,6 @@ def _bert_config(weights: Mapping[str, Tensor]) -> Any:
 def _loaded(kind: Any, config: Any, weights: Mapping[str, Tensor], path: Path, **options: Any) -> Any:
     # `from_pretrained` knows the names that older releases of transformers gave these weights.
     used = {name: each for name, each in weights.items() if not name.startswith("pooler.")}
-    model, report = kind.from_pretrained(
-        None, config=config, state_dict=used, dtype=torch.float32, output_loading_info=True, **options
+    return whole_model(
+        kind, Source(str(path)), config=config, state_dict=used, dtype=torch.float32, **options
     )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{path} lacks these weights: {sample(missing, 3)}.")
-    return model

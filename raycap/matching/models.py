@@ -27,7 +27,7 @@ def load_matcher(source: Source, kind: MatcherKind = "auto") -> Matcher:
 
 
 def _kind_of(source: Source) -> MatcherKind:
-    if source.is_file:
+    if (source := source.whole).is_file:
         return "medclip"
     if not source.is_folder:
         return "medimageinsight" if "medimageinsight" in source.name.lower() else "auto"

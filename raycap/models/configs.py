@@ -27,8 +27,8 @@ def config_file(source: Source) -> tuple[str, dict[str, Any]] | None:
 def transformers_config(source: Source) -> Any:
     from transformers import AutoConfig
 
-    with loading(source.name):
-        return AutoConfig.from_pretrained(source.name, revision=source.revision, trust_remote_code=False)
+    with loading((whole := source.whole).name):
+        return AutoConfig.from_pretrained(whole.name, revision=whole.revision, trust_remote_code=False)
 
 
 def generator_class(config: Any) -> Any:

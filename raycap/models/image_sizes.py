@@ -3,7 +3,8 @@
 from typing import Any
 
 from raycap.models.configs import config_file, transformers_config
-from raycap.pretrained import Source, loading
+from raycap.models.loading import image_processor_of
+from raycap.pretrained import Source
 
 
 def input_size(processor: Any) -> int:
@@ -14,10 +15,7 @@ def input_size(processor: Any) -> int:
 def encoder_side(source: Source) -> int | None:
     library, config = config_file(source) or (None, {})
     if library == "transformers":
-        from transformers import AutoImageProcessor
-
-        with loading(source.name):
-            return input_size(AutoImageProcessor.from_pretrained(source.name, revision=source.revision))
+        return input_size(image_processor_of(source))
     if library == "timm":
         return _side(config.get("pretrained_cfg", config).get("input_size"))
     return _side(config.get("model_cfg", {}).get("vision_cfg", {}).get("image_size"))

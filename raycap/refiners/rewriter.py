@@ -14,8 +14,10 @@ from raycap.decoding.generators import decode
 from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
 from raycap.metrics.rouge import rouge_l
+from raycap.models.configs import transformers_config
+from raycap.models.loading import whole_model
 from raycap.models.padding import pad
-from raycap.pretrained import Source, load_tokenizer, loading
+from raycap.pretrained import Source, load_tokenizer
 from raycap.records import Candidate
 from raycap.refiners.prompts import one_line
 from raycap.training.objective import Objective
@@ -33,16 +35,10 @@ class Rewriter:
     """A token's name in the user's text stays plain text."""
 
     def __init__(self, source: Source, prompt_tokens: int) -> None:
-        transformers.logging.disable_progress_bar()
-        pinned = {"revision": source.revision}
-        with loading(source.name):
-            config = transformers.AutoConfig.from_pretrained(source.name, **pinned)
-            if not config.is_encoder_decoder:
-                raise InputError(f"{source.name} is not an encoder-decoder, such as T5 or BART.")
-            self.tokenizer = load_tokenizer(source)
-            self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(
-                source.name, dtype=torch.float32, **pinned
-            )
+        if not (config := transformers_config(source)).is_encoder_decoder:
+            raise InputError(f"{source.name} is not an encoder-decoder, such as T5 or BART.")
+        self.tokenizer = load_tokenizer(source)
+        self.model = whole_model(transformers.AutoModelForSeq2SeqLM, source, dtype=torch.float32)
         self.positions: int | None = getattr(config, "max_position_embeddings", None)
         self.prompt_tokens = min(prompt_tokens, self.positions or prompt_tokens)
         self.ends = end_tokens(self.model, self.tokenizer)

@@ -11,6 +11,7 @@ from torch.nn import functional
 from raycap.errors import InputError
 from raycap.matching.clip import open_clip_model
 from raycap.models.image_sizes import input_size
+from raycap.models.loading import BESIDE_VISION, image_processor_of, load_model, timm_model
 from raycap.models.pixels import Normalise, as_tokens
 from raycap.pretrained import OPEN_CLIP_CONFIG, Source, config_path, loading
 
@@ -25,11 +26,9 @@ def _pooled(pooling: Pooling, own: Tensor, mean: Tensor) -> Tensor:
 
 class TimmEncoder(nn.Module):
     def __init__(self, source: Source, pooling: Pooling) -> None:
-        import timm
-
         super().__init__()
         self.pooling = pooling
-        self.model = timm.create_model(source.timm_name, pretrained=True, num_classes=0)
+        self.model = timm_model(source)
         config = self.model.pretrained_cfg
         self.normalise = Normalise(config["mean"], config["std"], config["input_size"][-1])
 
@@ -44,20 +43,18 @@ class TransformersEncoder(nn.Module):
     """A vision model, or the image side of a CLIP-style one."""
 
     def __init__(self, source: Source, pooling: Pooling) -> None:
-        from transformers import AutoImageProcessor, AutoModel
+        from transformers import AutoModel
 
         super().__init__()
-        model, report = AutoModel.from_pretrained(
-            source.name, revision=source.revision, dtype=torch.float32, output_loading_info=True
-        )
+        model, missing = load_model(AutoModel, source, BESIDE_VISION, dtype=torch.float32)
         self.paired = hasattr(model, "get_text_features") and pooling == "model"
         self.model = model if self.paired else getattr(model, "vision_model", model)
         if not self.paired and self.model.main_input_name != "pixel_values":
             raise InputError(f"{source.name} is not a vision encoder.")
         # A classifier's checkpoint, such as ViT's, has no pooler: loading would make up a random one.
-        self.has_pooler = not any("pooler" in name for name in report["missing_keys"])
+        self.has_pooler = not any("pooler" in name for name in missing)
         self.pooling = pooling
-        processor = AutoImageProcessor.from_pretrained(source.name, revision=source.revision)
+        processor = image_processor_of(source)
         self.normalise = Normalise(processor.image_mean, processor.image_std, input_size(processor))
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from transformers import AutoModel
 
-from raycap.pretrained import Source, load_tokenizer, loading
+from raycap.models.loading import POOLER, whole_model
+from raycap.pretrained import Source, load_tokenizer
 
 _BATCH = 64
 _LONGEST = 64
@@ -19,8 +20,7 @@ def embed_texts(
 ) -> np.ndarray:
     """MedCPT's query encoder is read at its first token, and a sentence encoder by the mean of all."""
     tokenizer = load_tokenizer(source)
-    with loading(source.name):
-        model = AutoModel.from_pretrained(source.name, revision=source.revision, dtype=torch.float32).eval()
+    model = whole_model(AutoModel, source, POOLER, dtype=torch.float32)
     options = {"padding": True, "truncation": True, "max_length": _LONGEST, "return_tensors": "pt"}
     batches = (
         tokenizer(list(texts[start : start + _BATCH]), **options) for start in range(0, len(texts), _BATCH)

@@ -10,10 +10,12 @@ from raycap.api.run import run
 from raycap.engine.cluster.runtime import joined_cluster
 from raycap.errors import InputError, RaycapError
 from raycap.files import is_local, locate
+from raycap.job.execution.preflight import require_reachable_models
 from raycap.job.graph import build_graph
 from raycap.job.plan import placements
 from raycap.job.spec.schema import validate
 from raycap.job.workspace import store_of
+from raycap.pretrained import resolve
 from raycap.progress import Progress
 from raycap.storage_retries import StorageError, reason
 from raycap.store.folder import Folder
@@ -39,6 +41,7 @@ def require_runnable(order: Order) -> None:
         read |= {root: "--data"} if is_local(fs) else {}
         store = order.job.get("store")
         _require_shared("--store" if store else "--out", store or out, read, {data: "--data"})
+        _require_models(order)
 
 
 def require_predictable(order: Order) -> None:
@@ -104,6 +107,16 @@ def _require_room(order: Order) -> None:
         # A step that is stored needs no room, and only the fingerprints can tell.
         steps = run(order.job, out=out, dry_run=True)["steps"]
         placements([nodes[step["name"]] for step in steps if not step["stored"]], cluster, job.device)
+
+
+def _require_models(order: Order) -> None:
+    """Where results are stored, the job itself finds out which models it still needs, and tries those."""
+    job = validate(order.job)
+    if not store_of(Folder(order.options["out"]), order.job).names():
+        nodes = build_graph(job).nodes.values()
+        for node in nodes:
+            node.models = {field: resolve(name) for field, name in node.step.model_names().items()}
+        require_reachable_models(placements(nodes, joined_cluster(), job.device))
 
 
 def _require_shared(setting: str, folder: str, paths: dict[str, str], inputs: dict[str, str]) -> None:

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import (
-    AutoConfig,
-    AutoImageProcessor,
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
@@ -22,20 +20,19 @@ from transformers import (
 
 from raycap.captions.settings import QFormer
 from raycap.errors import InputError
-from raycap.pretrained import Source, load_tokenizer, loading
+from raycap.models.configs import transformers_config
+from raycap.models.loading import BESIDE_VISION, image_processor_of, whole_model
+from raycap.pretrained import Source, load_tokenizer
 
 
 def assemble(vision: Source, language: Source, qformer: QFormer, size: int, folder: Path) -> None:
     """Save a model made of pretrained parts. Its Q-Former is random, so it must be trained before use."""
-    with loading(vision.name):
-        encoder = AutoModel.from_pretrained(vision.name, revision=vision.revision, dtype=torch.float32)
-        statistics = AutoImageProcessor.from_pretrained(vision.name, revision=vision.revision)
-    with loading(language.name):
-        config = AutoConfig.from_pretrained(language.name, revision=language.revision)
-        loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        language_model = loader.from_pretrained(
-            language.name, revision=language.revision, dtype=torch.float32
-        )
+    encoder = whole_model(AutoModel, vision, BESIDE_VISION, dtype=torch.float32)
+    statistics = image_processor_of(vision)
+    loader = (
+        AutoModelForSeq2SeqLM if transformers_config(language).is_encoder_decoder else AutoModelForCausalLM
+    )
+    language_model = whole_model(loader, language, dtype=torch.float32)
     tokenizer = load_tokenizer(language)
     images = BlipImageProcessor(
         size={"height": size, "width": size}, image_mean=statistics.image_mean, image_std=statistics.image_std

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoImageProcessor, InstructBlipVisionModel
+from transformers import InstructBlipForConditionalGeneration, InstructBlipVisionModel
 
 from raycap.captions.captioner import instructblip_config
-from raycap.errors import InputError
+from raycap.models.loading import image_processor_of, whole_model
 from raycap.models.pixels import Normalise
 from raycap.models.views import for_each_view
-from raycap.pretrained import Source, loading
+from raycap.pretrained import Source
 
 
 class _VisionOnly(InstructBlipVisionModel):
@@ -30,19 +30,15 @@ class Tower(nn.Module):
     def load(cls, source: Source, dtype: torch.dtype, token_type: str = "float16") -> "Tower":
         """Read only the tower's weights out of a whole InstructBLIP checkpoint."""
         config = instructblip_config(source)
-        with loading(source.name):
-            vision_model, report = _VisionOnly.from_pretrained(
-                source.name,
-                revision=source.revision,
-                config=config.vision_config,
-                dtype=dtype,
-                key_mapping={r"^vision_model\.": ""},
-                output_loading_info=True,
+        if source.base:  # An adapter names its layers as the whole model does.
+            whole = whole_model(InstructBlipForConditionalGeneration, source, apart=True)
+            vision_model = whole.vision_model.to(dtype)
+        else:
+            names = {r"^vision_model\.": ""}
+            vision_model = whole_model(
+                _VisionOnly, source, config=config.vision_config, dtype=dtype, key_mapping=names
             )
-            image_processor = AutoImageProcessor.from_pretrained(source.name, revision=source.revision)
-        if report["missing_keys"]:
-            raise InputError(f"{source.name} lacks the vision weight {min(report['missing_keys'])}.")
-        return cls(vision_model, image_processor, getattr(torch, token_type))
+        return cls(vision_model, image_processor_of(source), getattr(torch, token_type))
 
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Tensor:

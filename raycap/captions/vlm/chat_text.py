@@ -36,8 +36,6 @@ class ChatText(Text):
     """The processor needs images to lay out a prompt. Blank ones of the same sizes serve, once."""
 
     def __init__(self, whole: Any, processor: Any, side: int, rope_index: Callable[..., Any] | None) -> None:
-        if not processor.chat_template:
-            raise InputError(f"{whole.name_or_path} has no chat template. Name the model's instruct version.")
         self.processor, self.tokenizer, self.side = processor, processor.tokenizer, side
         self.image_token, self.rope_index = whole.config.image_token_id, rope_index
         self.plain, self.openings = plain_for(self.tokenizer), dict[Sizes, _Opening]()

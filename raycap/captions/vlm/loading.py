@@ -10,7 +10,9 @@ from raycap.captions.settings import Viewing
 from raycap.decoding.decoder_only.attention import LANGUAGE_MODELS, VISION_MODELS
 from raycap.errors import InputError
 from raycap.extras import needing
-from raycap.pretrained import Source, loading, require_vocabulary
+from raycap.models.configs import transformers_config
+from raycap.models.loading import load_processor, require_template, whole_model
+from raycap.pretrained import Source
 
 TILED = ("idefics3", "smolvlm")
 MODEL_TYPES = sorted({"blip", *VISION_MODELS})
@@ -39,23 +41,21 @@ def unsupported(config: Any, viewing: Viewing) -> str | None:
 
 def load_whole(source: Source, viewing: Viewing, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
     """With no `dtype`, the weights stay mapped from their files, and a part that is dropped is never read."""
-    transformers.logging.disable_progress_bar()
-    with loading(source.name):
-        config = transformers.AutoConfig.from_pretrained(source.name, revision=source.revision)
-        if reason := unsupported(config, viewing):
-            raise InputError(f"{source.name} {reason}.")
-        if config.model_type == "smolvlm":
-            with needing("smolvlm2", "SmolVLM2's processor"):
-                import_module("num2words")
-        processor = transformers.AutoProcessor.from_pretrained(source.name, revision=source.revision)
-        require_vocabulary(processor.tokenizer)
-        model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-            source.name, revision=source.revision, dtype=dtype or "auto", output_loading_info=True
-        )
-    if report["missing_keys"]:
-        raise InputError(f"{source.name} lacks the weight {min(report['missing_keys'])}.")
+    processor, kind = processor_for(source, viewing), transformers.AutoModelForImageTextToText
+    return whole_model(kind, source, apart=True, dtype=dtype or "auto"), processor
+
+
+def processor_for(source: Source, viewing: Viewing) -> Any:
+    if reason := unsupported(config := transformers_config(source), viewing):
+        raise InputError(f"{source.name} {reason}.")
+    if config.model_type == "smolvlm":
+        with needing("smolvlm2", "SmolVLM2's processor"):
+            import_module("num2words")
+    processor = load_processor(source)
+    if config.model_type != "blip":
+        require_template(processor, source.name)
     _set_view(processor, config, viewing)
-    return model, processor
+    return processor
 
 
 def _set_view(processor: Any, config: Any, viewing: Viewing) -> None:

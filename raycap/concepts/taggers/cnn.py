@@ -13,6 +13,7 @@ from raycap.concepts.taggers.multilabel import Loss, MultiLabelObjective
 from raycap.concepts.taggers.own_parts import OwnLoss
 from raycap.concepts.taggers.transformers_backbone import TransformersBackbone
 from raycap.errors import InputError
+from raycap.models.loading import timm_model
 from raycap.models.pixels import Normalise, feature_map
 from raycap.models.views import pooled
 from raycap.pretrained import Source, config_path, loading
@@ -82,7 +83,7 @@ def load_backbone(source: Source | str) -> Any:
         ):
             return TransformersBackbone(source)
         try:
-            return timm.create_model(source.timm_name, pretrained=True, num_classes=0)
+            return timm_model(source)
         except KeyError as error:
             raise InputError(f"{source.name} is not a timm model: its config.json lacks {error}.") from error
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from raycap.errors import InputError
 from raycap.models.image_sizes import input_size
+from raycap.models.loading import BESIDE_FEATURES, image_processor_of, whole_model
 from raycap.pretrained import Source
 
 
@@ -12,14 +13,14 @@ class TransformersBackbone(nn.Module):
     """Offers what a tagger uses of a timm model. Of a CLIP-style model it keeps the image side."""
 
     def __init__(self, source: Source) -> None:
-        from transformers import AutoImageProcessor, AutoModel
+        from transformers import AutoModel
 
         super().__init__()
-        model = AutoModel.from_pretrained(source.name, revision=source.revision, dtype=torch.float32)
+        model = whole_model(AutoModel, source, BESIDE_FEATURES, dtype=torch.float32)
         self.model = getattr(model, "vision_model", model)
         if self.model.main_input_name != "pixel_values":
             raise InputError(f"{source.name} is not a vision encoder.")
-        processor = AutoImageProcessor.from_pretrained(source.name, revision=source.revision)
+        processor = image_processor_of(source)
         side = input_size(processor)
         with torch.no_grad():
             features = self.eval().forward_features(torch.zeros(1, 3, side, side))

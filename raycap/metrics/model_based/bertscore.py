@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModel
+from transformers import AutoModel
 
 from raycap.errors import InputError
 from raycap.metrics.model_based.batches import by_length, longest_input, padded
-from raycap.metrics.model_based.checkpoints import whole_model
 from raycap.metrics.model_based.unpadded_encoder import can_pack, packed_states
 from raycap.metrics.rouge import preprocess
 from raycap.metrics.scorer import Scorer
+from raycap.models.configs import transformers_config
 from raycap.models.devices import Device
-from raycap.pretrained import Source, load_tokenizer, loading
+from raycap.models.loading import POOLER, whole_model
+from raycap.pretrained import Source, load_tokenizer
 
 CACHE_BYTES = 2**28
 _PAIRS_AT_ONCE = 1024
@@ -36,8 +37,7 @@ class BertScore(Scorer):
     """Its figures are F, precision and recall."""
 
     def __init__(self, source: Source, layer: int | None, device: Device, cache_bytes: int = CACHE_BYTES):
-        with loading(source.name):
-            config = AutoConfig.from_pretrained(source.name, revision=source.revision)
+        config = transformers_config(source)
         self.tokenizer = load_tokenizer(source)
         if config.is_encoder_decoder or not hasattr(config, "num_hidden_layers"):
             raise InputError(f"BERTScore needs a text encoder such as BERT, and {source.name} is not one.")
@@ -45,7 +45,7 @@ class BertScore(Scorer):
             raise InputError(f"{source.name} has {config.num_hidden_layers} layers, and no layer {layer}.")
         # Later layers are never built, and their weights never read.
         config.num_hidden_layers = layer or config.num_hidden_layers
-        self.model = device.serve(whole_model(AutoModel, source, config, unused="pooler."))
+        self.model = device.serve(whole_model(AutoModel, source, POOLER, config=config, dtype=torch.float32))
         self.device, self.longest = device, longest_input(self.tokenizer, config)
         self.vocabulary = max(len(self.tokenizer), config.vocab_size)
         self.cache: OrderedDict[str, _Encoded] = OrderedDict()

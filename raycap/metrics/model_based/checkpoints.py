@@ -9,32 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raycap.errors import InputError, sample
+from raycap.errors import InputError
 from raycap.matching.weights import read_weights
 from raycap.pretrained import Source, file_of, loading
-
-
-def whole_model(auto: Any, source: Source, config: Any, unused: str | None = None) -> Any:
-    """A transformers model. Only weights whose names start with `unused` may be missing."""
-    from transformers.utils import logging
-
-    # Its report would list the heads and layers that are left out on purpose.
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        with loading(source.name):
-            model, report = auto.from_pretrained(
-                source.name,
-                revision=source.revision,
-                config=config,
-                dtype=torch.float32,
-                output_loading_info=True,
-            )
-    finally:
-        logging.set_verbosity(verbosity)
-    if missing := sorted(key for key in report["missing_keys"] if not (unused and key.startswith(unused))):
-        raise InputError(f"{source.name} lacks weights that the metric needs: {sample(missing, 3)}.")
-    return model
 
 
 def first_file(source: Source, *names: str) -> Path:

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
 from raycap.errors import InputError
 from raycap.metrics.model_based.batches import Tokens, longest_input, score_each
-from raycap.metrics.model_based.checkpoints import whole_model
 from raycap.metrics.model_based.sentences import Splitter, plain_splitter
 from raycap.metrics.scorer import Scorer
+from raycap.models.configs import transformers_config
 from raycap.models.devices import Device
-from raycap.pretrained import Source, load_tokenizer, loading
+from raycap.models.loading import whole_model
+from raycap.pretrained import Source, load_tokenizer
 
 CHUNK_WORDS = 350
 
@@ -61,11 +63,10 @@ class Entailment(Scorer):
 
 
 def load_nli(source: Source, device: Device) -> Entailment:
-    with loading(source.name):
-        config = AutoConfig.from_pretrained(source.name, revision=source.revision)
+    config = transformers_config(source)
     tokenizer = load_tokenizer(source)
     labels = [index for index, name in config.id2label.items() if name.lower().startswith("entail")]
     if len(labels) != 1:
         raise InputError(f"{source.name} is not an NLI model: none of its labels is 'entailment'.")
-    model = whole_model(AutoModelForSequenceClassification, source, config)
+    model = whole_model(AutoModelForSequenceClassification, source, config=config, dtype=torch.float32)
     return Entailment(model, labels[0], tokenizer, longest_input(tokenizer, config), plain_splitter(), device)

@@ -8,8 +8,9 @@ from raycap.errors import InputError
 from raycap.metrics.metric import Computed, Supplies
 from raycap.metrics.model_based.labelled_overlap import LabelledOverlap
 from raycap.metrics.scorer import Scorer
+from raycap.models.configs import transformers_config
 from raycap.models.devices import Device
-from raycap.pretrained import Source, loading
+from raycap.pretrained import Source
 
 OFFICIAL: dict[str, tuple[str, dict[str, Any]]] = {
     "bertscore": (
@@ -46,13 +47,10 @@ def _device(supplies: Supplies) -> Device:
 
 
 def bertscore(metric: Computed, supplies: Supplies) -> Scorer:
-    from transformers import AutoConfig
-
     from raycap.metrics.model_based.bertscore import BertScore
 
     source = _source(metric, supplies)
-    with loading(source.name):
-        config = AutoConfig.from_pretrained(source.name, revision=source.revision)
+    config = transformers_config(source)
     _require_official(metric, supplies, config.to_dict() | {"num_labels": config.num_labels})
     return BertScore(source, BERTSCORE_LAYER if metric.stand_in else supplies.open_layer, _device(supplies))
 

@@ -29,7 +29,10 @@ class Vlm(Step, Viewing):
     folder."""
 
     def fit(self, context: Context) -> Facts:
-        source = context.node.models["model"]
+        from raycap.captions.vlm.loading import processor_for
+
+        # It tells what is wrong with the processor or its template, before any tokens are computed.
+        processor_for(source := context.node.models["model"], self)
         return {"model": source.name, "revision": source.revision}
 
     def model_faults(self, models: Mapping[str, Source]) -> list[str]:

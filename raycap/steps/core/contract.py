@@ -188,8 +188,17 @@ class Step(Settings):
 
     def model_faults(self, models: Mapping[str, Source]) -> list[str]:
         """For a dry run, what keeps it from loading these models, which go by their settings' names."""
-        marked = ((name, mark.kind) for name, mark in self._marked(Model) if mark.kind and name in models)
-        return [fault for name, kind in marked if (fault := kind.fault(name, models[name]))]
+        kinds = self.model_kinds(models).items()
+        return [fault for name, kind in kinds if (fault := kind.fault(name, models[name]))]
+
+    def checkpoint_faults(self, models: Mapping[str, Source]) -> list[str]:
+        """What its models' files lack. It is asked before any work, and reads no weights."""
+        return [
+            fault for name, kind in self.model_kinds(models).items() if (fault := kind.gaps(models[name]))
+        ]
+
+    def model_kinds(self, models: Mapping[str, Source]) -> dict[str, ModelKind]:
+        return {name: mark.kind for name, mark in self._marked(Model) if mark.kind and name in models}
 
     def estimate(self, node: Node, placement: Placement, sizes: Sizes) -> Estimate | None:
         """One worker's memory, and the step's disk. None if it loads no large model and stores little."""

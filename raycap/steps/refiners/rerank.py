@@ -61,8 +61,8 @@ class Rerank(InferenceStep):
         )
         return memory.inference(Weights(weights), size * values * rows, size, placement)
 
-    def model_faults(self, models: Mapping[str, Source]) -> list[str]:
+    def model_kinds(self, models: Mapping[str, Source]) -> dict[str, kinds.ModelKind]:
         """MedCLIP and MedImageInsight have loaders of their own."""
         source = models.get("model")
         is_usual = source and "medimageinsight" not in source.name.lower() and config_file(source)
-        return super().model_faults(models) if is_usual and self.model_kind == "auto" else []
+        return super().model_kinds(models) if is_usual and self.model_kind == "auto" else {}

@@ -117,11 +117,10 @@ class Measured(Step):
         models = metric_models(node, placement, sizes)
         return memory.process(placement) + memory.on_device(models, placement) if models.total else None
 
-    def model_faults(self, models: Mapping[str, Source]) -> list[str]:
-        named = {
+    def model_kinds(self, models: Mapping[str, Source]) -> dict[str, kinds.ModelKind]:
+        return {
             MODEL_PREFIX + field: kind for field, kind in _KINDS.items() if MODEL_PREFIX + field in models
         }
-        return [fault for name, kind in named.items() if (fault := kind.fault(name, models[name]))]
 
 
 def metric_models(node: Node, placement: Placement, sizes: Sizes) -> Memory:
