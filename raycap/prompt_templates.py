@@ -1,12 +1,15 @@
 """Prompts with `{name}` fields. Other braces are plain text, and `{{name}}` gives `{name}`."""
 
 import re
+from collections.abc import Mapping
 
 from pydantic import AfterValidator
 
 from raycap.errors import InputError, suggest
 
-_FIELD = re.compile(r"\{(\{[A-Za-z_]\w*\})\}|\{([A-Za-z_]\w*)\}")
+_NAME = r"[^\W\d]\w*(?:[ -]\w+)*"
+_FIELD = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
+_BLANK = "none"
 
 
 def fields_of(template: str) -> set[str]:
@@ -18,6 +21,16 @@ def fill(template: str, /, **values: str) -> str:
     if unknown := fields_of(template) - values.keys():
         raise InputError(_no_such_field(min(unknown), *values))
     return _FIELD.sub(lambda found: found[1] or values[found[2]], template)
+
+
+def as_values(text: Mapping[str, str]) -> dict[str, str]:
+    """A study's own text for `fill`: each on one line, so that it cannot pass for another part."""
+    return {name: " ".join(value.split()) or _BLANK for name, value in text.items()}
+
+
+def escaped(text: str, kept: str = "") -> str:
+    """The template that gives this very text, but for the fields whose names match the pattern `kept`."""
+    return re.sub(rf"\{{(?!(?:{kept})\}}){_NAME}\}}", r"{\g<0>}", text)
 
 
 def template_of(*fields: str) -> AfterValidator:

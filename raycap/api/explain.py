@@ -11,6 +11,7 @@ from raycap.api.pinning import pin, require_same_models
 from raycap.api.predict import job_of, new_images, outline_of, record_of, tolerant
 from raycap.api.run import execute
 from raycap.corpus.corpus import Corpus, Split
+from raycap.corpus.extra.study_text import text_of
 from raycap.corpus.layouts.discover import NEW
 from raycap.errors import InputError, sample, suggest
 from raycap.files import Place, is_local, locate
@@ -62,14 +63,17 @@ def explain_run(
             name += "_"
         added = {name: _default_step(build_graph(job, checked=False))}
         job = job_of(finished, record, device, wanted, added)
+    behind = build_graph(job, checked=False).nodes[name].lineage()
+    fields = sorted({field for node in behind if node.step.applies for field in node.step.text_fields(node)})
     if images is None:
         corpus, split = _run_corpus(job, record), "test"
     else:
-        retrieves = any(step.avoids_own_patient for step in job.steps.values())
-        corpus, split = new_images(images, shown, patients=job.columns if retrieves else None), NEW
+        asks = fields or any(step.avoids_own_patient for step in job.steps.values())
+        corpus, split = new_images(images, shown, patients=job.columns if asks else None), NEW
         corpus.names = _names(record, job) if added else {}
     _require_apart(target, corpus, images)
     chosen = _chosen(corpus.split(split), ids, limit)
+    chosen.text = text_of(corpus, split, fields)
 
     def planned(split: str, prints: Fingerprints, store: Folder) -> Plan:
         graph = build_graph(job, checked=False)

@@ -95,7 +95,8 @@ def _predict(
     all_probabilities: bool = False,
 ) -> dict[str, Any]:
     studies = Studies(job.columns, record["study_depth"]) if "study_depth" in record else None
-    is_asked = any(knows_patients(each) for node in graph.outputs for each in node.lineage())
+    needed = [each for node in graph.outputs for each in node.lineage()]
+    is_asked = any(knows_patients(each) or each.step.text_fields(each) for each in needed)
     corpus = replace(
         new_images(images, shown, studies, job.columns if is_asked else None), names=record.get("names", {})
     )

@@ -58,6 +58,8 @@ class Split:
     """All of each study's images, where the IDs are studies. `files` then has the first of each."""
     patients: Mapping[str, str] | None = None
     """The digests of each image's patient, with spaces between them. Two images that share one are of one."""
+    text: dict[str, Mapping[str, str]] = field(default_factory=dict)
+    """By a prompt's placeholder, each ID's text, as far as `text_of` has been asked for it."""
 
     def __post_init__(self) -> None:
         ids = self.ids = self.ids if isinstance(self.ids, Texts) else Texts(self.ids)

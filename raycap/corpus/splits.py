@@ -114,9 +114,12 @@ def subset(pool: Split, rows: np.ndarray) -> Split:
     # A copy, so that a worker that is sent a few rows is not sent every patient with them.
     patients = kept(pool.patients)
     patients = patients and Column.of(patients).copied()
-    return Split(
+    part = Split(
         ids, files, *labels, groups=kept(pool.groups), origins=pool.origins, views=views, patients=patients
     )
+    # A prior may be the report of a row that is not among these.
+    part.text = {name: kept(column) or {} for name, column in pool.text.items()}
+    return part
 
 
 def stratified(pool: Split, shares: Mapping[str, float], seed: int) -> dict[str, list[str]]:

@@ -11,6 +11,7 @@ from raycap.captions.settings import THINNEST
 from raycap.decoding.settings import Decoding
 from raycap.job.graph import Graph
 from raycap.pretrained import Source, config_path
+from raycap.prompt_templates import fields_of, fill
 from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.train_captioner import taught
 from raycap.steps.captions.vision_tokens import has_own_shape
@@ -144,12 +145,18 @@ def _captioner(node: Node, graph: Graph, folder: Path, adapter: bool) -> About:
         notes.append("It was trained on a base model in 4 bits (nf4), which the example does not quantise.")
     elif caption and caption.quantize and not getattr(node.step, "quantize", None):
         notes.append(f"The run captioned in {caption.quantize}, as `raycap.load` does. The example does not.")
+    prompt = (caption and caption.prompt) or taught(node)[0]
+    if fields := [f"`{{{name}}}`" for name in sorted(fields_of(prompt))]:
+        notes.append(
+            f"Replace {', '.join(fields)} in its prompt with each study's text, on one line, or "
+            "with `none` if that is blank. The example does not."
+        )
     settings, language = caption or Decoding(), config.get_text_config()
     continues = not getattr(language, "is_encoder_decoder", False)
     return {
         "kind": "adapter" if adapter else "merged",
         "architecture": config.model_type,
-        "prompt": (caption and caption.prompt) or taught(node)[0],
+        "prompt": prompt if fields else fill(prompt),
         "continues_prompt": continues,
         "penalises_repeats": bool(settings.repetition_penalty != 1 or settings.no_repeat_ngram),
         "thinnest_crop": THINNEST if has_own_shape(tokens) else None,

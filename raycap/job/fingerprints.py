@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from raycap.corpus.corpus import Corpus
+from raycap.corpus.extra.study_text import text_of
 from raycap.corpus.layouts.walking import list_files
 from raycap.corpus.stamps import stamped
 from raycap.corpus.tables.labels import Task
@@ -54,6 +55,7 @@ class Fingerprints:
             split: {
                 "rows": self._input_rows(node, split, step.fit_ignores()),
                 "labels": step.learns and self._labels(split, step.learns),
+                **self._text(node, split),
             }
             for split in step.fit_splits()
         }
@@ -77,6 +79,7 @@ class Fingerprints:
             identity["manual"] = fingerprint(self.corpus.splits[split].manual)
         if (more := node.step.rows_also_read(node, self.corpus, split)) is not None:
             identity["corpus"] = fingerprint(more)
+        identity |= self._text(node, split)
         if node.step.avoids_own_patient and (own := self.corpus.splits[split]).patients:
             pool = kept_patients(node.fit) if is_pinned else pool_patients(node.step, self.corpus)
             identity |= {"patients": fingerprint(met)} if (met := met_again(pool, own)) else {}
@@ -156,6 +159,14 @@ class Fingerprints:
     @property
     def _image_digests(self) -> ImageDigests:
         return ImageDigests(self.digests, self.corpus.fs, self.progress)
+
+    def _text(self, node: Node, split: str) -> Identity:
+        """What fills the placeholders of its prompt."""
+        fields = node.step.text_fields(node)
+        for name in fields:
+            if ("text", split, name) not in self._known:
+                self._known["text", split, name] = fingerprint(text_of(self.corpus, split, [name]))
+        return {"text": [self._known["text", split, name] for name in fields]} if fields else {}
 
     def _labels(self, split: str, task: Task) -> str:
         if (task, split) not in self._known:

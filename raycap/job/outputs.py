@@ -18,7 +18,7 @@ from raycap.job.own_code import digests_of, keep_source, outlines_of
 from raycap.job.plan import Plan
 from raycap.job.rejects import rejects_of
 from raycap.job.run_folder import PREDICTED, PREDICTIONS, set_submissions_aside
-from raycap.job.run_record import BY_PATIENT, RUN, UNKNOWN_LABELS
+from raycap.job.run_record import BY_PATIENT, PLACEHOLDERS, RUN, UNKNOWN_LABELS
 from raycap.pieces import Each
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
@@ -123,6 +123,7 @@ def write_run(out: Folder, document: Mapping[str, Any], plan: Plan, warnings: Se
         "names": plan.corpus.names,
         "warnings": list(warnings),
         BY_PATIENT: True,
+        PLACEHOLDERS: True,
         UNKNOWN_LABELS: True,
     }
     if plan.corpus.study_depth is not None:

@@ -5,6 +5,7 @@ from typing import Any, NotRequired
 from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
+from raycap.prompt_templates import escaped
 from raycap.store.folder import Folder, Garbled
 
 RUN = "run.json"
@@ -17,6 +18,17 @@ BY_PATIENT = "by_patient"
 """A run whose record lacks this key kept together only what a `group` column named."""
 UNKNOWN_LABELS = "unknown_labels"
 """A run whose record lacks this key took every uncertain or blank label to be absent, by default."""
+PLACEHOLDERS = "placeholders"
+"""A run whose record lacks this key gave its captioners their prompts as they were written."""
+_FIELDS_THEN = {
+    **dict.fromkeys(
+        ("caption", "explain", "train_captioner", "train_grpo", "train_joint", "train_mixer"), ""
+    ),
+    **dict.fromkeys(
+        ("describe", "explain_vlm", "refine", "synthesize", "train_aligner", "train_fuser"), r"[A-Za-z_]\w*"
+    ),
+}
+"""For each kind of step, the names that were fields of its prompt in such a run."""
 
 
 class _Source(TypedDict):
@@ -49,6 +61,9 @@ def read_run(run: Folder) -> dict[str, Any]:
     except ValidationError as error:
         first = error.errors()[0]
         raise damaged_run(run, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    for step in record["job"]["steps"].values() if PLACEHOLDERS not in record else ():
+        if (kept := _FIELDS_THEN.get(step.get("use"))) is not None and step.get("prompt"):
+            step["prompt"] = escaped(step["prompt"], kept)
     if record.get("exported"):
         # Its paths start at the export's own folder, so that it can be moved.
         record["job"]["store"] = f"{run.address}/{EXPORTED}"

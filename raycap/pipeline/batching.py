@@ -11,7 +11,7 @@ import numpy as np
 from raycap.errors import RaycapError
 from raycap.pipeline.batch_sizes import BatchSizer
 from raycap.pipeline.failures import Budget, unwrapped
-from raycap.pipeline.lots import FILES, PATIENTS, Lot
+from raycap.pipeline.lots import FILES, PATIENTS, TEXT, Lot
 from raycap.pipeline.values import concatenated, on_host
 from raycap.steps.core.contract import Node
 from raycap.steps.core.precisions import PrecisionNotes
@@ -24,6 +24,7 @@ def inputs_of(stage: Stage) -> list[str]:
         *(node.name for node in stage.inputs),
         *[FILES] * stage.reads_files,
         *[PATIENTS] * stage.reads_patients,
+        *[TEXT] * bool(stage.reads_text),
     ]
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from raycap.engine.kept_models import keeping
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
-from raycap.pipeline.lots import PATIENTS, Lot, Work
+from raycap.pipeline.lots import PATIENTS, TEXT, Lot, Work
 from raycap.pipeline.pictures import Pictures
 from raycap.pipeline.stages import Pipeline, through
 from raycap.pipeline.values import on_host
@@ -28,17 +28,27 @@ class InMemory:
             self.loaded = self.pipeline.load()
 
     def lot(
-        self, pictures: Mapping[Node, Pictures], wanted: Sequence[Node], patients: Sequence[str] = ()
+        self,
+        pictures: Mapping[Node, Pictures],
+        wanted: Sequence[Node],
+        patients: Sequence[str] = (),
+        text: Sequence[Mapping[str, str]] = (),
     ) -> Lot:
         """`pictures` has the same images for each feed. The lot has the rows of the `wanted` steps."""
         ids = next(iter(pictures.values())).ids
         lot = Lot(Work("", 0, len(ids), tuple(node.name for node in self.loaded)))
         lot.rows[PATIENTS] = Rows(ids, list(patients))
+        lot.rows[TEXT] = Rows(ids, list(text))
         for node, feed in self.pipeline.feeds.items():
             lot.rows[node.name] = Rows(ids, pictures[node].pixels(feed))
         lot = next(through(self.loaded.values(), [lot]))
         lot.rows = {node.name: Rows(ids, on_host(lot.rows[node.name].values)) for node in wanted}
         return lot
+
+
+def text_needed(targets: Sequence[Node]) -> list[str]:
+    """The placeholders that each image must come with."""
+    return sorted({name for node in _needed(targets) for name in node.step.text_fields(node)})
 
 
 def _needed(targets: Sequence[Node]) -> list[Node]:

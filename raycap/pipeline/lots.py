@@ -20,6 +20,8 @@ FILES = ""
 """In place of a step's name, for the rows that a stage with `reads_files` gets."""
 PATIENTS = " "
 """Likewise for `reads_patients`."""
+TEXT = "  "
+"""And for `reads_text`."""
 
 
 class Files(NamedTuple):
@@ -56,6 +58,7 @@ class Work(NamedTuple):
     files: Files = Files()
     unit: Unit = "image"
     patients: Rows | None = None
+    text: Rows | None = None
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from raycap.corpus.corpus import image_content
 from raycap.files import locate
 from raycap.pipeline.batching import inputs_of
-from raycap.pipeline.lots import FILES, PATIENTS, Lot, Work
+from raycap.pipeline.lots import FILES, PATIENTS, TEXT, Lot, Work
 from raycap.pipeline.pictures import Packer
 from raycap.pipeline.reading import Reading
 from raycap.pipeline.stages import Pipeline
@@ -56,6 +56,7 @@ class Readers:
         began = time.perf_counter()
         stages = (stage for node, stage in pipeline.stages.items() if node.name in work.computed)
         lot.rows |= {PATIENTS: work.patients} if work.patients else {}
+        lot.rows |= {TEXT: work.text} if work.text else {}
         for name in {name for stage in stages for name in inputs_of(stage)}.difference(
             work.computed, lot.rows
         ):

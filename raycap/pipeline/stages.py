@@ -65,6 +65,10 @@ class Pipeline:
         return any(stage.reads_patients for stage in self.stages.values())
 
     @property
+    def reads_text(self) -> list[str]:
+        return sorted({name for stage in self.stages.values() for name in stage.reads_text})
+
+    @property
     def is_light(self) -> bool:
         """Whether it reads no image and loads no model."""
         return not self.feeds and all(map(follows, self.stages))

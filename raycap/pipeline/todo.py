@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raycap.corpus.corpus import Corpus, Split
+from raycap.corpus.extra.study_text import text_for, text_of
 from raycap.corpus.splits import subset
 from raycap.corpus.volumes import unit_of
 from raycap.pipeline.batching import inputs_of
@@ -23,7 +24,7 @@ class Todo:
     starts: list[int]
     """Each shard's first row in its split."""
     splits: Mapping[str, Split]
-    """Empty if no file is read, and no patient."""
+    """Empty if no file is read, no patient and no text."""
     with_patients: bool = False
 
     def __len__(self) -> int:
@@ -40,7 +41,9 @@ class Todo:
                     if self.with_patients
                     else None
                 )
-                yield work._replace(files=Files.of(split, np.arange(start, stop)), patients=own)
+                ids = split.ids[start:stop] if split.text else []
+                text = Rows(ids, [text_for(split.text, key) for key in ids]) if ids else None
+                yield work._replace(files=Files.of(split, np.arange(start, stop)), patients=own, text=text)
 
     def part(self, start: int, stop: int) -> "Todo":
         """Some shards with only their own files, to send to a worker."""
@@ -81,7 +84,9 @@ def missing_shards(
                 unit = unit_of(corpus, name) if pipeline.feeds else "image"
                 todo.works.append(Work(name, number, images, tuple(computed), tuple(unnoted), unit=unit))
                 todo.starts.append(start)
-        bare[name] = Split(split.ids, split.files, views=split.views)
+        bare[name] = Split(
+            split.ids, split.files, views=split.views, text=text_of(corpus, name, pipeline.reads_text)
+        )
         bare[name].patients = split.patients if todo.with_patients else None
-    todo.splits = bare if pipeline.reads_files or todo.with_patients else {}
+    todo.splits = bare if pipeline.reads_files or todo.with_patients or pipeline.reads_text else {}
     return todo

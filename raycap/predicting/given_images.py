@@ -1,6 +1,6 @@
 """Turns each form in which a program may hold an image into the content of a file, with an ID."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from hashlib import sha256
 from os import PathLike
@@ -29,11 +29,13 @@ class Content(NamedTuple):
     """Several are the images of one study."""
     error: str | None = None
     path: str = ""
+    text: Mapping[str, str] | None = None
+    """What fills each placeholder of the run's prompts."""
 
     @property
     def patient(self) -> str:
         """Its digests, by the path and by the first file that has a DICOM header."""
-        headers = (header_in(partial(_start_of, file)) for file in self.files)
+        headers = (header_in(partial(start_of, file)) for file in self.files)
         return patient_of(self.path, next(filter(any, headers), Header()))
 
     @property
@@ -75,7 +77,7 @@ def id_of(path: str) -> str:
     return image_id(last(path))
 
 
-def _start_of(content: bytes, length: int) -> bytes:
+def start_of(content: bytes, length: int) -> bytes:
     return content[:length]
 
 

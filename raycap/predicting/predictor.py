@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
-from itertools import islice
+from itertools import islice, repeat
 from threading import Lock
 from typing import Any, get_args
 
@@ -21,6 +21,7 @@ from raycap.job.predictions import Recorder
 from raycap.pipeline.in_memory import InMemory
 from raycap.pipeline.pictures import Packer
 from raycap.predicting.given_images import Content, Given, content_of, is_one_image
+from raycap.predicting.given_text import with_text
 from raycap.records import Record
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
@@ -63,17 +64,32 @@ class Predictor:
         self._of_studies = "study_depth" in record
         self._at_once, self._turn, self._pool = job.shard_size, Lock(), ThreadPoolExecutor(cpus)
 
-    def predict(self, images: Iterable[Given], *, keep_going: bool = False) -> list[Record]:
+    @property
+    def placeholders(self) -> list[str]:
+        """Those of the run's prompts, for which `predict` needs each image's `text`."""
+        return self._models.pipeline.reads_text
+
+    def predict(
+        self,
+        images: Iterable[Given],
+        *,
+        text: Sequence[Mapping[str, Any]] | None = None,
+        keep_going: bool = False,
+    ) -> list[Record]:
         """A record for each path, bytes, PIL image or array, in their order. A list of them is one study.
 
+        `text` has a dict for each, such as {"Indication": "Cough"}, which fills the prompt's placeholders.
         An unreadable image is an error. With `keep_going`, its record says why instead.
         """
         if is_one_image(images):
             raise InputError("predict takes a list of images. For a single one, write predict([image]).")
+        if text is not None and (isinstance(text, str | Mapping) or len(images := list(images)) != len(text)):
+            raise InputError("`text` is a list with one dict for each image.")
         records: list[Record] = []
-        remaining = iter(images)
+        remaining, texts = iter(images), repeat({}) if text is None else iter(text)
         while batch := list(islice(remaining, self._at_once)):
-            for image, record in zip(batch, self.records_of(list(map(content_of, batch))), strict=True):
+            contents = [with_text(content_of(image), next(texts), self.placeholders) for image in batch]
+            for image, record in zip(batch, self.records_of(contents), strict=True):
                 if record.error and not keep_going:
                     name = (
                         image
@@ -110,7 +126,7 @@ class Predictor:
         }
         patients = [content.patient for content, _ in images if self._models.pipeline.reads_patients]
         with self._turn:
-            lot = self._models.lot(pictures, nodes, patients)
+            lot = self._models.lot(pictures, nodes, patients, [content.text or {} for content, _ in images])
         if labels := self._recorder.labels:
             scores = [lot.rows[node.name].values for node in self._recorder.scores]
             probabilities = self._recorder.all_probabilities(scores).tolist()

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Annotated, Any
 
@@ -18,16 +18,17 @@ from raycap.records import Record
 from raycap.serving.batcher import Batcher, Predict
 from raycap.serving.limits import Limits
 from raycap.serving.memory import Full, Memory
+from raycap.serving.options import require_known, with_options
 from raycap.serving.uploads import announced_bytes, uploads_of
 
 _FILE = {"type": "string", "format": "binary"}
-_FORM = {"type": "object", "properties": {"images": {"type": "array", "items": _FILE}}}
-_BODY = {"multipart/form-data": {"schema": _FORM}, "application/octet-stream": {"schema": _FILE}}
 _REFUSALS: dict[int | str, dict[str, Any]] = {
-    400: {"description": "The form is broken or cut off."},
+    400: {"description": "The form is broken or cut off, or an option is unknown."},
     401: {"description": "The token is missing or wrong."},
     413: {"description": "The request is too large."},
-    422: {"description": "An image cannot be read, or a study has several patients."},
+    422: {
+        "description": "An image cannot be read, a study has several patients, or a placeholder has no text."
+    },
     503: {"description": "The queue is full. Try again."},
 }
 
@@ -82,10 +83,24 @@ class _Room:
             self.taken -= count
 
 
+def _bodies(placeholders: Sequence[str]) -> dict[str, Any]:
+    parts = {
+        "images": {"type": "array", "items": _FILE},
+        **{name: {"type": "string"} for name in placeholders},
+    }
+    form = {"type": "object", "properties": parts}
+    return {"multipart/form-data": {"schema": form}, "application/octet-stream": {"schema": _FILE}}
+
+
 def web_app(
-    predict: Predict, running: Callable[[], int], limits: Limits, host: str, token: str | None
+    predict: Predict,
+    running: Callable[[], int],
+    limits: Limits,
+    host: str,
+    token: str | None,
+    placeholders: Sequence[str] = (),
 ) -> FastAPI:
-    """`running` counts the replicas that are up."""
+    """`running` counts the replicas that are up. `placeholders` are those of the run's prompts."""
     batcher = Batcher(predict, limits.batch_size, limits.upload_bytes)
     room, memory = _Room(limits.queue), Memory(limits.queue_bytes)
 
@@ -117,15 +132,18 @@ def web_app(
         response_model=Answer,
         responses=_REFUSALS,
         dependencies=[Depends(authorised)] if token else [],
-        openapi_extra={"requestBody": {"required": True, "content": _BODY}},
+        openapi_extra={"requestBody": {"required": True, "content": _bodies(placeholders)}},
     )
     async def predict_images(request: Request, study: str | None = None) -> dict[str, Any]:
         """A prediction for each image file, in their order. With `study`, one for them all, with that ID."""
+        require_known(in_address := request.query_params.multi_items(), placeholders)
         try:
             with memory.share(announced_bytes(request, limits)) as share:
                 room.require(1)
-                contents = await uploads_of(request, limits, memory, share)
+                contents, in_form = await uploads_of(request, limits, memory, share)
+                require_known(in_form, placeholders)
                 contents = contents if study is None else [study_of(contents, study)]
+                contents = with_options(contents, [*in_address, *in_form], placeholders)
                 with room.taking(len(contents)):
                     answers = await batcher.records_of(contents)
         except Full:

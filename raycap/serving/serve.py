@@ -19,6 +19,7 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError, RaycapError
 from raycap.extras import needing
 from raycap.files import Place
+from raycap.pipeline.in_memory import text_needed
 from raycap.predicting.given_images import Content
 from raycap.predicting.predictor import Predictor
 from raycap.progress import Progress
@@ -79,13 +80,16 @@ def served(
         )
     with needing("serve", "raycap serve"):
         from raycap.serving.app import web_app
-    job, _ = pinned_job(folder := Folder(run), record_of(folder), device)
+    job, graph = pinned_job(folder := Folder(run), record_of(folder), device)
+    placeholders = text_needed(graph.outputs)
     load, name = partial(_loaded, folder.address, all_probabilities), f"[{host}]" if ":" in host else host
     with (
         _bound(host, port) as listener,
         TemporaryDirectory() as scratch,
         replicated(load, limits.replicas, job.device, address, Path(scratch, "ray.log")) as copies,
-        answering(web_app(partial(_asked, copies), copies.running, limits, name, token), listener),
+        answering(
+            web_app(partial(_asked, copies), copies.running, limits, name, token, placeholders), listener
+        ),
     ):
         yield f"http://{name}:{listener.getsockname()[1]}"
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from typing import NamedTuple
 
 from fastapi import HTTPException, Request
 from starlette.datastructures import FormData, UploadFile
@@ -14,6 +15,12 @@ from raycap.serving.memory import Full, Memory, Share
 
 UPLOAD_SECONDS = 120
 _HOW = "With curl, send one as -F images=@scan.png."
+
+
+class Upload(NamedTuple):
+    contents: list[Content]
+    options: list[tuple[str, str]]
+    """The form's parts that are text."""
 
 
 class _FormParser(MultiPartParser):
@@ -31,7 +38,7 @@ def announced_bytes(request: Request, limits: Limits) -> int:
     return size
 
 
-async def uploads_of(request: Request, limits: Limits, memory: Memory, share: Share) -> list[Content]:
+async def uploads_of(request: Request, limits: Limits, memory: Memory, share: Share) -> Upload:
     """The files of a form, under any field, or else the body itself."""
 
     async def body() -> AsyncGenerator[bytes, None]:
@@ -51,7 +58,7 @@ async def uploads_of(request: Request, limits: Limits, memory: Memory, share: Sh
             share.stop = stop
             if request.headers.get("content-type", "").lower().startswith("multipart/"):
                 return await _files(_FormParser(request.headers, body(), max_files=limits.queue), limits)
-            return [content_of(b"".join([chunk async for chunk in body()]))]
+            return Upload([content_of(b"".join([chunk async for chunk in body()]))], [])
     except TimeoutError:
         if share.is_dropped:
             raise Full from None
@@ -62,7 +69,7 @@ async def uploads_of(request: Request, limits: Limits, memory: Memory, share: Sh
         share.stop = None
 
 
-async def _files(parser: _FormParser, limits: Limits) -> list[Content]:
+async def _files(parser: _FormParser, limits: Limits) -> Upload:
     parser.spool_max_size = limits.upload_bytes
     try:
         form = await parser.parse()
@@ -75,12 +82,20 @@ async def _files(parser: _FormParser, limits: Limits) -> list[Content]:
         raise HTTPException(400, f"The form holds no file. {_HOW}")
     _require_no_lost_field(form)
     contents = [(id_of(each.filename or ""), await each.read()) for each in files]
-    return [Content(key, file) if key else content_of(file) for key, file in contents]
+    of_files = _fields_of_files(form)
+    return Upload(
+        [Content(key, file) if key else content_of(file) for key, file in contents],
+        [(name, each) for name, each in form.multi_items() if isinstance(each, str) and name not in of_files],
+    )
+
+
+def _fields_of_files(form: FormData) -> set[str]:
+    return {"images", *(name for name, each in form.multi_items() if isinstance(each, UploadFile))}
 
 
 def _require_no_lost_field(form: FormData) -> None:
-    """Text is passed over, unless it was meant to be a file or the study."""
-    of_files = {"images", *(name for name, each in form.multi_items() if isinstance(each, UploadFile))}
+    """Refuses text that was meant to be a file or the study."""
+    of_files = _fields_of_files(form)
     for name, text in ((name, each) for name, each in form.multi_items() if each and isinstance(each, str)):
         if name == "study":
             raise HTTPException(400, "The study goes in the address, as in /predict?study=ID.")

@@ -176,7 +176,6 @@ URL = "http://127.0.0.1:8000/v1"
         ({"endpoint": {"url": URL, "model": "m"}, "quantize": "nf4"}, "not an endpoint"),
         ({"endpoint": {"url": URL, "model": "m"}, "dmmcs": {"statistics": "s", "tags": "t"}}, "dmmcs needs"),
         ({"endpoint": {"url": URL, "model": "m"}, "resources": {"workers": 9}}, "above endpoint.concurrency"),
-        ({"model": "a/b", "prompt": "Improve {draft}"}, "no field {draft}"),
     ],
 )
 def test_bad_settings_are_refused_without_repeating_a_key(step, message):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
 from raycap.errors import InputError
-from raycap.prompt_templates import fill, template_of
+from raycap.prompt_templates import escaped, fill, template_of
 
 TRICKY = st.lists(st.sampled_from(["{a}", "{b}", "{{a}}", "{", "}", "\\1", "\\g<0>", "x"])).map("".join)
 
@@ -14,6 +14,12 @@ TRICKY = st.lists(st.sampled_from(["{a}", "{b}", "{{a}}", "{", "}", "\\1", "\\g<
 @given(TRICKY, TRICKY)
 def test_values_are_never_expanded(a, b):
     assert fill("{a}|{b}|{a}", a=a, b=b) == f"{a}|{b}|{a}"
+
+
+@given(TRICKY)
+def test_an_escaped_text_fills_as_itself(text):
+    assert fill(escaped(text)) == text
+    assert fill(escaped("{a} {{a}} {a b}", kept="a"), a=text) == text + " {a} {a b}"
 
 
 def test_other_braces_are_text():

@@ -35,18 +35,20 @@ class Echo:
             self.deaths = max(0, self.deaths - 1)
             raise ReplicaDied
         return [
-            Record(key, error="not an image") if file == b"bad" else Record(key, file[:20].decode())
-            for (key, *_), file in zip(contents, files, strict=True)
+            Record(each.id, error="not an image")
+            if file == b"bad"
+            else Record(each.id, file[:20].decode() + "".join(each.text.values()))
+            for each, file in zip(contents, files, strict=True)
         ]
 
 
 @contextmanager
-def server(token=None, **limits):
+def server(token=None, placeholders=(), **limits):
     model, limits = (
         Echo(),
         Limits(**{"replicas": 1, "batch_size": 8, "queue": 64, "max_upload_mb": 4} | limits),
     )
-    app = web_app(model, lambda: model.replicas, limits, "127.0.0.1", token)
+    app = web_app(model, lambda: model.replicas, limits, "127.0.0.1", token, placeholders)
     with socket.create_server(("127.0.0.1", 0)) as listener, answering(app, listener):
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}", model
@@ -198,7 +200,28 @@ def test_a_part_that_was_meant_as_a_file_or_the_study_is_not_dropped():
     with server() as (url, _):
         for fields in ({"images": "b.png"}, {"other": png(0)}, {"study": "s1"}):
             assert send(url, b"a", data=fields).status_code == 400
-        assert captions(send(url, b"a", data={"note": "urgent"})) == ["a"]
+
+
+def test_an_unknown_option_is_refused_in_the_address_and_in_the_form():
+    with server(placeholders=["Indication"]) as (url, model):
+        for where in ("params", "data"):
+            answer = send(url, b"a", **{where: {"Indication": "", "indicaton": "Cough"}})
+            assert answer.status_code == 400
+            assert "no option 'indicaton'. Did you mean 'Indication'" in answer.json()["detail"]
+        assert model.batches == []
+
+
+def test_a_placeholder_is_given_once_for_all_or_once_for_each():
+    with server(placeholders=["Clinical history"]) as (url, _):
+        assert captions(send(url, b"a", b"b", params={"clinical_history": "é"})) == ["aé", "bé"]
+        assert captions(send(url, b"a", b"b", data={"Clinical history": ["", "y"]})) == ["a", "by"]
+        study = send(url, b"a", b"b", params={"study": "s"}, data={"Clinical history": "x"})
+        assert captions(study) == ["a+bx"]
+        assert send(url, b"a", b"b", data={"Clinical history": list("xyz")}).status_code == 400
+        answer = send(url, b"a")
+        assert answer.status_code == 422
+        assert "comes with no Clinical history" in answer.json()["detail"]
+        assert "Clinical history" in requests.get(f"{url}/openapi.json").text
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Reads any column of a corpus's tables, whose rows may be images, studies or patients."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -70,6 +70,17 @@ class Tables:
                     values = self._of_images(table, split_name, split)
                 found = {key: value for key, value in values.items() if value} | found
         return found
+
+    def rows(self, split_name: str, split: Split, names: Sequence[str]) -> Iterator[dict[str, str]]:
+        """Every row of each table, whether or not its image is there, with those of the columns it has."""
+        for each in self._of(split_name, split):
+            spelled = {plain(own): own for own in each.header}
+            columns = {
+                name: self._read(each, spelled[plain(name)]).values["extra"].values()
+                for name in names
+                if plain(name) in spelled and not each.patient
+            }
+            yield from (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
     @cached_property
     def _found(self) -> dict[str, _Found]:

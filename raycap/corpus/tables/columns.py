@@ -101,6 +101,9 @@ class Columns(Settings):
     """The column of patients or articles. The images of each stay together in every split that raycap
     makes, and never retrieve one another. Without it, patients are found by the usual columns and by
     folders. DICOM headers count either way."""
+    date: _Name | None = None
+    """The column that says when each study was made, for a prompt's {prior}. By default a usual one, such as
+    StudyDate, or else that DICOM header."""
     split: _Name | None = None
     """The column that says train, valid or test."""
     image: _Name | None = None
@@ -165,7 +168,9 @@ class Columns(Settings):
     def require(self, header: Iterable[str], place: object) -> None:
         """A misspelt name must not fall back on a usual one."""
         names = {name.strip().lower(): name.strip() for name in header if name.strip()}
-        given = self.model_dump(exclude_none=True, exclude={"sections", "uncertain", "blank", "all_known"})
+        given = self.model_dump(
+            exclude_none=True, exclude={"date", "sections", "uncertain", "blank", "all_known"}
+        )
         for role, each in given.items():
             for name in self._label_columns(list(names)) if role == "concepts" else [each]:
                 if name.strip().lower() not in names:

@@ -51,7 +51,7 @@ class Caption(Int8Step, Guided, Prompting):
     features: Annotated[str, Input("tokens")]
     """The step that gives the vision tokens."""
     prompt: str | None = Field(None, min_length=1)
-    """The instruction for the model. By default, the one that it was trained with."""
+    """The instruction for the model, with any placeholders. By default, the one that it was trained with."""
     quoting: Quoting | None = None
     """How the neighbours' captions and the concepts go into the prompt. By default, as in training."""
     quantize: Quantize | None = None
@@ -83,12 +83,16 @@ class Caption(Int8Step, Guided, Prompting):
         load = partial(self._load, node, site.placement, room, site.images_a_worker)
         # A batch that is larger than the engine's slots lets it refill them.
         on_gpu = 1024 if is_vlm(node.input("features")) else 256
-        return Stage(inputs, load, self.batch(site.placement, 64, on_gpu), takes_tensors=True)
+        batch = self.batch(site.placement, 64, on_gpu)
+        return Stage(inputs, load, batch, takes_tensors=True, reads_text=self.text_fields(node))
+
+    def instruction(self, node: Node) -> str:
+        return self.prompt or taught(node.input("model"))[0]
 
     def prompter_of(self, node: Node, instruction: str | None = None) -> Prompter:
-        prompt, quoting = taught(node.input("model"))
+        quoting = self.quoting or taught(node.input("model"))[1]
         names = json.loads(node.fit.read(_NAMES)) if self.concepts else {}
-        return prompter(instruction or self.prompt or prompt, self.quoting or quoting, names)
+        return prompter(instruction or self.instruction(node), quoting, names)
 
     def _load(self, node: Node, placement: Placement, room: int, expected: int) -> Compute:
         from raycap.captions.generate import Readings, captions_from
@@ -100,6 +104,7 @@ class Caption(Int8Step, Guided, Prompting):
             node.input("features"),
         )
         prompt, fields = self.prompter_of(node), list(self.prompt_inputs(node))
+        reads_text = bool(self.text_fields(node))
         key = (source.fit.address, repr(tokens.step), decoder_of(tokens.input("images")).size, device)
         model = kept((key, self.quantize), partial(served, source, tokens, device, self.quantize))
         rows = frozenset(result.name for result in tokens.rows.values())
@@ -108,7 +113,8 @@ class Caption(Int8Step, Guided, Prompting):
         timed = FusedInTime(model.language_model, expected)
 
         def compute(ids: list[str], images: np.ndarray, *more: Any) -> list[list[str]]:
-            found, tags = dict(zip(fields, more, strict=False)), more[len(fields) :]
+            found, tags = dict(zip(fields, more, strict=False)), [*more[len(fields) :]]
+            found |= {"text": tags.pop()} if reads_text else {}
             prompts = [prompt(**{name: rows[row] for name, rows in found.items()}) for row in range(len(ids))]
             reading = readings.of(ids, lambda: device.put(images), prompts)
             keys = [key_of(key) for key in ids]

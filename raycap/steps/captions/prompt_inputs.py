@@ -1,4 +1,4 @@
-"""What a captioner's prompt holds beside its instruction: similar images' captions, and concepts."""
+"""What a captioner's prompt holds beside its instruction: the study's text, similar captions and concepts."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
@@ -6,11 +6,12 @@ from typing import Annotated, Any
 from raycap.captions.settings import Quoting
 from raycap.corpus.corpus import Corpus
 from raycap.errors import InputError
+from raycap.prompt_templates import as_values, fields_of, fill
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.core.contract import Input, Node, Step
 
 Prompter = Callable[..., str]
-"""Takes an image's rows of `prompt_inputs`, by their fields' names."""
+"""Takes an image's rows of `prompt_inputs`, by their fields' names, and its own `text`."""
 
 
 class Prompting(Step):
@@ -18,6 +19,12 @@ class Prompting(Step):
     """A retrieval step, whose captions are quoted in each prompt."""
     concepts: Annotated[str | None, Input("concepts")] = None
     """A step whose concepts are named in each prompt."""
+
+    def instruction(self, node: Node) -> str:
+        raise NotImplementedError
+
+    def text_fields(self, node: Node) -> tuple[str, ...]:
+        return tuple(sorted(fields_of(self.instruction(node))))
 
     def prompt_inputs(self, node: Node) -> dict[str, Node]:
         return {name: node.input(name) for name in ("neighbours", "concepts") if name in node.inputs}
@@ -43,8 +50,14 @@ class Prompting(Step):
 
 
 def prompter(prompt: str, quoting: Quoting, names: Mapping[str, str]) -> Prompter:
-    def filled(neighbours: Sequence[str] = (), concepts: Sequence[str] = ()) -> str:
+    def filled(
+        neighbours: Sequence[str] = (), concepts: Sequence[str] = (), text: Mapping[str, str] | None = None
+    ) -> str:
         references = [each.caption for each in neighbours_in(neighbours)]
-        return quoting.added_to(prompt, references, [names[cui] for cui in concepts if cui in names])
+        return quoting.added_to(
+            fill(prompt, **as_values(text or {})),
+            references,
+            [names[cui] for cui in concepts if cui in names],
+        )
 
     return filled

@@ -10,6 +10,7 @@ model of another depth trains the same share.
 A step that continues from a 4-bit captioner must set `quantize` too. ZeRO 3 does not shard 4-bit weights.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, cast
@@ -17,8 +18,10 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, cast
 from pydantic import Field
 
 from raycap.captions.settings import DEFAULT_PROMPT, Lora, Quoting, Recipe
+from raycap.corpus.extra.study_text import text_for, text_of
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
+from raycap.prompt_templates import fields_of
 from raycap.settings import Quantize
 from raycap.sizing import memory, shapes
 from raycap.sizing.memory import Estimate
@@ -127,7 +130,8 @@ class TrainCaptioner(TrainingStep, Prompting):
     qformer_rate: float = Field(1.0, gt=0)
     """A factor on the Q-Former's learning rate. At a high rate, a new one can stop passing the image on."""
     prompt: str = Field(DEFAULT_PROMPT, min_length=1)
-    """The instruction that the model is given with each image."""
+    """The instruction that the model is given with each image. {Name} stands for the study's text in that
+    column, and {prior} for the patient's last earlier report."""
     max_tokens: int = Field(128, ge=1, le=1024)
     """A gold caption is cut to this many tokens."""
     train: Training = Training(clip=1.0)
@@ -153,6 +157,9 @@ class TrainCaptioner(TrainingStep, Prompting):
                 f"4-bit weights cannot be trained, as the recipe '{self.recipe}' would. Use `lora`"
             )
 
+    def instruction(self, node: Node) -> str:
+        return taught(node)[0]
+
     def fit(self, context: Context) -> Facts:
         return train(context, self, partial(self._objective, context.node), self.examples(context))
 
@@ -164,14 +171,23 @@ class TrainCaptioner(TrainingStep, Prompting):
         }
         prompt = prompter(*taught(node), self.named_in_prompts(context.corpus))
 
-        def example(key: str, caption: str) -> Example:
-            return Example(key, caption, prompt(**{name: rows.get(key, ()) for name, rows in found.items()}))
+        corpus, fields = context.corpus, self.text_fields(node)
 
-        first, second = (
-            Labelled(part.shards, {key: example(key, caption) for key, caption in part.labels.items()})
-            for part in self.labelled(context, captioner_input(context.node.input("features")))
-        )
-        return first, second
+        def prompted(part: Labelled, splits: Sequence[str]) -> Labelled:
+            """Where two splits have the same ID, it is the last one's."""
+            text: dict[str, dict[str, str]] = {}
+            for split in splits if fields else ():
+                own = text_of(corpus, split, fields)
+                text |= {key: text_for(own, key) for key in corpus.split(split).ids}
+
+            def example(key: str, caption: str) -> Example:
+                rows = {name: each.get(key, ()) for name, each in found.items()}
+                return Example(key, caption, prompt(**rows, text=text.get(key)))
+
+            return Labelled(part.shards, {key: example(key, caption) for key, caption in part.labels.items()})
+
+        first, second = self.labelled(context, captioner_input(node.input("features")))
+        return prompted(first, self.fit_splits()[::-1]), prompted(second, self.fit_splits())
 
     def _started(self, node: Node, tokens: Node, device: "Device") -> "Captioner":
         """The model before this step's training, with no weight rounded."""
@@ -277,5 +293,6 @@ def captioner_sizes(node: Node, trainer: Step, sizes: Sizes) -> tuple[shapes.Cap
     length = TOKENS_IN_A_WORD * len(prompt.split()) + quoted * min(
         TOKENS_IN_A_WORD * quoting.words, sizes.caption_tokens
     )
+    length += len(fields_of(prompt)) * sizes.caption_tokens
     weights = model.captioner.weights
     return model, replace(weights, total=weights.total + tower), model.queries + round(length)

@@ -160,6 +160,10 @@ class Step(Settings):
         """The same for `apply` on one split."""
         return None
 
+    def text_fields(self, node: Node) -> tuple[str, ...]:
+        """Its prompt's placeholders that each image's own text fills, in its `fit` and in its rows."""
+        return ()
+
     def labels_read(self, node: Node) -> Task | None:
         """The labels that `apply` reads, whether to reveal them or to score against them."""
         return self.reveals

@@ -53,6 +53,8 @@ class Stage:
     """Whether `compute` gets a last argument: for each ID, a function that gives its file's content."""
     reads_patients: bool = False
     """Whether it gets one more: for each ID, the digests of its patient, or else an empty text."""
+    reads_text: tuple[str, ...] = ()
+    """The step's `text_fields`. If there are any, it gets a last one: for each ID, its text in each."""
     max_failures: float | None = None
     """If it is set, each row is an `Outcome`, and this share of a split's rows may fail."""
 

@@ -14,6 +14,7 @@ from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.explain.regions import Region, stored
 from raycap.explain.terms import Term
+from raycap.prompt_templates import fields_of
 from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.prompt_inputs import Prompter, Prompting, prompter
 from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
@@ -109,9 +110,16 @@ class Explain(Explaining):
             inputs |= {_IN_PROMPT + name: each for name, each in _prompt_inputs(_writer_of(node)).items()}
             frames["features"] = node.input("features").input("images")
         load = partial(self._load, node, list(inputs), frames, site.placement)
-        return Stage(
-            list(inputs.values()), load, self.batch(site.placement, _BATCH, _BATCH), reads_files=True
-        )
+        batch = self.batch(site.placement, _BATCH, _BATCH)
+        return Stage(list(inputs.values()), load, batch, reads_files=True, reads_text=self.text_fields(node))
+
+    def text_fields(self, node: Node) -> tuple[str, ...]:
+        if not self.captioner:
+            return ()
+        if self.prompt:
+            return tuple(sorted(fields_of(self.prompt)))
+        writer = _writer_of(node) or node.input("captioner")
+        return writer.step.text_fields(writer)
 
     def _concept_explainer(self, node: Node, device: "Device") -> "ConceptExplainer":
         from raycap.explain.explainer import ConceptExplainer
@@ -144,9 +152,10 @@ class Explain(Explaining):
         quoted = list(_prompt_inputs(_writer_of(node)))
 
         def compute(ids: list[str], *values: Any) -> list[list[str]]:
-            batch = dict(zip(fields, values[:-1], strict=True))
+            batch = dict(zip([*fields, "files", "text"], values, strict=False))
+            text = batch.get("text") or [{}] * len(ids)
             views = {
-                name: View(device.put(batch[name]), frames_of(each, ids, values[-1]))
+                name: View(device.put(batch[name]), frames_of(each, ids, batch["files"]))
                 for name, each in frames.items()
             }
             captions, terms = read(batch)
@@ -156,7 +165,7 @@ class Explain(Explaining):
                 placed = _merged(placed, found)
             if by_captioner and prompt:
                 prompts = [
-                    prompt(**{name: batch[_IN_PROMPT + name][row] for name in quoted})
+                    prompt(**{name: batch[_IN_PROMPT + name][row] for name in quoted}, text=text[row])
                     for row in range(len(ids))
                 ]
                 placed = _merged(placed, by_captioner(views["features"], prompts, captions, terms, placed))

@@ -11,6 +11,7 @@ from raycap.chat.messages import EMPTY, Chat, Failure, Request, reworded
 from raycap.chat.settings import beyond_endpoints
 from raycap.decoding.settings import Decoding, key_of
 from raycap.engine.resources import Placement
+from raycap.prompt_templates import as_values, fields_of
 from raycap.refiners.prompts import caption_in
 from raycap.settings import Unhashed
 from raycap.sizing import memory
@@ -26,7 +27,7 @@ _CHAT_PROMPT = 512
 """Tokens, for a prompt with its images. It depends on the model's processor, which is not loaded."""
 
 Row = dict[str, Any]
-"""One image's value in each input, by the input's field."""
+"""One image's value in each input, by the input's field, and under `text` the values of its placeholders."""
 
 Question = Callable[[Row], Request | None]
 """None keeps the image's draft, without asking."""
@@ -70,6 +71,12 @@ class Replying(Chatting, Decoding):
 class Asking(Replying, Guided):
     yields: ClassVar[Product] = "captions"
 
+    own_fields: ClassVar[tuple[str, ...]] = ()
+    """The placeholders that the step fills itself. Each image's own text fills any other."""
+
+    def text_fields(self, node: Node) -> tuple[str, ...]:
+        return tuple(sorted(fields_of(getattr(self, "prompt", None) or "").difference(self.own_fields)))
+
     def question(self, node: Node) -> Question:
         """Runs once on each worker."""
         raise NotImplementedError
@@ -79,19 +86,23 @@ class Asking(Replying, Guided):
         fields = [name for name in ("drafts", "neighbours", "tags", "images") if name in node.inputs]
         inputs = [*map(node.input, fields), *self.guidance_inputs(node)]
         load = partial(self._load, node, fields, self.chat(site))
-        return Stage(inputs, load, self.batch(site.placement, 4), max_failures=self.max_failures)
+        batch, text = self.batch(site.placement, 4), self.text_fields(node)
+        return Stage(inputs, load, batch, reads_text=text, max_failures=self.max_failures)
 
     def _load(self, node: Node, fields: Sequence[str], connect: Callable[[], Chat]) -> Compute:
         chat, question = connect(), self.question(node)
-        guide = self.guide(node, chat.tokenizer)
+        guide, reads_text = self.guide(node, chat.tokenizer), bool(self.text_fields(node))
 
         def attempt(ids: list[str], *values: Any) -> list[Outcome]:
             rows = [dict(zip(fields, row, strict=True)) for row in zip(*values[: len(fields)], strict=True)]
+            guiding = [*values[len(fields) :]]
+            for row, text in zip(rows, guiding.pop() if reads_text else [{}] * len(ids), strict=True):
+                row["text"] = as_values(text)
             requests = {place: request for place, row in enumerate(rows) if (request := question(row))}
             asked = list(requests)
 
             def guide_for(places: Sequence[int]) -> Any:
-                return guide(*([tags[asked[place]] for place in places] for tags in values[len(fields) :]))
+                return guide(*([tags[asked[place]] for place in places] for tags in guiding))
 
             keys = [key_of(ids[place]) for place in asked]
             outcomes = [Outcome(row.get("drafts", []), tried=False) for row in rows]

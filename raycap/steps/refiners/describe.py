@@ -11,7 +11,7 @@ from pydantic import Field
 
 from raycap.chat.messages import Request
 from raycap.corpus.images.views import views_in
-from raycap.prompt_templates import fill, template_of
+from raycap.prompt_templates import fill
 from raycap.refiners.prompts import DESCRIBE
 from raycap.steps.core.contract import Input, Node
 from raycap.steps.refiners.chat_replies import Asking, Question
@@ -22,8 +22,9 @@ class Describe(Asking):
 
     images: Annotated[str, Input("pixels")]
     """The step that gives the pixels."""
-    prompt: Annotated[str, template_of()] = Field(DESCRIBE, min_length=1)
-    """The request for a caption."""
+    prompt: str = Field(DESCRIBE, min_length=1)
+    """The request for a caption. {Name} stands for the study's text in that column, and {prior} for the
+    patient's last earlier report."""
 
     def question(self, node: Node) -> Question:
-        return lambda row: Request(fill(self.prompt), views_in(row["images"]))
+        return lambda row: Request(fill(self.prompt, **row["text"]), views_in(row["images"]))

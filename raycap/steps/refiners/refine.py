@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from raycap.chat.messages import Request
-from raycap.prompt_templates import fill, template_of
+from raycap.prompt_templates import fill
 from raycap.refiners.prompts import REFINE, numbered, one_line
 from raycap.retrieval.neighbours import neighbours_in
 from raycap.steps.core.contract import Input, Node
@@ -26,6 +26,7 @@ class WithReferences(Asking):
     def values(self, row: Row) -> dict[str, str]:
         captions = [neighbour.caption for neighbour in neighbours_in(row["neighbours"])]
         return {
+            **row["text"],
             "draft": one_line("".join(row["drafts"][:1])),
             "references": numbered(captions, self.reference_words),
         }
@@ -33,9 +34,10 @@ class WithReferences(Asking):
 
 class Refine(WithReferences):
     kind = "refine"
+    own_fields = ("draft", "references")
 
-    prompt: Annotated[str, template_of("draft", "references")] = Field(REFINE, min_length=1)
-    """The request for an edited caption. It may hold {draft} and {references}."""
+    prompt: str = Field(REFINE, min_length=1)
+    """The request for an edited caption. It may hold {draft}, {references}, {prior} and any column."""
     max_tokens: int = Field(160, ge=1, le=1024)
     """The most tokens in a reply."""
 

@@ -13,7 +13,7 @@ from raycap.chat.messages import Request
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.images.views import views_in
 from raycap.errors import InputError
-from raycap.prompt_templates import fields_of, fill, template_of
+from raycap.prompt_templates import fields_of, fill
 from raycap.refiners.prompts import (
     MULTISYNTHESIZE,
     STUDY_WITH_NEIGHBOURS,
@@ -32,6 +32,7 @@ _NAMES = "names.json"
 
 class Synthesize(WithReferences):
     kind = "synthesize"
+    own_fields = ("draft", "references", "tags")
 
     images: Annotated[str | None, Input("pixels")] = None
     """The step that gives the pixels to show. Leave it out for a text-only model."""
@@ -41,8 +42,8 @@ class Synthesize(WithReferences):
     """How many of the nearest neighbours are shown, after the image itself."""
     neighbour_splits: tuple[Literal["train", "valid", "dev"], ...] = Field(("train",), min_length=1)
     """The splits that hold the images of the neighbours that are shown."""
-    prompt: Annotated[str | None, template_of("draft", "references", "tags")] = Field(None, min_length=1)
-    """The request for a caption. It may hold {draft}, {references} and {tags}."""
+    prompt: str | None = Field(None, min_length=1)
+    """The request for a caption. It may hold {draft}, {references}, {tags}, {prior} and any column."""
 
     @model_validator(mode="after")
     def _inputs_agree(self) -> Self:

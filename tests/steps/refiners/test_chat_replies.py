@@ -220,3 +220,14 @@ def test_a_reply_loses_its_label_and_quotes_and_nothing_else(reply, caption):
 
 def test_a_reference_cannot_add_lines_to_the_list():
     assert numbered(["a\n2. b", "c"]) == "1. a 2. b\n2. c"
+
+
+def test_a_chat_model_gets_each_images_own_column(runs, server, shown, phantoms, tmp_path):
+    runs.data = shutil.copytree(phantoms, tmp_path / "data")
+    keys = [file.stem for file in (phantoms / "test").iterdir()]
+    (runs.data / "orders.csv").write_text("".join(["ID,Reason\n", *(f"{key},for {key}\n" for key in keys)]))
+    server.answer = lambda call: f"{shown(call)[0]} {call.prompt}"
+    runs.run({"drafts": runs.describe("m", prompt="made {Reason}")}, overrides={"score_on": ["test"]})
+    assert runs.rows("drafts") == {key: [f"{key} made for {key}"] for key in keys}
+    with pytest.raises(InputError, match=r"\{draft\} cannot be filled"):
+        runs.run({"drafts": runs.describe("m", prompt="Improve {draft}")})
