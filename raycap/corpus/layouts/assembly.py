@@ -24,7 +24,7 @@ from raycap.corpus.splits import subset
 from raycap.corpus.tables.columns import Columns, Role
 from raycap.corpus.tables.labels import TASKS, Table, read_names, read_table
 from raycap.corpus.tables.other_columns import Look
-from raycap.corpus.tables.rows import NoHeader, Source
+from raycap.corpus.tables.rows import NoHeader, RowFault, Source
 from raycap.errors import InputError
 from raycap.storage_retries import patiently
 
@@ -178,7 +178,7 @@ class Assembly:
 
     def divided(self, whole: Split, labels: Labels) -> dict[str, Split]:
         """By the split column, if there is one. Images with no labels can only be tested."""
-        if "split" in labels.values:
+        if labels.values.get("split"):
             splits = parted(whole, given_splits(whole, labels))
             if "test" in splits:
                 drop_blank_labels(splits["test"])
@@ -285,6 +285,4 @@ def given_splits(whole: Split, labels: Labels, otherwise: Sequence[str] = ()) ->
         else:
             key, origin = whole.ids[row], next(each for each in labels.origins if "split" in each.roles)
             place = origin.at(origin.lines[origin.ids.index(key)]) if key in origin.ids else origin.file
-            raise InputError(
-                f"{place}: the split of {key} is '{name[:40]}', and must be train, valid or test."
-            )
+            raise RowFault(f"{place}: the split of {key} is '{name[:40]}', and must be train, valid or test.")

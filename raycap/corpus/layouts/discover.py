@@ -28,6 +28,7 @@ from raycap.corpus.splits import Holdout
 from raycap.corpus.tables.columns import USUAL, Columns, study_column
 from raycap.corpus.tables.concept_cells import CUI, spell_alike
 from raycap.corpus.tables.labels import IMAGE_ENDINGS
+from raycap.corpus.tables.rows import RowFault
 from raycap.errors import InputError, sample
 from raycap.files import Place
 
@@ -177,6 +178,8 @@ def _best_reading(tree: Tree, columns: Columns, bear_repeats: bool) -> tuple[Cor
             origin.file for split in wide.splits.values() for origin in split.origins if not origin.lines
         ]
         raise InputError(f"{empty[0]} has no rows below its header.") if empty else usual
+    if isinstance(wide, RowFault) and not _is_labelled(usual):
+        raise wide
     if isinstance(wide, InputError):
         usual.notes = list(dict.fromkeys([*usual.notes, f"Passed over: {wide}"]))
     elif not _is_labelled(usual) and not _is_labelled(wide):

@@ -12,7 +12,7 @@ from raycap.corpus.tables.columns import Role, has
 from raycap.corpus.tables.labels import TASKS, Origin, Table, Task
 from raycap.corpus.tables.parquet import is_parquet
 from raycap.corpus.tables.repeats import row_kind
-from raycap.corpus.tables.rows import NoHeader
+from raycap.corpus.tables.rows import NoHeader, RowFault
 from raycap.errors import InputError, sample
 
 # More JSON files than this describe single images, as those beside NIfTI files do.
@@ -40,7 +40,7 @@ def loose_labels(assembly: Assembly, files: Files) -> Labels:
     for table in tables.values():
         labels.add(table)
     if not labels and refusals:
-        raise refusals[0]
+        raise next((error for error in refusals if isinstance(error, RowFault)), refusals[0])
     assembly.notes += [no_labels_in(table.origin) for table in tables.values() if not labels]
     assembly.notes += [f"Passed over: {error}" for error in refusals]
     return labels

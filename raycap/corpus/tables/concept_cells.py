@@ -24,6 +24,7 @@ _AS_PYTHON = str.maketrans(",\N{MINUS SIGN}", ".-")
 _LISTED_CUI = re.compile(r"""[^;,|\s\[\]'"]+""")
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _CLEAN_CUIS = r"^(C[0-9]+(;C[0-9]+)*)?$"
+_OTHER_NUMBER = re.compile(r"\s*-?(?:[2-9]|[01][-.,/:]?[0-9])")
 MISSING = "null"
 """In place of a list of labels that a record lacks, which is not an empty list."""
 _ROWS_AT_ONCE = 2**15
@@ -73,14 +74,14 @@ class Tally:
     """Of the flags, those that are not 0."""
     odd: int = 0
     numbers: int = 0
-    """Of the odd cells, those that begin with a digit."""
+    """Of the odd cells, those that begin with another number than 0 or 1."""
 
     @staticmethod
     def of(counts: Iterable[tuple[str, int]]) -> "Tally":
         flags = marks = odd = numbers = 0
         for cell, count in counts:
             if (value := flag(cell)) is None:
-                odd, numbers = odd + count, numbers + count * cell.strip()[:1].isdigit()
+                odd, numbers = odd + count, numbers + count * bool(_OTHER_NUMBER.match(cell))
             elif not is_blank(cell):
                 flags, marks = flags + count, marks + count * bool(value)
         return Tally(flags, marks, odd, numbers)

@@ -28,6 +28,7 @@ from raycap.corpus.tables.parquet import is_parquet, parquet_rows
 from raycap.corpus.tables.rows import (
     MAX_FIELD,
     NoHeader,
+    RowFault,
     Rows,
     Source,
     Wanted,
@@ -75,7 +76,7 @@ class Origin:
 
     def require_distinct(self) -> None:
         for key, line, earlier in self.repeats:
-            raise InputError(f"{self.at(line)}: the ID {key} is on {earlier} already.")
+            raise RowFault(f"{self.at(line)}: the ID {key} is on {earlier} already.")
 
 
 @dataclass
@@ -218,7 +219,7 @@ def read_table(
             named = {rows.names[position]: raw[position] for position in at[role]}
             table.values[role] = _column(role, ids, named, columns, table)
     except CellFault as fault:
-        raise InputError(f"{origin.at(origin.lines[fault.row])}: {fault}.") from None
+        raise RowFault(f"{origin.at(origin.lines[fault.row])}: {fault}.") from None
     return table
 
 

@@ -64,6 +64,10 @@ class NoHeader(InputError):
     """The file is no table of the kind that was asked for."""
 
 
+class RowFault(InputError):
+    """The table is of the kind that was asked for, and one of its rows is wrong."""
+
+
 class Wanted(NamedTuple):
     """A table with the `key` and one of the `values`. A study's column may stand in for the images'."""
 

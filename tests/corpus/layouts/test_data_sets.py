@@ -191,6 +191,17 @@ def test_one_odd_cell_is_named_and_its_column_kept(tmp_path, odd, row, chosen):
     assert f"i{row}" not in labels if chosen else unknown_in(labels[f"i{row}"]) == {"Mass"}
 
 
+def test_a_faulty_row_is_an_error_in_any_format_and_leaves_no_corpus_unlabelled(tmp_path):
+    records = [{"id": "a", "report": "Clear.", "split": "train"}, {"id": "b", "report": "", "split": "later"}]
+    with pytest.raises(InputError, match="row 2: the split of b is 'later'"):
+        opened(tmp_path, images("ab") | {"about.json": "{}", "t.json": json.dumps(records)})
+
+
+def test_a_sheet_of_studies_with_no_rows_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no rows below its header"):
+        opened(tmp_path, images("ab") | {"t.csv": "Accession,Report,split\n"})
+
+
 def test_open_i_has_an_xml_file_for_each_study(tmp_path):
     files = images(["CXR1_1", "CXR1_2", "CXR2_1"])
     for study, views in enumerate(["12", "1", ""], 1):
