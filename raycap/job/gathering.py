@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raycap.corpus.columnar.arrays import positions, taken, texts, to_bytes
 from raycap.corpus.corpus import Corpus
-from raycap.corpus.layouts.flat_exports import BY_HEADERS, study_uids
+from raycap.corpus.layouts.studies.flat_exports import BY_HEADERS, study_uids
 from raycap.corpus.submissions import header_of, lines_of
 from raycap.corpus.tables.labels import Task
 from raycap.errors import RaycapError, sample

@@ -12,8 +12,8 @@ from raycap.corpus.columnar.unknown import unknown_in
 from raycap.corpus.corpus import Corpus, load_image
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.layouts.discover import NEW, open_images
-from raycap.corpus.layouts.studies import lifted
-from raycap.corpus.layouts.table_set import Labels
+from raycap.corpus.layouts.labels.table_set import Labels
+from raycap.corpus.layouts.studies.grouping import lifted
 from raycap.corpus.patients.identifiers import key_of, spelled
 from raycap.corpus.tables.columns import USUAL, Columns
 from raycap.corpus.tables.concept_cells import has_names, spell_alike

@@ -71,7 +71,7 @@ def test_only_dicom_files_that_now_give_other_pixels_bring_a_new_fingerprint(
 
     with monkeypatch.context() as earlier:
         earlier.setattr(Decode, "corrections", ())
-        earlier.setattr("raycap.corpus.images.dicom_greys._is_inverse", lambda data: False)
-        earlier.setattr("raycap.corpus.images.dicom_codecs._LABEL", "pillow")
+        earlier.setattr("raycap.corpus.images.dicom.greys._is_inverse", lambda data: False)
+        earlier.setattr("raycap.corpus.images.dicom.codecs._LABEL", "pillow")
         before = stored()
     assert len(stored() - before) == was_wrong

@@ -11,8 +11,8 @@ from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.corpus import Split
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.file_roles import SPLITS, splits_named_in
+from raycap.corpus.layouts.labels.loose_tables import candidates
 from raycap.corpus.layouts.listing import Files, Tree
-from raycap.corpus.layouts.loose_tables import candidates
 from raycap.corpus.patients.identifiers import digests_of
 from raycap.corpus.patients.sources import Finder
 from raycap.corpus.tables.columns import Columns, Role, WideColumns, study_column

@@ -18,8 +18,8 @@ from raycap.corpus.image_tables.shards import Shard, is_shard, read_shard
 from raycap.corpus.image_tables.spans import Span
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.file_roles import NAME_TABLES, label_stem, split_named_in
+from raycap.corpus.layouts.labels.loose_tables import candidates
 from raycap.corpus.layouts.listing import Files, Tree, is_zip, last
-from raycap.corpus.layouts.loose_tables import candidates
 from raycap.corpus.tables.columns import Columns
 from raycap.corpus.tables.labels import TASKS
 from raycap.corpus.tables.parquet import is_parquet

@@ -13,7 +13,7 @@ from raycap.corpus.images.stacks import slices_shown
 from raycap.corpus.images.windows import Windows
 
 if TYPE_CHECKING:
-    from raycap.corpus.images.dicom import Dicom
+    from raycap.corpus.images.dicom.file import Dicom
     from raycap.corpus.images.nifti import Nifti
 
 Fit = Literal["stretch", "pad", "shrink"]
@@ -65,7 +65,7 @@ def _square(image: Image.Image, original: Size, size: int, fit: Fit) -> Image.Im
 def scan_in(content: bytes) -> "Dicom | Nifti | None":
     """None for a file in an everyday format. Each library is imported when its first file is met."""
     if is_dicom(content):
-        from raycap.corpus.images.dicom import Dicom
+        from raycap.corpus.images.dicom.file import Dicom
 
         return Dicom(content)
     if is_gzip(content) or nifti_version(content):

@@ -14,12 +14,12 @@ from raycap.corpus.columnar.file_table import FileTable, ImageFile
 from raycap.corpus.columnar.natural_order import natural_order
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.corpus import Split
-from raycap.corpus.layouts import studies
 from raycap.corpus.layouts.file_roles import ALIASES, NAME_TABLES, SPLITS, label_stem, table_stem
-from raycap.corpus.layouts.flat_exports import Members
 from raycap.corpus.layouts.image_ids import Images, ends_of, own_names, rows_of
+from raycap.corpus.layouts.labels.table_set import Labels
 from raycap.corpus.layouts.listing import Files, Tree, last
-from raycap.corpus.layouts.table_set import Labels
+from raycap.corpus.layouts.studies import grouping
+from raycap.corpus.layouts.studies.flat_exports import Members
 from raycap.corpus.splits import subset
 from raycap.corpus.tables.columns import Columns, Role
 from raycap.corpus.tables.labels import TASKS, Table, read_names, read_table
@@ -148,17 +148,17 @@ class Assembly:
             names = own_names(self.tree, images, depth)
             ids = Texts(taken(names, rows := natural_order(names)))
         if "study" in labels.values:
-            studies.hand_down(labels)
+            grouping.hand_down(labels)
         split = split_of(labels, images.files.picked(rows, ids))
         return Matched(split, labels, rows, _marked(rows, len(images.files)))
 
     def are_of_studies(self, labels: Labels) -> bool:
         is_keyed = any("study" in origin.roles for origin in labels.origins)
-        return is_keyed and bool(self.columns.study or studies.are_of_studies(labels))
+        return is_keyed and bool(self.columns.study or grouping.are_of_studies(labels))
 
     def with_views(self, labels: Labels, images: Images, found: Members) -> Matched:
         ids = in_natural_order(Texts(found).array)
-        rows, offsets = studies.flat(found, ids)
+        rows, offsets = grouping.flat(found, ids)
         is_found = np.diff(offsets) > 0
         firsts = np.where(is_found, np.append(rows, -1)[offsets[:-1]], -1)
         split = split_of(labels, images.files.picked(firsts, ids))
@@ -188,9 +188,9 @@ class Assembly:
         return {UNDIVIDED: whole}
 
     def _of_studies(self, labels: Labels, images: Images) -> Matched:
-        lifted = studies.lifted(labels)
-        keys = Texts(lifted.ids) if lifted else studies.named_in(labels)
-        found, depth = studies.members(self.tree, images, labels, keys, self.notes)
+        lifted = grouping.lifted(labels)
+        keys = Texts(lifted.ids) if lifted else grouping.named_in(labels)
+        found, depth = grouping.members(self.tree, images, labels, keys, self.notes)
         self.study_depth = self.study_depth or depth
         return self.with_views(lifted, images, found)
 

@@ -11,17 +11,17 @@ from raycap.corpus.image_tables.adopting import adopt_tables, is_one_table
 from raycap.corpus.image_tables.parsed import Parsed
 from raycap.corpus.image_tables.shards import is_shard
 from raycap.corpus.layouts.assembly import Assembly, RivalIds, in_natural_order
-from raycap.corpus.layouts.derived import derived_objects
 from raycap.corpus.layouts.file_roles import ALIASES, usual_name
 from raycap.corpus.layouts.finding_splits import find_splits
 from raycap.corpus.layouts.hub import joined, parquet_tables
 from raycap.corpus.layouts.image_ids import Images, rows_of
+from raycap.corpus.layouts.labels.table_search import key_column
+from raycap.corpus.layouts.labels.table_set import Labels
+from raycap.corpus.layouts.labels.unread import unread
 from raycap.corpus.layouts.listing import PACKED_TARS, Tree, last
 from raycap.corpus.layouts.status import Say, told
-from raycap.corpus.layouts.table_search import key_column
-from raycap.corpus.layouts.table_set import Labels
-from raycap.corpus.layouts.unlabelled_studies import count_of_studies, group_unlabelled, new_studies
-from raycap.corpus.layouts.unread import unread
+from raycap.corpus.layouts.studies.derived import derived_objects
+from raycap.corpus.layouts.studies.unlabelled import count_of_studies, group_unlabelled, new_studies
 from raycap.corpus.patients.dividing import divide
 from raycap.corpus.patients.sources import Finder, own_patients
 from raycap.corpus.splits import Holdout

@@ -15,14 +15,14 @@ from raycap.corpus.columnar.file_table import FileTable, joined_files
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.corpus import Split
 from raycap.corpus.layouts.assembly import Assembly, drop_blank_labels, given_splits, parted
-from raycap.corpus.layouts.beside_images import add_labels_beside
 from raycap.corpus.layouts.file_roles import ALIASES, NAME_TABLES, SPLITS, aliases_of, label_stem, usual_name
 from raycap.corpus.layouts.hub import parquet_splits, parquet_tables
 from raycap.corpus.layouts.image_ids import Images
+from raycap.corpus.layouts.labels.beside_images import add_labels_beside
+from raycap.corpus.layouts.labels.loose_tables import loose_labels
+from raycap.corpus.layouts.labels.table_search import tables_near
+from raycap.corpus.layouts.labels.table_set import Labels
 from raycap.corpus.layouts.listing import Files
-from raycap.corpus.layouts.loose_tables import loose_labels
-from raycap.corpus.layouts.table_search import tables_near
-from raycap.corpus.layouts.table_set import Labels
 from raycap.corpus.tables.columns import Role
 from raycap.corpus.tables.labels import TASKS
 from raycap.corpus.tables.parquet import is_parquet

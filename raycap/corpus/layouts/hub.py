@@ -13,9 +13,9 @@ from raycap.corpus.corpus import Split
 from raycap.corpus.layouts.assembly import Assembly, split_of
 from raycap.corpus.layouts.file_roles import SPLITS, split_named_in
 from raycap.corpus.layouts.image_ids import Images
+from raycap.corpus.layouts.labels.loose_tables import no_labels_in
+from raycap.corpus.layouts.labels.table_set import Labels, stacked
 from raycap.corpus.layouts.listing import Files
-from raycap.corpus.layouts.loose_tables import no_labels_in
-from raycap.corpus.layouts.table_set import Labels, stacked
 from raycap.corpus.tables.labels import TASKS, Table
 from raycap.corpus.tables.parquet import is_parquet
 from raycap.corpus.tables.rows import NoHeader

@@ -19,8 +19,8 @@ from raycap.corpus.images.signatures import HEAD, is_dicom
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.file_roles import SPLITS, splits_named_in
 from raycap.corpus.layouts.image_ids import Images, rows_of
+from raycap.corpus.layouts.labels.loose_tables import candidates
 from raycap.corpus.layouts.listing import ending_in
-from raycap.corpus.layouts.loose_tables import candidates
 from raycap.corpus.layouts.parquet_images import Cell, forget_groups
 from raycap.corpus.patients.headers import OTHER_ENDINGS, Header, headers_of
 from raycap.corpus.patients.identifiers import IN_PATH, Kind, digests_of, named_in

@@ -11,7 +11,7 @@ from pydicom import Dataset
 from pydicom.pixels import apply_modality_lut
 
 from raycap.corpus.images.basics import as_bytes, stretched
-from raycap.corpus.images.dicom_frames import for_frame
+from raycap.corpus.images.dicom.frames import for_frame
 from raycap.corpus.images.windows import Windows, exactly, windowed
 
 _PADDING = (

@@ -10,10 +10,10 @@ import numpy as np
 from raycap.corpus.columnar.arrays import matching, texts
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.file_roles import NAMED_FOR_LABELS
-from raycap.corpus.layouts.flat_exports import by_headers
 from raycap.corpus.layouts.image_ids import Images, rows_of
+from raycap.corpus.layouts.labels.loose_tables import candidates
 from raycap.corpus.layouts.listing import Files, Tree, ending_in, is_zip
-from raycap.corpus.layouts.loose_tables import candidates
+from raycap.corpus.layouts.studies.flat_exports import by_headers
 from raycap.corpus.patients.headers import OTHER_ENDINGS
 from raycap.corpus.tables.labels import first_cells, image_ids
 from raycap.errors import InputError

@@ -21,11 +21,11 @@ from raycap.corpus.corpus import Split
 from raycap.corpus.images.views import STUDY_VIEWS
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.file_roles import ALIASES, label_stem
-from raycap.corpus.layouts.flat_exports import BY_HEADERS, Members, headers_at, uid_of
 from raycap.corpus.layouts.image_ids import Images, own_names
+from raycap.corpus.layouts.labels.table_set import Labels
 from raycap.corpus.layouts.listing import Files, last
-from raycap.corpus.layouts.studies import folders_as_studies, members, named_in
-from raycap.corpus.layouts.table_set import Labels
+from raycap.corpus.layouts.studies.flat_exports import BY_HEADERS, Members, headers_at, uid_of
+from raycap.corpus.layouts.studies.grouping import folders_as_studies, members, named_in
 from raycap.corpus.tables.rows import NoHeader
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from raycap.corpus.columnar.column import Column
 from raycap.corpus.layouts.assembly import Assembly
 from raycap.corpus.layouts.file_roles import NAME_TABLES, split_named_in, table_stem
+from raycap.corpus.layouts.labels.table_set import Labels, stacked
 from raycap.corpus.layouts.listing import Files, last
-from raycap.corpus.layouts.table_set import Labels, stacked
 from raycap.corpus.tables.columns import Role, has
 from raycap.corpus.tables.labels import TASKS, Origin, Table, Task
 from raycap.corpus.tables.parquet import is_parquet

@@ -11,10 +11,10 @@ from raycap.corpus.columnar.column import Column
 from raycap.corpus.columnar.natural_order import natural_order
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.columnar.unknown import together
-from raycap.corpus.layouts.flat_exports import BY_HEADERS, Members, by_headers
 from raycap.corpus.layouts.image_ids import Images, rows_of
+from raycap.corpus.layouts.labels.table_set import Labels
 from raycap.corpus.layouts.listing import Tree, last
-from raycap.corpus.layouts.table_set import Labels
+from raycap.corpus.layouts.studies.flat_exports import BY_HEADERS, Members, by_headers
 from raycap.corpus.patients.identifiers import key_of, spelled
 from raycap.corpus.tables.labels import TASKS, image_id
 from raycap.errors import InputError, sample

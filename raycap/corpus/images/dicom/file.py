@@ -18,9 +18,10 @@ from pydicom import Dataset, dcmread, uid
 from pydicom.filereader import read_dataset
 from pydicom.pixels import apply_color_lut, get_decoder
 
-from raycap.corpus.images import basics, dicom_bits, dicom_codecs, dicom_frames, dicom_greys, signatures
+from raycap.corpus.images import basics, signatures
 from raycap.corpus.images.basics import Unreadable, Unsupported, as_bytes
 from raycap.corpus.images.blame import raise_if_machines_fault, require_room
+from raycap.corpus.images.dicom import bits, codecs, frames, greys
 from raycap.corpus.images.stacks import Layout
 from raycap.corpus.images.windows import Windows
 from raycap.corpus.patients.identifiers import key_of, spelled
@@ -97,7 +98,7 @@ class Dicom:
     def picture(self, frame: int, windows: Windows | None = None) -> np.ndarray:
         """8-bit grey or RGB."""
         data = self._data
-        values, bits = _stored(data, frame)
+        values, depth = _stored(data, frame)
         if data.PhotometricInterpretation == "PALETTE COLOR":
             if data.get("PixelPresentation") in ("MIXED", "COLOR"):
                 raise Unsupported("a DICOM palette that supplements grey levels")
@@ -105,18 +106,18 @@ class Dicom:
             # Some scanners put 8-bit colours into 16-bit entries.
             return as_bytes(colours / (65535 if colours.max() > 255 else 255))
         if values.ndim == 3:
-            return as_bytes(values / np.float32(2**bits - 1))
-        return dicom_greys.greys(data, frame, values, bits, windows)
+            return as_bytes(values / np.float32(2**depth - 1))
+        return greys.greys(data, frame, values, depth, windows)
 
     @_discreet
     def has_unusual_greys(self) -> bool:
-        return dicom_greys.is_unusual(self._data, self.slices // 2)
+        return greys.is_unusual(self._data, self.slices // 2)
 
     @_discreet
     def has_unusual_bits(self, frame: int) -> bool:
         """Whether the frame's values are others than pydicom gives."""
         data = self._data
-        return dicom_bits.are_unusual(data) and not np.array_equal(
+        return bits.are_unusual(data) and not np.array_equal(
             _stored(data, frame)[0], _decoded(data, frame)[0]
         )
 
@@ -127,13 +128,13 @@ class Dicom:
 
     @_discreet
     def layout(self) -> Layout:
-        return dicom_frames.layout(self._data, self.slices)
+        return frames.layout(self._data, self.slices)
 
     @_discreet
     def proportions(self, frame: int) -> tuple[int, int]:
         """Its width and height in square pixels."""
         data = self._data
-        return basics.in_square_pixels(data.Columns, data.Rows, dicom_frames.pixel_shape(data, frame))
+        return basics.in_square_pixels(data.Columns, data.Rows, frames.pixel_shape(data, frame))
 
 
 def _require_small_inflated(content: bytes) -> None:
@@ -150,10 +151,10 @@ def _require_small_inflated(content: bytes) -> None:
 
 def _stored(data: Dataset, frame: int) -> tuple[np.ndarray, int]:
     """The frame's values, with colour as RGB, and how many bits they have."""
-    if not dicom_bits.are_unusual(data):
+    if not bits.are_unusual(data):
         return _decoded(data, frame)
-    cells, bits = _decoded(data, frame, correct_unused_bits=False)
-    return dicom_bits.stored_values(cells, data), bits
+    cells, depth = _decoded(data, frame, correct_unused_bits=False)
+    return bits.stored_values(cells, data), depth
 
 
 def _decoded(data: Dataset, frame: int, **options: Any) -> tuple[np.ndarray, int]:
@@ -163,7 +164,7 @@ def _decoded(data: Dataset, frame: int, **options: Any) -> tuple[np.ndarray, int
         raise Unsupported("a DICOM compression such as video or JPEG XL") from None
     if data.BitsAllocated not in (1, 8, 16, 32, 64):
         raise Unsupported("DICOM pixels that are packed into other than 1, 8, 16, 32 or 64 bits")
-    for plugin in dicom_codecs.plugins_for(data):
+    for plugin in codecs.plugins_for(data):
         with suppress(RuntimeError):
             values, about = decoder.as_array(data, index=frame, decoding_plugin=plugin, **options)
             return values, int(about.get("bits_stored") or 32)

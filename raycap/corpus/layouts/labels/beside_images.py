@@ -18,10 +18,10 @@ from itertools import chain, islice
 from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.layouts.assembly import Assembly
-from raycap.corpus.layouts.flat_exports import by_headers
 from raycap.corpus.layouts.image_ids import Images, own_names, rows_of
+from raycap.corpus.layouts.labels.table_set import Labels
 from raycap.corpus.layouts.listing import Files, last
-from raycap.corpus.layouts.table_set import Labels
+from raycap.corpus.layouts.studies.flat_exports import by_headers
 from raycap.corpus.tables import open_i
 from raycap.corpus.tables.labels import TASKS, Task, image_id
 from raycap.corpus.tables.rows import MAX_FIELD, Held, open_text

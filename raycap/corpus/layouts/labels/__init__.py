@@ -1,0 +1,1 @@
+"""Where a corpus keeps its labels and reports."""

@@ -1,0 +1,1 @@
+"""Which images make up each study."""
