@@ -17,6 +17,7 @@ from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import Fit, decode
 from raycap.corpus.layouts.archives import Member, member_head, read_member
 from raycap.corpus.layouts.parquet_images import Cell, read_cell
+from raycap.corpus.tables.columns import Columns
 from raycap.corpus.tables.concept_cells import CUI
 from raycap.corpus.tables.labels import Origin, Task
 from raycap.errors import InputError, sample
@@ -104,7 +105,13 @@ class ExtraColumns(Protocol):
     def originals(self) -> Mapping[ImageFile, ImageFile]:
         """The DICOM file beside each exported picture that is used in its place."""
 
+    @property
+    def columns(self) -> Columns:
+        """The job's names for the columns that have a role."""
+
     def names(self, split_name: str, split: Split) -> Sequence[str]: ...
+
+    def rows(self, split_name: str, split: Split, names: Sequence[str]) -> Iterable[dict[str, str]]: ...
 
     def values(self, split_name: str, split: Split, name: str) -> dict[str, str]: ...
 

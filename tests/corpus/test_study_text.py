@@ -10,6 +10,9 @@ from raycap.corpus.layouts.discover import NEW, open_corpus, open_images
 from raycap.corpus.splits import subset
 from raycap.corpus.tables.columns import USUAL, Columns
 from raycap.errors import InputError
+from raycap.job.evidence.other_corpus import other_corpus
+from raycap.job.spec.schema import Job
+from raycap.progress import Progress
 from tests.corpus.saving import png
 
 
@@ -87,6 +90,26 @@ def test_new_images_have_priors_from_rows_whose_images_are_not_there(tmp_path):
     assert column(corpus, "prior", NEW) == {"now": "Clear.", "unread": "Later."}
     with pytest.raises(InputError, match=r"columns\.date"):
         column(open_images(tmp_path, patients=USUAL), "prior", NEW)
+
+
+def test_a_corpus_that_is_evaluated_whole_has_the_priors_of_its_splits(tmp_path):
+    rows = [
+        (f"{split}{patient}{year}", f"{split}{patient}", f"{year}-05-01", split, f"{split} {patient} {year}")
+        for split in ("train", "valid", "test")
+        for patient in range(12)
+        for year in (2019, 2020)
+    ]
+    pictured = [row[0] for row in rows if row[0] != f"{row[3]}02019"]
+    saved(tmp_path, "ID,PatientID,Date,Split,Report", rows, pictured)
+    expected = {row[0]: row[4].replace("2020", "2019") for row in rows if "2020" in row[0]}
+    corpus = open_corpus(tmp_path)
+    assert {
+        key: own for split in corpus.splits for key, own in column(corpus, "prior", split).items()
+    } == expected
+    whole = other_corpus(Job(data=str(tmp_path), steps={"pixels": {"use": "decode"}}), None, Progress(False))
+    assert column(whole, "prior", "test") == expected
+    with pytest.raises(InputError, match="holds the captions"):
+        column(whole, "Report", "test")
 
 
 def test_a_column_called_prior_is_taken_as_it_is(tmp_path):

@@ -3,6 +3,7 @@
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.extra.headers import header_values, tag_named
 from raycap.corpus.extra.tables import plain
+from raycap.corpus.tables.columns import USUAL, Columns
 from raycap.errors import InputError, sample
 
 _MOST_NAMED = 60
@@ -12,6 +13,11 @@ def column_names(corpus: Corpus, split: str) -> list[str]:
     """The columns of all the tables that describe this split."""
     own = corpus.split(split)
     return list(dict.fromkeys(name for tables in corpus.tables for name in tables.names(split, own)))
+
+
+def columns_of(corpus: Corpus) -> Columns:
+    """The settings by which its tables were read."""
+    return corpus.tables[0].columns if corpus.tables else USUAL.widened()
 
 
 def column_of(corpus: Corpus, split: str, name: str) -> dict[str, str]:

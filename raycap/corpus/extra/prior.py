@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from raycap.corpus.corpus import Corpus
 from raycap.corpus.extra.dates import Dates, Moment
-from raycap.corpus.extra.lookup import column_names, column_of
+from raycap.corpus.extra.lookup import column_names, column_of, columns_of
 from raycap.corpus.extra.tables import plain
 from raycap.corpus.patients.identifiers import digests_of
-from raycap.corpus.tables.columns import USUAL, Columns, study_column
+from raycap.corpus.tables.columns import Columns, study_column
 from raycap.corpus.tables.sections import Sections
 from raycap.errors import InputError
 
@@ -24,7 +24,7 @@ _ONE_VISIT = timedelta(hours=12)
 
 class _Row(NamedTuple):
     id: str | None
-    """None for a table's row whose images are not there."""
+    """None for a row as its table has it, whose images need not be there."""
     patient: str
     """Its digests, with spaces between them."""
     report: str
@@ -46,10 +46,11 @@ def priors_of(corpus: Corpus, split: str) -> dict[str, str]:
     if not corpus.split(split).patients:
         raise InputError(f"{corpus.address} names no patients. Name their column in `columns.group`.")
     earlier = [name for name in takewhile(split.__ne__, _IN_ORDER) if name in corpus.splits]
-    columns = corpus.tables[0].columns if corpus.tables else USUAL.widened()
+    columns = columns_of(corpus)
     names = _names(column_names(corpus, split), columns)
     own = list(_rows(corpus, split, names, columns))
     rows = own + [row for name in earlier for row in _rows(corpus, name, names, columns)]
+    rows += _rows_of_tables(corpus, split, names, columns) if len(corpus.splits) == 1 else []
     dates = Dates(names.date, (row.date for row in rows))
     moments = {row: dates.moment(row.date, row.clock) for row in rows}
     of_patient = defaultdict(list)
@@ -66,8 +67,11 @@ def priors_of(corpus: Corpus, split: str) -> dict[str, str]:
 
 def _last_before(row: _Row, history: set[_Row], moments: Mapping[_Row, Moment]) -> str:
     now = moments[row]
+    pictured = {moments[each] for each in history if each.id is not None}
 
     def is_earlier(other: _Row) -> bool:
+        if other.id is None and moments[other] in pictured:
+            return False
         is_copy = other.report == row.report and now.start - moments[other].start < _ONE_VISIT
         return moments[other].is_before(now) and not is_copy and not (row.study and other.study == row.study)
 
@@ -92,7 +96,7 @@ def _rows(corpus: Corpus, split: str, names: _Names, columns: Columns) -> Iterat
     except InputError as error:
         raise InputError(f"{error} Name the column of the studies' dates in `columns.date`.") from None
     clocks, studies = (_if_there(corpus, split, name) for name in names[1:])
-    parts = [header[at] for at in columns.located(header, ["captions"]).get("captions", ())]
+    parts = _report_columns(header, columns)
     reports: Mapping[str, str] = own.captions or {}
     if not reports and parts:
         cells = [column_of(corpus, split, name) for name in parts]
@@ -107,16 +111,12 @@ def _rows(corpus: Corpus, split: str, names: _Names, columns: Columns) -> Iterat
             # A study whose images differ has all their values.
             date, clock = (each.get(key, "").partition("; ")[0] for each in (dates, clocks))
             yield _Row(key, patient, report, date, clock, studies.get(key, ""))
-    if parts and len(corpus.splits) == 1:
-        yield from _rows_of_tables(corpus, split, names, parts, columns)
 
 
-def _rows_of_tables(
-    corpus: Corpus, split: str, names: _Names, parts: Sequence[str], columns: Columns
-) -> Iterator[_Row]:
+def _rows_of_tables(corpus: Corpus, split: str, names: _Names, columns: Columns) -> Iterator[_Row]:
     """New images come with a table, in which the earlier studies' rows need have no images."""
-    header = column_names(corpus, split)
-    if (at := columns.among(header, ["patient"]).get("patient")) is None:
+    parts = _report_columns(header := column_names(corpus, split), columns)
+    if not parts or (at := columns.among(header, ["patient"]).get("patient")) is None:
         return
     for tables in corpus.tables:
         for row in tables.rows(split, corpus.split(split), [header[at], *parts, *filter(None, names)]):
@@ -124,6 +124,10 @@ def _rows_of_tables(
             if date and header[at] in row:
                 report = _report([row.get(name, "") for name in parts], parts, columns)
                 yield _Row(None, digests_of([("column", row[header[at]])]), report, date, clock, study)
+
+
+def _report_columns(header: Sequence[str], columns: Columns) -> list[str]:
+    return [header[at] for at in columns.located(header, ["captions"]).get("captions", ())]
 
 
 def _if_there(corpus: Corpus, split: str, name: str | None) -> dict[str, str]:

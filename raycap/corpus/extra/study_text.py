@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from raycap.corpus.corpus import Corpus
-from raycap.corpus.extra.lookup import column_names, column_of
+from raycap.corpus.extra.lookup import column_names, column_of, columns_of
 from raycap.corpus.extra.prior import priors_of
 from raycap.corpus.extra.tables import plain
 from raycap.corpus.tables.labels import TASKS
@@ -48,7 +48,7 @@ def _read(corpus: Corpus, split: str, name: str) -> dict[str, str]:
 def _is_read_as_labels(corpus: Corpus, split: str, name: str) -> bool:
     own, header = corpus.split(split), column_names(corpus, split)
     tasks = [task for task in TASKS if own.labels(task)]
-    located = corpus.tables[0].columns.located(header, tasks) if corpus.tables else {}
+    located = columns_of(corpus).located(header, tasks)
     targets = [header[at] for task in tasks for at in located.get(task, ())]
     return plain(name) in map(plain, [*targets, *(corpus.named_labels if own.concepts else ())])
 

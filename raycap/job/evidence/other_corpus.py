@@ -1,17 +1,19 @@
 """Makes a labelled corpus into the one test split that `evaluate` scores a run on."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from raycap.corpus.columnar.column import Column
 from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.columnar.unknown import partly_known, unknown_in
 from raycap.corpus.corpus import Corpus, Split
-from raycap.corpus.extra.lookup import column_names, table_values
+from raycap.corpus.extra.lookup import column_names, columns_of, table_values
 from raycap.corpus.layouts.discover import open_corpus
 from raycap.corpus.splits import Holdout
+from raycap.corpus.tables.columns import Columns
 from raycap.errors import InputError
 from raycap.job.spec.schema import Job
 from raycap.job.workspace import as_trained_on
@@ -91,6 +93,14 @@ class _PartsTables:
     @property
     def originals(self) -> Mapping[ImageFile, ImageFile]:
         return {export: file for tables in self.corpus.tables for export, file in tables.originals.items()}
+
+    @property
+    def columns(self) -> Columns:
+        return columns_of(self.corpus)
+
+    def rows(self, split_name: str, split: Split, names: Sequence[str]) -> Iterator[dict[str, str]]:
+        for part, tables in product(self.keys, self.corpus.tables):
+            yield from tables.rows(part, self.corpus.splits[part], names)
 
     def names(self, split_name: str, split: Split) -> Sequence[str]:
         return [name for part in self.keys for name in column_names(self.corpus, part)]

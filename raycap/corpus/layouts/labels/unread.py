@@ -79,7 +79,7 @@ def _unread_columns(assembly: Assembly, splits: Mapping[str, Split], tasks: Coll
     for (look, names), own in files.items():
         start, listed = f"{sample(own, 3)} {'has' if len(own) == 1 else 'have'}", sample(names, 20)
         if look is None:
-            yield f"{start} other columns, which are not read: {listed}."
+            yield f"{start} other columns, which only prompts and subgroups can use: {listed}."
         else:
             setting = "sections" if look == "captions" and len(names) > 1 else look
             yield (
