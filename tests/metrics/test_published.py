@@ -40,6 +40,16 @@ def test_alignscore_base_tells_support_from_contradiction():
     assert scores["alignscore_custom"][0] > 0.5 > scores["alignscore_custom"][1]
 
 
+@pytest.mark.parametrize(
+    ("name", "file"), [("chexbert_f1", "chexbert.pth"), ("radgraph_f1", "radgraph-xl.tar.gz")]
+)
+def test_a_clinical_model_tells_a_finding_from_its_denial(name, file):
+    cached(getattr(DEFAULTS, name), file)
+    scores = panel_of([name], {})(["Pleural effusion.", "No pleural effusion."], ["Pleural effusion."] * 2)
+    assert scores[name][0] == 1
+    assert scores[name][1] <= 0.5
+
+
 def test_bertscore_gives_the_scores_on_the_evaluate_librarys_card():
     cached(model := "distilbert/distilbert-base-uncased")
     panel = panel_of(["bertscore_open"], {"bertscore_open": model, "bertscore_open_layer": 5})

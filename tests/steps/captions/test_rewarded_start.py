@@ -6,6 +6,7 @@ import pytest
 
 import raycap
 from raycap.corpus.phantoms import write_phantoms
+from raycap.metrics.findings.f1 import FindingsF1
 from raycap.steps.captions.train_grpo import TrainGrpo
 from raycap.steps.captions.train_mixer import TrainMixer
 from raycap.steps.core.corrections import Stored
@@ -21,7 +22,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def ruined(folder, use):
+def ruined(folder, use, **more):
     """At this rate, an epoch unlearns all that the captioner knew."""
     shared = {"features": "vision", "recipe": "full", "max_tokens": 12}
     writing = {"use": "caption", "features": "vision", "beams": 1, "min_tokens": 5, "max_tokens": 8}
@@ -32,7 +33,7 @@ def ruined(folder, use):
         "captioner": shared
         | {"use": "train_captioner", "train": {"epochs": 4, "batch_size": 4, "learning_rate": 1e-2}},
         "rewarded": shared
-        | {"use": use, "model": "captioner", "explore": {"max_tokens": 8}}
+        | {"use": use, "model": "captioner", "explore": {"max_tokens": 8}, **more}
         | {"train": {"epochs": 1, "batch_size": 8, "learning_rate": 3}},
         "before": writing | {"model": "captioner"},
         "after": writing | {"model": "rewarded"},
@@ -45,6 +46,18 @@ def test_by_default_the_start_is_kept_if_training_spoils_it(direct, folder, use)
     ruined(folder, use)
     assert rows_of(folder / "run", "after") == rows_of(folder / "run", "before")
     assert facts_of(folder / "run", "rewarded")["kept_epoch"] == 0
+
+
+def test_the_findings_of_the_corpus_are_a_reward(direct, folder, monkeypatch):
+    seen, score = [], FindingsF1.score
+
+    def noting(self, captions, references):
+        seen.append(self.reported_in("A nodule on the left, and no cyst."))
+        return score(self, captions, references)
+
+    monkeypatch.setattr(FindingsF1, "score", noting)
+    ruined(folder, "train_grpo", reward={"findings_f1": 1, "image_gain/findings_f1": 1})
+    assert seen and all(each == [("nodule", "present", "left")] for each in seen)
 
 
 def test_a_stored_model_that_was_not_compared_with_its_start_is_trained_again_once(
