@@ -1,5 +1,6 @@
 """Follows, lists and stops the jobs that a cluster has been sent."""
 
+import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from time import monotonic, sleep, time
@@ -12,6 +13,16 @@ from raycap.submitting.package import split_log
 
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.25, 5.0
 PATIENCE_SECONDS = 120.0
+# Ray colours what it passes on from its processes, and puts the time and a source file before its own lines.
+_RAYS_LINE = re.compile(
+    r"^(\x1b\[|\[?\d{4}-\d\d-\d\d [\d:,]+\s[^\n]{0,40}? \w+\.(py|cc):\d+|Running entrypoint for job ).*\n?",
+    re.MULTILINE,
+)
+
+
+def showing(progress: Progress) -> Callable[[str], None]:
+    """Passes on a job's progress without Ray's own lines, which `raycap logs` still has."""
+    return lambda text: progress.write(_RAYS_LINE.sub("", text))
 
 
 class Watch:
@@ -108,7 +119,7 @@ def status(
         ]
         ours.sort(key=lambda each: each.get("start_time") or 0, reverse=True)
         return {"address": api.url, "jobs": [_state(api, each) for each in ours]}
-    watch = Watch(api, job, Progress(progress and wait).write)
+    watch = Watch(api, job, showing(Progress(progress and wait)))
     if wait:
         return watch.outcome()
     watch.poll()

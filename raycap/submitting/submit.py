@@ -93,7 +93,7 @@ def submit(
     elif api.is_exposed:
         shown.say(f"Warning: the token goes to {api.url} unencrypted. Use a tunnel, or https.")
 
-    watch = follow.Watch(api, _send(api, order, packages), shown.write)
+    watch = follow.Watch(api, _send(api, order, packages), follow.showing(shown))
     try:
         if values and (key := watch.until("key")):
             api.upload(job_secrets.parcel_name(key), job_secrets.seal(values, key))

@@ -277,3 +277,26 @@ def test_following_a_log_ends_with_the_jobs_error(server):
     job = as_json(*JOB)["id"]
     assert invoke("logs", job, "--follow").stdout == "one\ntwo\nError: NaN.\n"
     assert as_json("status", job)["error"] == "NaN."
+
+
+def test_waiting_leaves_out_rays_own_lines_and_the_log_keeps_them(server):
+    rays = (
+        "2027-01-03 02:00:01,123\tINFO job_manager.py:587 -- Runtime env is setting up.\n"
+        "\x1b[36m(Trial pid=7)\x1b[0m Loading weights\n"
+    )
+    server.course = [ACCEPTED, ("RUNNING", None, f"pixels: done\n{rays}sweep: 1/2\n"), ("SUCCEEDED", 0, "")]
+    assert invoke(*JOB, "--wait", "--json").stderr.endswith("pixels: done\nsweep: 1/2\n")
+    assert rays in as_json("logs", *server.submitted)["log"]
+
+
+def test_status_shows_a_running_sweeps_latest_standings(server):
+    about = {"maximize": "a.f1", "split": "valid", "trials": 9}
+    first, later = (
+        about | {"finished": count, "best": [{"values": {"pixels.size": size}, "score": size / 100}]}
+        for count, size in ((1, 16), (2, 48))
+    )
+    server.course = [ACCEPTED, ("RUNNING", None, event("sweep", first) + event("sweep", later))]
+    job = invoke(*JOB, "--sweep").stdout.strip()
+    shown = invoke("status", job).stdout
+    assert ("2 of 9 finished" in shown, "0.48" in shown, "0.16" in shown) == (True, True, False)
+    assert as_json("status", job)["sweep"] == later
