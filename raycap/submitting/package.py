@@ -62,11 +62,13 @@ def packed(order: Order, packages: Iterable[Path]) -> bytes:
     return archive.getvalue()
 
 
-def _source(folder: Path) -> Iterator[Path]:
+def _source(folder: Path, in_templates: bool = False) -> Iterator[Path]:
     for path in folder.iterdir():
-        if path.name == "templates" or (path / "__init__.py").is_file():
+        if path.name == "templates" or (in_templates and path.is_dir()):
+            yield from _source(path, in_templates=True)
+        elif (path / "__init__.py").is_file():
             yield from _source(path)
-        elif path.suffix in (_SOURCE if folder.name == "templates" else _SOURCE[:1]):
+        elif path.suffix in (_SOURCE if in_templates else _SOURCE[:1]):
             yield path
 
 
