@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from benchmarks.captioning import decode_on_gpu
+from benchmarks.commands import archive
 from benchmarks.common.inputs import Inputs
 from benchmarks.common.timing import in_turns, python, timed
 from benchmarks.common.xl import Scale
@@ -106,3 +107,10 @@ def test_dmmcs_as_a_logits_processor_of_generate_writes_the_guided_search(tmp_pa
 @pytest.mark.slow
 def test_checkpoint():
     assert checkpoint.measure(width=64, layers=3)["relative_difference_of_resumed_losses"] < 1e-6
+
+
+@pytest.mark.slow
+def test_archive():
+    (row,) = archive.measure(sizes=(21_000,))["images"].values()
+    assert min(row["recall"].values()) >= 0.95
+    assert row["duplicates"]["found"] >= 0.95 * row["duplicates"]["planted"]

@@ -35,7 +35,7 @@ class Index:
     def to_gpu(self) -> None:
         """Move to the GPUs that faiss-gpu sees, if any. HNSW has no form for them."""
         if faiss.get_num_gpus() and not isinstance(self.flat, faiss.IndexHNSW):
-            self.flat, self.most = faiss.index_cpu_to_all_gpus(self.flat), _MOST_ON_GPU
+            self.flat, self.most = on_gpus(self.flat), _MOST_ON_GPU
 
     def search(
         self, ids: Sequence[str], vectors: np.ndarray, count: int, barred: Sequence[Container[str]] = ()
@@ -61,6 +61,11 @@ class Index:
                     again.append(row)
             short, asked = np.array(again, int), 4 * asked
         return found
+
+
+def on_gpus(index: Any) -> Any:
+    """The index on the GPUs that faiss-gpu sees, or else as it is."""
+    return faiss.index_cpu_to_all_gpus(index) if faiss.get_num_gpus() else index
 
 
 def units_of(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,6 @@ from raycap.files import Place
 from raycap.predicting.given_images import Given
 from raycap.predicting.predictor import Predictor
 from raycap.progress import Progress
-from raycap.retrieval.cells import ready
 from raycap.retrieval.index import units_of
 from raycap.searching.embedded_run import EmbeddedRun
 from raycap.searching.page import Tile, require_page, write_page
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
 
 MOST_MATCHES = 2048
 """FAISS finds no more on a GPU."""
-# An image's neighbours lie in a few cells. A text is far from all images, so its matches lie in many.
-_SHARE_OF_CELLS = 0.2
 
 
 def search(
@@ -97,8 +94,7 @@ class Archive:
 
     @cached_property
     def _index(self) -> tuple[Any, list[str]]:
-        index, ids = index_for(self.run.result(self.run.embeddings), self._progress)
-        return ready(index, round(_SHARE_OF_CELLS * getattr(index, "nlist", 0))), ids
+        return index_for(self.run.result(self.run.embeddings), self._progress)
 
     @cached_property
     def _predictor(self) -> Predictor:

@@ -7,9 +7,9 @@ import numpy as np
 from raycap.errors import InputError
 from raycap.files import Place
 from raycap.progress import Progress
-from raycap.retrieval.copies import SIMILARITY, groups_of
 from raycap.retrieval.thumbnails import SIDE
-from raycap.searching.embedded_run import EmbeddedRun, rows_in, shards_of
+from raycap.searching.copies import SIMILARITY, groups_of
+from raycap.searching.embedded_run import EmbeddedRun, shards_of
 from raycap.searching.page import Tile, require_page, write_page
 
 LEAST_SIMILARITY = 0.5
@@ -48,7 +48,8 @@ def _thumbnails(run: EmbeddedRun) -> tuple[list[str], np.ndarray]:
             "Add `thumbnails: {use: thumbnail, images: pixels}` to its steps, and run it again."
         )
     ids, content = list[str](), bytearray()
-    for rows in rows_in(shards_of(run.result(node))):
+    for shard in shards_of(run.result(node)):
+        rows = shard.read()
         ids += rows.ids
         content += rows.values.tobytes()  # It grows in place, where joining arrays would hold all twice.
     return ids, np.frombuffer(content, np.uint8).reshape(-1, SIDE, SIDE)

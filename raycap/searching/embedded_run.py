@@ -1,7 +1,5 @@
 """A folder that `raycap embed` wrote, and its stored rows."""
 
-from collections.abc import Iterator
-
 from raycap.api.predict import outline_of
 from raycap.errors import InputError
 from raycap.files import Place
@@ -10,7 +8,7 @@ from raycap.job.workspace import store_of
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
 from raycap.store.results import Result
-from raycap.store.shards import Rows, Shard, shards_among
+from raycap.store.shards import Shard, shards_among
 
 SPLIT = "test"
 
@@ -38,7 +36,3 @@ class EmbeddedRun:
 def shards_of(result: Result) -> list[Shard]:
     """By its record, which unlike a listing still names a shard that has gone missing."""
     return sorted(shards_among(result, (result.record() or {})["files"]), key=lambda shard: shard.number)
-
-
-def rows_in(shards: list[Shard]) -> Iterator[Rows]:
-    return (rows for shard in shards if (rows := shard.read()).ids)

@@ -27,11 +27,11 @@ LENDERS = "lenders"
 # No other step reads these, so a result is whole without them.
 _UNCHECKED = re.compile(
     r"(.*/)?\..*|(curves|scratch)/.*|(result|history)\.json|checkpoint\.safetensors|precision\.\w+"
-    r"|graph-\w+-\w+\.onnx|search\.(faiss|json)"
+    r"|graph-\w+-\w+\.onnx|search\.(faiss|fp16|json)"
 )
 _OWN = re.compile(
     r"[0-9]{6,}\.(safetensors|parquet|json|rejects\.json|notes\.json)|per_image\.parquet|precision\.\w+"
-    r"|graph-\w+-\w+\.onnx|(checkpoint|index|statistics|weights)\.safetensors|search\.(faiss|json)"
+    r"|graph-\w+-\w+\.onnx|(checkpoint|index|statistics|weights)\.safetensors|search\.(faiss|fp16|json)"
     r"|checkpoint-[0-9]+-[0-9a-f]{8}-[-\w]+\.(safetensors|json)"
     r"|(captions|history|labels|names|parts|result|texts|topics)\.json"
     r"|curves/events\.out\.tfevents\.[0-9]+|scratch/.*|(.*/)?\..*\.[0-9a-f]{32}\.partial"

@@ -3,14 +3,17 @@
 An index of their coarse edges proposes a few candidates for each, and the fine edges decide.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from hashlib import blake2b
+from typing import Any
 
+import faiss
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from raycap.retrieval.cells import index_of, ready
+from raycap.retrieval.index import on_gpus
 from raycap.retrieval.thumbnails import SIDE, edges_of
 
 SIMILARITY = 0.95
@@ -19,7 +22,8 @@ _COARSE = 8
 # A copy's coarse edges are nearly always more alike than its fine ones. This allows for the exceptions.
 _SLACK = 0.02
 _CANDIDATES = 8
-_PROBES = 4
+EXACT_UP_TO = 20_000
+_PROBES, _POINTS_PER_CELL = 4, 40
 _QUERIES, _PICTURES = 2**14, 2**8
 
 
@@ -57,7 +61,7 @@ def _links(
 ) -> tuple[np.ndarray, np.ndarray]:
     """(2, pairs) of copies among these rows, and the rows that had no candidate but copies."""
     keys = np.concatenate([_coarse_edges(thumbnails[part]) for part in _parts(rows, _PICTURES)])
-    index = ready(index_of(lambda: _parts(keys, _QUERIES), *keys.shape), _PROBES)
+    index = _index_of(keys)
     links = []
     for places in _parts(np.arange(len(rows)), _QUERIES):
         nearness, found = index.search(keys[places], _CANDIDATES + 1)
@@ -70,6 +74,19 @@ def _links(
         on_done(len(thumbnails) - len(rows) + int(places[-1]) + 1)
     ends = np.concatenate([np.empty((0, 2), int), *links]).T
     return ends, np.flatnonzero(np.bincount(ends[0]) >= _CANDIDATES)
+
+
+def _index_of(keys: np.ndarray) -> Any:
+    """A large one looks only in the cells that are nearest to a query."""
+    index: Any = faiss.IndexFlatIP(keys.shape[1])
+    if len(keys) > EXACT_UP_TO:
+        recipe = f"IVF{2 * math.isqrt(len(keys))},Flat"
+        index = faiss.index_factory(keys.shape[1], recipe, faiss.METRIC_INNER_PRODUCT)
+        index.nprobe, index.cp.min_points_per_centroid = _PROBES, 1
+        index.cp.max_points_per_centroid = _POINTS_PER_CELL
+        index.train(keys)
+    (index := on_gpus(index)).add(keys)
+    return index
 
 
 def _coarse_edges(thumbnails: np.ndarray) -> np.ndarray:
