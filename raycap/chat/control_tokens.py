@@ -13,13 +13,19 @@ _USUAL = re.compile(r"<(?=/?[^\s<>]{1,40}>)|\[(?=/?(?:INST|IMG)\])")
 
 
 def plain_for(tokenizer: Any) -> Callable[[str], str]:
-    names = [
+    names = {
         token.content
         for token in tokenizer.added_tokens_decoder.values()
         if len(token.content.strip()) > 1 and (token.special or token.content[0] in "<[")
-    ]
-    starts = re.compile(f"(?={'|'.join(map(re.escape, names)) or '(?!)'}).", re.DOTALL)
-    return partial(starts.sub, r"\g<0> ")
+    }
+    # Gemma has 6,000 of them, and one pattern for all would try each at every character.
+    starts = re.compile("|".join(sorted({re.escape(name[0]) for name in names})) or "(?!)")
+    return partial(starts.sub, partial(_spaced, names, {len(name) for name in names}))
+
+
+def _spaced(names: set[str], lengths: set[int], first: re.Match[str]) -> str:
+    text, start = first.string, first.start()
+    return first[0] + " " * any(text[start : start + length] in names for length in lengths)
 
 
 def plain_for_any(text: str) -> str:
