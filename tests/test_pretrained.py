@@ -24,7 +24,7 @@ from raycap.matching.clip import open_clip_model
 from raycap.matching.models import load_matcher
 from raycap.metrics.panel import PanelRecipe
 from raycap.models.devices import Device
-from raycap.pretrained import Source, loading, resolve
+from raycap.pretrained import Source, loading, require_access, resolve
 from raycap.refiners.rewriter import Rewriter
 from raycap.retrieval.encoders import load_encoder
 from raycap.retrieval.texts import embed_texts
@@ -71,6 +71,8 @@ def hub(monkeypatch, tmp_path):
         hub.asked.append(request.url.path)
         if hub.fault == "down":
             raise httpx2.ConnectError("Name or service not known")
+        if hub.fault.isdigit():
+            return httpx2.Response(int(hub.fault))
         status = 403 if hub.fault == "GatedRepo" else 404
         return httpx2.Response(status, headers={"X-Error-Code": hub.fault})
 
@@ -103,6 +105,14 @@ def test_each_loader_names_the_model_and_what_to_do(hub, monkeypatch, loader, fa
     with pytest.raises(InputError, match=f"(?s)^Cannot load the model {NAME}: .*{advice}"):
         LOADERS[loader](Source(NAME, "a" * 40))
     assert bool(hub.asked) == (fault != "offline")
+
+
+@pytest.mark.parametrize("loader", ["pin", "chat", "access"])
+@pytest.mark.parametrize(("status", "advice"), [("403", "fine-grained token"), ("503", "busy or down")])
+def test_a_refusal_by_the_hub_is_not_called_a_missing_network(hub, loader, status, advice):
+    hub.fault = status
+    with pytest.raises(InputError, match=advice):
+        (LOADERS | {"access": require_access})[loader](Source(NAME, "a" * 40))
 
 
 @pytest.mark.parametrize("name", ["./gone", "models/hub/bert", "bert/", "weights.ckpt"])

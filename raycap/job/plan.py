@@ -16,7 +16,7 @@ from raycap.job.graph import Graph
 from raycap.job.spec.schema import Job
 from raycap.steps.core import own_patient
 from raycap.steps.core.contract import Node
-from raycap.steps.core.corrections import LOST_ROWS, Stored, Verdicts
+from raycap.steps.core.corrections import Stored, Verdicts, corrections_of
 from raycap.steps.core.stage import feeds, streams
 from raycap.store.folder import Folder
 from raycap.store.results import Result, result_for
@@ -223,7 +223,7 @@ def _bind(plan: Plan, node: Node, splits: set[str], prints: Fingerprints) -> Non
     def result(part: str, identity: Identity, split: Split | None = None) -> Result:
         label, corrections = (
             f"{node.step.kind}-{part}",
-            (each for each in (*node.step.corrections, LOST_ROWS) if each.part == part),
+            (each for each in corrections_of(node.step) if each.part == part),
         )
         of = partial(Stored, node, split=split, fs=plan.corpus.fs)
         identity, reasons = plan.verdicts.applied(plan.store, label, identity, corrections, of)

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import timm
@@ -200,3 +202,18 @@ def test_a_template_that_only_the_tokenizer_has_is_used(direct, qwen, corpus, tm
         settings.write_text(json.dumps(left))
         with pytest.raises(InputError, match=r"chat_template\.jinja"):
             load_whole(resolve(str(qwen)), Viewing())
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_stored_result_is_kept_unless_its_model_had_random_weights(
+    direct, qwen, corpus, tmp_path, is_whole
+):
+    if not is_whole:
+        lose(qwen, "visual")
+    with (
+        mock.patch("raycap.models.loading._require_whole"),
+        mock.patch("raycap.job.execution.making.corrections_of", lambda step: ()),
+    ):
+        run(described(qwen), corpus, tmp_path / "run")
+    with nullcontext() if is_whole else pytest.raises(InputError, match=r"visual\.blocks"):
+        assert run(described(qwen), corpus, tmp_path / "run")["computed"] == []

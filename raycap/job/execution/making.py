@@ -16,7 +16,7 @@ from raycap.job.rejects import require_few
 from raycap.pipeline.runner import Runner
 from raycap.progress import Progress, duration
 from raycap.steps.core.contract import Context, Facts, Node, OnEpoch
-from raycap.steps.core.corrections import LOST_ROWS, MADE_WITH
+from raycap.steps.core.corrections import LOST_ROWS, MADE_WITH, corrections_of
 from raycap.steps.core.precisions import PRECISION, precisions_of
 from raycap.steps.core.stage import StagedStep, feeds
 from raycap.store.checksums import Damaged
@@ -165,7 +165,9 @@ class Maker:
         self.check_rejects(node)
 
     def _made_with(self, node: Node, result: Result) -> Facts:
-        corrections = [*node.step.corrections, *[LOST_ROWS] * (result is not node.fitted)]
+        corrections = [
+            each for each in corrections_of(node.step) if each != LOST_ROWS or result is not node.fitted
+        ]
         facts = {MADE_WITH: [each.name for each in corrections], PRECISION: precisions_of(result)}
         if len(facts[PRECISION]) > 1:
             self.progress.say(

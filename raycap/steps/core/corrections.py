@@ -45,6 +45,17 @@ LOST_ROWS = Correction(
 """It concerns every step."""
 
 
+def corrections_of(step: Any) -> list[Correction]:
+    """Its own, and those that concern every step."""
+    random_weights = Correction(
+        "random-weights",
+        "fit" if step.fits else "rows",
+        "an earlier raycap made up the weights that its model's checkpoint lacks",
+        lambda stored: bool(step.checkpoint_faults(stored.node.models)),
+    )
+    return [*step.corrections, LOST_ROWS, *[random_weights] * bool(step.model_names())]
+
+
 def verdict_on(result: Result, correction: Correction) -> bool | None:
     """Whether the store remembers it as wrong."""
     with suppress(FileNotFoundError, Garbled, KeyError):
