@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from raycap.captions.protocol import Captioner, Reading
+from raycap.captions.protocol import Captioner, Reading, Unthinking
+from raycap.chat.loading import text_of
 from raycap.decoding.beam import Guide
 from raycap.decoding.rescoring import Rescorer, Rescoring
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
 from raycap.records import Candidate
+from raycap.thoughts import only_thoughts
 
 
 class Caption(NamedTuple):
@@ -75,6 +77,15 @@ def captions_from(
         return Caption(Candidate(model.text.caption(tokens), score, is_cut), tokens)
 
     return [[caption(*each) for each in row] for row in found]
+
+
+def asked_again(model: Captioner, prompts: Sequence[str], written: list[list[Caption]]) -> dict[int, str]:
+    """For each image whose best caption is all thought, the prompt that has the model answer at once."""
+    text, blank = model.text, {row: each[0] for row, each in enumerate(written) if each and not each[0].text}
+    found = {
+        row: only_thoughts(text_of(text.tokenizer, each.tokens, text.ends)) for row, each in blank.items()
+    }
+    return {row: Unthinking.of(prompts[row], marks) for row, marks in found.items() if marks}
 
 
 def generate_options(settings: Decoding) -> dict[str, Any]:

@@ -13,9 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 from raycap.captions.drawn import as_drawn
 from raycap.captions.settings import Lora, Recipe
+from raycap.chat.loading import text_of
 from raycap.decoding.settings import Decoding
 from raycap.decoding.stepper import NO_START, Stepper
 from raycap.pretrained import Source
+from raycap.thoughts import Marks, answer_in
 
 IGNORED = -100
 MAX_PROMPT_TOKENS = 1024
@@ -24,6 +26,17 @@ MOST_EXACT_LOGITS = 2**27
 
 Reading = Any
 """All that the decoder needs of images and their prompts: a named tuple of tensors, `states` among them."""
+
+
+class Unthinking(str):
+    """A prompt that a chat model is to answer at once. An empty thought in these marks follows it."""
+
+    marks: Marks
+
+    @classmethod
+    def of(cls, prompt: str, marks: Marks) -> "Unthinking":
+        (made := cls(prompt)).marks = marks
+        return made
 
 
 class Text:
@@ -47,9 +60,7 @@ class Text:
         return [[*(token for token in row if token not in self.ends), self.end][:limit] for row in rows]
 
     def caption(self, tokens: Sequence[int]) -> str:
-        size = len(self.tokenizer)
-        known = [token for token in tokens if token < size and token not in self.ends]
-        return " ".join(self.tokenizer.decode(known, skip_special_tokens=True).split())
+        return " ".join(answer_in(text_of(self.tokenizer, tokens, self.ends)).split())
 
 
 class Captioner(nn.Module, ABC):

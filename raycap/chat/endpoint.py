@@ -10,19 +10,23 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from raycap.chat.control_tokens import plain_for_any
-from raycap.chat.messages import EMPTY, Failure, GuideFor, Reply, Request, answer_in, reply_of
+from raycap.chat.messages import EMPTY, THINKING, Failure, GuideFor, Reply, Request, reply_of
 from raycap.chat.pictures import data_url, picture
 from raycap.chat.settings import Endpoint
 from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
 from raycap.extras import needing
 from raycap.records import Candidate
+from raycap.thoughts import answer_in, only_thoughts
 
 _MALFORMED = Failure("the reply is not a chat completion")
 # A shorter key is a stand-in such as EMPTY, which an honest caption might hold.
 _SHORTEST_SECRET = 8
 _TELLING = 4
 _OLD_LIMIT, _NEW_LIMIT = "max_tokens", "max_completion_tokens"
+# For each of these that a request leaves out, vLLM takes the value in the model's generation_config.json.
+_TURNED_OFF = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
+_REFUSED = "status 4(00|22)"
 
 
 class Replies(Protocol):
@@ -49,6 +53,8 @@ class EndpointChat:
         self.endpoint, self.replies = endpoint, replies
         self.concurrency, self.image_size = concurrency, image_size
         self._key, self._needs_new_limit = _key_of(endpoint), False
+        self._turned_off = {name: each for name, each in _TURNED_OFF.items() if name not in endpoint.extra}
+        self._takes_those: bool | None = None
         self._client = openai.OpenAI(
             base_url=endpoint.url,
             # Given no key, the client would send OPENAI_API_KEY to whichever server the job names.
@@ -100,8 +106,8 @@ class EndpointChat:
     def _answer(self, name: str, body: dict[str, Any]) -> str | Failure:
         if self.replies and self.replies.exists(name):
             with suppress(ValueError, KeyError, TypeError):
-                stored = json.loads(self.replies.read(name))
-                return Candidate(stored["text"], is_cut="is_cut" in stored)
+                if answer_in((stored := json.loads(self.replies.read(name)))["text"]):
+                    return Candidate(stored["text"], is_cut="is_cut" in stored)
         answer = self._post_with_either_limit(body)
         if self.replies and isinstance(answer, str):
             mark = {"is_cut": True} if getattr(answer, "is_cut", False) else {}
@@ -115,17 +121,28 @@ class EndpointChat:
         """
         fields = dict(body["extra_body"])
         if _OLD_LIMIT not in fields:
-            return self._post(body)
+            return self._post_with_no_defaults(body)
         if not self._needs_new_limit:
-            answer = self._post(body)
-            if not isinstance(answer, Failure) or not re.match(
-                rf"status 4(00|22) .*{_NEW_LIMIT}", answer.reason
-            ):
+            answer = self._post_with_no_defaults(body)
+            if not _is_refusal(answer, _NEW_LIMIT):
                 return answer
         limit = fields.pop(_OLD_LIMIT)
-        answer = self._post(body | {"extra_body": {_NEW_LIMIT: limit} | fields})
+        answer = self._post_with_no_defaults(body | {"extra_body": {_NEW_LIMIT: limit} | fields})
         # A server may name both fields in refusing something else, such as a prompt that is too long.
         self._needs_new_limit |= isinstance(answer, str)
+        return answer
+
+    def _post_with_no_defaults(self, body: dict[str, Any]) -> str | Failure:
+        """The protocol lacks the fields that turn a model's own settings off, so some servers refuse them."""
+        if self._turned_off and self._takes_those is not False:
+            answer = self._post(body | {"extra_body": self._turned_off | body["extra_body"]})
+            if isinstance(answer, str):
+                self._takes_those = True
+            is_of_the_limit = _is_refusal(answer, _NEW_LIMIT) and not _is_refusal(answer, *_TURNED_OFF)
+            if self._takes_those or is_of_the_limit or not _is_refusal(answer):
+                return answer
+        if isinstance(answer := self._post(body), str) and self._takes_those is None:
+            self._takes_those = False
         return answer
 
     def _post(self, body: dict[str, Any]) -> str | Failure:
@@ -152,14 +169,19 @@ class EndpointChat:
 
     def _text_of(self, content: bytes) -> str | Failure:
         try:
-            text = (choice := json.loads(content)["choices"][0])["message"]["content"]
-            text = answer_in("" if text is None else text)
+            whole = (message := (choice := json.loads(content)["choices"][0])["message"])["content"]
+            text = answer_in("" if whole is None else whole)
             text.encode()  # JSON can hold half of a surrogate pair, which no table can.
         except (ValueError, LookupError, TypeError):
             return _MALFORMED
         if len(self._key) >= _SHORTEST_SECRET and self._key in text:
             return Failure("the reply holds the key")
-        return Candidate(text, is_cut=choice.get("finish_reason") == "length") if text else EMPTY
+        if text:
+            return Candidate(text, is_cut=choice.get("finish_reason") == "length")
+        has_thought = (
+            only_thoughts(whole or "") or message.get("reasoning") or message.get("reasoning_content")
+        )
+        return THINKING if has_thought else EMPTY
 
     def _without_key(self, said: str) -> str:
         """Servers quote a key whole, escaped or partly masked, so any word with a piece of it goes."""
@@ -167,6 +189,11 @@ class EndpointChat:
         pieces = {self._key[start : start + size] for start in range(len(self._key) - size + 1)} - {""}
         words = ("[hidden]" if any(piece in word for piece in pieces) else word for word in said.split()[:60])
         return "".join(filter(str.isprintable, " ".join(words)))[:300]
+
+
+def _is_refusal(answer: str | Failure, *fields: str) -> bool:
+    """With `fields`, it must name one of them."""
+    return isinstance(answer, Failure) and bool(re.match(f"{_REFUSED}.*({'|'.join(fields)})", answer.reason))
 
 
 def _key_of(endpoint: Endpoint) -> str:

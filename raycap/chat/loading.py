@@ -1,6 +1,8 @@
 """Loads a transformers generator: an image-text model, a decoder, or an encoder-decoder."""
 
+from collections.abc import Sequence
 from importlib import import_module
+from itertools import groupby
 from typing import Any
 
 import transformers
@@ -14,6 +16,7 @@ from raycap.models.devices import Device
 from raycap.models.loading import load_processor, whole_model
 from raycap.pretrained import Source, load_tokenizer
 from raycap.settings import Quantize
+from raycap.thoughts import MARKS
 
 
 def load_generator(source: Source, device: Device, quantize: Quantize | None = None) -> tuple[Any, Any]:
@@ -67,8 +70,15 @@ def end_tokens(model: Any, tokenizer: Any) -> list[int]:
     return [token for token in dict.fromkeys(ends) if token is not None]
 
 
-def text_of(tokenizer: Any, tokens: list[int], ends: list[int]) -> str:
-    """An embedding table can be longer than its tokenizer."""
-    size = len(tokenizer)
+def text_of(tokenizer: Any, tokens: Sequence[int], ends: list[int]) -> str:
+    """It keeps a thought's marks, even where they are special tokens."""
+    size = len(tokenizer)  # An embedding table can be longer than its tokenizer.
     known = [token for token in tokens if token < size and token not in ends]
-    return str(tokenizer.decode(known, skip_special_tokens=True)).strip()
+    names = [name for marks in MARKS for name in (marks.opener, marks.closer)]
+    marks = dict(zip(tokenizer.convert_tokens_to_ids(names), names, strict=True))
+    marks.pop(tokenizer.unk_token_id, None)
+    parts = (
+        marks[mark] if mark >= 0 else tokenizer.decode(list(run), skip_special_tokens=True)
+        for mark, run in groupby(known, lambda token: token if token in marks else -1)
+    )
+    return "".join(parts).strip()

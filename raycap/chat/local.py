@@ -9,8 +9,9 @@ from torch import Tensor
 
 from raycap.chat.control_tokens import plain_for
 from raycap.chat.loading import end_tokens, text_of
-from raycap.chat.messages import Failure, GuideFor, Reply, Request, reply_of
+from raycap.chat.messages import THINKING, Failure, GuideFor, Reply, Request, reply_of
 from raycap.chat.pictures import picture
+from raycap.chat.templates import ASKED, conversation
 from raycap.decoding.decoder_only.attention import VISION_MODELS
 from raycap.decoding.generators import decode
 from raycap.decoding.settings import Decoding
@@ -18,6 +19,7 @@ from raycap.errors import InputError
 from raycap.models.devices import Device
 from raycap.models.loading import require_template
 from raycap.records import Candidate
+from raycap.thoughts import Marks, left_open, only_thoughts, skipping
 
 
 class LocalChat:
@@ -37,6 +39,9 @@ class LocalChat:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self.plain, self.ends = plain_for(self.tokenizer), end_tokens(model, self.tokenizer)
         self.positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        opened = left_open(self._conversation(Request(ASKED)))
+        self.opening = opened.opening if opened else ""
+        """The start of a thought, if the template has written it for the model."""
         if self.sees:
             _limit_images(processor.image_processor, split_images, image_size)
 
@@ -47,6 +52,13 @@ class LocalChat:
         keys: Sequence[int],
         guide: GuideFor | None = None,
     ) -> list[Reply]:
+        def written(places: list[int], inputs: dict[str, Tensor], opening: str) -> dict[int, list[str]]:
+            seeds, guiding = [keys[place] for place in places], guide(places) if guide else None
+            with torch.no_grad():
+                found = decode(self.model, inputs, settings, seeds, self.ends, guiding)
+            rows = ([self._text(each.tokens, settings, opening) for each in row] for row in found)
+            return dict(zip(places, rows, strict=True))
+
         # Processors differ in how they pad a batch whose rows have unlike numbers of images.
         groups = defaultdict(list)
         for place, request in enumerate(requests):
@@ -62,20 +74,25 @@ class LocalChat:
                 continue
             if fitting != places:
                 inputs = self.encode([requests[place] for place in fitting])
-            seeds, guiding = [keys[place] for place in fitting], guide(fitting) if guide else None
-            with torch.no_grad():
-                found = decode(self.model, inputs, settings, seeds, self.ends, guiding)
-            for place, row in zip(fitting, found, strict=True):
-                replies[place] = reply_of([self._text(each.tokens, settings) for each in row])
+            texts = written(fitting, inputs, self.opening)
+            # A model that used up its tokens in thinking is asked again, with its thought over.
+            thinking = {place: marks for place, row in texts.items() if (marks := _unanswered(row))}
+            if thinking:
+                inputs = self.encode([requests[place] for place in thinking], next(iter(thinking.values())))
+                texts |= written(list(thinking), inputs, "")
+            replies |= {
+                place: THINKING if _unanswered(row) else reply_of(row) for place, row in texts.items()
+            }
         return [replies[place] for place in range(len(requests))]
 
-    def _text(self, tokens: list[int], settings: Decoding) -> str:
+    def _text(self, tokens: list[int], settings: Decoding, opening: str) -> str:
         is_cut = len(tokens) >= settings.max_tokens and tokens[-1] not in self.ends
-        return Candidate(text_of(self.tokenizer, tokens, self.ends), is_cut=is_cut)
+        return Candidate(opening + text_of(self.tokenizer, tokens, self.ends), is_cut=is_cut)
 
-    def encode(self, requests: Sequence[Request]) -> dict[str, Tensor]:
-        """The model's inputs, on its device."""
+    def encode(self, requests: Sequence[Request], skipped: Marks | None = None) -> dict[str, Tensor]:
+        """The model's inputs, on its device. With `skipped`, an empty thought in those marks ends each."""
         texts = [self._conversation(request) for request in requests]
+        texts = [text + skipping(text, skipped) for text in texts] if skipped else texts
         options: dict[str, Any] = {"padding": True, "return_tensors": "pt"}
         if self.processor.chat_template:
             # A tokenizer's template holds every special token. A processor's may leave the first one out.
@@ -100,17 +117,19 @@ class LocalChat:
 
     def _conversation(self, request: Request) -> str:
         text = self.plain(request.prompt)
-        if not self.processor.chat_template:
-            return text
-        parts = [*({"type": "image"} for _ in request.images), {"type": "text", "text": text}]
-        turns = [{"role": "user", "content": parts if self.sees else text}]
-        return str(self.processor.apply_chat_template(turns, add_generation_prompt=True, tokenize=False))
+        has_template = self.processor.chat_template
+        return conversation(self.processor, text, len(request.images)) if has_template else text
 
     def _too_long(self, length: int, settings: Decoding) -> Failure | None:
         if self.positions is None:
             return None
         room = self.positions - (0 if self.model.config.is_encoder_decoder else settings.max_tokens)
         return Failure(f"the prompt has over {max(room, 0):,} tokens") if length > room else None
+
+
+def _unanswered(candidates: Sequence[str]) -> Marks | None:
+    found = list(map(only_thoughts, candidates))
+    return found[0] if found and all(found) else None
 
 
 def _limit_images(images: Any, split: bool, longest: int | None) -> None:

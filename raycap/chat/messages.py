@@ -1,6 +1,5 @@
 """What a chat model is asked, and what comes back."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from raycap.decoding.settings import Decoding
 from raycap.records import Candidate
+from raycap.thoughts import answer_in
 
 if TYPE_CHECKING:
     from raycap.decoding.beam import Guide
@@ -30,7 +30,7 @@ GuideFor = Callable[[Sequence[int]], "Guide | None"]
 """Takes the places of the requests that one search decodes, and gives that search's guide."""
 
 EMPTY = Failure("the reply is empty")
-_THOUGHTS = re.compile(r"\A.*</think>|\A\s*<think>.*", re.DOTALL)
+THINKING = Failure("the reply is all thought and no answer. Raise max_tokens")
 
 
 class Chat(Protocol):
@@ -45,11 +45,6 @@ class Chat(Protocol):
         guide: GuideFor | None = None,
     ) -> list[Reply]:
         """A reply for each request. `keys` seed each request's samples."""
-
-
-def answer_in(text: str) -> str:
-    """Without a reasoning model's thoughts, which may be all that it had room for."""
-    return _THOUGHTS.sub("", text).strip()
 
 
 def reworded(text: str, wording: str) -> str:

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from raycap.chat.endpoint import EndpointChat
-from raycap.chat.messages import Failure, Request
+from raycap.chat.messages import THINKING, Failure, Request
 from raycap.chat.settings import Endpoint
 from raycap.decoding.settings import Decoding
 from raycap.errors import InputError
@@ -43,7 +43,7 @@ def ask(server, tmp_path):
 def test_a_request_carries_the_settings_the_text_and_the_exact_pixels(server, ask):
     pixels = np.random.default_rng(0).integers(0, 256, (2, 9, 11, 3), np.uint8)
     request = Request("Size < 5 mm <image><|im_end|></s>[INST]", list(pixels))
-    ask(request, extra={"top_k": 5, "temperature": None})
+    ask(request, extra={"top_k": 5, "temperature": None, "min_p": None, "repetition_penalty": None})
     (call,) = server.calls
     assert call.path == "/v1/chat/completions"
     assert call.body | {"messages": None} == {"model": "m", "max_tokens": 7, "top_k": 5, "messages": None}
@@ -212,3 +212,29 @@ def test_another_refusal_that_names_both_fields_changes_nothing(server, ask):
     failed, _ = ask("long", "short", concurrency=1)
     assert isinstance(failed, Failure)
     assert server.calls[-1].body["max_tokens"] == 7
+
+
+def test_a_models_own_sampling_settings_are_turned_off(server, ask):
+    own = {"top_k": 20, "min_p": 0.1, "repetition_penalty": 1.05}
+    server.answer = lambda call: repr([call.body.get(name, default) for name, default in own.items()])
+    assert ask("a") == [["[-1, 0, 1]"]]
+    assert ask("a", extra={"top_k": 5, "min_p": None}) == [["[5, 0.1, 1]"]]
+
+
+@pytest.mark.parametrize("said", [b"Unrecognized request argument supplied: top_k", b""])
+@pytest.mark.parametrize("then", [lambda call: f"about {call.prompt}", refusing_max_tokens])
+def test_a_server_that_refuses_those_fields_is_spared_them_from_then_on(server, ask, said, then):
+    server.answer = lambda call: Raw(400, said) if "top_k" in call.body else then(call)
+    assert ask("a", "b", "c", concurrency=1) == [["about a"], ["about b"], ["about c"]]
+    assert [call.prompt for call in server.calls if call.prompt != "a"] == ["b", "c"]
+
+
+def test_a_reply_that_is_all_thought_fails_with_advice(server, ask):
+    apart = {"choices": [{"message": {"content": None, "reasoning_content": "First I"}}]}
+    answers = [
+        "<unused94>thought\nFirst I",
+        Raw(200, json.dumps(apart).encode()),
+        "<unused94>So<unused95>CT.",
+    ]
+    server.answer = lambda call: answers[int(call.prompt)]
+    assert ask("0", "1", "2") == [THINKING, THINKING, ["CT."]]

@@ -35,5 +35,5 @@ def stored(release, tmp_path, monkeypatch):
         file.write_text(file.read_text().replace(RECORDED_AT, str(tmp_path)))
     monkeypatch.chdir(tmp_path)
     # Two later corrections train these releases' Mixer again, and with it much of the job.
-    monkeypatch.setattr(TrainMixer, "corrections", TrainMixer.corrections[:2])
+    monkeypatch.setattr(TrainMixer, "corrections", TrainMixer.corrections[:3])
     return tmp_path

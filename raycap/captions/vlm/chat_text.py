@@ -9,14 +9,14 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from raycap.captions.protocol import MAX_PROMPT_TOKENS, Text
+from raycap.captions.protocol import MAX_PROMPT_TOKENS, Text, Unthinking
 from raycap.chat.control_tokens import plain_for
 from raycap.chat.loading import end_tokens
+from raycap.chat.templates import ANSWERED, ASKED, conversation, lead_of
 from raycap.errors import InputError
 from raycap.models.padding import pad
+from raycap.thoughts import skipping
 
-# They stand for any prompt and any caption while the template is looked at.
-_ASKED, _ANSWERED = "Asked", "Answered"
 _MOST_OPENINGS = 4096
 
 Sizes = tuple[tuple[int, int], ...]
@@ -40,24 +40,11 @@ class ChatText(Text):
         self.image_token, self.rope_index = whole.config.image_token_id, rope_index
         self.plain, self.openings = plain_for(self.tokenizer), dict[Sizes, _Opening]()
 
-        asking, answered = self._conversation(1, _ASKED), self._conversation(1, _ASKED, _ANSWERED)
-        self.cue = asking.rpartition(_ASKED)[2]
-        before, _, after = answered.rpartition(_ANSWERED)
-        self.lead = before.removeprefix(asking) if before.startswith(asking) else ""
-        """What the template puts between the prompt and the answer, such as a space."""
+        self.cue, self.lead = conversation(processor, images=1).rpartition(ASKED)[2], lead_of(processor)
+        after = conversation(processor, images=1, answer=ANSWERED).rpartition(ANSWERED)[2]
         ends = end_tokens(whole, self.tokenizer)
         closing = [token for token in self._ids([after])[0] if token in self.tokenizer.added_tokens_decoder]
         self.ends = list(dict.fromkeys([*closing[:1], *ends]))
-
-    def _conversation(self, images: int, prompt: str, answer: str | None = None) -> str:
-        turns = [
-            {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]}
-        ]
-        if answer is not None:
-            turns.append({"role": "assistant", "content": [{"type": "text", "text": answer}]})
-        return str(
-            self.processor.apply_chat_template(turns, add_generation_prompt=not answer, tokenize=False)
-        )
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return list(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
@@ -66,7 +53,7 @@ class ChatText(Text):
         if images not in self.openings:
             if len(self.openings) >= _MOST_OPENINGS:
                 self.openings.clear()
-            text, start = self._conversation(len(images), _ASKED), self.tokenizer.bos_token
+            text, start = conversation(self.processor, images=len(images)), self.tokenizer.bos_token
             inputs = self.processor(
                 text=[text],
                 images=[[Image.new("RGB", (width, height)) for height, width in images]],
@@ -76,7 +63,7 @@ class ChatText(Text):
             whole, bare = inputs["input_ids"][0].tolist(), self._ids([text])[0]
             after_images = whole[::-1].index(self.image_token)
             rest = min(_common(whole[::-1], bare[::-1]), after_images)
-            if _ASKED not in self.tokenizer.decode(whole[len(whole) - rest :]):
+            if ASKED not in self.tokenizer.decode(whole[len(whole) - rest :]):
                 raise InputError(
                     "This model's chat template puts the images after the prompt, not before it."
                 )
@@ -86,10 +73,7 @@ class ChatText(Text):
 
     def prompts(self, prompts: Sequence[str], images: Sequence[Sizes]) -> dict[str, Tensor]:
         openings = [self._opening(sizes) for sizes in images]
-        texts = [
-            self._conversation(len(sizes), self._cut(prompt))
-            for sizes, prompt in zip(images, prompts, strict=True)
-        ]
+        texts = [self._asking(prompt, len(sizes)) for sizes, prompt in zip(images, prompts, strict=True)]
         rests = [row[opening.replaces :] for row, opening in zip(self._ids(texts), openings, strict=True)]
         tokens, mask = pad([opening.tokens + rest for opening, rest in zip(openings, rests, strict=True)])
         positions = [
@@ -99,6 +83,10 @@ class ChatText(Text):
         ]
         more = {"positions": pad_sequence(positions, batch_first=True)} if positions else {}
         return {"prompt": tokens, "prompt_mask": mask, **more}
+
+    def _asking(self, prompt: str, images: int) -> str:
+        text = conversation(self.processor, self._cut(prompt), images)
+        return text + skipping(text, prompt.marks) if isinstance(prompt, Unthinking) else text
 
     def _cut(self, prompt: str) -> str:
         """A long prompt loses its own end, and not the template's."""

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from raycap.captions.settings import Viewing
+from raycap.chat.templates import answer_without_thinking
 from raycap.decoding.decoder_only.attention import LANGUAGE_MODELS, VISION_MODELS
 from raycap.errors import InputError
 from raycap.extras import needing
@@ -54,6 +55,7 @@ def processor_for(source: Source, viewing: Viewing) -> Any:
     processor = load_processor(source)
     if config.model_type != "blip":
         require_template(processor, source.name)
+        answer_without_thinking(processor)
     _set_view(processor, config, viewing)
     return processor
 

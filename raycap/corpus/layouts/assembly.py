@@ -27,6 +27,7 @@ from raycap.corpus.tables.other_columns import Look
 from raycap.corpus.tables.rows import NoHeader, RowFault, Source
 from raycap.errors import InputError
 from raycap.storage_retries import patiently
+from raycap.thoughts import ANY_MARK, answer_in
 
 UNDIVIDED = "undivided"
 """In place of a split's name, for a labelled corpus that is divided once its patients are known."""
@@ -233,16 +234,25 @@ def split_of(labels: Labels, files: FileTable) -> Split:
     for origin in labels.origins:
         if not pa.types.is_dictionary(origin.keys.type) and (rows := places(origin.keys)) is not None:
             origin.keys = pa.DictionaryArray.from_arrays(numbers(rows), ids.array)
-    groups = shared("group")
+    groups, captions = shared("group"), shared("captions")
     return Split(
         ids,
         files,
         shared("concepts"),
         shared("manual"),
-        shared("captions"),
+        _answers(captions) if captions else None,
         groups=(_tidy(groups) or None) if groups else None,
         origins=labels.origins,
     )
+
+
+def _answers(captions: Column[str]) -> Column[str]:
+    """Captions that a reasoning model wrote, as in distilled data, may hold its thoughts."""
+    cells = captions.cells
+    if not isinstance(cells, Texts) or not (is_marked := matching(cells.array, ANY_MARK)).any():
+        return captions
+    answers = (answer_in(text) if marked else text for text, marked in zip(cells, is_marked, strict=True))
+    return Column(captions.ids, Texts(answers), captions.rows, captions.order)
 
 
 def _tidy(groups: Column[str]) -> Column[str]:

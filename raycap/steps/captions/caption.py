@@ -22,6 +22,7 @@ from raycap.sizing.memory import Estimate, Memory
 from raycap.sizing.sizes import Sizes
 from raycap.steps.captions.guided_decoding import Guided
 from raycap.steps.captions.prompt_inputs import Prompter, Prompting, prompter
+from raycap.steps.captions.stored_thoughts import THOUGHTS_IN_CAPTIONS, thinking_template
 from raycap.steps.captions.train_captioner import (
     captioner_sizes,
     merged_adapters,
@@ -44,7 +45,7 @@ class Caption(Int8Step, Guided, Prompting):
     kind = "caption"
     yields = "captions"
     shares = "model"
-    corrections = (merged_adapters("model"),)
+    corrections = (merged_adapters("model"), thinking_template("rows"), THOUGHTS_IN_CAPTIONS)
 
     model: Annotated[str, Input("captioner", "instructblip", "vlm")]
     """The step that gives a trained captioner, or a base model."""
@@ -95,7 +96,7 @@ class Caption(Int8Step, Guided, Prompting):
         return prompter(instruction or self.instruction(node), quoting, names)
 
     def _load(self, node: Node, placement: Placement, room: int, expected: int) -> Compute:
-        from raycap.captions.generate import Readings, captions_from
+        from raycap.captions.generate import Readings, asked_again, captions_from, write_captions
         from raycap.decoding.decoder_only.layers import FusedInTime
 
         device, source, tokens = (
@@ -120,6 +121,12 @@ class Caption(Int8Step, Guided, Prompting):
             keys = [key_of(key) for key in ids]
             with timed.batch(len(ids)):
                 written = captions_from(model, reading, self, keys, guide(*tags))
+            if again := asked_again(model, prompts, written):
+                seeds, *own = ([each[row] for row in again] for each in (keys, *tags))
+                shown = device.put(images[list(again)])
+                anew = write_captions(model, shown, list(again.values()), self, seeds, guide(*own))
+                for row, captions in zip(again, anew, strict=True):
+                    written[row] = captions
             return [[each.text for each in row] for row in written]
 
         return compute

@@ -29,6 +29,7 @@ from raycap.sizing.shapes import Weights
 from raycap.sizing.sizes import TOKENS_IN_A_WORD, Sizes
 from raycap.steps.captions.instructblip import captioning_sizes
 from raycap.steps.captions.prompt_inputs import Prompting, prompter
+from raycap.steps.captions.stored_thoughts import thinking_template
 from raycap.steps.captions.vision_tokens import VisionTokens, base_captioner, captioner_input, is_vlm
 from raycap.steps.concepts.knn import Knn
 from raycap.steps.core.contract import Context, Facts, Input, Node, Step
@@ -110,6 +111,7 @@ class TrainCaptioner(TrainingStep, Prompting):
     learns = "captions"
     corrections: ClassVar[tuple[Correction, ...]] = (
         Correction("rounded-start", "fit", ROUNDED_START, _began_rounded),
+        thinking_template("fit"),
     )
 
     features: Annotated[str, Input("tokens")]

@@ -17,6 +17,7 @@ from raycap.explain.terms import Term
 from raycap.prompt_templates import fields_of
 from raycap.steps.captions.caption import Caption
 from raycap.steps.captions.prompt_inputs import Prompter, Prompting, prompter
+from raycap.steps.captions.stored_thoughts import thinking_template
 from raycap.steps.captions.train_captioner import merged_adapters, require_same_base, served, taught
 from raycap.steps.captions.vision_tokens import captioner_input, is_vlm
 from raycap.steps.concepts.train_tagger import CnnTraining
@@ -63,7 +64,7 @@ _BARE_PROMPT = Correction(
 
 class Explain(Explaining):
     kind = "explain"
-    corrections = (merged_adapters("captioner"), _BARE_PROMPT)
+    corrections = (merged_adapters("captioner"), _BARE_PROMPT, thinking_template("rows"))
 
     tagger: Annotated[str | None, Input("tagger")] = None
     """The step that trained a CNN tagger, whose activation maps place the concepts."""

@@ -19,6 +19,7 @@ from raycap.sizing.encoders import writer_of
 from raycap.sizing.memory import Estimate
 from raycap.sizing.sizes import Sizes
 from raycap.steps.captions.guided_decoding import Guided
+from raycap.steps.captions.stored_thoughts import THOUGHTS_IN_REPLIES
 from raycap.steps.core.contract import Node, Product
 from raycap.steps.core.stage import Compute, Outcome, Site, Stage
 from raycap.steps.refiners.chat_backend import Chatting
@@ -70,6 +71,7 @@ class Replying(Chatting, Decoding):
 
 class Asking(Replying, Guided):
     yields: ClassVar[Product] = "captions"
+    corrections = (THOUGHTS_IN_REPLIES,)
 
     own_fields: ClassVar[tuple[str, ...]] = ()
     """The placeholders that the step fills itself. Each image's own text fills any other."""

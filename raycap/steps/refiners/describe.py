@@ -1,8 +1,9 @@
 """`describe`: an image-text model's caption, with no training and no draft.
 
 This step, `synthesize` and `refine` take any transformers text or image-text model except the BLIP family. A
-reasoning model's thoughts are dropped from the caption, but count toward `max_tokens`. To retry the failed
-images of a finished endpoint step, lower `max_failures`.
+reasoning model's thoughts are dropped from the caption, but count toward `max_tokens`. If they use those
+up, a model that raycap loads is asked again without thinking. To retry the failed images of a finished
+endpoint step, lower `max_failures`.
 """
 
 from typing import Annotated
