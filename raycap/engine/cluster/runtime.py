@@ -117,6 +117,24 @@ def joined_ray(address: str, **options: Any) -> Iterator[None]:
             ray.shutdown()
 
 
+@contextmanager
+def _joined_with_hub_token(address: str) -> Iterator[None]:
+    """A cluster's workers have the environment of their nodes, and the models are downloaded there."""
+    from huggingface_hub import constants, get_token
+
+    from raycap.engine.cluster import job_secrets
+
+    token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
+    with (
+        joined_ray(address, runtime_env=dict(job_secrets.WORKER_SETUP) if token else None),
+        ExitStack() as stack,
+    ):
+        if token:
+            # With its hub, so that a mirror's token goes to no other.
+            stack.enter_context(job_secrets.shared({"HF_TOKEN": token, "HF_ENDPOINT": constants.ENDPOINT}))
+        yield
+
+
 class Runtime:
     """Starts Ray on first need, so a job that is stored or small never pays for it.
 
@@ -179,7 +197,7 @@ class Runtime:
         if not _has_ray():
             self._embedded = self.address in (None, "local")
             self._open.enter_context(
-                embedded_ray(cores()) if self._embedded else joined_ray(str(self.address))
+                embedded_ray(cores()) if self._embedded else _joined_with_hub_token(str(self.address))
             )
         # Steps run side by side on threads, and Ray's libraries import each other in circles.
         for module in self.libraries:
