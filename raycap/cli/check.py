@@ -22,7 +22,7 @@ def check(
     data: Annotated[
         str | None,
         typer.Argument(
-            help="The corpus: a folder, a zip or an fsspec address. Or a job file, for its corpus."
+            help="A folder, zip, tar file or table, on disk or at an address. Or a job file, for its corpus."
         ),
     ] = None,
     submission: Annotated[
@@ -46,8 +46,6 @@ def check(
     assignments: Set = None,
 ) -> None:
     """Describe a corpus and open every image, or check a submission. Exits with 2 if either would fail."""
-    from raycap.corpus.layouts.file_roles import table_stem
-
     with reported(as_json):
         job, columns = None, columns_of(column)
         if data and (data.lower().endswith((".yaml", ".yml")) or corpus or assignments):
@@ -57,12 +55,7 @@ def check(
                 raise InputError("The job names no corpus. Give --data, or set `data` in the job file.")
         elif corpus:
             data = corpus
-        if (
-            data
-            and not job
-            and not submission
-            and (gold or table_stem(data) or data.endswith("submission.zip"))
-        ):
+        if data and not job and not submission and (gold or _is_submission(data, columns)):
             data, submission = None, data
         if submission and (sheet or window):
             raise InputError("--sheet and --window are for a corpus, and a submission has no images.")
@@ -75,6 +68,13 @@ def check(
     (print_json if as_json else _show_submission if submission else _show_corpus)(report)
     if report["errors"]:
         raise typer.Exit(2)
+
+
+def _is_submission(data: str, columns: "Columns") -> bool:
+    from raycap.corpus.image_tables.lists import has_column_of_paths
+    from raycap.corpus.layouts.file_roles import table_stem
+
+    return not has_column_of_paths(data, columns) if table_stem(data) else data.endswith("submission.zip")
 
 
 def _job(file: str, data: str | None, assignments: list[str], columns: "Columns") -> "Job":

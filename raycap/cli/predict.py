@@ -11,7 +11,7 @@ from raycap.cli.shared.run_tables import show
 
 def predict(
     run: Annotated[str, typer.Argument(help="The folder of a finished run, or of an export.")],
-    images: Annotated[str, typer.Argument(help="An image file, a folder or a zip. A file's stem is its ID.")],
+    images: Annotated[str, typer.Argument(help="An image file, folder, zip, tar file or list of paths.")],
     out: Annotated[str, typer.Option(help="The folder for the predictions.")],
     more: Annotated[list[str] | None, typer.Argument(help="Further files, folders or zips.")] = None,
     assignments: Annotated[

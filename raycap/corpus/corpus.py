@@ -26,13 +26,15 @@ from raycap.storage_retries import StorageError, patiently, reason
 
 T = TypeVar("T")
 
+NO_IMAGE = "the table's row holds no image"
+
 
 def in_stored_order(files: Mapping[str, ImageFile | None], keys: Iterable[str]) -> list[str]:
-    """The order in which to read images, so that each Parquet row group is read once."""
+    """The order in which to read images, so that each row group or stretch of a file is read once."""
 
     def place(key: str) -> tuple[Any, ...]:
         file = files.get(key)
-        return (file.path, file.inside) if file and isinstance(file.inside, Cell) else ()
+        return (file.path, file.inside) if file and isinstance(file.inside, Cell | Span) else ()
 
     return sorted(keys, key=place)
 
@@ -221,7 +223,7 @@ def read_listed(fs: Any, file: ImageFile, read: Callable[[], T]) -> T:
     So neither counts as `Unreadable`, which would be stored for good.
     """
     if file.stamp == DANGLING:
-        raise Unreadable("the table's row holds no image" if file.inside else "no image file")
+        raise Unreadable(NO_IMAGE if file.inside else "no image file")
     name = name_of(fs, file.path)
     try:
         return patiently(f"read {name}", read, (FileNotFoundError, PermissionError))

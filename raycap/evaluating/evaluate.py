@@ -6,10 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 import raycap
+from raycap.api.given_tables import Table, as_place
 from raycap.api.predict import apply_pinned, pinned_job, record_of
 from raycap.corpus.checks.describe import table_warnings
 from raycap.corpus.corpus import Corpus
-from raycap.corpus.tables.columns import MissingColumn
+from raycap.corpus.tables.columns import Columns, MissingColumn
 from raycap.errors import InputError
 from raycap.evaluating import label_names, overlap
 from raycap.files import Place
@@ -36,7 +37,7 @@ from raycap.store.folder import Folder
 def evaluate(
     run: Place,
     *,
-    data: Place,
+    data: Place | Table,
     out: Place,
     by: Sequence[str] | None = None,
     split: str | None = None,
@@ -64,32 +65,35 @@ def evaluate(
     if Folder(out).exists(RUN):
         raise InputError(f"{out} holds a run, whose results would be overwritten. Choose another --out.")
     finished, shown = Folder(run), Progress(progress)
-    record = _with_job(record_of(finished), data=address_of(data), score_on=[TEST], **_metrics(metrics))
-    record, corpus = _opened(record, split, columns or {}, shown)
-    record, subgroups = _with_subgroups(record, corpus, [by] if isinstance(by, str) else by, shown)
-    job, whole = pinned_job(finished, record, device, overrides)
-    graph = _scored_part(whole, record, corpus)
-    match, names = _matched(graph, corpus, record, labels or {}, ignore_labels), record.get("names", {})
-    notes = [*label_names.notes_on(match, corpus.names | names), *_unscored(graph, corpus)]
-    corpus = relabelled(corpus, match, names)
-    for note in (*corpus.notes, *notes):
-        shown.say(f"Note: {note}")
-    shown.warn(table_warnings(corpus))
-    about = {
-        "run": finished.address,
-        "store": store_of(finished, record["job"]).address,
-        "split": split,
-        "labels": match,
-        "notes": notes,
-        "options": _options(
-            split, record["job"]["subgroups"], labels or {}, ignore_labels, columns or {}, metrics
-        ),
-    }
-    with (
-        writing_to(out, [record["job"], about]),
-        open_workspace(out, corpus, address, shown) as workspace,
-    ):
-        return _evaluate(finished, record, job, graph, workspace, subgroups, about, all_probabilities)
+    record = record_of(finished)
+    named = {role: name for role, name in (columns or {}).items() if role == "image"}
+    with as_place(data, out, Columns(**named), address) as place:
+        record = _with_job(record, data=address_of(place), score_on=[TEST], **_metrics(metrics))
+        record, corpus = _opened(record, split, columns or {}, shown)
+        record, subgroups = _with_subgroups(record, corpus, [by] if isinstance(by, str) else by, shown)
+        job, whole = pinned_job(finished, record, device, overrides)
+        graph = _scored_part(whole, record, corpus)
+        match, names = _matched(graph, corpus, record, labels or {}, ignore_labels), record.get("names", {})
+        notes = [*label_names.notes_on(match, corpus.names | names), *_unscored(graph, corpus)]
+        corpus = relabelled(corpus, match, names)
+        for note in (*corpus.notes, *notes):
+            shown.say(f"Note: {note}")
+        shown.warn(table_warnings(corpus))
+        about = {
+            "run": finished.address,
+            "store": store_of(finished, record["job"]).address,
+            "split": split,
+            "labels": match,
+            "notes": notes,
+            "options": _options(
+                split, record["job"]["subgroups"], labels or {}, ignore_labels, columns or {}, metrics
+            ),
+        }
+        with (
+            writing_to(out, [record["job"], about]),
+            open_workspace(out, corpus, address, shown) as workspace,
+        ):
+            return _evaluate(finished, record, job, graph, workspace, subgroups, about, all_probabilities)
 
 
 def _evaluate(

@@ -9,7 +9,8 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from raycap.corpus.columnar.file_table import ImageFile
-from raycap.corpus.corpus import image_content, in_stored_order
+from raycap.corpus.corpus import in_stored_order
+from raycap.corpus.image_tables.stretches import Stretches
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.decode import UnexpectedVolume
 from raycap.corpus.stamps import matches_listed_hash, require_unchanged
@@ -44,9 +45,11 @@ class Reading:
         unsure = {file.path: file for files in listed.values() for file in files}
         digests: dict[ImageFile, str] = {}
         seconds: list[float] = []
+        # Only a few of a study's files may be read, and the others would be fetched in vain.
+        stretches = Stretches(fs, (files[0] for files in listed.values() if len(files) == 1))
 
         def content_of(file: ImageFile) -> bytes:
-            content = image_content(fs, file)
+            content = stretches.content_of(file)
             if self.with_digests:
                 digests[file] = sha256(content).hexdigest()
             if not file.inside and not is_local(fs) and matches_listed_hash(file, content):

@@ -72,6 +72,13 @@ def read_list(path: str, source: Source, columns: Columns, is_named: bool) -> Im
     return table
 
 
+def has_column_of_paths(place: str, columns: Columns) -> bool:
+    """Whether a text table names a column as a list of images does, which a submission never does."""
+    with suppress(InputError), text_rows(place, _WithPaths(columns.widened(), "id", TASKS)) as table:
+        return bool(image_columns(table.header, columns))
+    return False
+
+
 def holds_images(source: Source, columns: Columns) -> bool:
     """Whether it is Parquet with the images' bytes."""
     import pyarrow.parquet as pq

@@ -130,9 +130,8 @@ def _turns(turns: Any) -> Iterator[tuple[str, Any]]:
         else:
             said = []
         if not said:
-            raise InputError(
-                f"a turn needs 'from' and 'value', or 'role' and 'content'. It has: {', '.join(given)}."
-            )
+            held = ", ".join(key for key, value in given.items() if value is not None) or "nothing"
+            raise InputError(f"a turn needs 'from' and 'value', or 'role' and 'content'. It has: {held}.")
         if said[0][0] not in (*_ASKING, *_ANSWERING):
             raise InputError(
                 f"the speaker '{said[0][0][:40]}' is unknown. Call the one who answers gpt or assistant."

@@ -173,7 +173,7 @@ class Job(Settings):
     format: int = Field(JOB_FORMAT, ge=1)
     """The version of the job format."""
     data: str | None = None
-    """The corpus: a folder, a zip, or an address such as s3://. --data takes its place."""
+    """The corpus: a folder, zip, tar file or table, on disk or at s3://. --data takes its place."""
     unlabelled: bool = False
     """Take `data` as images alone, as `raycap predict` does. All of them are the test split, in whatever
     folders they lie, and no labels are read."""

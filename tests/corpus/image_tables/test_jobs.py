@@ -1,5 +1,8 @@
+import json
+import math
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import pandas as pd
@@ -9,11 +12,12 @@ import pytest
 
 import raycap
 from raycap.corpus import corpus
+from raycap.corpus.image_tables import stretches
 from raycap.errors import InputError
 from raycap.report.write import rebuild_report
 from raycap.store import image_digests
 from tests.corpus.image_tables.forms import FORMS, as_csv, records, without
-from tests.corpus.saving import hub_file, rows_of, saved
+from tests.corpus.saving import hub_file, rows_of, saved, tarred
 from tests.direct import without_ray
 from tests.predicting.trained import TAGGER, TAGGING, submission
 
@@ -92,6 +96,22 @@ def test_predict_gives_the_same_rows_for_each_form(source, first, tmp_path):
         assert predicted(first, images, tmp_path / str(number)) == expected
         assert not (tmp_path / str(number) / "table").exists()
     fs.rm(bucket, recursive=True)
+
+
+def test_evaluate_scores_a_table_as_the_run_scored_its_own_test_split(source, first, tmp_path):
+    table = pd.DataFrame([row for row in records(source) if row["split"] == "test"])
+    with without_ray():
+        outcome = raycap.evaluate(first, data=table, out=tmp_path, progress=False)
+    assert outcome["metrics"]["test"]["f1"] == json.loads((first / "metrics.json").read_text())["test"]["f1"]
+    assert submission(tmp_path, "concepts") == submission(first, "concepts")
+
+
+def test_a_worker_fetches_the_neighbours_in_a_tar_file_with_one_request(source, first, tmp_path):
+    images = {f"{row['ID']}.png": row["image"] for row in records(source) if row["split"] == "train"}
+    folder = saved(tmp_path / "data", {"0.tar": tarred(dict(reversed(images.items())))})
+    with mock.patch.object(stretches, "content_of", side_effect=stretches.content_of) as fetched:
+        assert len(predicted(first, folder, tmp_path / "out")) == len(images)
+    assert fetched.call_count == math.ceil(len(images) / JOB["shard_size"])
 
 
 def test_data_that_is_no_table_is_refused_and_not_passed_over(source, tmp_path):

@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import tarfile
+from unittest import mock
 
 import fsspec
 import numpy as np
@@ -12,11 +13,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from typer.testing import CliRunner
 
 from raycap.api.given_tables import as_place
+from raycap.cli.main import app
 from raycap.corpus.checks.describe import check
+from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.corpus import content_of
 from raycap.corpus.extra.lookup import column_of
+from raycap.corpus.image_tables import stretches
+from raycap.corpus.image_tables.spans import Span
 from raycap.corpus.image_tables.tar_members import members_in
 from raycap.corpus.layouts.discover import open_corpus, open_images
 from raycap.corpus.tables.columns import USUAL, Columns
@@ -247,6 +253,23 @@ def test_members_are_those_that_tarfile_wrote(files, form):
     content = tarred(files, form)
     found = members_in(io.BytesIO(content), len(content), "a.tar")
     assert {name: content[offset : offset + size] for name, offset, size in found} == files
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 200), st.integers(0, 56)), max_size=12))
+def test_stretches_give_each_spans_own_bytes_in_any_order(places):
+    held = {"/stretches/0": bytes(range(256)), "/stretches/1": bytes(range(256))[::-1]}
+    fs = mock.Mock(protocol=("memory",), cat_file=lambda path, start, end: held[path][start:end])
+    files = [ImageFile(f"/stretches/{file}", size, "", Span(start, "")) for file, start, size in places]
+    with mock.patch.multiple(stretches, _MOST_BYTES=48, _GAP=8):
+        reader = stretches.Stretches(fs, files)
+    expected = [held[file.path][file.inside.offset :][: file.size] for file in files]
+    assert list(map(reader.content_of, files)) == expected
+
+
+def test_check_takes_a_list_of_paths_for_a_corpus_and_not_for_a_submission(source, tmp_path):
+    result = CliRunner().invoke(app, ["check", str(FORMS["csv"](source, tmp_path)), "--json"])
+    assert {name: each["images"] for name, each in json.loads(result.stdout)["splits"].items()} == SIZES
 
 
 def test_a_hard_link_in_a_tar_file_is_an_image_too(tmp_path):
