@@ -7,6 +7,7 @@ from raycap.errors import InputError, RaycapError
 
 __version__ = "0.1.0"
 __all__ = [
+    "BatchPredictor",
     "InputError",
     "RaycapError",
     "bench",
@@ -33,6 +34,7 @@ __all__ = [
 ]
 
 _COMMANDS = {
+    "BatchPredictor": "raycap.predicting.batch_predictor",
     "bench": "raycap.benchmarking.bench",
     "caption": "raycap.api.published",
     "compare": "raycap.api.compare",

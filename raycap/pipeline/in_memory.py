@@ -1,49 +1,76 @@
 """A pipeline with no corpus and no store, for images that a program hands over."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
+from raycap.corpus.images.views import Unit
 from raycap.engine.kept_models import keeping
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.pipeline.lots import PATIENTS, TEXT, Lot, Work
-from raycap.pipeline.pictures import Pictures
+from raycap.pipeline.pictures import Packer, Pictures
 from raycap.pipeline.stages import Pipeline, through
 from raycap.pipeline.values import on_host
 from raycap.steps.core.contract import Node
 from raycap.steps.core.stage import Site, StagedStep
 from raycap.store.shards import Rows
 
+if TYPE_CHECKING:
+    from raycap.pipeline.gpu_decoder import GpuDecoder
+
 
 class InMemory:
     """Loads the models of the `targets` and of all that they read. The nodes must be pinned."""
 
     def __init__(
-        self, targets: Sequence[Node], placement: Callable[[Node], Placement], named_labels: Sequence[str]
+        self,
+        targets: Sequence[Node],
+        placement: Callable[[Node], Placement],
+        named_labels: Sequence[str],
+        decodes_on_gpu: bool = False,
     ) -> None:
         self.pipeline = Pipeline(max(map(placement, _needed(targets)), key=lambda each: each.gpus))
         for node in _needed(targets):
             self.pipeline.add(node, partial(Site, node, placement(node), named_labels=named_labels), ())
         with keeping({}):
             self.loaded = self.pipeline.load()
+        self._decoders: dict[Node, GpuDecoder] = {}
+        if decodes_on_gpu and (feeds := self.pipeline.feeds_on_gpu):
+            from raycap.pipeline import gpu_decoder
+
+            self._decoders = dict.fromkeys(feeds, gpu_decoder.GpuDecoder(gpu_decoder.worker_gpu()))
+
+    def packers(self, unit: Unit) -> dict[Node, Packer]:
+        return {
+            node: Packer(feed, unit, node in self._decoders and self._decoders[node].is_sound)
+            for node, feed in self.pipeline.feeds.items()
+        }
 
     def lot(
         self,
         pictures: Mapping[Node, Pictures],
-        wanted: Sequence[Node],
-        patients: Sequence[str] = (),
-        text: Sequence[Mapping[str, str]] = (),
+        unit: Unit,
+        patients: Sequence[str],
+        text: Sequence[Mapping[str, str]],
     ) -> Lot:
-        """`pictures` has the same images for each feed. The lot has the rows of the `wanted` steps."""
+        """`pictures` has the same images for each feed. Any thread may call it, while the models run."""
         ids = next(iter(pictures.values())).ids
-        lot = Lot(Work("", 0, len(ids), tuple(node.name for node in self.loaded)))
+        # Each unit stands as a split, since its rows have a shape of their own and no batch may mix two.
+        lot = Lot(Work(unit, 0, len(ids), tuple(node.name for node in self.loaded)))
         lot.rows[PATIENTS] = Rows(ids, list(patients))
         lot.rows[TEXT] = Rows(ids, list(text))
         for node, feed in self.pipeline.feeds.items():
-            lot.rows[node.name] = Rows(ids, pictures[node].pixels(feed))
-        lot = next(through(self.loaded.values(), [lot]))
-        lot.rows = {node.name: Rows(ids, on_host(lot.rows[node.name].values)) for node in wanted}
+            own, gpu = pictures[node], self._decoders.get(node)
+            lot.rows[node.name] = Rows(ids, gpu.pixels(own, feed) if gpu else own.pixels(feed))
         return lot
+
+    def computed(self, lots: Iterable[Lot], wanted: Sequence[Node]) -> Iterator[Lot]:
+        """The same lots, with only the rows of the `wanted` steps. On a GPU, a batch may span several."""
+        for lot in through(self.loaded.values(), lots):
+            rows = {node.name: lot.rows[node.name] for node in wanted}
+            lot.rows = {name: own._replace(values=on_host(own.values)) for name, own in rows.items()}
+            yield lot
 
 
 def text_needed(targets: Sequence[Node]) -> list[str]:

@@ -34,12 +34,7 @@ class Readers:
         self.elsewhere = elsewhere or (lambda work: work())
         self.gpu: GpuDecoder | None = None
         self._for_gpu = BoundedSemaphore(_FOR_THE_GPU)
-        self._on_gpu = {
-            node
-            for stage in (pipeline.stages.values() if pipeline.placement.gpus else ())
-            for node in stage.inputs
-            if stage.takes_tensors and node in pipeline.feeds
-        }
+        self._on_gpu = pipeline.feeds_on_gpu
 
     def use_gpu(self) -> None:
         """Call it once the models are loaded, since it imports torch."""

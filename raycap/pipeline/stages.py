@@ -57,6 +57,12 @@ class Pipeline:
         return {node.name: node for node in (*inputs, *self.feeds, *self.stages)}
 
     @property
+    def feeds_on_gpu(self) -> set[Node]:
+        """Those whose pixels a model takes as they lie on the GPU."""
+        stages = self.stages.values() if self.placement.gpus else ()
+        return {node for each in stages if each.takes_tensors for node in each.inputs if node in self.feeds}
+
+    @property
     def reads_files(self) -> bool:
         return bool(self.feeds) or any(stage.reads_files for stage in self.stages.values())
 

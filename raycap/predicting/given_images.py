@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from hashlib import sha256
 from os import PathLike
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
-from raycap.corpus.corpus import image_content
+from raycap.corpus.corpus import NO_IMAGE, image_content
+from raycap.corpus.image_tables.batches import image_in, is_list
 from raycap.corpus.image_tables.pixels import file_content
 from raycap.corpus.images.basics import Unreadable
 from raycap.corpus.images.signatures import holds_no_pixels
@@ -45,13 +47,17 @@ class Content(NamedTuple):
 
 def is_one_image(given: object) -> bool:
     if isinstance(given, np.ndarray):
-        return given.ndim < 4 and given.dtype.kind not in "OSU"
+        return given.ndim < 4 and not is_list(given)
     return isinstance(given, str | PathLike | bytes | bytearray | memoryview | Image.Image)
 
 
 def content_of(image: Given) -> Content:
     """An image with no name is called by its digest, so what is sampled for it depends on no other image."""
-    if isinstance(image, list | tuple):
+    if isinstance(image, pa.Scalar):
+        return content_of(image.as_py())
+    if isinstance(image, Mapping):
+        return content_in(image)
+    if is_list(image):
         return study_of(list(map(content_of, image)))
     is_path = isinstance(image, str | PathLike)
     key = id_of(str(image)) if is_path else ""
@@ -60,6 +66,17 @@ def content_of(image: Given) -> Content:
     except Unreadable as reason:
         return Content(key, b"", str(reason))
     return Content(key or sha256(content).hexdigest()[:16], content, path=str(image) if is_path else "")
+
+
+def content_in(cell: Any, path: str = "") -> Content:
+    """Of a table's cell, which may be null. `path` is where its bytes came from, if it does not say."""
+    if is_list(cell) and len(cell) > 1:
+        return study_of(list(map(content_in, cell)))
+    image, own = image_in(cell)
+    if image is None:
+        return content_of(own) if own else Content(id_of(path), b"", NO_IMAGE)
+    content, path = content_of(image), own or path
+    return content._replace(id=id_of(path), path=path) if path else content
 
 
 def study_of(images: Sequence[Content], key: str | None = None) -> Content:

@@ -2,12 +2,16 @@
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from glob import glob
 from itertools import islice, repeat
 from threading import Lock
 from typing import Any, get_args
+
+import pyarrow as pa
 
 from raycap.api.predict import pinned_job, record_of
 from raycap.corpus.corpus import named_labels
@@ -17,8 +21,10 @@ from raycap.corpus.images.views import Unit
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.files import Place
+from raycap.job.gathering import table_of
 from raycap.job.predictions import Recorder
 from raycap.pipeline.in_memory import InMemory
+from raycap.pipeline.lots import Lot
 from raycap.pipeline.pictures import Packer
 from raycap.predicting.given_images import Content, Given, content_of, is_one_image
 from raycap.predicting.given_text import with_text
@@ -41,7 +47,14 @@ class Predictor:
     """Threads may share one. Their calls then take turns."""
 
     def __init__(
-        self, run: Place, device: str = "auto", threads: int | None = None, all_probabilities: bool = False
+        self,
+        run: Place,
+        device: str = "auto",
+        threads: int | None = None,
+        all_probabilities: bool = False,
+        *,
+        gpu_share: float = 1.0,
+        decodes_on_gpu: bool = False,
     ) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"threads must be at least 1, not {threads}.")
@@ -51,18 +64,16 @@ class Predictor:
 
         def placement(node: Node) -> Placement:
             work, asked = node.step.needs() or ("tasks", None)
-            return Placement(1, cpus, float(gpu and work != "tasks" and not (asked and asked.gpus == 0)))
+            on_gpu = gpu and work != "tasks" and not (asked and asked.gpus == 0)
+            return Placement(1, cpus, gpu_share if on_gpu else 0.0)
 
         names = record.get("names", {})
-        self._models = InMemory(graph.outputs, placement, named_labels(names))
+        self._models = InMemory(graph.outputs, placement, named_labels(names), decodes_on_gpu)
         stages = self._models.pipeline.stages
         self._recorder = Recorder(graph, names, lambda node: stages[node].facts, all_probabilities)
-        self._packers = {
-            unit: {node: Packer(feed, unit) for node, feed in self._models.pipeline.feeds.items()}
-            for unit in get_args(Unit)
-        }
         self._of_studies = "study_depth" in record
         self._at_once, self._turn, self._pool = job.shard_size, Lock(), ThreadPoolExecutor(cpus)
+        self._ahead = ThreadPoolExecutor(1)
 
     @property
     def placeholders(self) -> list[str]:
@@ -100,37 +111,64 @@ class Predictor:
                 records.append(record)
         return records
 
-    def records_of(self, contents: Sequence[Content]) -> list[Record]:
-        if self._of_studies:
-            contents = [content._replace(file=content.files) for content in contents]
-        each: Any = self._pool.map if len(contents) > 1 else map
-        decoded = list(each(self._decoded, contents))
-        records = {
-            place: Record(contents[place].id, error=reason)
-            for place, reason in enumerate(decoded)
-            if isinstance(reason, str)
-        }
-        sound = [place for place in range(len(contents)) if place not in records]
-        # A study's or a volume's row has another shape than a single image's.
-        for unit in self._packers:
-            if alike := [place for place in sound if decoded[place][0] == unit]:
-                images = [(contents[place], decoded[place][1]) for place in alike]
-                records.update(zip(alike, self._records(images, unit), strict=True))
-        return [records[place] for place in range(len(contents))]
+    def records_of(self, contents: Iterable[Content]) -> list[Record]:
+        """While the models work on one shard's worth of images, the next is read and decoded."""
+        records, places = dict[int, Record](), dict[Lot, list[int]]()
+        numbered = enumerate(contents)
 
-    def _records(self, images: Sequence[tuple[Content, dict[Node, Any]]], unit: Unit) -> Iterator[Record]:
-        ids, nodes = [content.id for content, _ in images], self._recorder.nodes
-        pictures = {
-            node: packer.packed(ids, [each[node] for _, each in images])
-            for node, packer in self._packers[unit].items()
-        }
-        patients = [content.patient for content, _ in images if self._models.pipeline.reads_patients]
+        def next_lots() -> list[Lot] | None:
+            part = dict(islice(numbered, self._at_once))
+            return self._lots(part, records, places) if part else None
+
+        def in_turn(ready: list[Lot] | None) -> Iterator[Lot]:
+            while ready is not None:
+                coming = self._ahead.submit(next_lots)
+                yield from ready
+                ready = coming.result()
+
+        first = next_lots()
         with self._turn:
-            lot = self._models.lot(pictures, nodes, patients, [content.text or {} for content, _ in images])
+            for lot in self._models.computed(in_turn(first), self._recorder.nodes):
+                records.update(zip(places.pop(lot), self._records(lot), strict=True))
+        return [records[place] for place in range(len(records))]
+
+    def table_of(self, contents: Iterable[Content]) -> pa.Table:
+        """The same, as the columns of predictions.parquet or embeddings.parquet."""
+        return table_of(self.records_of(contents), self._recorder)
+
+    def _lots(
+        self, part: Mapping[int, Content], records: dict[int, Record], places: dict[Lot, list[int]]
+    ) -> list[Lot]:
+        """One for each unit. Adds the unreadable images to `records`, and each lot's images to `places`."""
+        if self._of_studies:
+            part = {place: content._replace(file=content.files) for place, content in part.items()}
+        packers = {unit: self._models.packers(unit) for unit in get_args(Unit)}
+        each: Any = self._pool.map if len(part) > 1 else map
+        units, lots = defaultdict[Unit, dict[int, dict[Node, Any]]](dict), []
+        for place, decoded in zip(part, each(partial(_decoded, packers), part.values()), strict=True):
+            if isinstance(decoded, str):
+                records[place] = Record(part[place].id, error=decoded)
+            else:
+                units[decoded[0]][place] = decoded[1]
+        for unit, images in units.items():
+            contents = [part[place] for place in images]
+            pictures = {
+                node: packer.packed([own.id for own in contents], [own[node] for own in images.values()])
+                for node, packer in packers[unit].items()
+            }
+            patients = [content.patient for content in contents if self._models.pipeline.reads_patients]
+            lots.append(
+                lot := self._models.lot(pictures, unit, patients, [own.text or {} for own in contents])
+            )
+            places[lot] = list(images)
+        return lots
+
+    def _records(self, lot: Lot) -> Iterator[Record]:
+        nodes = self._recorder.nodes
         if labels := self._recorder.labels:
             scores = [lot.rows[node.name].values for node in self._recorder.scores]
             probabilities = self._recorder.all_probabilities(scores).tolist()
-        for row, key in enumerate(ids):
+        for row, key in enumerate(lot.rows[nodes[0].name].ids):
             failures = [f"{step} failed: {why[key]}" for step, why in lot.failed.items() if key in why]
             record = self._recorder.record(
                 key, {node: lot.rows[node.name].values[row] for node in nodes}, failures
@@ -139,19 +177,20 @@ class Predictor:
                 record.probabilities.update(zip(labels, probabilities[row], strict=True))
             yield record
 
-    def _decoded(self, content: Content) -> tuple[Unit, dict[Node, Any]] | str:
-        """What it is and its pixels for each decoding step, or why there are none."""
-        if content.error:
-            return content.error
-        try:
-            unit: Unit = "study"
-            if isinstance(content.file, bytes):
-                unit = "volume" if is_volume(content.file) else "image"
-            return unit, {
-                node: each.decoded(content.files, bytes) for node, each in self._packers[unit].items()
-            }
-        except Unreadable as reason:
-            return str(reason)
+
+def _decoded(
+    packers: Mapping[Unit, Mapping[Node, Packer]], content: Content
+) -> tuple[Unit, dict[Node, Any]] | str:
+    """What it is and its pixels for each decoding step, or why there are none."""
+    if content.error:
+        return content.error
+    try:
+        unit: Unit = "study"
+        if isinstance(content.file, bytes):
+            unit = "volume" if is_volume(content.file) else "image"
+        return unit, {node: each.decoded(content.files, bytes) for node, each in packers[unit].items()}
+    except Unreadable as reason:
+        return str(reason)
 
 
 def _threads() -> int:

@@ -48,6 +48,10 @@ def image_column(header: Sequence[str], columns: Columns, table: str) -> str:
     raise no_image_column(header, columns, table)
 
 
+def path_column(header: Sequence[str]) -> str | None:
+    return next((name for usual in _PATHS for name in header if plain(name) == usual), None)
+
+
 def no_image_column(header: Sequence[str], columns: Columns, table: str) -> InputError:
     if columns.image:
         return InputError(f"columns.image: {table} has no column '{columns.image}'. {has(header)}")
@@ -84,9 +88,14 @@ def values_of(column: Any) -> Iterator[Any]:
             yield from (cell.as_py() for cell in chunk)
 
 
+def is_list(cell: Any) -> bool:
+    """Ray Data gives a list of paths or bytes as a NumPy array."""
+    return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.dtype.kind in "OSU")
+
+
 def image_in(cell: Any) -> tuple[Any, str]:
     """Its bytes or pixels, or else None, and the path that it has or once had, or else a blank."""
-    if isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.dtype.kind in "OSU"):
+    if is_list(cell):
         if len(cell) > 1:
             raise InputError(
                 f"A row of the table lists {len(cell)} values as its image. Give each image a row of its "

@@ -111,6 +111,9 @@ def test_a_loaded_run_follows_the_text_of_each_image(learnt, source, direct):
     model, file = raycap.load(learnt[0] / source), held_out(learnt)[0][0]
     records = model.predict([file] * 3, text=[{"clinical_indication": f"severe {word}"} for word in WORDS])
     assert [each.caption for each in records] == [f"A scan made for {word}." for word in WORDS]
+    batch = {"path": [file] * 3, "clinical_indication": [f"severe {word}" for word in WORDS]}
+    captions = raycap.BatchPredictor(learnt[0] / source)(batch)["caption"]
+    assert captions.to_pylist() == [each.caption for each in records]
     for text, message in (
         (None, "comes with no Clinical indication"),
         ([{"Clinical indication": "", "Age": "5"}], "no placeholder 'Age'"),
