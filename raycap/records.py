@@ -53,6 +53,8 @@ class Record:
     """Every label's, whether it was chosen or not. For a model of over 100 labels, only on request."""
     embedding: list[float] | None = None
     """The image's vector, if the run is one of embeddings, such as `raycap embed` makes."""
+    unfamiliar: bool | None = None
+    """Whether it is unlike the training images. None if the run cannot tell."""
 
     def as_dict(self) -> dict[str, Any]:
         """In plain values, which JSON can hold."""
@@ -65,6 +67,7 @@ class Record:
                 for each in self.concepts
             ],
             "probabilities": self.probabilities,
+            "unfamiliar": self.unfamiliar,
             "warnings": self.warnings,
             "error": self.error,
             **({} if self.embedding is None else {"embedding": self.embedding}),

@@ -15,6 +15,7 @@ from raycap.errors import InputError
 from raycap.files import Place
 from raycap.job import outputs
 from raycap.job.executor import Executor
+from raycap.job.flagging import add_flag
 from raycap.job.graph import Graph, build_graph
 from raycap.job.new_images import new_images, places_of
 from raycap.job.own_code import recorded_job, require_same_code
@@ -117,7 +118,12 @@ def apply_pinned(
     out, corpus = workspace.out, workspace.corpus
     workspace.runtime.libraries = ["data"]
     job = job.model_copy(update=workspace.sharded(job))
-    wanted = (*graph.outputs, *add_probabilities(graph, all_probabilities), *scorers)
+    wanted = (
+        *graph.outputs,
+        *add_probabilities(graph, all_probabilities),
+        *add_flag(graph, record),
+        *scorers,
+    )
     targets = {node: [split] for node in wanted}
     plan = make_plan(job, graph, targets, workspace.prints, workspace.store)
     # Scoring ranks the images by every label's score.

@@ -8,7 +8,7 @@ from raycap.api.given_tables import Table, job_with_data
 from raycap.api.store_claims import note_new_place
 from raycap.errors import InputError
 from raycap.files import Place
-from raycap.job import cautions, outputs
+from raycap.job import cautions, flagging, outputs
 from raycap.job.evidence.subgroups import subgroups_of
 from raycap.job.executor import Executor
 from raycap.job.graph import build_graph
@@ -51,10 +51,11 @@ def run(
 
 
 def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
-    (graph, plan), out = workspace.planned(document), workspace.out
+    (graph, plan), out = workspace.planned(document, flags=True), workspace.out
     workspace.progress.warn(doubts := list(cautions.of_job(graph, plan.job.train_on == "all")))
     subgroups = subgroups_of(plan.job, workspace.corpus)
     executor, rejects = execute(plan, workspace)
+    executor.reading(lambda: flagging.learn(graph, workspace.corpus, plan.job.false_flags))
     metrics = executor.reading(
         lambda: outputs.write_metrics(out, document, graph, workspace.corpus, subgroups)
     )
@@ -65,7 +66,7 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
     warnings = [*of_scores, *written["warnings"]]
     told = {*doubts, *cautions.of_splits(workspace.corpus, plan.job)}
     workspace.progress.warn(each for each in warnings if each not in told)
-    outputs.write_run(out, document, plan, of_scores)
+    outputs.write_run(out, document, graph, plan, of_scores)
     report = executor.reading(lambda: write_report(out, workspace.corpus, force=bool(executor.computed)))
     track(out, document, graph, metrics, workspace.progress)
     return {

@@ -130,6 +130,16 @@ def of_training(graph: Graph) -> Iterator[str]:
             yield from cut_warnings(node, node.fit.facts)
 
 
+def of_unfamiliar(flagged: Sequence[str], images: int, chance: float, is_own_corpus: bool) -> Iterator[str]:
+    """A run's own test split is expected to have a few, so only clearly more than that is told."""
+    expected = chance * images
+    if len(flagged) > (expected + 3 * expected**0.5 + 1 if is_own_corpus else 0):
+        yield (
+            f"{len(flagged):,} of {images:,} images are unlike the training images, so their predictions may "
+            f"mean nothing: {sample(flagged)}. About {100 * chance:g}% of ordinary images are flagged too."
+        )
+
+
 def of_submission(ids: Sequence[str], uncaptioned: Sequence[str], cut: Sequence[str]) -> Iterator[str]:
     if uncaptioned:
         yield (

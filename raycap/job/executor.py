@@ -23,6 +23,7 @@ from raycap.pipeline.runner import Runner
 from raycap.pretrained import Source
 from raycap.progress import Progress
 from raycap.steps.core.contract import Node, OnEpoch
+from raycap.steps.core.stage import rides
 from raycap.store.checksums import Damaged
 
 T = TypeVar("T")
@@ -56,7 +57,7 @@ class Executor:
     @property
     def computed(self) -> list[str]:
         """The steps that had work to do. One that another job did meanwhile had none."""
-        return [node.name for node in self.plan.nodes if node in self._maker.worked]
+        return [node.name for node in self.plan.nodes if node in self._maker.worked and not rides(node)]
 
     def run(self) -> list[str]:
         """Returns `computed`. The GPUs' workers last until then."""
@@ -78,7 +79,7 @@ class Executor:
         for node in plan.nodes:
             if node not in todo:
                 self._maker.check_rejects(node)
-        if stored := [node.name for node in plan.nodes if node.keys and node not in todo]:
+        if stored := [node.name for node in plan.nodes if node.keys and node not in todo and not rides(node)]:
             self.progress.say(f"Stored already: {', '.join(stored)}")
         for node in todo:
             for why in sorted(plan.corrected.get(node, ())):
@@ -193,7 +194,11 @@ class Executor:
 
         fusing, incomplete = Fusing(waiting, due, self.plan.passes_to, self._room.holds), list[Node]()
         for node in sorted(waiting, key=lambda each: waiting[each] is not ON_DRIVER):
-            if is_ready(node) and self._has_room(node, waiting[node], running):
+            if (
+                is_ready(node)
+                and not fusing.awaits_a_ride(node)
+                and self._has_room(node, waiting[node], running)
+            ):
                 siblings = fusing.siblings(node)
                 heads = [node, *filter(is_ready, siblings)]
                 if len(heads) > len(siblings):

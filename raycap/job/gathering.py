@@ -34,6 +34,7 @@ _COLUMNS = {
     "names": _TEXTS,
     "probabilities": _NUMBERS,
     "error": pa.string(),
+    "unfamiliar": pa.bool_(),
 }
 
 
@@ -43,6 +44,7 @@ class _Piece(NamedTuple):
     """The IDs, and their lines in the submission."""
     uncaptioned: list[str]
     cut: list[str]
+    unfamiliar: list[str]
 
 
 class Gathered:
@@ -60,6 +62,7 @@ class Gathered:
         )
         self.uncaptioned = [key for piece in self.pieces for key in piece.uncaptioned]
         self.cut = [key for piece in self.pieces for key in piece.cut]
+        self.unfamiliar = [key for piece in self.pieces for key in piece.unfamiliar]
 
     def submission(self, task: Task) -> bytes:
         node, order = self.graph.submitted[task], self.corpus.splits[self.split].submission_order(task)
@@ -118,6 +121,7 @@ def _piece(recorder: Recorder, split: str, shards: range) -> _Piece:
         {node.task: (texts(own), texts(lines_of(node.task, own.items()))) for node, own in submitted.items()},
         [record.id for record in records if NO_CAPTION in record.warnings],
         [record.id for record in records if CUT in record.warnings],
+        [record.id for record in records if record.unfamiliar],
     )
 
 
@@ -158,4 +162,5 @@ def _row(record: Record) -> dict[str, Any]:
         "names": [each.name for each in record.concepts],
         "probabilities": [each.probability for each in record.concepts],
         "error": record.error,
+        "unfamiliar": record.unfamiliar,
     }

@@ -8,6 +8,7 @@ from raycap.corpus.tables.labels import Task
 from raycap.errors import InputError, suggest
 from raycap.job.spec.schema import Job
 from raycap.metrics.registry import of_labels_in
+from raycap.novelty.familiar import Familiar
 from raycap.steps.core.contract import Input, Node, Step
 from raycap.steps.kinds import scoring_step
 
@@ -23,6 +24,12 @@ class Graph:
     scorers: dict[str, Node]
     """For each node that yields predictions, the node that scores them."""
     submitted: dict[Task, Node]
+    familiar: Familiar | None = None
+    """What the training images look like, once that is known."""
+
+    @property
+    def textures(self) -> Node | None:
+        return next((node for node in self.nodes.values() if node.step.yields == "textures"), None)
 
     @property
     def embedded(self) -> Node | None:

@@ -6,7 +6,7 @@ from typing import Any
 import raycap
 from raycap.corpus import submissions
 from raycap.corpus.corpus import Corpus
-from raycap.job import cautions
+from raycap.job import cautions, flagging
 from raycap.job.controls import Swept, controls_of, swept
 from raycap.job.embeddings_table import write_embeddings
 from raycap.job.evidence.figures import evidence_of, intervals_of
@@ -61,13 +61,13 @@ def write_predictions(
             out.write(f"{task}/submission.zip", submissions.zipped(content))
             written[str(task)] = f"{out.address}/{name}"
     out.write(PREDICTIONS, gathered.predictions())
-    return {
-        "submissions": written,
-        "predictions": f"{out.address}/{PREDICTIONS}",
-        "warnings": list(
-            cautions.of_submission(corpus.splits[split].ids, gathered.uncaptioned, gathered.cut)
-        ),
-    }
+    ids = corpus.splits[split].ids
+    warnings = list(cautions.of_submission(ids, gathered.uncaptioned, gathered.cut))
+    outcome: dict[str, Any] = {"submissions": written, "predictions": f"{out.address}/{PREDICTIONS}"}
+    if graph.familiar:
+        outcome["unfamiliar"], chance = len(gathered.unfamiliar), graph.familiar.false_flags
+        warnings += cautions.of_unfamiliar(gathered.unfamiliar, len(ids), chance, "train" in corpus.splits)
+    return outcome | {"warnings": warnings}
 
 
 def thresholds_of(graph: Graph) -> dict[str, float | list[float]]:
@@ -113,7 +113,9 @@ def uses_gold(graph: Graph) -> list[str]:
     return [name for name in graph.scorers if any(each.step.reveals for each in graph.nodes[name].lineage())]
 
 
-def write_run(out: Folder, document: Mapping[str, Any], plan: Plan, warnings: Sequence[str]) -> None:
+def write_run(
+    out: Folder, document: Mapping[str, Any], graph: Graph, plan: Plan, warnings: Sequence[str]
+) -> None:
     """Names each step's results and models, which is all that `predict` needs."""
     steps = {node.name: _step_record(node, plan) for node in plan.nodes}
     record: dict[str, Any] = {
@@ -125,6 +127,7 @@ def write_run(out: Folder, document: Mapping[str, Any], plan: Plan, warnings: Se
         BY_PATIENT: True,
         PLACEHOLDERS: True,
         UNKNOWN_LABELS: True,
+        **flagging.record_of(graph),
     }
     if plan.corpus.study_depth is not None:
         record["study_depth"] = plan.corpus.study_depth

@@ -15,6 +15,7 @@ from raycap.steps.core.probabilities import Probabilities, columns_of, mean_scor
 
 NO_CAPTION = f"The model wrote nothing, so the caption is '{FALLBACK_CAPTION}'"
 CUT = "The caption reached max_tokens, and was cut off"
+UNFAMILIAR = "It is unlike the training images, so its predictions may mean nothing"
 FEW_LABELS = 100
 """Up to this many, every label's probability is given without being asked for."""
 
@@ -46,7 +47,8 @@ class Recorder:
     ) -> None:
         self.names = names
         self.captions, self.concepts = graph.submitted.get("captions"), graph.submitted.get("concepts")
-        self.embedded = graph.embedded
+        self.embedded, self.familiar = graph.embedded, graph.familiar
+        self.textures = graph.textures if graph.familiar else None
         self.looked_up = next(
             (each for each in graph.nodes.values() if each.step.yields == "probabilities"), None
         )
@@ -59,7 +61,7 @@ class Recorder:
     @property
     def nodes(self) -> list[Node]:
         """Those whose rows a record is made of."""
-        read = self.captions, self.concepts, self.embedded, self.looked_up, *self.scores
+        read = self.captions, self.concepts, self.embedded, self.looked_up, *self.scores, self.textures
         return [node for node in read if node]
 
     def record(self, key: str, rows: Mapping[Node, Any], warnings: Sequence[str] = ()) -> Record:
@@ -69,15 +71,17 @@ class Recorder:
         cuis = concepts_of(rows[self.concepts]) if self.concepts else []
         pairs = zip(cuis, self._probabilities(cuis, rows), strict=True)
         concepts = [Concept(cui, self.names.get(cui), probability) for cui, probability in pairs]
+        is_odd = self.familiar.flags(rows[self.textures]) if self.familiar and self.textures else None
+        notes = [*warnings, *[UNFAMILIAR] * bool(is_odd)]
         if not self.captions:
-            return Record(key, concepts=concepts, warnings=list(warnings))
+            return Record(key, concepts=concepts, warnings=notes, unfamiliar=is_odd)
         candidates = [
             each if isinstance(each, Candidate) else Candidate(each) for each in rows[self.captions]
         ]
         caption = caption_of(candidates)
-        notes = [*warnings, *[NO_CAPTION] * (caption == FALLBACK_CAPTION)]
+        notes += [NO_CAPTION] * (caption == FALLBACK_CAPTION)
         notes += [CUT for each in candidates[:1] if each.is_cut]
-        return Record(key, caption, candidates, concepts, notes)
+        return Record(key, caption, candidates, concepts, notes, unfamiliar=is_odd)
 
     def all_probabilities(self, scores: Sequence[np.ndarray]) -> np.ndarray:
         """Images x `labels`, from the same images' rows in each of `scores`. A vote has its members' mean."""

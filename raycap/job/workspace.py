@@ -18,6 +18,7 @@ from raycap.files import Place, address, is_local
 from raycap.job import cautions
 from raycap.job.evidence.subgroups import require_subgroups
 from raycap.job.fingerprints import Fingerprints
+from raycap.job.flagging import with_textures
 from raycap.job.graph import Graph, build_graph
 from raycap.job.new_images import new_images
 from raycap.job.plan import Plan, make_plan, whole_job
@@ -81,10 +82,12 @@ class Workspace:
                     "patient. It could be scored on patients that it had trained on."
                 )
 
-    def planned(self, document: Mapping[str, Any]) -> tuple[Graph, Plan]:
-        """The whole job."""
+    def planned(self, document: Mapping[str, Any], flags: bool = False) -> tuple[Graph, Plan]:
+        """The whole job. With `flags`, it includes what flagging unfamiliar images needs."""
         graph = build_graph(job := validate(document))
         targets = whole_job(graph, self.corpus, job.score_on)
+        if flags and job.false_flags:
+            targets = with_textures(graph, targets, self.corpus, self.progress)
         passing = ("pixels", "tokens") if job.unlabelled else ("pixels",)
         return graph, make_plan(job, graph, targets, self.prints, self.store).let_pass(targets, passing)
 

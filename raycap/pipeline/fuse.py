@@ -7,11 +7,12 @@ size run alone, as does a step that sets `resources.workers`.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from raycap.engine.resources import Placement, Resources
 from raycap.pipeline.room import loads_a_network
 from raycap.steps.core.contract import Node
-from raycap.steps.core.stage import StagedStep, feeds, follows, streams
+from raycap.steps.core.stage import StagedStep, feeds, follows, rides, streams
 
 MOST_MODELS = 32
 """A worker holds all the models of its pipeline."""
@@ -36,6 +37,10 @@ class Fusing:
 
         alike = (each for each in self.waiting if each is not node and key(node) and key(each) == key(node))
         return list(alike)[: MOST_MODELS - 1]
+
+    def awaits_a_ride(self, node: Node) -> bool:
+        others = (each for each in self.waiting if streams(each) and not rides(each))
+        return rides(node) and any(map(partial(_share_an_input, node), others))
 
     def pipeline_from(self, heads: Sequence[Node]) -> list[Node]:
         """The heads, with all that can run beside them or take their rows at once."""
@@ -63,6 +68,8 @@ class Fusing:
         return streams(node) and is_ready and _is_new(node, joined) and is_fitted
 
     def _gains(self, node: Node, joined: Sequence[Node], placement: Placement) -> bool:
+        if rides(node):
+            return any(map(partial(_share_an_input, node), joined))
         if follows(node):
             decoded = {parent for each in joined for parent in each.parents if feeds(parent)}
             return any(each in joined or each in decoded for each in node.parents)
@@ -88,8 +95,12 @@ class Fusing:
         return more if more and self._has_room([*joined, *more], placement) else []
 
     def _has_room(self, nodes: Sequence[Node], placement: Placement) -> bool:
-        models = [node for node in nodes if not follows(node)]
+        models = [node for node in nodes if not (follows(node) or rides(node))]
         return len(models) <= MOST_MODELS and self.fit_together(models, placement)
+
+
+def _share_an_input(one: Node, other: Node) -> bool:
+    return not set(one.parents).isdisjoint(other.parents)
 
 
 def _is_free(node: Node) -> bool:

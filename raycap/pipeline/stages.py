@@ -10,7 +10,7 @@ from raycap.pipeline.failures import Budget
 from raycap.pipeline.lots import Lot
 from raycap.pretrained import Source
 from raycap.steps.core.contract import Facts, Node
-from raycap.steps.core.stage import Feed, Site, Stage, StagedStep, follows
+from raycap.steps.core.stage import Feed, Site, Stage, StagedStep, follows, rides
 from raycap.store.folder import Folder
 
 
@@ -59,7 +59,7 @@ class Pipeline:
     @property
     def feeds_on_gpu(self) -> set[Node]:
         """Those whose pixels a model takes as they lie on the GPU."""
-        stages = self.stages.values() if self.placement.gpus else ()
+        stages = [each for node, each in self.stages.items() if self.placement.gpus and not rides(node)]
         return {node for each in stages if each.takes_tensors for node in each.inputs if node in self.feeds}
 
     @property

@@ -21,6 +21,7 @@ from raycap.corpus.images.views import Unit
 from raycap.engine.resources import Placement
 from raycap.errors import InputError
 from raycap.files import Place
+from raycap.job.flagging import add_flag
 from raycap.job.gathering import table_of
 from raycap.job.predictions import Recorder
 from raycap.pipeline.in_memory import InMemory
@@ -68,7 +69,8 @@ class Predictor:
             return Placement(1, cpus, gpu_share if on_gpu else 0.0)
 
         names = record.get("names", {})
-        self._models = InMemory(graph.outputs, placement, named_labels(names), decodes_on_gpu)
+        wanted = [*graph.outputs, *add_flag(graph, record)]
+        self._models = InMemory(wanted, placement, named_labels(names), decodes_on_gpu)
         stages = self._models.pipeline.stages
         self._recorder = Recorder(graph, names, lambda node: stages[node].facts, all_probabilities)
         self._of_studies = "study_depth" in record

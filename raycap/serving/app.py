@@ -50,6 +50,7 @@ class Prediction(BaseModel):
     candidates: list[Candidate]
     concepts: list[Concept]
     probabilities: dict[str, float]
+    unfamiliar: bool | None
     warnings: list[str]
 
 

@@ -11,6 +11,7 @@ from raycap.plugins.loading import load
 from raycap.plugins.names import reference_of, registered
 from raycap.steps.core.contract import Product, Step
 from raycap.steps.core.probabilities import Probabilities
+from raycap.steps.images.textures import Textures
 from raycap.steps.scoring.score import Score
 
 KINDS: dict[str, type[Step]] = {
@@ -21,7 +22,7 @@ KINDS: dict[str, type[Step]] = {
     if isinstance(step, type)
     and issubclass(step, Step)
     and "kind" in vars(step)
-    and step not in (Score, Probabilities)
+    and step not in (Score, Probabilities, Textures)
 }
 
 
@@ -44,11 +45,16 @@ def find_kind(use: str) -> tuple[type[Step], str]:
         raise InputError(
             f"{reference} has a field '{taken[0]}', and raycap uses that name itself. Rename it."
         )
-    if getattr(step, "yields", None) not in set(get_args(Product)) - {"metrics", "probabilities"}:
+    if getattr(step, "yields", None) not in set(get_args(Product)) - {"metrics", "probabilities", "textures"}:
         raise InputError(f'{reference} must say what it gives, as with `yields = "captions"`.')
     if not re.fullmatch(r"[a-z0-9_]+", step.kind):
         raise InputError(f"The kind of {reference} names folders, so it takes only a-z, 0-9 and _.")
     return step, reference
+
+
+def textures_step(pixels: str) -> Step:
+    """A job that learns from images gets one, without naming it."""
+    return Textures(use=Textures.kind, images=pixels)
 
 
 def scoring_step(predictions: str, **settings: Any) -> Step:

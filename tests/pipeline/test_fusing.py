@@ -90,7 +90,7 @@ def test_on_a_gpu_all_models_share_one_decode_and_no_tokens_are_stored(
     (joined,) = pipelines(capsys.readouterr().err)
     assert joined >= {"scores", "concepts", "vision", "pooled", "similar", "captions"}
     assert decoded.call_count == 24
-    assert stored_arrays(tmp_path) == {"embed_tokens"}
+    assert stored_arrays(tmp_path) == {"embed_tokens", "tag", "textures"}
     assert rows(tmp_path) == rows(run)
 
 

@@ -194,6 +194,9 @@ class Job(Settings):
     already keep the shards that they are in."""
     max_rejects: float = Field(MAX_REJECTS, ge=0, le=1)
     """The share of a split's images that may be unreadable before the job stops."""
+    false_flags: float = Field(0.01, ge=0, le=0.5)
+    """The share of ordinary images that may be flagged as unlike the training images. The limit is set on
+    valid. 0 turns the flag off."""
     steps: dict[str, Annotated[Step, BeforeValidator(_typed_step)]] = Field(min_length=1, max_length=500)
     """Each step, by a name of your choice."""
     keep_rows: list[str] = Field(default_factory=list)
@@ -283,6 +286,7 @@ class Job(Settings):
                 "train_on",
                 "keep_rows",
                 "swept",
+                "false_flags",
                 "subgroups",
                 "unlabelled",
             } or not _STEP_NAME.fullmatch(name):

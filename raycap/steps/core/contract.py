@@ -52,6 +52,7 @@ Product = Literal[
     "captions",
     "explanations",
     "probabilities",
+    "textures",
     "metrics",
 ]
 _TEXT: tuple[Product, ...] = ("concepts", "neighbours", "captions", "explanations", "probabilities")

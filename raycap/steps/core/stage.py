@@ -105,6 +105,8 @@ class StagedStep(RayStep):
 
     follows: ClassVar[bool] = False
     """Whether it is so light that it can run in the worker of the step before it, on any thread."""
+    rides: ClassVar[bool] = False
+    """Whether it is so light that it waits for another step that reads its input, and runs beside it."""
     shares: ClassVar[str | None] = None
     """An input field. Steps of one kind that name the same step there run together, as an ensemble does."""
 
@@ -133,6 +135,10 @@ def streams(node: Node) -> bool:
 
 def follows(node: Node) -> bool:
     return isinstance(node.step, StagedStep) and node.step.follows
+
+
+def rides(node: Node) -> bool:
+    return isinstance(node.step, StagedStep) and node.step.rides
 
 
 def feeds(node: Node) -> bool:

@@ -35,7 +35,7 @@ def test_members_share_one_decode_and_predict_stores_no_pixels_and_no_scores(
         request.getfixturevalue("direct")
     raycap.predict(ensemble, phantoms / "test", out=tmp_path / "new", device="cpu")
     assert sorted(decoded) == sorted(each.name for each in (phantoms / "test").iterdir())
-    assert not shards(tmp_path / "new", "*")
+    assert shards(tmp_path / "new", "*") == shards(tmp_path / "new", "textures")
     with pytest.raises(InputError, match=r"Predict again with --set 'keep_rows=\[pixels\]'"):
         raycap.read_rows(tmp_path / "new", "pixels")
     assert table(tmp_path / "new") == [

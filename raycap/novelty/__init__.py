@@ -1,0 +1,1 @@
+"""Tells which images are unlike the training images, from their pixels alone."""
