@@ -68,13 +68,17 @@ def bounded_interval(shares: np.ndarray, patients: np.ndarray) -> list[float] | 
 
     Its error is less near either end, so the interval is taken on the log-odds scale.
     """
-    from scipy.special import expit, logit
+    from scipy.special import expit, logit, stdtrit
 
-    if np.isnan(error := standard_error(shares, patients)):
+    sums, sizes = by_patient(shares - (mean := float(shares.mean())), patients)
+    if len(sizes) < 2:
         return None
-    if not _NEARLY_0 < (mean := float(shares.mean())) < 1 - _NEARLY_0:
-        return _wilson(round(mean), _effective(by_patient(shares, patients)[1]))
-    return list(map(float, expit(logit(mean) + np.array([-Z, Z]) * error / (mean * (1 - mean)))))
+    if not _NEARLY_0 < mean < 1 - _NEARLY_0:
+        return _wilson(round(mean), _effective(sizes))
+    # The jackknife's error: how far the figure moves as each patient is left out.
+    error = np.linalg.norm(sums / (len(shares) - sizes))
+    margin = error * stdtrit(max(1.0, min(_effective(sizes) - 1, _satterthwaite(sums))), 0.975)
+    return list(map(float, expit(logit(mean) + np.array([-margin, margin]) / (mean * (1 - mean)))))
 
 
 def wilson_interval(hits: np.ndarray, patients: np.ndarray | None = None) -> list[float] | None:
@@ -98,6 +102,12 @@ def _wilson(share: float, count: float) -> list[float]:
 def _effective(sizes: np.ndarray) -> float:
     """Kish's number of patients, which is lower where a few have most of the images."""
     return float(sizes.sum() ** 2 / np.square(sizes, dtype=float).sum())
+
+
+def _satterthwaite(sums: np.ndarray) -> float:
+    """The degrees of freedom of their variance. They are few where a few patients move a figure most."""
+    squares = np.square(sums)
+    return float(2 * len(sums) * squares.mean() ** 2 / spread) if (spread := squares.var()) else np.inf
 
 
 def _of_images(scores: np.ndarray) -> list[float]:

@@ -144,18 +144,19 @@ def figures_of(patients, true, scores, with_intervals=True):
 
 def coverage(count, trials):
     rng, covered, given = np.random.default_rng(count), Counter(), Counter()
-    truth = figures_of(*cohort(rng, 60_000), with_intervals=False)
+    truth = figures_of(*cohort(rng, 100_000), with_intervals=False)
     for _ in range(trials):
         for name, interval in figures_of(*cohort(rng, count)).items():
             if interval:
                 given[name] += 1
                 covered[name] += interval[0] <= truth[name] <= interval[1]
-    return {name: round(covered[name] / given[name], 3) for name in given}
+    return {name: round(float(covered[name] / given[name]), 3) for name in given}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [30, 100])
 def test_the_intervals_cover_the_truth_though_a_patients_studies_are_alike(count):
-    found = coverage(count, 2000)
+    found = coverage(count, 3000)
     print(count, found)
-    assert {name: share for name, share in found.items() if not 0.93 <= share <= 0.97} == {}
+    # The aim is 93% to 97%, and so many trials have a standard error of 0.4%.
+    assert {name: share for name, share in found.items() if not 0.926 <= share <= 0.974} == {}
