@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 import raycap
@@ -24,7 +23,7 @@ from raycap.job.label_cautions import of_labels
 from raycap.job.own_code import recorded_job
 from raycap.job.plan import Plan
 from raycap.job.run_folder import writing_to
-from raycap.job.run_record import BY_PATIENT, EVALUATED, EVALUATION, RUN
+from raycap.job.run_record import BY_PATIENT, EVALUATED, EVALUATION, RUN, UNKNOWN_LABELS
 from raycap.job.spec.schema import Job
 from raycap.job.workspace import Workspace, open_workspace, store_of
 from raycap.metrics.registry import PROFILES, metric_named
@@ -68,7 +67,7 @@ def evaluate(
     record = record_of(finished)
     named = {role: name for role, name in (columns or {}).items() if role == "image"}
     with as_place(data, out, Columns(**named), address) as place:
-        record = _with_job(record, data=address_of(place), score_on=[TEST], **_metrics(metrics))
+        record = _with_job(_on_corpus(record, address_of(place)), **_metrics(metrics))
         record, corpus = _opened(record, split, columns or {}, shown)
         record, subgroups = _with_subgroups(record, corpus, [by] if isinstance(by, str) else by, shown)
         job, whole = pinned_job(finished, record, device, overrides)
@@ -144,7 +143,7 @@ def _record(record: Mapping[str, Any], plan: Plan, warnings: Sequence[str]) -> d
         node.name: record["steps"].get(node.name, {})
         | {
             "rows": {split: result.name for split, result in node.rows.items()},
-            "models": {field: asdict(source) for field, source in node.models.items()},
+            "models": {field: source.as_record() for field, source in node.models.items()},
         }
         for node in plan.nodes
     }
@@ -188,6 +187,12 @@ def _options(
 
 def _with_job(record: Mapping[str, Any], **changed: Any) -> dict[str, Any]:
     return {**record, "job": record["job"] | changed}
+
+
+def _on_corpus(record: Mapping[str, Any], data: str) -> dict[str, Any]:
+    """An older run reads its own corpus as it did then, and any other by today's rules."""
+    rules = {} if record["job"].get("data") == data else {BY_PATIENT: True, UNKNOWN_LABELS: True}
+    return _with_job({**record, **rules}, data=data, score_on=[TEST])
 
 
 def _metrics(names: Sequence[str] | None) -> dict[str, list[str]]:
@@ -244,7 +249,7 @@ def _scored_part(graph: Graph, record: Mapping[str, Any], corpus: Corpus) -> Gra
         scorer.step.check(scorer)
         with suppress(KeyError):
             models = record["steps"][scorer.name]["models"]
-            scorer.models = {field: Source(**models[field]) for field in scorer.step.model_names()}
+            scorer.models = {field: Source.of_record(models[field]) for field in scorer.step.model_names()}
     # Labels with names are scored one by one, even if the run knows them as CUIs.
     if corpus.named_labels and (tagger := graph.submitted.get("concepts")):
         scorer = graph.scorers[tagger.name]

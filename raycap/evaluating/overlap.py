@@ -29,9 +29,10 @@ def write_overlap(
     learners = (node.step for node in graph.nodes.values() if node.fitted and node.step.learns)
     used = {split for step in learners for split in step.fit_splits()} | set(record["job"].get("swept", ()))
     splits = [split for split in ("dev", "valid", "train") if split in used]
+    # An export knows nothing of the images that its models were trained on.
     found = {
-        "pictures": _pictures(run, record, splits, workspace),
-        "patients": _patients(run, record, splits, workspace),
+        kind: None if record.get("exported") else find(run, record, splits, workspace)
+        for kind, find in (("pictures", _pictures), ("patients", _patients))
     }
     reasons: dict[str, list[str]] = {}
     for kind, seen in found.items():

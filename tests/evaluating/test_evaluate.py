@@ -5,6 +5,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from pyarrow import parquet
 from scipy import stats
@@ -185,6 +186,19 @@ def test_it_names_the_pictures_and_patients_that_the_run_has_seen(home, tmp_path
         f"{rows[4]['ID']},the same patient is in the run's train split",
     ]
     assert sum("overlap.csv" in warning for warning in outcome["warnings"]) == 2
+
+
+def test_an_export_scores_a_table_as_its_run_does_and_cannot_tell_what_it_has_seen(
+    home, second, tmp_path, direct
+):
+    outcome, rows = second
+    raycap.export(home / "run", out=tmp_path / "model", with_training_data=True, progress=False)
+    table = pa.Table.from_pylist([row | {"image": str(home / f"second/{row['ID']}.dcm")} for row in rows])
+    options = {"labels": {"Pleural fluid": "Effusion"}, "by": ["Sex"], "progress": False}
+    metrics = raycap.evaluate(tmp_path / "model", data=table, out=tmp_path / "out", **options)["metrics"]
+    assert metrics["operating_points"] == outcome["metrics"]["operating_points"]
+    assert metrics["subgroups"]["Sex"]["F"]["rouge1"] == outcome["subgroups"]["Sex"]["F"]["rouge1"]
+    assert metrics["overlap"] == {"pictures": None, "patients": None}
 
 
 def test_a_corpus_with_splits_is_scored_whole_though_they_share_ids_and_it_lacks_a_task(
