@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from raycap.corpus.columnar.arrays import batches
 from raycap.corpus.corpus import Corpus, Split
 from raycap.corpus.tables.labels import Task
 from raycap.job.evidence.patients import patients_of
@@ -20,6 +21,7 @@ from raycap.metrics.panel import PanelRecipe
 from raycap.metrics.registry import IMAGE_GAIN, is_built_on_words
 from raycap.metrics.scoring import as_submitted, interval_of, label_metrics, means, metrics_for, per_image
 from raycap.steps.core.contract import Node
+from raycap.steps.core.scoring import per_image_scores
 from raycap.steps.core.training import TrainingStep
 
 SWEEP = "the sweep"
@@ -58,7 +60,7 @@ def controls_of(
         for name, scorer in scorers.items():
             node = graph.nodes[name]
             controls[name] = {
-                split: _controls(node, corpus, split, baseline.get(split)) for split in scorer.rows
+                split: _controls(scorer, corpus, split, baseline.get(split)) for split in scorer.rows
             }
             if marks := {split: by for split in scorer.rows if (by := _choosers(node, split, sweep))}:
                 chosen[name] = marks
@@ -93,7 +95,7 @@ def _blind(
         ]
         sets |= blind_labels(ordered) if further and not given else {}
         for split in splits:
-            gold, manual = corpus.labels(split, task), corpus.splits[split].manual
+            gold, manual = dict(corpus.labels(split, task).items()), corpus.splits[split].manual
             known = ranked.get(split) or {label for each in gold.values() for label in each if further}
             ties = dict.fromkeys(known, np.zeros(len(gold)))
             scores[split] = {
@@ -128,19 +130,28 @@ def _by_split(task: Task, corpus: Corpus, scores: Mapping[str, Scores]) -> dict[
     }
 
 
-def _controls(node: Node, corpus: Corpus, split: str, blind: Scores | None) -> dict[str, Any]:
-    gold = corpus.labels(split, node.task)
-    predicted, main = as_submitted(node.task, gold, node.predictions(split)), metrics_for(node.task, False)[0]
+def _controls(scorer: Node, corpus: Corpus, split: str, blind: Scores | None) -> dict[str, Any]:
+    node = scorer.input("predictions")
+    gold, main = corpus.labels(split, node.task), metrics_for(node.task, False)[0]
     scores, shares = {}, {}
     if blind:
-        scores["over_blind"] = per_image([main], predicted, gold)[main] - blind[main]
+        ids, stored = per_image_scores(scorer.rows[split])
+        own = dict(zip(ids, stored[main], strict=True))
+        scores["over_blind"] = np.array([own[key] for key in gold]) - blind[main]
     if node.task == "captions":
-        captions, references = list(predicted.values()), list(gold.values())
-        scores |= PanelRecipe([IMAGE_GAIN], references=references)()(captions, references)
+        captions = list(as_submitted(node.task, gold, node.predictions(split)).values())
+        scores[IMAGE_GAIN] = _image_gain(captions, list(gold.values()))
         shares["distinct_captions"] = len(set(captions)) / len(captions)
     patients = patients_of(corpus.splits[split], gold)
     intervals = {name: bootstrap_interval(each, patients) for name, each in scores.items()}
     return means(scores) | shares | {"intervals": intervals}
+
+
+def _image_gain(captions: list[str], references: list[str]) -> np.ndarray:
+    """In batches, whose words the scorer then remembers from one of its passes to the next."""
+    panel = PanelRecipe([IMAGE_GAIN], references=references)()
+    parts = map(panel, batches(captions), batches(references))
+    return np.concatenate([each[IMAGE_GAIN] for each in parts])
 
 
 def _choosers(node: Node, split: str, sweep: Swept) -> list[str]:
