@@ -1,4 +1,5 @@
 import asyncio
+import json
 import shlex
 from pathlib import Path
 
@@ -31,7 +32,7 @@ def test_the_guide_runs_as_written(tmp_path, monkeypatch, direct):
             answers.extend(client.post(url, files=files).json()["predictions"])
 
     instead = {
-        "raycap demo": lambda: write_phantoms(Path("runs/demo/phantoms"), {"train": 40}),
+        "raycap demo": lambda: write_phantoms(Path("runs/demo/phantoms"), {"train": 40, "test": 14}),
         "raycap serve ward-model --port 8000": lambda: None,
         CURL: curl,
     }
@@ -41,3 +42,7 @@ def test_the_guide_runs_as_written(tmp_path, monkeypatch, direct):
     assert answer["id"] == "A00000" and answer["caption"]
     assert {each["cui"] for each in answer["concepts"]} <= {"Nodule", "Cyst", "No finding"}
     assert Path("sheet.png").exists() and Path("predicted/predictions.parquet").exists()
+    metrics = json.loads(Path("runs/partner/metrics.json").read_text())
+    assert metrics["label_names"]["renamed"] == {"Lung nodule": "Nodule"}
+    assert metrics["subgroups"]["Manufacturer"]["Acme"]["patients"] == 6
+    assert metrics["overlap"] == {"pictures": {}, "patients": {}}
