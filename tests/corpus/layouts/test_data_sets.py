@@ -62,7 +62,7 @@ def test_ct_rate(tmp_path, top):
         }
         assert list(corpus.labels(name, "concepts").values()) == [["Edema"], ["Nodule", "Edema"], ["Edema"]]
     notes = " ".join(corpus.notes)
-    assert "not read: Technique_EN" in notes and "RescaleSlope" not in notes and not table_warnings(corpus)
+    assert "can use: Technique_EN" in notes and "RescaleSlope" not in notes and not table_warnings(corpus)
 
 
 @pytest.mark.parametrize("folder", ["tables", "meta/v2"])
@@ -157,7 +157,7 @@ def test_a_second_set_of_labels_and_every_other_unread_column_is_named(tmp_path)
     for told in (
         "labels, and are not read: Fracture.",
         "splits, and are not read: Set Id.",
-        "not read: Age.",
+        "can use: Age.",
     ):
         assert told in notes
 
