@@ -112,9 +112,7 @@ def _evaluate(
     executor, outcome = apply_pinned(job, graph, record, workspace, TEST, all_probabilities, scorers)
     theirs = finished.read_record(outputs.METRICS) if finished.exists(outputs.METRICS) else {}
     seen = overlap.write_overlap(finished, recorded := record_of(finished), graph, workspace)
-    metrics = executor.reading(
-        lambda: outputs.metrics_of(graph, corpus, {}, subgroups, theirs.get("blind", {}))
-    )
+    metrics = executor.reading(lambda: outputs.metrics_of(graph, corpus, {}, subgroups, theirs))
     metrics |= {"run": _own_scores(finished, theirs), "label_names": about["labels"], "overlap": seen}
     write_patients(out, corpus)
     out.write_record(outputs.METRICS, metrics)

@@ -92,9 +92,12 @@ def metrics_of(
     corpus: Corpus,
     sweep: Swept,
     subgroups: Subgroups | None,
-    blind: Mapping[str, Any] | None = None,
+    applied: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The submitted steps' scores by split. Under `steps` and `intervals` are those of every step."""
+    """The submitted steps' scores by split. Under `steps` and `intervals` are those of every step.
+
+    In an evaluation, `applied` is the metrics.json of the run that it applies.
+    """
     steps, intervals = {}, {}
     for name, scorer in graph.scorers.items():
         steps[name] = {split: result.facts["metrics"] for split, result in scorer.rows.items()}
@@ -105,7 +108,8 @@ def metrics_of(
             metrics.setdefault(split, {}).update(values)
     metrics |= {"submitted": {task: node.name for task, node in graph.submitted.items()}, "steps": steps}
     metrics |= {"intervals": intervals, "uses_gold": uses_gold(graph)}
-    return metrics | controls_of(graph, corpus, sweep, blind) | evidence_of(graph, corpus, subgroups)
+    metrics |= controls_of(graph, corpus, sweep, (applied or {}).get("blind"))
+    return metrics | evidence_of(graph, corpus, subgroups, by_label=applied is not None)
 
 
 def uses_gold(graph: Graph) -> list[str]:

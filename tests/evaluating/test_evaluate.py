@@ -276,6 +276,11 @@ def test_a_run_on_cuis_finds_them_by_name_and_drops_the_columns_that_a_site_lack
     assert metrics["label_names"]["renamed"] == {names[cui].upper(): cui}
     assert list(metrics["labels"]["test"]) == [cui]
 
+    # Its own CUIs keep the run's scores, and each gets an operating point too.
+    metrics = evaluate(tmp_path, tmp_path / "first", tmp_path / "own", split="valid")["metrics"]
+    assert metrics["test"] == metrics_in(tmp_path / "run")["valid"]
+    assert metrics["operating_points"]["test"][cui]["sensitivity"] == metrics["labels"]["test"][cui]["recall"]
+
 
 def test_the_report_calls_a_study_a_study(tmp_path, direct):
     for seed, site in enumerate(("first", "second")):

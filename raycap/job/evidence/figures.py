@@ -7,7 +7,8 @@ from raycap.job.evidence.patients import SIZES, patients_of, sizes_of
 from raycap.job.evidence.scored import Scored
 from raycap.job.evidence.subgroups import Subgroups, scores_of
 from raycap.job.graph import Graph
-from raycap.metrics.operating_points import auroc_intervals, operating_points
+from raycap.metrics.by_label import label_table
+from raycap.metrics.operating_points import CURVES, auroc_intervals, operating_points
 from raycap.metrics.scoring import interval_of
 from raycap.steps.core.contract import Node
 from raycap.steps.core.scoring import per_image_scores
@@ -23,18 +24,22 @@ def intervals_of(scorer: Node, corpus: Corpus, split: str) -> dict[str, list[flo
     return dict(result.facts["intervals"])
 
 
-def evidence_of(graph: Graph, corpus: Corpus, subgroups: Subgroups | None) -> dict[str, Any]:
-    """The keys `sizes`, `labels`, `operating_points` and `subgroups`, which are of the submitted steps."""
+def evidence_of(graph: Graph, corpus: Corpus, subgroups: Subgroups | None, by_label: bool) -> dict[str, Any]:
+    """The keys `sizes`, `labels`, `operating_points` and `subgroups`, which are of the submitted steps.
+
+    With `by_label`, CUIs get their own figures even if the job does not score them one by one.
+    """
     found: dict[str, Any] = {SIZES: sizes_of(corpus)}
     divided = []
     for scorer in (graph.scorers[node.name] for node in graph.submitted.values()):
         for split, result in scorer.rows.items():
             is_divided = subgroups is not None and split == subgroups.split
-            if "labels" in result.facts or is_divided:
-                scored = Scored.of(scorer, corpus, split)
+            has_labels = "labels" in result.facts or (by_label and _has_few_labels(scorer, corpus, split))
+            if has_labels or is_divided:
+                scored = Scored.of(scorer, corpus, split, has_labels)
                 divided += [scored] * is_divided
-                if scored.has_labels:
-                    found.setdefault("labels", {})[split] = _by_patient(result.facts["labels"], scored)
+                if has_labels:
+                    found.setdefault("labels", {})[split] = _by_patient(result.facts.get("labels"), scored)
                     found.setdefault("operating_points", {})[split] = operating_points(
                         scored.predicted, scored.gold, scored.columns, scored.patients
                     )
@@ -43,7 +48,14 @@ def evidence_of(graph: Graph, corpus: Corpus, subgroups: Subgroups | None) -> di
     return found
 
 
-def _by_patient(table: dict[str, dict[str, Any]], scored: Scored) -> dict[str, dict[str, Any]]:
+def _has_few_labels(scorer: Node, corpus: Corpus, split: str) -> bool:
+    if scorer.input("predictions").task != "concepts":
+        return False
+    return len({label for labels in corpus.labels(split, "concepts").values() for label in labels}) <= CURVES
+
+
+def _by_patient(stored: dict[str, dict[str, Any]] | None, scored: Scored) -> dict[str, dict[str, Any]]:
+    table = stored or label_table(scored.predicted, scored.gold, scored.columns)
     if scored.patients is None or not scored.columns:
         return table
     intervals = auroc_intervals(scored.columns, scored.gold, scored.patients)

@@ -28,10 +28,10 @@ class Scored(NamedTuple):
     """Whether it is scored label by label."""
 
     @staticmethod
-    def of(scorer: Node, corpus: Corpus, split: str) -> "Scored":
+    def of(scorer: Node, corpus: Corpus, split: str, has_labels: bool) -> "Scored":
         node, result = scorer.input("predictions"), scorer.rows[split]
         (ids, scores), labels = per_image_scores(result), dict(corpus.labels(split, node.task).items())
-        gold, has_labels = {key: labels[key] for key in ids}, "labels" in result.facts
+        gold = {key: labels[key] for key in ids}
         return Scored(
             ids,
             list(as_submitted(node.task, ids, node.predictions(split)).values()),

@@ -33,6 +33,8 @@ class Beside(NamedTuple):
     """Of each label."""
     notes: Sequence[str]
     overlap: Mapping[str, Mapping[str, int] | None]
+    has_other_labels: bool
+    """Whether the two sides' concepts were scored on different labels."""
 
     @staticmethod
     def scale(pairs: Sequence[Pair]) -> Scale:
@@ -99,7 +101,8 @@ def beside_of(metrics: Mapping[str, Any], boards: Sequence[Board], notes: Sequen
         Pair(label, auroc(run["labels"].get(label, {})), auroc(labels[label]))
         for label in sorted(ranked, key=lambda label: -labels[label]["support"])[:_PLOTTED]
     ]
-    return Beside(run["name"], run["split"], run["size"], pairs, aurocs, notes, metrics["overlap"])
+    differ = any(metrics["label_names"][kind] for kind in ("only_in_run", "unknown"))
+    return Beside(run["name"], run["split"], run["size"], pairs, aurocs, notes, metrics["overlap"], differ)
 
 
 def breakdowns_of(metrics: Mapping[str, Any], boards: Sequence[Board], shareable: bool) -> list[Breakdown]:
@@ -148,5 +151,5 @@ def _roc(title: str, figures: Mapping[str, Any], ranking: Mapping[str, Any]) -> 
 
 def _calibration(title: str, curve: Mapping[str, Sequence[float]]) -> Chart:
     series = [_DIAGONAL, Series("", curve["predicted"], curve["observed"], "joined")]
-    note = f"Behind the points, from the left: {', '.join(f'{count:,}' for count in curve['images'])}."
+    note = f"The images behind each point: {', '.join(f'{count:,}' for count in curve['images'])}."
     return chart(title, series, Axis("predicted probability"), Axis("share that has it"), note)

@@ -2,6 +2,10 @@
 
 _LABELS = {
     "f1": "F1",
+    "macro_f1": "macro F1",
+    "micro_f1": "micro F1",
+    "macro_auroc": "macro AUROC",
+    "macro_average_precision": "macro AP",
     "rouge1": "ROUGE-1",
     "rouge_l": "ROUGE-L",
     "bleu4": "BLEU-4",
