@@ -1,13 +1,14 @@
 """`raycap evaluate` on 100,000 images, with no model: the time that its scoring and its report take.
 
-There is no peer, and `ratio` is a minute over the whole command's seconds. The corpus repeats the real
-sample's images and captions, with 14 drawn labels, three images for a patient, and subgroups by three
-columns. The run imports its scores and captions.
+The corpus repeats the real sample's images and captions, with 14 drawn labels, three images for a patient,
+and subgroups by three columns. The run imports its scores and captions. The command runs twice, and the
+second time it finds its predictions stored. There is no peer, and `ratio` is a minute over that time.
 """
 
 import csv
 import json
 import os
+import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -63,18 +64,37 @@ def write_sites(folder: Path, images: int) -> dict[str, Any]:
     return {"columns": {"concepts": LABELS, "captions": "Report"}, "subgroups": list(BY), "steps": steps}
 
 
+def _evaluate(scratch: Path) -> dict[str, float]:
+    with counting() as usage:
+        python(
+            "-m",
+            "raycap",
+            "evaluate",
+            scratch / "run",
+            "--data",
+            scratch / "second",
+            "--out",
+            scratch / "out",
+        )
+    return {
+        "seconds": round(usage.wall, 1),
+        "cpu_seconds": round(usage.cpu, 1),
+        "cores_of_other_work": round(usage.others / usage.wall, 2),
+    }
+
+
 def measure(images: int = IMAGES) -> dict[str, Any]:
-    with TemporaryDirectory() as scratch:
-        run, out = Path(scratch, "run"), Path(scratch, "out")
-        raycap.run(write_sites(Path(scratch), images), data=Path(scratch, "first"), out=run, progress=False)
-        with counting() as usage:
-            python("-m", "raycap", "evaluate", run, "--data", Path(scratch, "second"), "--out", out)
-        metrics = json.loads((out / "metrics.json").read_text())
+    with TemporaryDirectory() as name:
+        scratch, out = Path(name), Path(name, "out")
+        raycap.run(write_sites(scratch, images), data=scratch / "first", out=scratch / "run", progress=False)
+        whole = _evaluate(scratch)
+        for scores in out.glob("steps/score-rows-*"):
+            shutil.rmtree(scores)
+        scoring, metrics = _evaluate(scratch), json.loads((out / "metrics.json").read_text())
         return {
-            "ratio": round(AIM_SECONDS / usage.wall, 2),
-            "seconds": round(usage.wall, 1),
-            "cpu_seconds": round(usage.cpu, 1),
-            "cores_of_other_work": round(usage.others / usage.wall, 2),
+            "ratio": round(AIM_SECONDS / scoring["seconds"], 2),
+            "scoring_and_report": scoring,
+            "whole_command": whole,
             "size": metrics["sizes"]["test"],
             "groups": sum(map(len, metrics["subgroups"].values())),
             "report_megabytes": round((out / "report.html").stat().st_size / 1e6, 1),

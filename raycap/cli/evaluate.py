@@ -1,5 +1,6 @@
 """`raycap evaluate`."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -43,6 +44,8 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a finished run on another labelled corpus, such as a second hospital's."""
+    # Scoring holds a list for every image, and full collections spent a fifth of the time on walking them.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
     with reported(as_json):
         from raycap.job.spec.files import parse_assignments
 

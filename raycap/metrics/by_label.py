@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from raycap.corpus.columnar.unknown import unknown_in
-from raycap.metrics.concept_f1 import Sets, known_only
+from raycap.metrics.concept_f1 import Sets, counts_of, known_only
+from raycap.metrics.intervals import Z
 
 Columns = Mapping[str, np.ndarray]
 """By label, each image's score."""
-
-_Z = 1.959964
 
 
 def macro_f1(predicted: Sets, gold: Sets) -> np.ndarray:
@@ -34,10 +33,8 @@ def macro_f1(predicted: Sets, gold: Sets) -> np.ndarray:
 
 
 def micro_f1(predicted: Sets, gold: Sets) -> np.ndarray:
-    pairs = [(set(own), set(true)) for own, true in zip(known_only(predicted, gold), gold, strict=True)]
-    sizes = np.array([len(own) + len(true) for own, true in pairs])
-    hits = np.array([len(own & true) for own, true in pairs])
-    return _f1(hits, sizes) if sizes.any() else np.full(len(gold), np.nan)
+    hits, chosen, true = counts_of(predicted, gold)
+    return _f1(hits, sizes) if (sizes := chosen + true).any() else np.full(len(gold), np.nan)
 
 
 def macro_auroc(scores: Columns, gold: Sets) -> np.ndarray:
@@ -100,7 +97,7 @@ def _of_ranking(scores: np.ndarray | None, rows: set[int], unknown: set[int]) ->
     area = float(np.clip(shares.mean(), 0, 1))
     if 1 < true.sum() < len(true) - 1:
         variance = sum(shares[side].var(ddof=1) * side.sum() for side in (true, ~true)) / len(true) ** 2
-        interval = np.clip(area + _Z * np.sqrt(variance) * np.array([-1, 1]), 0, 1).tolist()
+        interval = np.clip(area + Z * np.sqrt(variance) * np.array([-1, 1]), 0, 1).tolist()
     mean_precision = float(np.clip(average_precision(scores, true).mean(), 0, 1))
     return {"auroc": area, "auroc_interval": interval, "average_precision": mean_precision}
 

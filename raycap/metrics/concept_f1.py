@@ -30,11 +30,15 @@ def known_only(predicted: Sets, gold: Sets) -> Iterator[Collection[str]]:
         yield [label for label in own if label not in unknown] if unknown else own
 
 
-def f1(predicted: Sets, gold: Sets) -> np.ndarray:
+def counts_of(predicted: Sets, gold: Sets) -> np.ndarray:
+    """Three rows, with each image's number of hits, of predicted labels and of gold labels."""
     # One pair of sets at a time: keeping them all makes Python's garbage collector walk the whole heap.
     pairs = zip(map(set, known_only(predicted, gold)), map(set, gold), strict=True)
-    counts = np.fromiter(((len(one & other), len(one), len(other)) for one, other in pairs), (int, 3))
-    return f1_from_counts(*counts.T)
+    return np.fromiter(((len(one & other), len(one), len(other)) for one, other in pairs), (int, 3)).T
+
+
+def f1(predicted: Sets, gold: Sets) -> np.ndarray:
+    return f1_from_counts(*counts_of(predicted, gold))
 
 
 def f1_secondary(predicted: Sets, manual: Sets) -> np.ndarray:
