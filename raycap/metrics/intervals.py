@@ -115,7 +115,11 @@ def _of_images(scores: np.ndarray) -> list[float]:
     (values, counts), rng = np.unique(scores, return_counts=True), np.random.default_rng(0)
     if len(values) > _MOST_DRAWN:
         return _resampled(scores, np.ones(len(scores))).tolist()
-    means = [rng.multinomial(len(scores), counts / len(scores)) @ values for _ in range(RESAMPLES)]
+    draws = (
+        rng.multinomial(len(scores), counts / len(scores), _DRAWS_AT_ONCE)
+        for _ in range(RESAMPLES // _DRAWS_AT_ONCE)
+    )
+    means = [np.vecdot(drawn, values) for drawn in draws]
     return (np.quantile(means, [0.025, 0.975]) / len(scores)).tolist()
 
 

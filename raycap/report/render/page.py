@@ -6,7 +6,7 @@ from base64 import b64encode
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -158,6 +158,20 @@ class Page:
 
 
 def render(page: Any, template: str = "page.html") -> bytes:
+    scripts = files("raycap.report.render").joinpath("templates/scripts")
+    script = "\n".join(scripts.joinpath(f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    digest = b64encode(sha256(script.encode()).digest()).decode()
+    text = (
+        _templates(page.unit)
+        .get_template(template)
+        .render(page=page, version=raycap.__version__, script=script, script_digest=digest)
+    )
+    return text.encode(errors="replace")
+
+
+@cache
+def _templates(unit: str) -> Environment:
+    """Kept, because compiling the templates takes longer than filling them."""
     templates = Environment(
         loader=PackageLoader("raycap.report.render"),
         autoescape=True,
@@ -165,10 +179,10 @@ def render(page: Any, template: str = "page.html") -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    words = {"one": page.unit, "many": _plural(page.unit)}
+    words = {"one": unit, "many": _plural(unit)}
     templates.globals |= words | {"rates": RATES, "score_in": score_in, "headline_metrics": headline_metrics}
     templates.filters |= {
-        "of_unit": partial(_of_unit, page.unit),
+        "of_unit": partial(_of_unit, unit),
         "number": _number,
         "signed": lambda value: (
             "\N{EN DASH}" if value is None else f"{value:+.3f}".replace("-", "\N{MINUS SIGN}")
@@ -176,19 +190,13 @@ def render(page: Any, template: str = "page.html") -> bytes:
         "precise": lambda value: _number(None) if value is None else f"{value:#.4g}",
         "count": lambda value, noun: f"{value:,} {noun if value == 1 else _plural(noun)}",
         "metric": label_of,
-        "meaning": lambda metric: (text := meaning_of(metric)) and _of_unit(page.unit, text),
+        "meaning": lambda metric: (text := meaning_of(metric)) and _of_unit(unit, text),
         "duration": _duration,
         "setting": _setting,
         "tick": tick_label,
         "clipped": clipped,
     }
-    scripts = files("raycap.report.render").joinpath("templates/scripts")
-    script = "\n".join(scripts.joinpath(f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
-    digest = b64encode(sha256(script.encode()).digest()).decode()
-    text = templates.get_template(template).render(
-        page=page, version=raycap.__version__, script=script, script_digest=digest
-    )
-    return text.encode(errors="replace")
+    return templates
 
 
 def _plural(noun: str) -> str:
