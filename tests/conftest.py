@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,8 @@ pytest_plugins = ["tests.main_job", "tests.predicting.trained"]
 # Every model in the tests is made on the spot.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
+# Test processes share the cores, and a torch thread that spins while it waits takes a whole one.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Ray's workers must find the functions that tests hand them.
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
 
@@ -21,11 +24,29 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+# These start first, so that no test process is left with a long group when the others have ended.
+LONGEST_GROUPS = ("ray", "cli.test_commands", "training.test_loop", "faults.test_tagging")
+
+
+def group_of(item):
+    return "ray" if "cluster" in item.fixturenames else f"{item.path.parent.name}.{item.path.stem}"
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """With several test processes, one has the only Ray, and a file's other tests stay together."""
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group("ray" if "cluster" in item.fixturenames else item.path.stem))
+    if hasattr(config, "workerinput"):
+        places = {group: place for place, group in enumerate(LONGEST_GROUPS)}
+        items.sort(key=lambda item: places.get(group_of(item), len(places)))
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unsynced():
+    """A small job would spend much of its time waiting for the disk, and no test cuts the power."""
+    with mock.patch("os.fsync", lambda file: None):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -29,12 +29,17 @@ def run_in_place(runner, pipeline, todo, on_done):
         work_here(worker, _shipped(todo.part(0, len(todo))), on_done, may_stop=False)
 
 
-def _train_on_workers(work, placement, scratch, restarts, watch):
+def join_alone():
+    """Makes this process the only worker of a training."""
     from torch import distributed
 
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+
+
+def _train_on_workers(work, placement, scratch, restarts, watch):
     with _ONE_STEP:
-        if not distributed.is_initialized():
-            distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+        join_alone()
         _shipped(work)(watch)
 
 

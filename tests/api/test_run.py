@@ -81,7 +81,7 @@ def test_a_second_run_computes_nothing_and_imports_neither_ray_nor_torch(copy, s
     assert again.stdout == "[] set()\n"
 
 
-def test_other_beams_rerun_only_decoding_and_scoring(copy, small_job):
+def test_other_beams_rerun_only_decoding_and_scoring(direct, copy, small_job):
     options = {"out": copy, "overrides": {"captions.beams": 2}}
     plan = raycap.run(small_job, **options, dry_run=True)
     assert [step["name"] for step in plan["steps"] if not step["stored"]] == ["captions", "captions:score"]

@@ -90,11 +90,8 @@ def test_the_driver_is_killed_in_inference_and_resumes_with_another_number_of_ac
     assert_redone_at_most(case, ACTORS)
 
 
-@pytest.mark.parametrize(
-    "arrives",
-    [0.0, *(pytest.param(share, marks=pytest.mark.slow) for share in (0.5, 1.0))],
-    ids=["empty", "torn", "whole"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("arrives", [0.0, 0.5, 1.0], ids=["empty", "torn", "whole"])
 def test_the_driver_is_killed_in_a_commit(case, job, reference, arrives):
     case.begin(job, reference, ["pixels", "vectors", "scores"])
     commits = r"PUT .*(threshold-rows|score-rows)-\w+/result\.json$"
@@ -118,6 +115,7 @@ def sweeping(case, job, unbroken):
     return skip, partial(case.holding, f"PUT .*{LEDGER}", skip, partial(case.start, verb="sweep"))
 
 
+@pytest.mark.slow
 def test_a_sweep_is_killed_and_resumed(case, sweeping):
     recorded, hold = sweeping
     with hold(arrives=0.5) as (command, _):

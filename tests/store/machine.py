@@ -83,8 +83,7 @@ def in_this_process():
     with ExitStack() as stack:
         stack.enter_context(without_ray())
         stack.enter_context(mock.patch.dict(KINDS, first_row=FirstRow, signature=Signature))
-        for name in ("raycap.api.run.write_report", "os.fsync"):
-            stack.enter_context(mock.patch(name, lambda *given, **options: None))
+        stack.enter_context(mock.patch("raycap.api.run.write_report", lambda *given, **options: None))
         # A fifth of the time would go into parsing the same addresses.
         stack.enter_context(mock.patch("raycap.files.url_to_fs", cache(url_to_fs)))
         yield

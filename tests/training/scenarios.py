@@ -228,17 +228,16 @@ def run(scenario, models, folder, saved=None):
 
 
 if __name__ == "__main__":
-    root, models, rank, world = Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
+    root, models, rank = Path(sys.argv[1]), json.loads(sys.argv[2]), int(sys.argv[3])
     torch.set_num_threads(1)
     # Small enough that pieces end inside tensors, and that each worker has several.
     pieces.PIECE_VALUES = 20_011
-    distributed.init_process_group("gloo", f"file://{root}/group{world}", rank=rank, world_size=world)
-    chosen = SCENARIOS if world == 2 else {"other_workers": {}}
+    distributed.init_process_group("gloo", f"file://{root}/group", rank=rank, world_size=2)
     results = {}
-    for name, scenario in chosen.items():
+    for name, scenario in SCENARIOS.items():
         with with_fast_paths(scenario):
             results[name] = run(scenario, models, root / name)
     results["encoded"] = encoded_together(
         lambda labels: [[each, len(labels)] for each in labels], [*range(5)]
     )
-    (root / f"results-{rank}-of-{world}.json").write_text(json.dumps(results))
+    (root / f"results-{rank}.json").write_text(json.dumps(results))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load, save
-from torch import distributed, nn
+from torch import nn
 
 from benchmarks.training.checkpoint import Regression
 from raycap.models.devices import Device
@@ -16,6 +16,7 @@ from raycap.store.results import Result
 from raycap.training.loop import Loop
 from raycap.training.objective import Examples
 from raycap.training.settings import CHECKPOINT, WEIGHTS, Training
+from tests.direct import join_alone
 
 INPUTS = np.random.default_rng(0).normal(size=(12, 40)).astype(np.float32)
 STATE_BYTES = 12 * 3 * 41 * 40
@@ -23,8 +24,7 @@ STATE_BYTES = 12 * 3 * 41 * 40
 
 @pytest.fixture(autouse=True)
 def alone(direct, monkeypatch):
-    if not distributed.is_initialized():
-        distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    join_alone()
     monkeypatch.setattr("raycap.training.pieces.PIECE_VALUES", 1000)
 
 

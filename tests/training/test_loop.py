@@ -17,7 +17,8 @@ from raycap.training.history import History
 from raycap.training.objective import load_trained
 from raycap.training.settings import CHECKPOINT, WEIGHTS, Training
 from tests.captions.test_mixer import explore
-from tests.training.scenarios import RESUMES, ROWS, SCENARIOS, build
+from tests.direct import join_alone
+from tests.training.scenarios import RESUMES, ROWS, SCENARIOS, build, run
 
 
 @pytest.fixture(scope="module")
@@ -30,33 +31,19 @@ def root(tmp_path_factory):
     return tmp_path_factory.mktemp("training")
 
 
-def launch(root, models, world):
+@pytest.fixture(scope="module")
+def results(root, models):
+    command = [sys.executable, "-m", "tests.training.scenarios", root, json.dumps(models)]
     workers = [
-        subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "tests.training.scenarios",
-                root,
-                json.dumps(models),
-                str(rank),
-                str(world),
-            ],
-            env=os.environ | {"LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"},
-        )
-        for rank in range(world)
+        subprocess.Popen([*command, rank], env=os.environ | {"LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": "lo"})
+        for rank in "01"
     ]
     try:
-        assert [worker.wait(600) for worker in workers] == [0] * world
+        assert [worker.wait(600) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
-    return [json.loads((root / f"results-{rank}-of-{world}.json").read_text()) for rank in range(world)]
-
-
-@pytest.fixture(scope="module")
-def results(root, models):
-    first, second = launch(root, models, 2)
+    first, second = (json.loads((root / f"results-{rank}.json").read_text()) for rank in "01")
     assert first == second
     return first
 
@@ -154,10 +141,11 @@ def test_only_workers_with_cards_share_the_fused_batch_norm(results):
     assert (results["fused_norm"]["fused"], results["shared_norm"]["fused"]) == (True, False)
 
 
-def test_a_run_resumes_on_another_number_of_workers(results, root, models):
-    (alone,) = launch(root, models, 1)
-    assert alone["other_workers"]["resumed_at"] == 4
-    assert losses_of(alone["other_workers"]) == pytest.approx(losses_of(results["stage2"]), rel=2e-5)
+def test_a_run_resumes_on_another_number_of_workers(results, root, models, direct):
+    join_alone()
+    alone = run({}, models, root / "other_workers")
+    assert alone["resumed_at"] == 4
+    assert losses_of(alone) == pytest.approx(losses_of(results["stage2"]), rel=2e-5)
 
 
 @pytest.mark.parametrize("name", ["lora3", "paper", "batch_norm", "early", "last", "averaged", "averaged3"])

@@ -38,7 +38,9 @@ def facts_of(run, step):
     return json.loads((stored(run, step, "fit") / "result.json").read_text())["facts"]
 
 
-def test_aueb_run_1980_is_three_votes_of_eight_models(cluster, phantoms, tmp_path, capfd):
+@pytest.mark.parametrize("place", ["direct", pytest.param("cluster", marks=pytest.mark.slow)])
+def test_aueb_run_1980_is_three_votes_of_eight_models(place, request, phantoms, tmp_path, capfd):
+    request.getfixturevalue(place)
     job = read_job(BUNDLED / "aueb-concepts.yaml")
     assert len(build_graph(validate(job)).nodes["run1980"].inputs["of"]) == 8
     overrides = shrunk(["mc_tagger", "eb0_tagger", "extra_tagger", "d121_tagger", "cn_tagger"], TINY | SHORT)
@@ -74,8 +76,9 @@ def test_aueb_run_1980_is_three_votes_of_eight_models(cluster, phantoms, tmp_pat
         len({*fold["train"], *fold["valid"], *dev}) == 125 == len(fold["train"]) + 12 + 19 for fold in folds
     )
     assert facts_of(tmp_path, "extra_tagger")["images"] == 125 - len(dev)
-    log = capfd.readouterr().err
-    assert log.index("mc_tagger[2]: train_tagger on") < log.index("mc_tagger[1]: done")
+    if place == "cluster":
+        log = capfd.readouterr().err
+        assert log.index("mc_tagger[2]: train_tagger on") < log.index("mc_tagger[1]: done")
 
     search = raycap.sweep(job, data=phantoms, out=tmp_path, overrides=overrides)["sweep"]
     assert (search["split"], search["in_memory"], search["trials"]) == ("dev", True, 432)

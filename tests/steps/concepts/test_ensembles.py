@@ -15,8 +15,6 @@ from raycap.metrics.concept_f1 import f1, f1_secondary
 from tests.corpus.reading import read_concepts
 from tests.sweeping.test_sweep import table
 
-pytestmark = pytest.mark.usefixtures("cluster")
-
 
 @pytest.fixture(scope="module")
 def members(phantoms, tmp_path_factory):
@@ -65,7 +63,7 @@ def plain(scores, key, values):
 
 @pytest.mark.parametrize("metric", [f1, f1_secondary])
 def test_a_sweep_of_thresholds_levels_members_and_weights_equals_a_plain_loop(
-    job, members, phantoms, tmp_path, metric, monkeypatch, capfd
+    cluster, job, members, phantoms, tmp_path, metric, monkeypatch, capfd
 ):
     if on_ray := metric is f1:
         monkeypatch.setattr("raycap.sweeping.searcher.RAY_REPAYS_SECONDS", 0)
@@ -110,7 +108,7 @@ def test_a_sweep_of_thresholds_levels_members_and_weights_equals_a_plain_loop(
         ({"use": "expected_f1"}, {"first.power": {"uniform": [1, 8]}}, "optuna"),
     ],
 )
-def test_fitted_choices_score_in_memory_as_they_do_when_stored(job, tmp_path, step, space, search):
+def test_fitted_choices_score_in_memory_as_they_do_when_stored(direct, job, tmp_path, step, space, search):
     job["steps"] = {name: job["steps"][name] for name in ("a", "b", "mean")} | {
         "first": step | {"scores": "mean"}
     }
@@ -122,13 +120,13 @@ def test_fitted_choices_score_in_memory_as_they_do_when_stored(job, tmp_path, st
         assert stored["metrics"]["dev"]["f1"] == pytest.approx(row["score"])
 
 
-def test_per_label_thresholds_are_not_compared_on_the_images_that_they_were_fitted_to(job, tmp_path):
+def test_per_label_thresholds_are_not_compared_on_the_images_that_they_were_fitted_to(direct, job, tmp_path):
     job["sweep"] = {"space": {"first.search": ["exact", "per_label"]}, "maximize": "final.f1"}
     with pytest.raises(InputError, match="add `resplit`"):
         raycap.sweep(job, out=tmp_path, overrides={"first.value": None})
 
 
-def test_members_that_are_valid_only_with_another_swept_level_are_loaded(job, tmp_path):
+def test_members_that_are_valid_only_with_another_swept_level_are_loaded(direct, job, tmp_path):
     job["steps"] |= {"fourth": {"use": "threshold", "scores": "a", "value": 0.5}}
     job["steps"]["final"] |= {"of": ["second", "third", "second"], "level": 3}
     job["sweep"] = {
@@ -139,7 +137,7 @@ def test_members_that_are_valid_only_with_another_swept_level_are_loaded(job, tm
 
 
 def test_a_swept_file_may_be_relative_and_is_searched_again_when_it_changes(
-    job, members, tmp_path, monkeypatch
+    direct, job, members, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     job["sweep"] = {"space": {"b.files": [["mine.npz"]]}, "maximize": "second.f1"}
@@ -153,13 +151,13 @@ def test_a_swept_file_may_be_relative_and_is_searched_again_when_it_changes(
     assert scores[0] != scores[1]
 
 
-def test_an_image_without_imported_scores_is_named(job, tmp_path):
+def test_an_image_without_imported_scores_is_named(direct, job, tmp_path):
     (tmp_path / "few.csv").write_text("ID,C1\nphantom_valid_0.png,0.5\n")
     with pytest.raises(InputError, match="no scores for 23 images of 'valid': phantom_valid_1,"):
         raycap.run(overridden(job, {"a.files": [str(tmp_path / "few.csv")]}), out=tmp_path / "run")
 
 
-def test_trials_that_use_ray_data_finish_with_one_on_every_cpu(job, tmp_path, capfd):
+def test_trials_that_use_ray_data_finish_with_one_on_every_cpu(cluster, job, tmp_path, capfd):
     job["steps"]["second"]["resources"] = {"workers": 1}
     job["steps"] = {name: job["steps"][name] for name in ("b", "second")}
     job["sweep"] = {"space": {"second.value": [0.3, 0.4, 0.5, 0.6]}, "maximize": "second.f1_masked"}
