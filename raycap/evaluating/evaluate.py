@@ -114,6 +114,8 @@ def _evaluate(
     seen = overlap.write_overlap(finished, recorded := record_of(finished), graph, workspace)
     metrics = executor.reading(lambda: outputs.metrics_of(graph, corpus, {}, subgroups, theirs))
     metrics |= {"run": _own_scores(finished, theirs), "label_names": about["labels"], "overlap": seen}
+    if graph.familiar:
+        metrics["unfamiliar"] = {"images": outcome["unfamiliar"], "false_flags": graph.familiar.false_flags}
     write_patients(out, corpus)
     out.write_record(outputs.METRICS, metrics)
     units = "studies" if unit_of(corpus) == "study" else "images"

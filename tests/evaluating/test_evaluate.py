@@ -223,6 +223,7 @@ def test_the_report_has_the_evidence_and_can_be_shared_and_compared(home, second
     text = check_in_browser(home / "there/report.html", sections)
     outcome = second[0]
     assert "108 test images of 36 patients" in text
+    assert f"unlike the training images: {outcome['unfamiliar']} of 108 images" in text
     assert all(part in text for part in ("Rare <b>", "too small", "Hernia", "ROC curves", "Calibration"))
     for score in (outcome["metrics"]["run"]["scores"]["macro_auroc"], outcome["subgroups"]["Sex"]["M"]["f1"]):
         assert f"{score:.3f}" in text

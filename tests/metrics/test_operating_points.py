@@ -154,9 +154,10 @@ def coverage(count, trials):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [30, 100])
-def test_the_intervals_cover_the_truth_though_a_patients_studies_are_alike(count):
+@pytest.mark.parametrize(("count", "most"), [(10, 0.99), (30, 0.974), (100, 0.974)])
+def test_the_intervals_cover_the_truth_though_a_patients_studies_are_alike(count, most):
+    """Ten patients get intervals that err on the wide side."""
     found = coverage(count, 3000)
     print(count, found)
     # The aim is 93% to 97%, and so many trials have a standard error of 0.4%.
-    assert {name: share for name, share in found.items() if not 0.926 <= share <= 0.974} == {}
+    assert {name: share for name, share in found.items() if not 0.926 <= share <= most} == {}

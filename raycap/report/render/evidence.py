@@ -35,6 +35,7 @@ class Beside(NamedTuple):
     overlap: Mapping[str, Mapping[str, int] | None]
     has_other_labels: bool
     """Whether the two sides' concepts were scored on different labels."""
+    unfamiliar: Mapping[str, float] | None
 
     @staticmethod
     def scale(pairs: Sequence[Pair]) -> Scale:
@@ -102,7 +103,8 @@ def beside_of(metrics: Mapping[str, Any], boards: Sequence[Board], notes: Sequen
         for label in sorted(ranked, key=lambda label: -labels[label]["support"])[:_PLOTTED]
     ]
     differ = any(metrics["label_names"][kind] for kind in ("only_in_run", "unknown"))
-    return Beside(run["name"], run["split"], run["size"], pairs, aurocs, notes, metrics["overlap"], differ)
+    shared = notes, metrics["overlap"], differ, metrics.get("unfamiliar")
+    return Beside(run["name"], run["split"], run["size"], pairs, aurocs, *shared)
 
 
 def breakdowns_of(metrics: Mapping[str, Any], boards: Sequence[Board], shareable: bool) -> list[Breakdown]:
