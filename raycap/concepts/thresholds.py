@@ -77,15 +77,16 @@ def macro_f1_thresholds(scores: np.ndarray, gold: np.ndarray, sizes: np.ndarray 
 def sensitive_thresholds(
     scores: np.ndarray, gold: np.ndarray, sizes: np.ndarray | None, sensitivity: float
 ) -> np.ndarray:
-    """For each concept, the threshold that takes the fewest images and has at least this sensitivity.
+    """For each concept, the threshold that takes the fewest images and should reach this sensitivity.
 
-    A concept that no image has gets the global threshold.
+    One that finds k of n positives here is expected to find k / (n + 1) of new ones. A concept that no image
+    has gets the global threshold.
     """
     scores, gold, sizes = checked(scores, gold, sizes)
     thresholds = np.full(scores.shape[1], best_threshold(scores, gold, sizes))
     for column in np.flatnonzero(gold.any(axis=0)):
         positives = np.sort(scores[gold[:, column], column])
-        found = max(1, int(np.ceil(sensitivity * len(positives) - TIE)))
+        found = int(np.clip(np.ceil(sensitivity * (len(positives) + 1) - TIE), 1, len(positives)))
         thresholds[column] = threshold_taking(positives[-found], scores[:, column])
     return thresholds
 

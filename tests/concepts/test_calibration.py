@@ -60,8 +60,16 @@ def test_a_target_sensitivity_is_the_first_point_of_the_roc_curve_to_reach_it(se
     for limit, own, present in zip(
         sensitive_thresholds(scores, true, None, target), scores.T, true.T, strict=True
     ):
+        needed = min(1, target * (present.sum() + 1) / present.sum()) - 1e-9
         _, sensitivities, cuts = metrics.roc_curve(present, own, drop_intermediate=False)
-        assert ((own >= np.float32(limit)) == (own >= cuts[np.argmax(sensitivities >= target)])).all()
+        assert ((own >= np.float32(limit)) == (own >= cuts[np.argmax(sensitivities >= needed)])).all()
+
+
+def test_new_images_reach_the_target_on_average():
+    """Of uniform scores, a threshold t finds 1 - t."""
+    scores = np.random.default_rng(0).random((14, 2000))
+    thresholds = sensitive_thresholds(scores, np.ones_like(scores, bool), None, 0.9)
+    assert 0.9 < 1 - thresholds.mean() < 0.95
 
 
 def test_a_job_fits_both_on_valid_and_a_refit_keeps_them(tmp_path, direct):
@@ -90,7 +98,7 @@ def test_a_job_fits_both_on_valid_and_a_refit_keeps_them(tmp_path, direct):
         own = raycap.read_rows(run, "scores")[name].to_numpy()
         assert own == pytest.approx(curve.predict(given[400:]), abs=1e-5)
         chosen = curve.predict(given[200:400]) >= outcome["thresholds"]["concepts"][column]
-        assert 0.9 <= metrics.recall_score(true[200:400, column], chosen) < 0.93
+        assert 0.9 <= metrics.recall_score(true[200:400, column], chosen) < 0.95
 
     final = json.loads(json.dumps(final_job(run)))
     raycap.run(final, out=tmp_path / "final")

@@ -42,8 +42,8 @@ class Threshold(Combiner, Tuned):
     concept, and `shrunk` pulls those toward the single one. All of these maximise the F1 of each image.
     `macro_f1` gives each concept the threshold of its own best F1, which suits rare labels."""
     sensitivity: float | None = Field(None, gt=0, le=1)
-    """A target such as 0.9, in place of `search`. Each concept gets the highest threshold that finds this
-    share of the images that have it. A concept that no image has gets the best single threshold."""
+    """A target such as 0.9, in place of `search`. Each concept gets the highest threshold that is expected to
+    find this share of new images that have it. A concept that no image has gets the best single threshold."""
     grid_step: float = Field(0.01, ge=1e-4, le=0.5)
     """The spacing of the thresholds that `grid` tries."""
     folds: int = Field(5, ge=2, le=100)
