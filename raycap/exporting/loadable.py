@@ -17,7 +17,7 @@ from raycap.api.unrolled import Unrolled
 from raycap.errors import InputError
 from raycap.job.graph import Graph, build_graph
 from raycap.job.own_code import keep_source, outlines_of
-from raycap.job.run_record import EXPORTED, FAMILIAR, PLACEHOLDERS, RUN
+from raycap.job.run_record import BY_PATIENT, EXPORTED, FAMILIAR, PLACEHOLDERS, RUN, UNKNOWN_LABELS
 from raycap.job.spec.schema import validate
 from raycap.pretrained import Source
 from raycap.steps.captions.caption import Caption
@@ -33,6 +33,7 @@ from raycap.store.shards import Shard
 # A vocabulary is of no image, and a tokenizer is one too.
 _VOCABULARIES = ("words.json", "statistics.safetensors")
 _JOB_FIELDS = ("format", "shard_size", "max_rejects", "columns")
+_RECORD_KEYS = {"study_depth", FAMILIAR, BY_PATIENT, UNKNOWN_LABELS}
 _LEFT_OUT = ("parts.json", "history.json")
 
 
@@ -103,7 +104,7 @@ class Loadable:
         steps = {name: self._pinned(node) for name, node in graph.nodes.items()}
         record = {"raycap": raycap.__version__, "exported": True, "job": document, "steps": steps}
         record |= {"names": self.record.get("names", {}), "own_steps": outlines_of(job), PLACEHOLDERS: True}
-        record |= {key: self.record[key] for key in self.record.keys() & {"study_depth", FAMILIAR}}
+        record |= {key: self.record[key] for key in self.record.keys() & _RECORD_KEYS}
         (top := Folder(self.folder)).write_record(RUN, record)
         keep_source(top)
         return {"carries": private + words, "needs": list(dict.fromkeys(self.needs))}

@@ -24,6 +24,7 @@ from raycap.steps.concepts.threshold import Threshold
 from raycap.steps.concepts.train_probe import TrainProbe
 from tests.cli.test_commands import as_json
 from tests.concepts.taggers.test_sequence import PIXELS, tagger
+from tests.predicting.trained import TAGGER, TAGGING
 
 NAMES = np.array(["Cyst", "Edema", "Mass"])
 
@@ -157,3 +158,14 @@ def test_a_run_that_took_every_label_as_known_still_opens(job, tmp_path, direct)
     del record["unknown_labels"]
     file.write_text(json.dumps(record))
     assert as_json("report", tmp_path / "run")["report"]
+
+
+def test_an_export_is_evaluated_on_the_known_cells_too(job, tmp_path, direct):
+    table = tmp_path / "data/labels.csv"
+    table.write_text(table.read_text().replace(",valid,", ",train,", 14))
+    steps = TAGGING | {"tagger": TAGGER | {"train": {"epochs": 1}}}
+    own = raycap.run(job[0] | {"device": "cpu", "steps": steps}, out=tmp_path / "run")["metrics"]
+    raycap.export(tmp_path / "run", out=tmp_path / "export")
+    found = raycap.evaluate(tmp_path / "export", data=job[0]["data"], split="test", out=tmp_path / "site")
+    assert found["metrics"]["labels"]["test"] == own["labels"]["test"]
+    assert own["labels"]["test"]["Mass"]["unknown"]
