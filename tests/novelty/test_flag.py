@@ -71,7 +71,7 @@ def test_on_the_real_sample(shared, tmp_path, direct):
     """The flag depends on the pixels alone, so the least of taggers will do."""
     tagger = TAGGER | {"size": 32, "min_count": 100, "train": {"epochs": 1}}
     steps = TAGGING | {"pixels": {"use": "decode", "size": 224}, "tagger": tagger}
-    outcome = raycap.run({"device": "cpu", "steps": steps}, data=shared / "roco-sample", out=tmp_path)
+    outcome = raycap.run({"device": "cpu", "steps": steps}, data=shared / "data/roco-sample", out=tmp_path)
     model = raycap.load(tmp_path)
     caught = {
         kind: sum(each.unfamiliar for each in model.predict(images))
