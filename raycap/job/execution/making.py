@@ -18,7 +18,7 @@ from raycap.progress import Progress, duration
 from raycap.steps.core.contract import Context, Facts, Node, OnEpoch
 from raycap.steps.core.corrections import LOST_ROWS, MADE_WITH, corrections_of
 from raycap.steps.core.precisions import PRECISION, precisions_of
-from raycap.steps.core.stage import StagedStep, feeds
+from raycap.steps.core.stage import StagedStep, feeds, rides
 from raycap.store.checksums import Damaged
 from raycap.store.leases import Lost, Seen
 from raycap.store.results import PASSED, RECORD, Result, holding
@@ -43,10 +43,11 @@ class Maker:
 
     def compute(self, nodes: Sequence[Node], placement: Placement, on_cpus: Container[Node] = ()) -> None:
         """Several nodes are one pipeline, on the first one's workers. Those `on_cpus` do not use its GPU."""
-        began, names, bare = time.monotonic(), _names(nodes), replace(placement, gpus=0)
+        shown = [node for node in nodes if not rides(node)] or nodes
+        began, names, bare = time.monotonic(), _names(shown), replace(placement, gpus=0)
         contexts = {node: self._context(node, bare if node in on_cpus else placement) for node in nodes}
         if placement is not ON_DRIVER:
-            kinds = ", ".join(dict.fromkeys(node.step.kind for node in nodes))
+            kinds = ", ".join(dict.fromkeys(node.step.kind for node in shown))
             self.progress.say(f"{names}: {kinds} on {placement}")
         on = "the driver" if placement is ON_DRIVER else str(placement)
         for node in nodes:
