@@ -24,12 +24,15 @@ def add_adapter(model: Any, source: Source) -> dict[str, Any]:
         stored = load_peft_weights(folder, "cpu")
         # PEFT saves DoRA's magnitudes under a name that transformers does not look for.
         weights = {name + ".weight" * name.endswith(_MAGNITUDES): each for name, each in stored.items()}
+        own_names = getattr(model, "_weight_conversions", None)
         try:
             report = model.load_adapter(
                 peft_config=config, adapter_state_dict=weights, ignore_mismatched_sizes=True
             )
         except ValueError as error:
             raise _unusable(source, error) from error
+    # Else transformers would save all of the model's weights under the adapter's prefix.
+    model._weight_conversions = own_names
     return dict(report.to_dict())
 
 

@@ -158,7 +158,12 @@ def test_an_adapter_computes_what_peft_does(tmp_path, lora):
     folder, tokens = adapt(base, tmp_path / "adapter", AutoModelForCausalLM, **lora), torch.arange(9)[None]
     theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)(tokens).logits
     assert kinds.CHAT.gaps(resolve(str(folder))) is None
-    torch.testing.assert_close(load_generator(resolve(str(folder)), CPU)[0](tokens).logits, theirs)
+    ours = load_generator(resolve(str(folder)), CPU)[0]
+    torch.testing.assert_close(ours(tokens).logits, theirs)
+    ours.save_pretrained(tmp_path / "saved")
+    assert (
+        load_file(tmp_path / "saved/model.safetensors").keys() >= load_file(base / "model.safetensors").keys()
+    )
     assert not torch.allclose(AutoModelForCausalLM.from_pretrained(base)(tokens).logits, theirs, atol=0.01)
 
 
@@ -217,3 +222,17 @@ def test_a_stored_result_is_kept_unless_its_model_had_random_weights(
         run(described(qwen), corpus, tmp_path / "run")
     with nullcontext() if is_whole else pytest.raises(InputError, match=r"visual\.blocks"):
         assert run(described(qwen), corpus, tmp_path / "run")["computed"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["lora", "full"])
+def test_training_goes_on_from_an_adapter_and_the_export_holds_both(direct, qwen, corpus, tmp_path, recipe):
+    steps = captioned(adapt(qwen, tmp_path / "checkpoint"))
+    train = {"epochs": 1, "learning_rate": 1e-3}
+    steps["captioner"] = {"use": "train_captioner", "features": "vision", "recipe": recipe, "train": train}
+    steps["captions"]["model"] = "captioner"
+    assert run(steps, corpus, tmp_path / "run", dry_run=True)["runnable"]
+    ours = captions(steps, corpus, tmp_path / "run")
+    raycap.export(tmp_path / "run", out=tmp_path / "export", models_only=True)
+    assert not (tmp_path / "export/captioner/adapter_config.json").exists()
+    assert captions(captioned(tmp_path / "export/captioner"), corpus, tmp_path / "again") == ours
