@@ -1,19 +1,17 @@
 """The indexes that large archives get, at sizes that NumPy can check."""
 
-from io import BytesIO
 from unittest import mock
 
 import numpy as np
 import pytest
-from PIL import Image
 
-from raycap.corpus.images.decode import decode
 from raycap.progress import Progress
-from raycap.retrieval.thumbnails import SIDE, thumbnails_of
+from raycap.retrieval.thumbnails import SIDE
 from raycap.searching import copies, scanning, stored_index
 from raycap.store.folder import Folder
 from raycap.store.results import Result
 from raycap.store.shards import Rows, Shard
+from tests.searching.planted import look_for_copies
 
 VECTORS = np.random.default_rng(0).normal(size=(2000, 33)).astype(np.float32)
 VECTORS /= np.linalg.norm(VECTORS, axis=1, keepdims=True)
@@ -85,10 +83,4 @@ def test_a_picture_with_more_copies_than_candidates_is_one_group(exact_up_to, mo
 
 
 def test_resized_and_recompressed_copies_of_real_images_are_found_and_nothing_else(shared):
-    files = [file.read_bytes() for file in sorted((shared / "data/roco-sample/test").iterdir())[:60]]
-    for number in range(20):
-        image, scale = Image.open(BytesIO(files[number])), 0.4 + number / 20
-        image.resize([round(side * scale) for side in image.size]).save(copy := BytesIO(), "JPEG", quality=40)
-        files.append(copy.getvalue())
-    groups = copies.groups_of(thumbnails_of(np.stack([decode(file, 224) for file in files])))
-    assert [each.tolist() for each in groups] == [[number, 60 + number] for number in range(20)]
+    assert look_for_copies(sorted((shared / "data/roco-sample/test").iterdir())[:60], 21) == (21, [])
