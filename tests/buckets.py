@@ -79,7 +79,7 @@ class Loopback(ThreadingHTTPServer):
 class _Store(Loopback):
     def __init__(self):
         super().__init__()
-        self.blobs, self.lock = {}, Lock()
+        self.blobs, self.blocks, self.lock = {}, {}, Lock()
         self.refusal = None
         """A status with which to answer everything."""
 
@@ -138,9 +138,19 @@ class Gcs(_Store):
         if not is_object:  # The role for a bucket's objects does not cover the bucket.
             return self.error(403, "Forbidden")
         if request.command == "POST":
-            boundary = request.body.partition(b"\n")[0]
-            about, content = (part.partition(b"\n\n")[2][:-1] for part in request.body.split(boundary)[1:3])
-            if (name := json.loads(about)["name"]) in self.blobs and "ifGenerationMatch" in request.query:
+            if request.query.get("uploadType") == "resumable":
+                name = request.query["name"]
+                if "upload_id" not in request.query:
+                    self.blocks[name] = b""
+                    return 200, b"", {"Location": f"{self.url}{request.path}&upload_id=1"}
+                content = self.blocks[name] = self.blocks[name] + request.body
+                if request.headers["Content-Range"].rpartition("/")[2] != str(len(content)):
+                    return 308, b"", {"Range": f"bytes=0-{len(content) - 1}"}
+            else:
+                parts = request.body.split(request.body.partition(b"\n")[0])[1:3]
+                about, content = (part.partition(b"\n\n")[2][:-1] for part in parts)
+                name = json.loads(about)["name"]
+            if name in self.blobs and "ifGenerationMatch" in request.query:
                 return self.error(412, "Precondition Failed")
             self.blobs[name] = Blob(content, time.time())
         elif not name:
@@ -162,7 +172,7 @@ class Azure(_Store):
 
     def __init__(self):
         super().__init__()
-        self.options, self.blocks = {}, {}
+        self.options = {}
 
     @property
     def env(self):

@@ -1,5 +1,6 @@
 """The real gcsfs and adlfs, against mocks of their services."""
 
+import random
 import shutil
 
 import pytest
@@ -30,6 +31,15 @@ def test_a_range_past_the_end_is_empty_as_on_a_disk(service, tmp_path, caplog):
         caplog.clear()
         with pytest.raises(FileNotFoundError):
             fetch(folder.fs, f"{folder.path}/absent", 0)
+
+
+@pytest.mark.parametrize("size", [0, 6 * 2**20])
+def test_a_file_that_is_uploaded_in_parts_is_read_back(service, size):
+    folder, content = Folder(f"{service.bucket}/parts"), random.Random(0).randbytes(size)
+    folder.write("written", content)
+    with folder.fs.open(f"{folder.path}/streamed", "wb") as file:
+        file.write(content)
+    assert folder.read("written") == folder.read("streamed") == content
 
 
 def test_a_single_file_is_found_with_its_size(service):
