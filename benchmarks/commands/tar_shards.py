@@ -24,8 +24,12 @@ IMAGES, IN_A_SHARD, READ_AT_ONCE, SIZE = 4000, 1000, 128, 224
 
 
 def _write_shards(source: Path, folder: Path) -> None:
-    split = open_corpus(source).split("test")
-    ids, captions, concepts = list(split.ids), split.labels("captions"), split.labels("concepts")
+    split = (corpus := open_corpus(source)).split("test")
+    ids, captions, concepts = (
+        list(split.ids),
+        corpus.labels("test", "captions"),
+        corpus.labels("test", "concepts"),
+    )
     folder.mkdir()
     for start in range(0, len(ids), IN_A_SHARD):
         with tarfile.open(folder / f"test-{start:06}.tar", "w") as shard:

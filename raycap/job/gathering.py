@@ -132,7 +132,7 @@ def table_of(records: Sequence[Record], recorder: Recorder) -> pa.Table:
         rows = [dict(zip(kinds, (each.id, each.embedding, each.error), strict=True)) for each in records]
         return pa.Table.from_pylist(rows, pa.schema(kinds))
     labels, failed = recorder.labels, np.array([record.error is not None for record in records], bool)
-    read, unread = ([records[row] for row in np.flatnonzero(own)] for own in (~failed, failed))
+    read, unread = ([records[row] for row in np.flatnonzero(own).tolist()] for own in (~failed, failed))
     probabilities = np.array([list(record.probabilities.values()) for record in read], np.float32)
     parts = _batch(read, labels, probabilities.reshape(len(read), len(labels))), _batch(unread, labels)
     return pa.Table.from_batches(parts).take(np.argsort(np.argsort(failed, kind="stable")))

@@ -38,7 +38,7 @@ def new_images(
     """`studies` and `patients` are as in `open_images`."""
     places = places_of(images)
     fs, collections, singles = locate(places[0])[0], [], []
-    endings = CONTAINERS + PACKED_TARS
+    endings: tuple[str, ...] = CONTAINERS + PACKED_TARS
     # Among image files, as when a shell has expanded `*`, a table is a stray file and no list of paths.
     endings += LISTS if all(place.lower().endswith(endings + LISTS) for place in places) else ()
     for place in places:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -88,7 +88,7 @@ def values_of(column: Any) -> Iterator[Any]:
             yield from (cell.as_py() for cell in chunk)
 
 
-def is_list(cell: Any) -> bool:
+def is_list(cell: Any) -> TypeGuard[Sequence[Any]]:
     """Ray Data gives a list of paths or bytes as a NumPy array."""
     return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.dtype.kind in "OSU")
 

@@ -63,7 +63,8 @@ class Copier:
         held_in = image_column(list(batch), self.columns, shown)
         places, due, size = list[dict[str, Any]](), list[tuple[dict[str, Any], bytes]](), 0
         for image, path in map(image_in, values_of(batch[held_in])):
-            places.append(place := {"path": path if image is not None else whole(path, self.folder)})
+            place: dict[str, Any] = {"path": path if image is not None else whole(path, self.folder)}
+            places.append(place)
             if image is not None:
                 try:
                     content = file_content(image)

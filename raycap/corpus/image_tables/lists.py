@@ -151,9 +151,10 @@ def _of_parquet(path: str, source: Source, columns: Columns, is_named: bool) -> 
             if opened.metadata.num_rows > MAX_LINES:
                 raise InputError(f"{source} is past a table's limit of {MAX_LINES:,} rows.")
             header = opened.schema_arrow.names
-            first = next(opened.iter_batches(_PEEK), None)
+            if (first := next(opened.iter_batches(_PEEK), None)) is None:
+                return None
             # A file with no column of paths is left to the reader of Parquet with images, which says more.
-            candidates = _candidates(header, columns) if first else []
+            candidates = _candidates(header, columns)
             heads = {at: [image_in(cell)[1] for cell in values_of(first.column(at))] for at in candidates}
             has_paths = is_named and bool(image_columns(header, columns))
             if (

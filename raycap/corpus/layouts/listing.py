@@ -36,8 +36,8 @@ _NO_DICOM = r"(?i)(?:\.[a-z][a-z0-9]{0,9}|(?:^|/)dicomdir)$"
 _OF_A_RUN = r"/(?:run\.json|ray\.log|leases/writing-[-0-9a-f.]+json|(?:steps/)?digests/[0-9a-f]{20}\.json)$"
 _REQUESTS = 16
 CONTAINERS = (".zip", ".parquet", ".tar", ".rows")
-LISTS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
-LISTS += (*(f"{ending}.gz" for ending in LISTS[:-1]), ".xlsx", ".xlsm")
+_TEXT_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+LISTS = (*_TEXT_TABLES, *(f"{ending}.gz" for ending in _TEXT_TABLES), ".txt", ".xlsx", ".xlsm")
 PACKED_TARS = (".tar.gz", ".tgz")
 
 Files = dict[str, ImageFile]

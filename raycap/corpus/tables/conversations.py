@@ -96,7 +96,7 @@ def _paths(chat: Mapping[str, Any], keys: Iterable[str]) -> tuple[str, ...]:
     paths = [each.get("path") if isinstance(each, dict) else each for each in _listed(given)]
     if not all(isinstance(path, str) and not path.startswith("data:") for path in paths):
         raise InputError("an image must be given as its path or address.")
-    return tuple(dict.fromkeys(filter(None, map(str.strip, paths))))
+    return tuple(dict.fromkeys(filter(None, (str(path).strip() for path in paths))))
 
 
 def _paths_in(content: Any) -> Iterator[Any]:
