@@ -17,12 +17,15 @@ from raycap.captions.protocol import IGNORED
 from raycap.captions.settings import Lora, Recipe
 from raycap.decoding.generators import stepper_for
 from raycap.decoding.stepper import Stepper
-from raycap.decoding.t5_layers import encode
+from raycap.decoding.t5_layers import encode, padding_of
 from raycap.errors import InputError
 from raycap.models.configs import transformers_config
 from raycap.models.loading import load_processor, whole_model
+from raycap.models.padding import rounded_places, widened
 from raycap.models.views import used_slots
 from raycap.pretrained import Source
+
+_LABELS_STEP, _PROMPT_STEP = 32, 8
 
 
 class Reading(NamedTuple):
@@ -85,6 +88,20 @@ class Captioner(protocol.Captioner):
         if self.language_model.config.model_type == "t5":
             t5_training_pass.fuse(self.language_model)
 
+    def fixed(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.language_model.config.model_type != "t5":
+            return batch
+        labels = widened(batch["labels"], _LABELS_STEP, IGNORED)
+        prompts = {name: widened(batch[name], _PROMPT_STEP) for name in ("prompt", "prompt_mask")}
+        for name in ("qformer_prompt", "qformer_mask"):
+            prompts[name] = widened(batch[name], _PROMPT_STEP)[:, : self.text.qformer_limit]
+        return batch | prompts | {"labels": labels, "places": rounded_places(labels != IGNORED)}
+
+    def forward(self, images: Tensor, labels: Tensor, *, places: Tensor | None = None, **more: Any) -> Tensor:
+        if places is None:
+            return super().forward(images, labels, **more)
+        return self.losses_of(self.logits(self.read(images, **more), labels, places), labels, places=places)
+
     def checkpoint_activations(self) -> None:
         super().checkpoint_activations()
         self.qformer.gradient_checkpointing_enable({"use_reentrant": False})
@@ -106,12 +123,14 @@ class Captioner(protocol.Captioner):
         seen = None
         if tokens.ndim == 4:
             # The queries attend to the tokens of all of a study's images at once.
-            seen, tokens = used_slots(tokens).repeat_interleave(tokens.shape[2], 1), tokens.flatten(1, 2)
+            seen = padding_of(used_slots(tokens).repeat_interleave(tokens.shape[2], 1), embedded)
+            tokens = tokens.flatten(1, 2)
         queries = self.query_tokens.expand(len(tokens), -1, -1)
         count = queries.shape[1]
+        # Given a plain mask, transformers would wait for the GPU to say whether it hides anything.
         answers = self.qformer(
             input_ids=qformer_prompt,
-            attention_mask=functional.pad(qformer_mask, (count, 0), value=1),
+            attention_mask=padding_of(functional.pad(qformer_mask, (count, 0), value=1), embedded),
             query_embeds=queries,
             encoder_hidden_states=tokens.to(embedded.dtype),
             encoder_attention_mask=seen,
@@ -128,7 +147,8 @@ class Captioner(protocol.Captioner):
         prefix, mask = self.prefix(images, **prompts)
         if self.has_encoder:
             encoder = self.language_model.get_encoder()
-            return Reading(encoder(inputs_embeds=prefix, attention_mask=mask).last_hidden_state, mask)
+            states = encoder(inputs_embeds=prefix, attention_mask=padding_of(mask, prefix)).last_hidden_state
+            return Reading(states, mask)
         return Reading(prefix, mask)
 
     @torch.no_grad()
@@ -144,10 +164,10 @@ class Captioner(protocol.Captioner):
         )
         return stepper_for(self.language_model, states | {"attention_mask": reading.mask}, self.text.ends)
 
-    def logits(self, reading: Reading, labels: Tensor) -> Tensor:
+    def logits(self, reading: Reading, labels: Tensor, places: Tensor | None = None) -> Tensor:
         model, real = self.language_model, labels != IGNORED
         if model.config.model_type == "t5":
-            hidden = t5_training_pass.decoder_states(model, *reading, labels, real)
+            hidden = t5_training_pass.decoder_states(model, *reading, labels, real, places)
         else:
             if (each := len(labels) // len(reading.states)) > 1:
                 reading = Reading(*(part.repeat_interleave(each, 0) for part in reading))

@@ -53,8 +53,18 @@ class PromptedObjective(Objective):
     def rate_scale(self, name: str) -> float:
         return self.qformer_rate if name.startswith("qformer.") else 1.0
 
+    @property
+    def _is_quantized(self) -> bool:
+        return any(isinstance(each, Nf4Linear) for each in self.modules())
+
+    def fixed(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return batch if self.explores or self.decodes else self.model.fixed(batch)
+
+    def is_static(self, batch: dict[str, Any]) -> bool:
+        return "places" in batch and self.model.tower is None and not self._is_quantized
+
     def fuse(self) -> None:
-        if not any(isinstance(each, Nf4Linear) for each in self.modules()):
+        if not self._is_quantized:
             self.model.fuse()
 
     def checkpoint_activations(self) -> None:

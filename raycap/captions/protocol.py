@@ -1,8 +1,9 @@
 """What training, decoding and export need of a captioner, whichever family its model is of."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from raycap.captions.settings import Lora, Recipe
 from raycap.chat.loading import text_of
 from raycap.decoding.settings import Decoding
 from raycap.decoding.stepper import NO_START, Stepper
+from raycap.models.padding import places_of
 from raycap.pretrained import Source
 from raycap.thoughts import Marks, answer_in
 
@@ -108,6 +110,10 @@ class Captioner(nn.Module, ABC):
     def fuse(self) -> None:
         """Compile the language model's layers for training, in a family that has such a form."""
 
+    def fixed(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A family whose pass can be a CUDA graph pads the batch to one of few shapes, and adds `places`."""
+        return batch
+
     def checkpoint_activations(self) -> None:
         self.checkpoints = True
         self.language_model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -124,21 +130,33 @@ class Captioner(nn.Module, ABC):
         """
         return self.losses_of(self.logits(reading, labels), labels, drawn_by)
 
-    def losses_of(self, logits: Tensor, labels: Tensor, drawn_by: Decoding | None = None) -> Tensor:
-        """Many logits are scored a few captions at a time, and again in the backward pass."""
-        if logits.numel() <= MOST_EXACT_LOGITS:
-            return self._losses_of(logits, labels, drawn_by)
-        rows = labels.split(max(1, MOST_EXACT_LOGITS * len(labels) // logits.numel()))
-        pieces = logits.split(torch.stack([(each != IGNORED).sum() for each in rows]).tolist())
-        scored = partial(checkpoint, self._losses_of, use_reentrant=False, preserve_rng_state=False)
-        return torch.cat([scored(piece, own, drawn_by) for piece, own in zip(pieces, rows, strict=True)])
+    def losses_of(
+        self, logits: Tensor, labels: Tensor, drawn_by: Decoding | None = None, places: Tensor | None = None
+    ) -> Tensor:
+        """Many logits are scored a few at a time, and again in the backward pass.
 
-    def _losses_of(self, logits: Tensor, labels: Tensor, drawn_by: Decoding | None) -> Tensor:
-        logits, real = logits.float(), labels != IGNORED
+        `places` says which of the flattened labels each logit is for. By default, they are the real ones.
+        """
+        places = places_of(labels != IGNORED) if places is None else places
+        wanted, most = labels.flatten()[places], max(1, MOST_EXACT_LOGITS // logits.shape[-1])
+        if len(logits) <= most:
+            losses = self._scored(logits, wanted, labels, drawn_by)
+        else:
+            sizes: Any = most
+            rows: Iterable[Tensor] = repeat(labels)
+            if drawn_by is not None:  # The rules of sampling need whole captions.
+                rows = labels.split(max(1, most * len(labels) // len(logits)))
+                sizes = torch.stack([(each != IGNORED).sum() for each in rows]).tolist()
+            scored = partial(checkpoint, self._scored, use_reentrant=False, preserve_rng_state=False)
+            pieces = zip(logits.split(sizes), wanted.split(sizes), rows, strict=False)
+            losses = torch.cat([scored(*piece, drawn_by) for piece in pieces])
+        return losses.new_zeros(labels.numel()).index_copy(0, places, losses).view_as(labels)
+
+    def _scored(self, logits: Tensor, wanted: Tensor, labels: Tensor, drawn_by: Decoding | None) -> Tensor:
+        logits = logits.float()
         if drawn_by is not None:
-            logits = as_drawn(logits, labels, real, drawn_by, self.start, self.text.ends)
-        losses = functional.cross_entropy(logits, labels[real], reduction="none")
-        return losses.new_zeros(labels.shape).masked_scatter(real, losses)
+            logits = as_drawn(logits, labels, labels != IGNORED, drawn_by, self.start, self.text.ends)
+        return functional.cross_entropy(logits, wanted, ignore_index=IGNORED, reduction="none")
 
     def save(self, source: Source, folder: Path, adapter: bool = False) -> None:
         """Write a plain transformers folder with the processor. `source` is the model that it started from.

@@ -223,4 +223,5 @@ def check_fast_paths(gpu: bool) -> dict[str, Finding]:
         "CUDA graphs": run(partial(cuda_graphs, kind=T5), True),
         "decoder-only CUDA graphs": run(partial(cuda_graphs, kind=Llama), True),
         "a tagger's training as a CUDA graph": run(training.recorded_training, True),
+        "T5's training as a CUDA graph": run(training.recorded_t5_training, True),
     }

@@ -23,7 +23,9 @@ from raycap.decoding.decoder_only.passes import Prompts, label_states
 from raycap.decoding.decoder_only.tree import Tree
 from raycap.decoding.decoder_only.unmasked import Unmasked
 from raycap.models.devices import Device
+from raycap.models.padding import places_of
 from raycap.training.batch_norm import fused_batch_norm
+from raycap.training.objective import Objective
 from raycap.training.recorded import RecordedPass
 
 
@@ -95,7 +97,13 @@ def shared_batch_norm(device: Device) -> Finding:
     return Finding("ok", found.detail, found.figures) if found.status == "warning" else found
 
 
-@torch.enable_grad()
+class _T5Pass(Objective):
+    def forward(self, states: Tensor, mask: Tensor, labels: Tensor, places: Tensor) -> Tensor:
+        return t5_training_pass.decoder_states(self.model, states, mask, labels, labels > 0, places)[
+            :, 0
+        ].sum()
+
+
 def recorded_training(
     device: Device, record: Recorder = cuda_graph, backbone: str = "efficientnet_b0"
 ) -> Finding:
@@ -103,10 +111,27 @@ def recorded_training(
     objective = TaggerObjective(CnnTagger(load_backbone(backbone), 100), False).to(device.where).train()
     pixels = torch.randint(256, (16, 64, 64, 3), dtype=torch.uint8, device=device.where)
     batch = {"inputs": pixels, "present": (torch.rand(16, 100, device=device.where) < 0.1).float()}
+    return _recorded("taggers", objective, batch, record)
+
+
+def recorded_t5_training(device: Device, record: Recorder = cuda_graph) -> Finding:
+    add_lora((t5 := T5(device)).model, Lora(dropout=0))
+    t5.model.encoder.requires_grad_(False)
+    objective, labels = (
+        _T5Pass(t5.model).to(device.where, torch.float32).eval(),
+        t5.tokens[..., 0].T.contiguous(),
+    )
+    objective.training = True  # Its layers draw no dropout, so that two passes can be compared.
+    batch = {"states": t5.states.float(), "mask": t5.mask, "labels": labels, "places": places_of(labels > 0)}
+    return _recorded("T5", objective, batch, record)
+
+
+@torch.enable_grad()
+def _recorded(name: str, objective: Objective, batch: dict[str, Tensor], record: Recorder) -> Finding:
     try:
         recorded = RecordedPass(objective, batch, record)
     except (ArithmeticError, RuntimeError) as error:
-        return Finding("warning", f"taggers will train without a CUDA graph: {failure(error).detail}")
+        return Finding("warning", f"{name} will train without a CUDA graph: {failure(error).detail}")
     fast, plain = (
         partial(_with_gradients, partial(each, **batch), _trained(objective))
         for each in (recorded, objective)

@@ -47,6 +47,12 @@ class _Recorder:
             with torch.cuda.stream(self.stream):
                 step()  # Libraries set themselves up on first use, which a recording may not.
                 self.stream.synchronize()
+                # While it records, PyTorch cannot give back cached memory to make room for the graph's own.
+                if (
+                    torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+                    > torch.cuda.mem_get_info()[0]
+                ):
+                    torch.cuda.empty_cache()
                 # PyTorch frees a stream's cuBLAS workspace when any of its graphs is dropped, though the
                 # others still write to it. One that is made while recording stays in the graphs' pool.
                 torch._C._cuda_clearCublasWorkspaces()

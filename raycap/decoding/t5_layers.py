@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raycap.models.packed_linear import Products
+from raycap.models.padding import places_of
 
 _SLOPE = torch.tensor(2 * math.sqrt(2 / math.pi), device="cpu")
 
@@ -57,9 +58,10 @@ def projections(stack: Any) -> Iterator[nn.Module]:
 class Unpadded:
     """Moves between padded rows and a list of their real tokens. Only attention needs the rows."""
 
-    def __init__(self, mask: Tensor) -> None:
-        self.shape, self.real = mask.shape, mask.flatten().nonzero()[:, 0]
-        self.is_ragged = len(self.real) < mask.numel()
+    def __init__(self, mask: Tensor, places: Tensor | None = None) -> None:
+        """`places` lists the tokens in the flattened rows, in any order, and may include some padding."""
+        self.shape, self.real = mask.shape, places_of(mask) if places is None else places
+        self.is_ragged = places is not None or len(self.real) < mask.numel()
 
     def listed(self, padded: Tensor) -> Tensor:
         flat = padded.reshape(self.shape.numel(), -1)

@@ -54,10 +54,11 @@ def shares(
     rank: int,
     world: int,
     gpu: torch.device | None = None,
+    fixed: bool = False,
 ) -> Iterator[Share]:
     """Read and collate this worker's shares, a few steps ahead of their use.
 
-    For a `gpu` they are pinned, so that they travel while it computes.
+    For a `gpu` they are pinned, so that they travel while it computes. `fixed` pads them to few shapes.
     """
 
     def prepare(step: Sequence[int]) -> Share:
@@ -69,6 +70,7 @@ def shares(
             mine = group[rank::world].tolist()
             rows = mine or ordered[-1:].tolist()
             batch = objective.collate(examples.fetch(rows), [examples.targets[row] for row in rows])
+            batch = objective.fixed(batch) if fixed else batch
             batches.append((batch if gpu is None else _pinned(batch, gpu), bool(mine)))
         return Share(batches, sum(weights.values()), len(step))
 

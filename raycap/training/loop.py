@@ -141,13 +141,7 @@ class Loop:
     def _speed_up(self, speedups: Speedups, typical: Sequence[int], steps_left: int) -> None:
         speedups.fuse(steps_left)
         (share,) = self._shares(self.train, [typical])
-        batch = self._on_device(share.passes[0][0])
-        try:
-            speedups.record(batch, steps_left)
-        except (ArithmeticError, RuntimeError) as error:
-            # A recording that fails can leave the GPU unusable to this process.
-            why = f"its CUDA graph could not be recorded ({str(error).strip().partition(chr(10))[0]})"
-            raise StartAgain(why, replace(self.plan, records=False)) from error
+        speedups.record(self._on_device(share.passes[0][0]), steps_left)
 
     def _record(self, tally: Tally) -> None:
         loss, figures = tally.read()
@@ -190,7 +184,9 @@ class Loop:
     ) -> Iterator[batches.Share]:
         pinned = self.device.where if self.device.where.type == "cuda" else None
         passes = passes or self.plan.passes or 1
-        return batches.shares(self.objective, examples, steps, passes, self.rank, self.world, pinned)
+        return batches.shares(
+            self.objective, examples, steps, passes, self.rank, self.world, pinned, fixed=bool(self.card)
+        )
 
     def _on_device(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {

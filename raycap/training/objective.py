@@ -70,6 +70,10 @@ class Objective(nn.Module):
     def fuse(self) -> None:
         """Compile the layers, in a model that gains by it."""
 
+    def fixed(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """The same batch for a GPU, padded to one of a few shapes so that CUDA graphs can serve it."""
+        return batch
+
     def is_static(self, batch: dict[str, Any]) -> bool:
         """Whether every batch of these shapes launches the same kernels, with no word from the device."""
         return False

@@ -4,10 +4,13 @@ All workers take the same paths. ZeRO 2 adds up their gradients in the order in 
 fast path has another order, so a worker that went its own way would add one weight's gradient to another's.
 
 Neither fused layers nor the CUDA graph are used under ZeRO 3 or with activation checkpointing, and 4-bit
-layers are not fused. A tagger with batch norm is recorded as a graph only on one GPU.
+layers are not fused. Graphs serve timm's taggers, and InstructBLIP with T5 on stored vision tokens. A tagger
+with batch norm is recorded only on one GPU.
 """
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -24,8 +27,8 @@ from raycap.training.recorded import RecordedPass
 _TIMED_STEPS = 2
 # Recording and checking take as long as about five plain steps.
 _FEWEST_TO_RECORD = 20
-# A graph keeps its own memory, beside that of its warm-up and of the batches that it does not serve.
-_PEAKS_TO_RECORD = 4
+# The graphs share one pool of memory. A warm-up, or a batch that no graph serves, needs as much beside it.
+_PEAKS_TO_RECORD = 2.5
 
 
 class Speedups:
@@ -56,7 +59,7 @@ class Speedups:
             raise StartAgain("a worker could not fuse its layers", replace(self.plan, fuses=False))
 
     def record(self, batch: dict[str, Any], steps_left: int) -> None:
-        """Raises what `RecordedPass` does. `batch` is a typical one."""
+        """`batch` is a typical one."""
         objective, card = self.objective, self.card
         # Several workers' batch norms talk to each other within the pass.
         if distributed.get_world_size() > 1 and depends_on_passes(objective):
@@ -64,7 +67,18 @@ class Speedups:
         may_record = self.plan.records and cuda_graphs.may_record(card.where) and objective.is_static(batch)
         repays = may_record and steps_left >= _FEWEST_TO_RECORD
         if self._on_all(repays and card.room() >= _PEAKS_TO_RECORD * card.peak()):
-            vars(objective)["forward"] = RecordedPass(objective.train(), batch, cuda_graphs.cuda_graph)
+            with self._or_without_graphs():
+                passes = RecordedPass(objective.train(), batch, cuda_graphs.cuda_graph)
+            vars(objective)["forward"] = self._or_without_graphs()(passes)
+
+    @contextmanager
+    def _or_without_graphs(self) -> Iterator[None]:
+        """A recording that fails can leave the GPU unusable to this process."""
+        try:
+            yield
+        except (ArithmeticError, RuntimeError) as error:
+            why = f"its CUDA graph could not be recorded ({str(error).strip().partition(chr(10))[0]})"
+            raise StartAgain(why, replace(self.plan, records=False)) from error
 
     def _on_all(self, holds: bool) -> bool:
         distributed.all_reduce(against := torch.tensor(float(not holds), device=self.card.where))

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, inject_adapter_in_model
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from raycap.captions import protocol
@@ -30,6 +31,7 @@ from raycap.models.devices import Device
 from raycap.models.padding import pad
 from raycap.training import speedups
 from raycap.training.batch_norm import fused_batch_norm
+from raycap.training.recorded import RecordedPass
 from tests.captions.vlm.test_families import CAPTIONS, CHATTING, PIXELS, PROMPTS, Pair
 from tests.tiny_vlms import tiny_vlm
 from tests.training.cards import PretendedCard
@@ -177,6 +179,7 @@ def test_the_doctor_checks_each(fast):
             checks.unmasked_attention(CPU),
             checks.shared_batch_norm(CPU),
             checks.recorded_training(CPU, lambda step: step, "test_resnet"),
+            checks.recorded_t5_training(CPU, lambda step: step),
         ]
         stuck = checks.recorded_training(CPU, lambda step: lambda: None, "test_resnet")
     assert all(each.figures["error"] < 1e-4 and "will" not in each.detail for each in findings), findings
@@ -200,11 +203,48 @@ def test_a_recorded_tagger_trains_as_a_plain_one_and_a_bad_recording_is_given_up
     monkeypatch.setattr(cuda_graphs, "may_record", lambda where: True)
     monkeypatch.setattr(cuda_graphs, "cuda_graph", lambda step: step() or (lambda: replays.append(step())))
     recorded = trained(PretendedCard(HUGE), **changes)
-    # One for the check. Each epoch's third batch is smaller, and so is launched plainly.
-    assert len(replays) == 1 + 7 * 2
+    # One for the check. Each epoch's third batch is smaller, and is recorded on its third sighting.
+    assert len(replays) == 1 + 7 * 2 + 5
     assert_alike(recorded, plain)
 
     monkeypatch.setattr(cuda_graphs, "cuda_graph", lambda step: lambda: None)
     given_up = trained(PretendedCard(HUGE), **changes)
     assert "its CUDA graph could not be recorded" in given_up[2]
     assert json.dumps(given_up[0]) == json.dumps(plain[0])
+
+
+@pytest.mark.parametrize("views", [(), (2,)])
+def test_a_traced_t5_pass_serves_other_batches_of_its_shape_with_transformers_gradients(tiny, views):
+    """Like a CUDA graph, a trace keeps every size, and fails if the host reads a tensor."""
+    model = Captioner.load(tiny["t5"], torch.float32)
+    model.apply_recipe("lora", Lora(rank=2, dropout=0))
+    theirs, rng, traces = deepcopy(model.eval()), np.random.default_rng(0), []
+    twins, objective = twinned(model, theirs, str), CaptionObjective(model, "Describe.")
+    objective.training = True
+
+    def batch_of(lengths):
+        tokens = rng.normal(size=(3, *views, 5, 32)).astype(np.float32)
+        return objective.collate(tokens, [rng.integers(3, 30, each).tolist() for each in lengths])
+
+    def record(step):
+        traces.append(make_fx(lambda: step())())
+        return torch.no_grad()(traces[-1])
+
+    recorded = RecordedPass(objective, objective.fixed(batch_of([3, 9, 4])), record)
+    for lengths in ([1, 2, 32], [20, 5, 7], [40, 1, 3], [2, 60, 50], [33, 9, 9], [5, 5, 64], [4, 4, 4]):
+        model.zero_grad(), theirs.zero_grad()
+        loss, labels = recorded(**objective.fixed(batch := batch_of(lengths))), batch.pop("labels")
+        prefix, mask = theirs.prefix(**batch)
+        mean = theirs.language_model(inputs_embeds=prefix, attention_mask=mask, labels=labels).loss
+        assert_same_gradients(loss, mean * sum(lengths), twins)
+    assert len(traces) == 2
+
+
+def test_a_recorded_captioner_trains_as_a_plain_one(trained, monkeypatch):  # noqa: F811
+    changes, replays = {"steps.trained.train.epochs": 8, "steps.trained.train.patience": None}, []
+    plain = trained(None, **changes)
+    monkeypatch.setattr(speedups, "_FEWEST_TO_RECORD", 1)
+    monkeypatch.setattr(cuda_graphs, "may_record", lambda where: where.type == "cpu")
+    monkeypatch.setattr(cuda_graphs, "cuda_graph", lambda step: step() or (lambda: replays.append(step())))
+    assert_alike(trained(PretendedCard(HUGE), **changes), plain)
+    assert len(replays) > 8

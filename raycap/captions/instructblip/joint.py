@@ -72,11 +72,13 @@ class JointObjective(PromptedObjective):
         terms = torch.arange(len(self.directions), device=queries.device)
         return self.base_logits + _LOGITS_FOR_A_COSINE * cosines[:, terms % queries.shape[1], terms]
 
-    def forward(self, present: Tensor, labels: Tensor, **inputs: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(  # type: ignore[override]
+        self, present: Tensor, labels: Tensor, places: Tensor | None = None, **inputs: Tensor
+    ) -> Tensor:
         queries: list[Tensor] = []
         with self.model.language_projection.register_forward_hook(lambda *call: queries.append(call[-1])):
             if self.caption_weight:
-                captions = self.caption_weight * self.model(labels=labels, **inputs).sum()
+                captions = self.caption_weight * self.model(labels=labels, places=places, **inputs).sum()
             else:
                 self.model.prefix(**inputs)
                 captions = 0

@@ -16,9 +16,14 @@ from raycap.decoding.t5_layers import Unpadded, by_head, padding_of
 from raycap.models.fusing import Fused, fuse_layers
 
 
-def decoder_states(model: Any, encoded: Tensor, mask: Tensor, labels: Tensor, real: Tensor) -> Tensor:
-    """(real labels, width). An image's rows of `labels` follow each other, and share its keys and values."""
-    decoder, length, tokens = model.decoder, labels.shape[1], Unpadded(real)
+def decoder_states(
+    model: Any, encoded: Tensor, mask: Tensor, labels: Tensor, real: Tensor, places: Tensor | None = None
+) -> Tensor:
+    """(real labels, width). An image's rows of `labels` follow each other, and share its keys and values.
+
+    With `places`, as `Unpadded` takes them, there is a state for each, and the host never waits for a GPU.
+    """
+    decoder, length, tokens = model.decoder, labels.shape[1], Unpadded(real, places)
     given = tokens.listed(model.prepare_decoder_input_ids_from_labels(labels))[:, 0]
     hidden = decoder.dropout(decoder.embed_tokens(given))
     # Padding is on the right, so the causal mask hides it.
