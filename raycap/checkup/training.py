@@ -104,6 +104,7 @@ class _T5Pass(Objective):
         ].sum()
 
 
+@torch.enable_grad()
 def recorded_training(
     device: Device, record: Recorder = cuda_graph, backbone: str = "efficientnet_b0"
 ) -> Finding:

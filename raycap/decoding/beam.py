@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from raycap.decoding.engine import Search, run
+from raycap.decoding.engine import Engine, Search
 from raycap.decoding.rules import apply_rules
 from raycap.decoding.settings import Decoding
 from raycap.decoding.stepper import NO_START, Hypothesis, Stepper
@@ -32,12 +32,12 @@ class Guide(ABC):
         """The beams go on from these of the candidates that were ranked last."""
 
 
-def beam_search(decoder: Stepper, settings: Decoding, guide: Guide | None = None) -> list[list[Hypothesis]]:
-    """The best `settings.candidates` sequences for each row, best first.
+def beam_search(decoder: Stepper, settings: Decoding, guide: Guide | None = None) -> Engine:
+    """Finds the best `settings.candidates` sequences for each row, best first.
 
     With several groups, each group's best comes before any group's second.
     """
-    return run(decoder, settings.beams, settings.max_tokens, partial(_Beams, decoder, settings, guide))
+    return Engine(decoder, settings.beams, settings.max_tokens, partial(_Beams, decoder, settings, guide))
 
 
 class _Group:
@@ -119,7 +119,7 @@ class _Beams(Search):
             grown, parents.gather(1, chosen), tokens[:, :beams].where(is_last, grown[..., -1]), alive
         )
 
-    def results(self) -> list[list[Hypothesis]]:
+    def results(self, rows: slice) -> list[list[Hypothesis]]:
         count = self.settings.candidates
         return [
             [
@@ -129,7 +129,7 @@ class _Beams(Search):
                     (found[place] for found in row if place < len(found)), key=lambda each: -each.score
                 )
             ][:count]
-            for row in zip(*(group.finished.best(count) for group in self.groups), strict=True)
+            for row in zip(*(group.finished.best(rows, count) for group in self.groups), strict=True)
         ]
 
 
@@ -174,7 +174,7 @@ class _Finished:
         self.scores[rows], order = torch.cat([self.scores[rows], scores], 1).topk(beams)
         self.tokens[rows] = torch.cat([self.tokens[rows], padded], 1).take_along_dim(order[..., None], 1)
 
-    def best(self, count: int) -> list[list[Hypothesis]]:
+    def best(self, rows: slice, count: int) -> list[list[Hypothesis]]:
         return [
             [
                 Hypothesis([token for token in tokens if token >= 0], score)
@@ -182,6 +182,6 @@ class _Finished:
                 if score > -math.inf
             ]
             for row_tokens, row_scores in zip(
-                self.tokens[:, :count].tolist(), self.scores[:, :count].tolist(), strict=True
+                self.tokens[rows, :count].tolist(), self.scores[rows, :count].tolist(), strict=True
             )
         ]

@@ -38,9 +38,10 @@ class Search(ABC):
         """
 
     @abstractmethod
-    def results(self) -> list[list[Hypothesis]]: ...
+    def results(self, rows: slice) -> list[list[Hypothesis]]: ...
 
-    def add(self, rows: Tensor) -> None:
+    def add(self, added: range) -> None:
+        rows = torch.arange(added.start, added.stop, device=self.device)
         new = self.history.new_full((len(rows), *self.history.shape[1:]), NO_START)
         new[..., -1] = self.start
         self.rows, self.history = torch.cat([self.rows, rows]), torch.cat([self.history, new])
@@ -77,29 +78,47 @@ def lag_on(device: torch.device) -> int:
     return int(device.type == "cuda")
 
 
-@torch.no_grad()
-def run(
-    decoder: Stepper, width: int, limit: int, search_of: Callable[[int], Search]
-) -> list[list[Hypothesis]]:
-    """`search_of` takes the number of rows."""
-    refilling = decoder if isinstance(decoder, Refilling) else None
-    new = refilling.begin_some(width, limit) if refilling else decoder.begin(width, limit)
-    total, begun = new + (refilling.waiting if refilling else 0), 0
-    search, endings = search_of(total), _Endings(total, lag_on(decoder.device))
-    rows, written = np.zeros(0, np.int64), np.zeros(total, np.int64)
-    while True:
-        if new:
-            search.add(torch.arange(begun, begun + new, device=decoder.device))
-            rows, begun = np.concatenate([rows, np.arange(begun, begun + new)]), begun + new
+class Engine:
+    """A search under way. `search_of` takes the most rows that it may be given."""
+
+    @torch.no_grad()
+    def __init__(self, decoder: Stepper, width: int, limit: int, search_of: Callable[[int], Search]) -> None:
+        self.decoder, self.limit, self.begun = decoder, limit, 0
+        self.refilling = refilling = decoder if isinstance(decoder, Refilling) else None
+        self.new = refilling.begin_some(width, limit) if refilling else decoder.begin(width, limit)
+        total = self.new + (refilling.waiting + refilling.room if refilling else 0)
+        self.search, self.endings = search_of(total), _Endings(total, lag_on(decoder.device))
+        self.rows, self.written = np.zeros(0, np.int64), np.zeros(total, np.int64)
+
+    @property
+    def is_over(self) -> bool:
+        return not (self.new or len(self.rows) or (self.refilling and self.refilling.waiting))
+
+    def has_ended(self, rows: range) -> bool:
+        return rows.stop <= self.begun and not ((self.rows >= rows.start) & (self.rows < rows.stop)).any()
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Let in what waits, and grow every row by a token."""
+        decoder, search, written = self.decoder, self.search, self.written
+        if new := self.new or (self.refilling.admit() if self.refilling else 0):
+            search.add(added := range(self.begun, self.begun + new))
+            self.rows, self.begun, self.new = np.concatenate([self.rows, added]), added.stop, 0
         parents, alive = search.advance(decoder.step(search.history[..., -1]))
         if parents is not None:
             decoder.follow(parents)
         search.lengths += 1
-        written[rows] += 1
-        if (ended := endings.among(rows, alive) | (written[rows] == limit)).any():
-            kept = survivors(~ended)
-            if not len(rows := rows[kept]) and begun == total:
-                return search.results()
-            decoder.keep(kept)
-            search.keep(sent(kept, decoder.device), written[rows].max(initial=0))
-        new = refilling.admit() if refilling else 0
+        written[self.rows] += 1
+        if (ended := self.endings.among(self.rows, alive) | (written[self.rows] == self.limit)).any():
+            self.rows = self.rows[kept := survivors(~ended)]
+            if not self.is_over:
+                decoder.keep(kept)
+                search.keep(sent(kept, decoder.device), written[self.rows].max(initial=0))
+
+    def results(self, rows: slice) -> list[list[Hypothesis]]:
+        return self.search.results(rows)
+
+    def finish(self) -> list[list[Hypothesis]]:
+        while not self.is_over:
+            self.step()
+        return self.results(slice(self.begun))

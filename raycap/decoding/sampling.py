@@ -1,15 +1,16 @@
 """Greedy decoding and sampling: each sequence goes its own way."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raycap.decoding.engine import Search, run
+from raycap.decoding.engine import Engine, Search
 from raycap.decoding.rules import apply_rules
 from raycap.decoding.settings import Decoding
-from raycap.decoding.stepper import NO_START, Hypothesis, Stepper
+from raycap.decoding.stepper import NO_START, Hypothesis, Stepper, sent
 
 
 def roll_out(
@@ -19,10 +20,13 @@ def roll_out(
 
     A row's draws depend on its key and the seed alone, so they do not change with the batch.
     """
+    return drawing(decoder, settings, keys, with_greedy).finish()
+
+
+def drawing(decoder: Stepper, settings: Decoding, keys: Sequence[int], with_greedy: bool = False) -> Engine:
+    """It reads a row's key when the row begins."""
     width = settings.candidates + with_greedy
-    return run(
-        decoder, width, settings.max_tokens, lambda total: _Draws(decoder, settings, width, keys, total)
-    )
+    return Engine(decoder, width, settings.max_tokens, partial(_Draws, decoder, settings, width, keys))
 
 
 class _Draws(Search):
@@ -31,21 +35,24 @@ class _Draws(Search):
     ) -> None:
         super().__init__(decoder, settings, width)
         limit, self.drawn = settings.max_tokens, settings.candidates * settings.sample
-        if self.drawn:
-            draws = [np.random.default_rng([settings.seed, key]).random((width, limit)) for key in keys]
-            self.uniform = torch.tensor(np.stack(draws), dtype=torch.float32, device=self.device)
+        self.keys, self.uniform = keys, torch.zeros((total, self.drawn, limit), device=self.device)
         self.ended = torch.zeros((total, width), dtype=torch.bool, device=self.device)
         self.written = torch.full((total, width, limit), -1, device=self.device)
         self.totals = torch.zeros((total, width), device=self.device)
+
+    def add(self, added: range) -> None:
+        super().add(added)
+        if self.drawn:
+            seeds = ([self.settings.seed, self.keys[row]] for row in added)
+            draws = [np.random.default_rng(seed).random(self.uniform.shape[1:]) for seed in seeds]
+            self.uniform[added.start : added.stop] = sent(np.stack(draws).astype(np.float32), self.device)
 
     def advance(self, logits: Tensor) -> tuple[None, Tensor]:
         logits, rows, steps, drawn = logits.float(), self.rows, self.lengths - 1, self.drawn
         apply_rules(logits, self.history, self.settings, self.end, self.start != NO_START)
         picks = []
         if drawn:
-            picks.append(
-                _draw(shares_of(logits[:, :drawn], self.settings), self.uniform[rows, :drawn, steps])
-            )
+            picks.append(_draw(shares_of(logits[:, :drawn], self.settings), self.uniform[rows, :, steps]))
         if drawn < logits.shape[1]:
             picks.append(_likeliest(logits[:, drawn:]))
         tokens, log_probs = (torch.cat(each, 1) for each in zip(*picks, strict=True))
@@ -56,14 +63,14 @@ class _Draws(Search):
         self.ended[rows] = ended = ended | (tokens == self.end)
         return None, ~ended.all(1)
 
-    def results(self) -> list[list[Hypothesis]]:
-        scores = self.totals / (self.written >= 0).sum(-1) ** self.settings.length_penalty
+    def results(self, rows: slice) -> list[list[Hypothesis]]:
+        scores = self.totals[rows] / (self.written[rows] >= 0).sum(-1) ** self.settings.length_penalty
         return [
             [
                 Hypothesis([token for token in tokens if token >= 0], score)
                 for tokens, score in zip(*row, strict=True)
             ]
-            for row in zip(self.written.tolist(), scores.tolist(), strict=True)
+            for row in zip(self.written[rows].tolist(), scores.tolist(), strict=True)
         ]
 
 

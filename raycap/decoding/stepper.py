@@ -42,6 +42,8 @@ class Refilling(ABC):
     """A stepper that can also begin with some of its rows, and let in the others as those end."""
 
     waiting: int
+    room = 0
+    """How many more rows may still be handed to it, once it has begun."""
 
     @abstractmethod
     def begin_some(self, beams: int, steps: int) -> int:

@@ -27,17 +27,22 @@ def fuse_decoder(decoder: Any) -> list[Fused]:
 
 
 class FusedInTime:
-    """Times a worker's batches, and fuses the model once the rows that are still to come would repay that."""
+    """Times a worker's batches, and fuses the model once the rows that are still to come would repay that.
+
+    A server does not know its `rows`, and so is taken to go on for as long as it has worked already.
+    """
 
     def __init__(self, language_model: Any, rows: int) -> None:
         self.model, self.rows, self.is_warm = language_model, rows, False
+        self.is_open_ended, self.spent = not rows, 0.0
 
     @contextmanager
     def batch(self, rows: int) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self.rows -= rows
-        ahead, model = (time.perf_counter() - started) / rows * self.rows, self.model
+        seconds, model = time.perf_counter() - started, self.model
+        self.rows, self.spent = self.rows - rows, self.spent + seconds
+        ahead = self.spent if self.is_open_ended else seconds / rows * self.rows
         is_able = model.config.model_type in LANGUAGE_MODELS and fusing.may_fuse(model.device)
         if self.is_warm and is_able and fusing.repays("decoding", ahead):
             fuse_decoder(model.base_model)

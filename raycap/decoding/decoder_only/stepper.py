@@ -1,6 +1,7 @@
 """Steps a decoder over a number of slots, and gives the slot of a row that has ended to one that waits."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -25,6 +26,8 @@ FEWEST_SEQUENCES = 16
 # A pass over prompts has many launches, so it waits until this many slots are free, or this share.
 _REFILLED_ROWS, _REFILLED_SHARE = 16, 1 / 8
 _TOKENS_IN_A_PASS = 2**15
+# A later request's prompt may be this much longer than the first one's.
+_SPARE_TOKENS = 64
 
 ATTENTION = CheckedAttention()
 
@@ -49,13 +52,26 @@ class SlotStepper(Refilling):
         self.decoder, self.head, self.reader, self.record = decoder, head, reader, record
         self.ends, self.end = [*dict.fromkeys(ends)], ends[0]
         self.device = decoder.get_input_embeddings().weight.device
+        self.length, self.least, self.owner = reader.length, 0, 0
+
+    def keep_open(self, slots: int, rows: int, owner: int) -> None:
+        """Before it begins: make room for up to `rows` more to `join`. Only this owner gets its buffers."""
+        self.least, self.room, self.owner, self.length = slots, rows, owner, self.length + _SPARE_TOKENS
+
+    def join(self, other: "SlotStepper") -> bool:
+        """Have the rows of another stepper of this model wait behind its own, if they fit."""
+        reader = other.reader
+        if fits := reader.rows <= self.room and reader.length <= self.slots.prompt:
+            self.queue.append((reader, 0))
+            self.waiting, self.room = self.waiting + reader.rows, self.room - reader.rows
+        return fits
 
     def begin(self, beams: int, steps: int) -> int:
         return self._begin(beams, steps, self.reader.rows)
 
     def begin_some(self, beams: int, steps: int) -> int:
         most = max(1, min(MOST_SLOTS, MOST_SEQUENCES // beams)) if self.reader.is_divisible else math.inf
-        return self._begin(beams, steps, int(min(self.reader.rows, most)))
+        return self._begin(beams, steps, int(min(max(self.reader.rows, self.least), most)))
 
     @torch.no_grad()
     def _begin(self, beams: int, steps: int, count: int) -> int:
@@ -66,18 +82,20 @@ class SlotStepper(Refilling):
         self.products = Products([*self.decoder.modules(), self.head], count * beams)
         self.places, self.written = np.zeros(0, np.int64), np.zeros(0, np.int64)
         """Each live row's slot, and how many tokens it has been given logits for."""
-        self.size = self._fitting(count)
+        self.size, self.queue = 0, deque([(self.reader, 0)])
+        """The prompts that have yet to be read: whose they are, and from which of its rows on."""
         return self.admit()
 
     def _slots(self, room: int) -> Slots:
-        table, count, prompt = self.decoder.get_input_embeddings().weight, self.count, self.reader.length
+        table, count, prompt = self.decoder.get_input_embeddings().weight, self.count, self.length
         if self.record is None:
             return Slots(None, count, prompt, self.beams, room, table)
         prompt, room, weights = rounded_up(prompt), rounded_up(room), list(self.decoder.parameters())
         # A graph follows weights that change in place, but not weights that move, or layers that are fused.
         addresses = tuple(each.data_ptr() for each in (*weights, *self.decoder.buffers()))
         is_fused = "forward" in vars(self.decoder.layers[0])
-        key: Hashable = self.beams, self.last_step, torch.is_inference_mode_enabled(), is_fused, addresses
+        kind = self.owner, self.beams, self.last_step
+        key: Hashable = kind, torch.is_inference_mode_enabled(), is_fused, addresses
         if (held := kept_buffers.pop(self.decoder, None)) is not None and held.key == key:
             count, prompt = max(count, held.count), max(prompt, held.prompt)
         if held is None or (held.key, held.count, held.prompt) != (key, count, prompt):
@@ -103,25 +121,26 @@ class SlotStepper(Refilling):
         count = min(self.waiting, self.count - len(self.places))
         if not count or count < min(self.waiting, _REFILLED_ROWS, _REFILLED_SHARE * self.count):
             return 0
-        free, first = (
-            np.setdiff1d(np.arange(self.count), self.places)[:count],
-            self.reader.rows - self.waiting,
-        )
-        at_once = max(1, _TOKENS_IN_A_PASS // self.reader.length) if self.reader.is_divisible else count
-        states = []
-        for start in range(0, count, at_once):
-            slots = sent(free[start : start + at_once], self.device)
-            read = self.reader.read(
-                first + start, first + start + len(slots), partial(self.slots.store, slots)
-            )
-            self.slots.open(slots, read)
-            states.append(read.states)
+        free, states = np.setdiff1d(np.arange(self.count), self.places)[:count], list[Tensor]()
+        while (done := sum(map(len, states))) < count:
+            states.append(self._read(free[done:]))
         self.fresh: Tensor | None = torch.cat(states)
         """What the prompts of the rows that have just begun ended in."""
         self.waiting -= count
         self.written = np.pad(self.written, (0, count))
         self._place(np.concatenate([self.places, free]))
+        self.size = max(self.size, self._fitting(int(self.places.max()) + 1))
         return count
+
+    def _read(self, free: np.ndarray) -> Tensor:
+        """One pass over the next prompts, into the first of these slots."""
+        reader, first = self.queue.popleft()
+        at_once = max(1, _TOKENS_IN_A_PASS // reader.length) if reader.is_divisible else reader.rows
+        slots = sent(free[: min(at_once, reader.rows - first)], self.device)
+        if (stop := first + len(slots)) < reader.rows:
+            self.queue.appendleft((reader, stop))
+        self.slots.open(slots, read := reader.read(first, stop, partial(self.slots.store, slots)))
+        return read.states
 
     def _place(self, places: np.ndarray) -> None:
         self.places, self.live = places, sent(places, self.device)
