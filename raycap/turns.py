@@ -6,9 +6,9 @@ from threading import Condition
 
 
 class Turns:
-    def __init__(self, slots: int = 0) -> None:
+    def __init__(self, slots: int = 1) -> None:
         self.slots = slots
-        """How many images of several calls may be decoded together. With 0, each call keeps its turn."""
+        """How many images of several calls may be decoded together."""
         self.may_overlap = False
         """Set by a stage that gives way, so that a caller knows that several calls at once are of use."""
         self._changed, self._asking = Condition(), set[object]()

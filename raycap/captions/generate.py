@@ -11,6 +11,7 @@ from raycap.decoding.beam import Guide
 from raycap.decoding.rescoring import Rescorer, Rescoring
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
+from raycap.decoding.stepper import Hypothesis
 from raycap.records import Candidate
 from raycap.thoughts import only_thoughts
 
@@ -70,8 +71,10 @@ def captions_from(
     keys: Sequence[int],
     guide: Guide | None = None,
 ) -> list[list[Caption]]:
-    found = search(model.stepper(reading), settings, keys, guide)
+    return captions_of(model, search(model.stepper(reading), settings, keys, guide), settings)
 
+
+def captions_of(model: Captioner, found: list[list[Hypothesis]], settings: Decoding) -> list[list[Caption]]:
     def caption(tokens: list[int], score: float) -> Caption:
         is_cut = len(tokens) >= settings.max_tokens and tokens[-1] not in model.text.ends
         return Caption(Candidate(model.text.caption(tokens), score, is_cut), tokens)

@@ -1,6 +1,8 @@
 """Keeps copies of a model up on Ray Serve, which starts another for each that dies."""
 
+import asyncio
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,10 @@ from raycap.engine.cluster.runtime import Runtime
 from raycap.engine.resources import DeviceName, Placement, Resources
 from raycap.errors import InputError, RaycapError
 
-Load = Callable[[Placement], Callable[[Any], Any]]
-"""Runs once in each replica, and gives the function that answers its calls."""
+Load = Callable[[Placement], tuple[Callable[[Any], Any], bool]]
+"""Runs once in each replica. Gives the function that answers its calls, and whether those may overlap."""
 
+OVERLAPPING_CALLS = 8
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -24,15 +27,25 @@ class ReplicaDied(Exception):
 class _Replica:
     def __init__(self, load: Load, placement: Placement) -> None:
         ray_internals.keep_replica_on_loopback()
-        self.work = load(placement)
+        self.work, may_overlap = load(placement)
+        self.threads = ThreadPoolExecutor(OVERLAPPING_CALLS) if may_overlap else None
+
+    async def calls_at_once(self) -> int:
+        return OVERLAPPING_CALLS if self.threads else 1
 
     async def __call__(self, given: Any) -> Any:
-        return self.work(given)
+        return (
+            await asyncio.wrap_future(self.threads.submit(self.work, given))
+            if self.threads
+            else self.work(given)
+        )
 
 
 class Replicas:
     def __init__(self, name: str, handle: Any) -> None:
         self.name, self.handle = name, handle
+        self.calls_at_once: int = handle.calls_at_once.remote().result()
+        """How many calls each replica can work on."""
 
     async def call(self, given: Any) -> Any:
         """While no replica is up, it waits for one."""
@@ -69,7 +82,7 @@ def replicated(
             name="model",
             num_replicas=count,
             ray_actor_options={"num_cpus": placement.cpus, "num_gpus": placement.gpus},
-            max_ongoing_requests=count + 1,
+            max_ongoing_requests=count * OVERLAPPING_CALLS + 1,
             max_constructor_retry_count=count,
             health_check_period_s=2,
             graceful_shutdown_wait_loop_s=0.1,

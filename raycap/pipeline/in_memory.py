@@ -15,6 +15,7 @@ from raycap.pipeline.values import on_host
 from raycap.steps.core.contract import Node
 from raycap.steps.core.stage import Site, StagedStep
 from raycap.store.shards import Rows
+from raycap.turns import Turns
 
 if TYPE_CHECKING:
     from raycap.pipeline.gpu_decoder import GpuDecoder
@@ -29,10 +30,12 @@ class InMemory:
         placement: Callable[[Node], Placement],
         named_labels: Sequence[str],
         decodes_on_gpu: bool = False,
+        turns: Turns | None = None,
     ) -> None:
         self.pipeline = Pipeline(max(map(placement, _needed(targets)), key=lambda each: each.gpus))
         for node in _needed(targets):
-            self.pipeline.add(node, partial(Site, node, placement(node), named_labels=named_labels), ())
+            site = partial(Site, node, placement(node), named_labels=named_labels, turns=turns)
+            self.pipeline.add(node, site, ())
         with keeping({}):
             self.loaded = self.pipeline.load()
         self._decoders: dict[Node, GpuDecoder] = {}

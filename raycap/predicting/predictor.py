@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from glob import glob
 from itertools import islice, repeat
-from threading import Lock
 from typing import Any, get_args
 
 import pyarrow as pa
@@ -32,6 +31,7 @@ from raycap.predicting.given_text import with_text
 from raycap.records import Record
 from raycap.steps.core.contract import Node
 from raycap.store.folder import Folder
+from raycap.turns import Turns
 
 
 def load(
@@ -56,7 +56,9 @@ class Predictor:
         *,
         gpu_share: float = 1.0,
         decodes_on_gpu: bool = False,
+        turns: Turns | None = None,
     ) -> None:
+        """With a server's `turns`, a call joins the decoding of earlier ones, if the captioner can."""
         if threads is not None and threads < 1:
             raise InputError(f"threads must be at least 1, not {threads}.")
         record = record_of(folder := Folder(run))
@@ -70,11 +72,11 @@ class Predictor:
 
         names = record.get("names", {})
         wanted = [*graph.outputs, *add_flag(graph, record)]
-        self._models = InMemory(wanted, placement, named_labels(names), decodes_on_gpu)
+        self._models = InMemory(wanted, placement, named_labels(names), decodes_on_gpu, turns)
         stages = self._models.pipeline.stages
         self._recorder = Recorder(graph, names, lambda node: stages[node].facts, all_probabilities)
         self._of_studies = "study_depth" in record
-        self._at_once, self._turn, self._pool = job.shard_size, Lock(), ThreadPoolExecutor(cpus)
+        self._at_once, self._turns, self._pool = job.shard_size, turns or Turns(), ThreadPoolExecutor(cpus)
         self._ahead = ThreadPoolExecutor(1)
 
     @property
@@ -129,7 +131,7 @@ class Predictor:
                 ready = coming.result()
 
         first = next_lots()
-        with self._turn:
+        with self._turns.taken():
             for lot in self._models.computed(in_turn(first), self._recorder.nodes):
                 records.update(zip(places.pop(lot), self._records(lot), strict=True))
         return [records[place] for place in range(len(records))]

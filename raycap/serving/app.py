@@ -100,14 +100,18 @@ def web_app(
     host: str,
     token: str | None,
     placeholders: Sequence[str] = (),
+    calls_at_once: int = 1,
 ) -> FastAPI:
-    """`running` counts the replicas that are up. `placeholders` are those of the run's prompts."""
-    batcher = Batcher(predict, limits.batch_size, limits.upload_bytes)
+    """`running` counts the replicas that are up. `placeholders` are those of the run's prompts.
+
+    `calls_at_once` is above 1 for a replica that admits a call while it decodes others.
+    """
+    batcher = Batcher(predict, limits.batch_size, limits.upload_bytes, limits.replicas)
     room, memory = _Room(limits.queue), Memory(limits.queue_bytes)
 
     @asynccontextmanager
     async def feeding(app: FastAPI) -> AsyncIterator[None]:
-        feeders = [asyncio.create_task(batcher.feed()) for _ in range(limits.replicas)]
+        feeders = [asyncio.create_task(batcher.feed()) for _ in range(limits.replicas * calls_at_once)]
         yield
         for each in feeders:
             each.cancel()

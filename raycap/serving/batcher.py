@@ -24,12 +24,17 @@ class _Waiting(NamedTuple):
     answer: "asyncio.Future[Record]"
 
 
+def _bytes_of(batch: Sequence[_Waiting]) -> int:
+    return sum(len(file) for each in batch for file in each.content.files)
+
+
 class Batcher:
-    def __init__(self, predict: Predict, size: int, most_bytes: int) -> None:
+    def __init__(self, predict: Predict, size: int, most_bytes: int, replicas: int) -> None:
         """`most_bytes` keeps a batch within Ray's shared memory, which would otherwise spill to a disk."""
         self.predict, self.size, self.most_bytes = predict, size, most_bytes
         self._queue: asyncio.Queue[_Waiting] = asyncio.Queue()
-        self._gathering = asyncio.Lock()
+        self._gathering, self._answered = asyncio.Lock(), asyncio.Event()
+        self._free_images, self._free_bytes = size * replicas, most_bytes * replicas
 
     async def records_of(self, contents: Sequence[Content]) -> list[Record | BaseException]:
         waiting = [_Waiting(content, asyncio.get_running_loop().create_future()) for content in contents]
@@ -38,23 +43,29 @@ class Batcher:
         return await asyncio.gather(*(each.answer for each in waiting), return_exceptions=True)
 
     async def feed(self) -> None:
-        """Keeps one replica busy, for good."""
+        """Keeps one call to a replica under way, for good. All calls hold one batch for each replica."""
         while True:
-            await self._answer(await self._batch())
+            batch = await self._batch()
+            held = min(_bytes_of(batch), self.most_bytes)
+            self._free_images, self._free_bytes = self._free_images - len(batch), self._free_bytes - held
+            await self._answer(batch)
+            self._free_images, self._free_bytes = self._free_images + len(batch), self._free_bytes + held
+            self._answered.set()
 
     async def _batch(self) -> list[_Waiting]:
         async with self._gathering:
+            while min(self._free_images, self._free_bytes) <= 0:
+                self._answered.clear()
+                await self._answered.wait()
             batch = [await self._queue.get()]
             if self._queue.qsize() < self.size - 1:
                 await asyncio.sleep(_GATHER_SECONDS)
-            return batch + [self._queue.get_nowait() for _ in range(min(self._queue.qsize(), self.size - 1))]
+            more = min(self._queue.qsize(), self.size - 1, self._free_images - 1)
+            return batch + [self._queue.get_nowait() for _ in range(more)]
 
     async def _answer(self, batch: list[_Waiting], tries: int = _TRIES_ALONE) -> None:
         """A batch that fails is halved until the image at fault is alone."""
-        if (
-            len(batch) > 1
-            and sum(len(file) for each in batch for file in each.content.files) > self.most_bytes
-        ):
+        if len(batch) > 1 and _bytes_of(batch) > self.most_bytes:
             await self._in_halves(batch)
             return
         try:

@@ -26,6 +26,7 @@ from raycap.progress import Progress
 from raycap.records import Record
 from raycap.serving.limits import Limits
 from raycap.store.folder import Folder
+from raycap.turns import Turns
 
 TOKEN = "RAYCAP_TOKEN"
 _DRAIN_SECONDS = 30
@@ -82,13 +83,25 @@ def served(
         from raycap.serving.app import web_app
     job, graph = pinned_job(folder := Folder(run), record_of(folder), device)
     placeholders = text_needed(graph.outputs)
-    load, name = partial(_loaded, folder.address, all_probabilities), f"[{host}]" if ":" in host else host
+    load, name = (
+        partial(_loaded, folder.address, all_probabilities, limits.batch_size),
+        f"[{host}]" if ":" in host else host,
+    )
     with (
         _bound(host, port) as listener,
         TemporaryDirectory() as scratch,
         replicated(load, limits.replicas, job.device, address, Path(scratch, "ray.log")) as copies,
         answering(
-            web_app(partial(_asked, copies), copies.running, limits, name, token, placeholders), listener
+            web_app(
+                partial(_asked, copies),
+                copies.running,
+                limits,
+                name,
+                token,
+                placeholders,
+                copies.calls_at_once,
+            ),
+            listener,
         ),
     ):
         yield f"http://{name}:{listener.getsockname()[1]}"
@@ -123,8 +136,11 @@ def answering(app: Any, listener: socket.socket) -> Iterator[None]:
         thread.join()
 
 
-def _loaded(run: str, all_probabilities: bool, placement: Placement) -> Callable[[list[Content]], Answers]:
-    predictor = Predictor(run, "cuda" if placement.gpus else "cpu", placement.threads, all_probabilities)
+def _loaded(
+    run: str, all_probabilities: bool, slots: int, placement: Placement
+) -> tuple[Callable[[list[Content]], Answers], bool]:
+    device, turns = "cuda" if placement.gpus else "cpu", Turns(slots)
+    predictor = Predictor(run, device, placement.threads, all_probabilities, turns=turns)
 
     def answer(contents: list[Content]) -> Answers:
         try:
@@ -132,7 +148,7 @@ def _loaded(run: str, all_probabilities: bool, placement: Placement) -> Callable
         except Exception as error:
             return str(error) if isinstance(error, RaycapError) else f"{type(error).__name__}: {error}"
 
-    return answer
+    return answer, turns.may_overlap
 
 
 async def _asked(copies: Replicas, contents: list[Content]) -> list[Record]:

@@ -43,12 +43,12 @@ class Echo:
 
 
 @contextmanager
-def server(token=None, placeholders=(), **limits):
+def server(token=None, placeholders=(), calls=1, **limits):
     model, limits = (
         Echo(),
         Limits(**{"replicas": 1, "batch_size": 8, "queue": 64, "max_upload_mb": 4} | limits),
     )
-    app = web_app(model, lambda: model.replicas, limits, "127.0.0.1", token, placeholders)
+    app = web_app(model, lambda: model.replicas, limits, "127.0.0.1", token, placeholders, calls)
     with socket.create_server(("127.0.0.1", 0)) as listener, answering(app, listener):
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}", model
@@ -81,6 +81,20 @@ def test_a_form_or_a_bare_body_is_answered_in_order_and_never_put_on_a_disk():
         (study,) = send(url, b"front", b"side", params={"study": "s1"}).json()["predictions"]
         assert (study["id"], study["caption"]) == ("s1", "front+side")
         assert not spilled.called
+
+
+def test_a_replica_that_admits_calls_gets_each_at_once_until_it_holds_a_batch():
+    with server(calls=4, batch_size=3) as (url, model), ThreadPoolExecutor(4) as pool:
+        model.open.clear()
+        pending = []
+        for number in range(4):
+            pending.append(pool.submit(send, url, b"%d" % number))
+            await_queued(url, number + 1)
+            while len(model.batches) < min(number + 1, 3):
+                time.sleep(0.01)
+        assert model.batches == [[b"0"], [b"1"], [b"2"]]
+        model.open.set()
+        assert [captions(each.result()) for each in pending] == [["0"], ["1"], ["2"], ["3"]]
 
 
 def test_concurrent_requests_share_batches_and_a_bad_one_harms_no_other():

@@ -35,6 +35,7 @@ from raycap.steps.core.contract import Context, Facts, Input, Node
 from raycap.steps.core.inference import Int8Step, worker_device
 from raycap.steps.core.stage import Compute, Site, Stage
 from raycap.steps.images.decode import decoder_of
+from raycap.turns import Turns
 
 # The host memory that a sweep's trial process may fill with encoder outputs.
 READINGS_BYTES = 2**32
@@ -81,7 +82,7 @@ class Caption(Int8Step, Guided, Prompting):
             *self.guidance_inputs(node),
         ]
         room = READINGS_BYTES if site.is_trial else 0
-        load = partial(self._load, node, site.placement, room, site.images_a_worker)
+        load = partial(self._load, node, site.placement, room, site.images_a_worker, site.turns)
         # A batch that is larger than the engine's slots lets it refill them.
         on_gpu = 1024 if is_vlm(node.input("features")) else 256
         batch = self.batch(site.placement, 64, on_gpu)
@@ -95,9 +96,13 @@ class Caption(Int8Step, Guided, Prompting):
         names = json.loads(node.fit.read(_NAMES)) if self.concepts else {}
         return prompter(instruction or self.instruction(node), quoting, names)
 
-    def _load(self, node: Node, placement: Placement, room: int, expected: int) -> Compute:
-        from raycap.captions.generate import Readings, asked_again, captions_from, write_captions
+    def _load(
+        self, node: Node, placement: Placement, room: int, expected: int, turns: Turns | None
+    ) -> Compute:
+        from raycap.captions.generate import Readings, asked_again, captions_from, captions_of, write_captions
+        from raycap.decoding.decoder_only.attention import shares_prompts
         from raycap.decoding.decoder_only.layers import FusedInTime
+        from raycap.decoding.shared import SharedSearch
 
         device, source, tokens = (
             worker_device(placement, self.precision),
@@ -112,6 +117,8 @@ class Caption(Int8Step, Guided, Prompting):
         readings = kept((key, self.quantize, rows), partial(Readings, model, room))
         guide = self.guide(node, model.text.tokenizer)
         timed = FusedInTime(model.language_model, expected)
+        is_joinable = not self.dmmcs and shares_prompts(model.language_model.config)
+        shared = SharedSearch(self, turns) if turns and is_joinable else None
 
         def compute(ids: list[str], images: np.ndarray, *more: Any) -> list[list[str]]:
             found, tags = dict(zip(fields, more, strict=False)), [*more[len(fields) :]]
@@ -120,7 +127,10 @@ class Caption(Int8Step, Guided, Prompting):
             reading = readings.of(ids, lambda: device.put(images), prompts)
             keys = [key_of(key) for key in ids]
             with timed.batch(len(ids)):
-                written = captions_from(model, reading, self, keys, guide(*tags))
+                if shared:
+                    written = captions_of(model, shared(model.stepper(reading), keys), self)
+                else:
+                    written = captions_from(model, reading, self, keys, guide(*tags))
             if again := asked_again(model, prompts, written):
                 seeds, *own = ([each[row] for row in again] for each in (keys, *tags))
                 shown = device.put(images[list(again)])

@@ -11,6 +11,7 @@ from raycap.corpus.images.views import Unit
 from raycap.engine.resources import Placement
 from raycap.steps.core.contract import Facts, Node, RayStep
 from raycap.store.folder import Folder
+from raycap.turns import Turns
 
 Compute = Callable[..., Any]
 """Takes a batch's IDs and then each input's values. Returns a list, an array or a tensor: a row for each ID.
@@ -87,6 +88,8 @@ class Site:
     say: Callable[[str], None] = lambda line: None
     is_trial: bool = False
     """Whether this process may be given the same images again, by a sweep's next trial."""
+    turns: Turns | None = None
+    """In a server, whose calls come on several threads. A stage may then give way while it works."""
 
     @property
     def images_a_worker(self) -> int:

@@ -1,6 +1,9 @@
 """Vision-language models in whole jobs."""
 
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,10 +18,14 @@ from raycap.captions.vlm.chat_text import ChatText
 from raycap.corpus.layouts.discover import open_corpus
 from raycap.corpus.phantoms import write_phantoms
 from raycap.corpus.tables.labels import read_captions
+from raycap.decoding.engine import Engine
 from raycap.errors import InputError
 from raycap.job.spec.files import overridden, read_job
+from raycap.predicting.predictor import Predictor
 from raycap.retrieval.neighbours import neighbours_in
+from raycap.turns import Turns
 from tests.matching.checkpoints import siglip
+from tests.predicting.trained import submission
 from tests.steps.captions.test_captioning import rows_of, with_steps
 from tests.tiny_vlms import SIDE, tiny_vlm
 
@@ -45,6 +52,27 @@ def job_of(corpus, model):
 @pytest.fixture
 def job(corpus, tmp_path_factory):
     return job_of(corpus, tiny_vlm("idefics3", tmp_path_factory))
+
+
+def test_a_server_decodes_concurrent_calls_together_and_gives_the_submissions_captions(
+    direct, job, corpus, tmp_path
+):
+    steps = job["steps"] | {"captions": job["steps"]["captions"] | {"model": "base", "min_tokens": 8}}
+    del steps["captioner"]
+    raycap.run(job | {"steps": steps}, out=tmp_path)
+    predictor, files = Predictor(tmp_path, turns=(turns := Turns(4))), sorted((corpus / "test").glob("*.png"))
+    with (
+        ThreadPoolExecutor(4) as pool,
+        patch.object(Engine, "step", autospec=True, side_effect=Engine.step) as step,
+    ):
+        with turns.taken():
+            calls = [pool.submit(predictor.predict, [file]) for file in files]
+            while len(turns._asking) < 4 and not any(each.done() for each in calls):
+                time.sleep(0.01)
+        found = {record.id: record.caption for each in calls for record in each.result()}
+    assert found == submission(tmp_path, "captions")
+    # Alone, each would take 8 steps. The first call has made one when the others join it.
+    assert turns.may_overlap and step.call_count == 9
 
 
 def history_of(run, step):
