@@ -32,13 +32,11 @@ def as_drawn(
 def _forbidden(
     logits: Tensor, labels: Tensor, real: Tensor, settings: Decoding, start: int, end: int
 ) -> Tensor:
-    forbidden, history = (
-        torch.zeros_like(logits, dtype=torch.bool),
-        functional.pad(labels, (1, 0), value=start),
+    """All steps at once. Each token's history is padded in front, as that of a row that came late."""
+    length = labels.shape[1]
+    written = functional.pad(
+        functional.pad(labels[:, :-1], (1, 0), value=start), (length - 1, 0), value=NO_START
     )
-    rows = real.flatten().cumsum(0).view_as(real) - 1
-    for step, alive in enumerate(real.T[: None if settings.no_repeat_ngram else settings.min_tokens]):
-        scores = logits.new_zeros(int(alive.sum()), 1, logits.shape[1])
-        apply_rules(scores, history[alive, None, : step + 1], settings, end, start != NO_START)
-        forbidden[rows[alive, step]] = scores[:, 0].isinf()
-    return forbidden
+    scores = torch.zeros_like(logits)[:, None]
+    apply_rules(scores, written.unfold(1, length, 1)[real][:, None], settings, end, start != NO_START)
+    return scores[:, 0].isinf()

@@ -139,6 +139,7 @@ class Loop:
                 on_step(history)
 
     def _speed_up(self, speedups: Speedups, typical: Sequence[int], steps_left: int) -> None:
+        speedups.update_alone(self.sharded)
         speedups.fuse(steps_left)
         (share,) = self._shares(self.train, [typical])
         speedups.record(self._on_device(share.passes[0][0]), steps_left)
@@ -196,7 +197,7 @@ class Loop:
 
     def _loss(self, batch: dict[str, Any], counts: bool) -> Tensor:
         self.norm.counts = counts
-        return self.sharded.engine(**self._on_device(batch)) * float(counts)
+        return self.sharded.loss(self._on_device(batch)) * float(counts)
 
     def _explored(
         self, share: batches.Share, step: int, progress: float, is_trial: bool
@@ -233,10 +234,9 @@ class Loop:
                 total += loss.detach()
                 if self.speedups:
                     self.speedups.require_alike()
-                # DeepSpeed averages over workers, but these shares of the loss must add up.
-                engine.backward(loss * self.world)
+                self.sharded.backward(loss)
             with self._retreating("placing"):
-                engine.step()
+                self.sharded.end_pass()
             for name, value in explored.figures().items():
                 sums[name] = sums.get(name, 0.0) + value * counts
         return Tally(total, sums, share.images, updates)

@@ -23,6 +23,7 @@ from raycap.training.card import Card, depends_on_passes
 from raycap.training.objective import Objective
 from raycap.training.passes import Plan, StartAgain
 from raycap.training.recorded import RecordedPass
+from raycap.training.zero import Sharded
 
 _TIMED_STEPS = 2
 # Recording and checking take as long as about five plain steps.
@@ -44,6 +45,13 @@ class Speedups:
             self.started = time.perf_counter()
         # ZeRO 3's hooks can be neither compiled nor recorded, and fused layers would not be checkpointed.
         return self.steps == 1 + _TIMED_STEPS and self.plan.zero_stage < 3 and not self.plan.recomputed
+
+    def update_alone(self, sharded: Sharded) -> None:
+        """It keeps two fp32 gradients of the trained weights, where DeepSpeed makes them as it needs them."""
+        if self.card.room() >= self.card.peak() + 8 * sum(
+            each.numel() for each in sharded.trainable.values()
+        ):
+            sharded.update_alone()
 
     def fuse(self, steps_left: int) -> None:
         seconds = (time.perf_counter() - self.started) / _TIMED_STEPS

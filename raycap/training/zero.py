@@ -5,6 +5,7 @@ exceptions are a half-precision checkpoint that trains in fp32 or as a refiner, 
 that a later step trains in full.
 """
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -16,6 +17,7 @@ from torch import Tensor, distributed, nn
 
 from raycap.models.devices import Device
 from raycap.training import deepspeed_internals as internals
+from raycap.training.lone_update import LoneUpdate
 from raycap.training.objective import Objective
 from raycap.training.pieces import Fragment
 from raycap.training.settings import Training
@@ -59,11 +61,35 @@ class Sharded:
         self.engine, *_ = deepspeed.initialize(model=objective, optimizer=self.adam, config=config)
         if exact:
             self.overwrite(MASTER, exact)
-        self.decay = settings.average
+        self.clip, self.decay = settings.clip, settings.average
+        self.is_whole_here = (
+            distributed.get_world_size() == 1 and settings.zero_stage < 3 and not settings.offload
+        )
+        self.lone: LoneUpdate | None = None
         self._average = {
             name: Fragment(start, values.clone())
             for name, (start, values) in (self.fragments(MASTER) if self.decay else {}).items()
         }
+
+    def loss(self, batch: Mapping[str, Any]) -> Tensor:
+        return (self.engine.module if self.lone else self.engine)(**batch)
+
+    def backward(self, loss: Tensor) -> None:
+        # DeepSpeed averages over workers, but these shares of the loss must add up.
+        (self.lone or self.engine).backward(loss * distributed.get_world_size())
+
+    def end_pass(self) -> None:
+        """After a step's last pass, this updates the weights."""
+        if not self.lone or self.engine.is_gradient_accumulation_boundary():
+            (self.lone or self.engine).step()
+
+    def update_alone(self) -> None:
+        """From now on, if this worker holds all the weights. DeepSpeed's first step must have set Adam up."""
+        try:
+            if self.is_whole_here:
+                self.lone = LoneUpdate(self.adam, self.trainable, self.fragments(MASTER), self.clip)
+        except ValueError as error:
+            logging.getLogger(__name__).warning(f"DeepSpeed updates the weights, which is slower: {error}")
 
     def close(self) -> None:
         """DeepSpeed's hooks and its own tables would keep the model in memory for as long as the process.

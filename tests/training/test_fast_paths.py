@@ -31,6 +31,7 @@ from raycap.models.devices import Device
 from raycap.models.padding import pad
 from raycap.training import speedups
 from raycap.training.batch_norm import fused_batch_norm
+from raycap.training.lone_update import LoneUpdate
 from raycap.training.recorded import RecordedPass
 from tests.captions.vlm.test_families import CAPTIONS, CHATTING, PIXELS, PROMPTS, Pair
 from tests.tiny_vlms import tiny_vlm
@@ -248,3 +249,24 @@ def test_a_recorded_captioner_trains_as_a_plain_one(trained, monkeypatch):  # no
     monkeypatch.setattr(cuda_graphs, "cuda_graph", lambda step: step() or (lambda: replays.append(step())))
     assert_alike(trained(PretendedCard(HUGE), **changes), plain)
     assert len(replays) > 8
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2)])
+def test_a_lone_worker_updates_as_deepspeed_does(trained, monkeypatch, precision, tolerance):  # noqa: F811
+    longer = {
+        "epochs": 4,
+        "patience": None,
+        "accumulation": 2,
+        "clip": 0.5,
+        "weight_decay": 0.1,
+        "average": 0.5,
+    }
+    changes = {"trained.train": TRAIN | longer, "trained.qformer_rate": 0.3, "trained.precision": precision}
+    steps, step = [], LoneUpdate.step
+    monkeypatch.setattr(LoneUpdate, "step", lambda self: steps.append(step(self)))
+    alone = trained(PretendedCard(HUGE), **changes)
+    monkeypatch.setattr(speedups.Speedups, "update_alone", lambda *_: None)
+    plain = trained(PretendedCard(HUGE), **changes)
+    assert len(steps) == 4 * 2 - 3
+    for name in ("losses", "valid_losses"):
+        assert alone[0][name] == pytest.approx(plain[0][name], rel=tolerance)

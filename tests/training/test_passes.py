@@ -78,8 +78,10 @@ def test_a_card_takes_as_many_images_as_fit_and_recovers_where_it_holds_fewer(tr
     plain, large = trained(None), trained(card := PretendedCard(HUGE))
     assert "trained: 1 pass of 8 images a step" in large[2]
     # Measuring leaves no trace in the weights or in the optimizer.
-    torch.testing.assert_close(large[1], plain[1], rtol=0, atol=0)
-    assert large[0] == plain[0]
+    unmeasured = trained(PretendedCard(HUGE), **{"trained.train.accumulation": 1})
+    torch.testing.assert_close(large[1], unmeasured[1], rtol=0, atol=0)
+    assert large[0] == unmeasured[0]
+    assert_alike(large, plain)
 
     whole = card.most
     small = trained(PretendedCard(0.5 * whole, holds=0.5 * whole))
