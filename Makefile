@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-GPU_BENCHMARKS := $(addprefix gpu-,job decode finetune scst tag)
+GPU_BENCHMARKS := $(addprefix gpu-,job tag train-tagger finetune scst vlm-finetune grpo decode greedy)
 
 .PHONY: install demo lint test gpu gpu-tests gpu-demo $(GPU_BENCHMARKS) faults schema
 

@@ -13,7 +13,7 @@ from benchmarks.common.machine import machine
 from benchmarks.common.timing import TURNS
 
 HERE = Path(__file__).parent
-ON_GPUS = ("decode", "finetune", "job", "scst", "tag")
+ON_GPUS = ("decode", "finetune", "greedy", "grpo", "job", "scst", "tag", "train-tagger", "vlm-finetune")
 # Found in the text, because importing them all takes many seconds.
 MODULES = {
     file.stem.replace("_", "-"): f"benchmarks.{file.parent.name}.{file.stem}"

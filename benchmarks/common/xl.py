@@ -29,9 +29,12 @@ class Scale(NamedTuple):
     width: int
     depth: int
 
-    def __str__(self) -> str:
+    def of(self, model: str) -> str:
         size = "" if self == FULL else f", at 1/{self.width} of the width and 1/{self.depth} of the depth"
-        return f"InstructBLIP-Flan-T5-XL with random weights{size}"
+        return f"{model} with random weights{size}"
+
+    def __str__(self) -> str:
+        return self.of("InstructBLIP-Flan-T5-XL")
 
 
 FULL = Scale(1, 1)
@@ -63,7 +66,7 @@ def flan_t5(config: Any) -> Any:
 
 
 class Parts(NamedTuple):
-    """One set of weights, as transformers holds it and as raycap does. AUEB's recipe trains some."""
+    """One set of weights, as transformers holds it and as raycap does. A recipe trains some."""
 
     whole: Any
     tower: Tower
@@ -81,7 +84,7 @@ class Parts(NamedTuple):
         return torch.cat([whole.language_projection(answers), whole.get_input_embeddings()(prompt)], 1)
 
 
-def instructblip(scale: Scale, captions: Sequence[str], device: Device) -> Parts:
+def instructblip(scale: Scale, captions: Sequence[str], device: Device, lora: Lora | None = None) -> Parts:
     """Every call gives the same weights. There is no dropout, so that both sides' losses can be compared."""
     tokenizer, (width, depth) = learnt_tokenizer([DEFAULT_PROMPT] * 20 + list(captions), "$A </s>"), scale
     language = t5_config(scale, len(tokenizer) + 1)
@@ -113,5 +116,5 @@ def instructblip(scale: Scale, captions: Sequence[str], device: Device) -> Parts
         whole.query_tokens.data.normal_(std=0.02)
     tower = device.serve(Tower(whole.to(device.dtype).vision_model, BlipImageProcessor(), torch.float16))
     captioner = Captioner(whole, Text(tokenizer, tokenizer, config))
-    apply_recipe(captioner, "aueb", Lora())
+    apply_recipe(captioner, "lora" if lora else "aueb", lora or Lora())
     return Parts(whole, tower, captioner)

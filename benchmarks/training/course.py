@@ -16,13 +16,19 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from benchmarks.common.counting import Counting
 from benchmarks.common.inputs import Inputs
+from benchmarks.common.timing import timed
 from benchmarks.common.xl import Parts, Scale, instructblip
+from raycap.captions.settings import Lora
+from raycap.decoding.cuda_graphs import GRAPHS
 from raycap.models.devices import Device
+from raycap.models.fusing import COMPILE
 from raycap.pipeline.values import leaving, on_host
 from raycap.store.folder import Folder
 from raycap.store.shards import RowReader, Rows, Shard
 from raycap.training.batches import cut, epoch_order
+from raycap.training.card import card_of
 from raycap.training.loop import Loop
 from raycap.training.objective import Examples, Objective
 from raycap.training.settings import Training
@@ -30,6 +36,7 @@ from raycap.training.settings import Training
 PEER = "a PyTorch loop over transformers' modules, with cached vision tokens"
 TARGET_TOKENS = 40
 """Where the published code cuts captions."""
+_SIDE = 8192
 
 
 @dataclass
@@ -44,17 +51,19 @@ class Course:
     texts: list[str]
     """What the tokenizer is learnt from."""
     folder: Path
+    lora: Lora | None = None
+    """Without it, InstructBLIP trains by AUEB's recipe."""
 
     def model(self) -> Parts:
         gc.collect()
         if self.device.where.type == "cuda":
-            return instructblip(self.scale, self.texts, self.device)
+            return instructblip(self.scale, self.texts, self.device, self.lora)
         return deepcopy(self._first_model)
 
     @cached_property
     def _first_model(self) -> Parts:
         """A CPU takes seconds to draw the weights, and a GPU has no room for a spare copy."""
-        return instructblip(self.scale, self.texts, self.device)
+        return instructblip(self.scale, self.texts, self.device, self.lora)
 
     @property
     def trained(self) -> int:
@@ -64,7 +73,7 @@ class Course:
         return parts.captioner.text.targets(self.captions, TARGET_TOKENS)
 
     def tokens(self, parts: Parts, rows: Sequence[int]) -> Iterator[Tensor]:
-        for batch in cut(rows, 128 if self.device.where.type == "cuda" else 4):
+        for batch in cut(rows, 32 if self.device.where.type == "cuda" else 4):
             yield parts.tower(self.device.put(self.pixels[batch]))
 
     def by_raycap(
@@ -80,7 +89,8 @@ class Course:
             reader, first = RowReader(shards), self.trained
             train = Examples(targets[:first], lambda rows: reader.read([ids[row] for row in rows]))
             valid = Examples(targets[first:], lambda rows: reader.read([ids[first + row] for row in rows]))
-            losses = (loop := Loop(objective, train, valid, settings, self.device, store)).run().losses
+            loop = Loop(objective, train, valid, settings, self.device, store, card_of(self.device, 1.0))
+            losses = loop.run().losses
             loop.sharded.engine.destroy()  # Its hooks would keep the model in memory.
             return losses
 
@@ -119,23 +129,40 @@ class Course:
 
 
 @contextmanager
-def course(scale: Scale, device: Device, trained: int, held_out: int, side: int = 224) -> Iterator[Course]:
+def alone(device: Device) -> Iterator[None]:
     """Inside a process group of one, which DeepSpeed needs."""
-    alone = {
-        "RANK": "0",
-        "LOCAL_RANK": "0",
-        "WORLD_SIZE": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-    with TemporaryDirectory() as folder, mock.patch.dict(os.environ, alone):
+    ranks = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    with mock.patch.dict(os.environ, ranks, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"):
         if not distributed.is_initialized():
             backend = "nccl" if device.where.type == "cuda" else "gloo"
             distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        yield
+
+
+@contextmanager
+def course(scale: Scale, device: Device, trained: int, held_out: int, side: int = 224) -> Iterator[Course]:
+    with TemporaryDirectory() as folder, alone(device):
         inputs, count = Inputs(Path(folder)), trained + held_out
         captions = [each.caption for each in inputs.first(count)]
         texts = [each.caption for each in inputs.examples]
         yield Course(scale, device, inputs.pixels(count, side), captions, held_out, texts, Path(folder))
+
+
+def share_of_card(device: Device, work: Callable[[], Any], images: int, rate: float) -> dict[str, float]:
+    """At this `rate`, beside the card's rate on large matrices. `work` is raycap's side on the `images`."""
+    if device.where.type != "cuda":
+        return {}
+    # A graph's replay and a fused layer would hide their operations from the count.
+    with mock.patch.dict(os.environ, {COMPILE: "0", GRAPHS: "0"}), Counting() as counted:
+        work()
+    square = torch.randn(_SIDE, _SIDE, device=device.where, dtype=device.dtype)
+    most = 20 * 2 * _SIDE**3 / min(timed(lambda: [square @ square for _ in range(20)])[0] for _ in range(3))
+    each = counted.counts["flops"] / images
+    return {
+        "gflops_an_image": round(each / 1e9, 1),
+        "card_tflops": round(most / 1e12),
+        "share_of_card": round(rate * each / most, 3),
+    }
 
 
 def best_passes(rate: Callable[[Training], float], settings: Training, choices: Sequence[int]) -> Training:

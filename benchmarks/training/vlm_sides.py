@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -13,8 +15,9 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 from torch import Tensor
 
-from benchmarks.common.inputs import SOURCE
-from benchmarks.common.xl import FULL, Parts
+from benchmarks.common.inputs import SOURCE, captions
+from benchmarks.common.vlms import medgemma
+from benchmarks.common.xl import FULL, Parts, Scale
 from benchmarks.training.course import Course, course
 from raycap.captions.settings import DEFAULT_PROMPT, Lora, Viewing
 from raycap.captions.vlm.families import load_captioner
@@ -27,16 +30,22 @@ from raycap.training.settings import Training
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LORA = Lora(dropout=0)
-CPU = Device.choose(gpu=False)
 
 
 class Theirs:
     """transformers' model under PEFT. Its processor does not cut images into tiles, as raycap's does not."""
 
     def __init__(self, source: Source, data: Course) -> None:
-        self.whole, self.processor = load_whole(source, Viewing(), torch.float32)
+        self.whole, self.processor = load_whole(source, Viewing(), data.device.dtype)
+        self.where = data.device.where
+        if self.where.type == "cuda":
+            self.whole.to(self.where)
+            if find_spec("liger_kernel"):
+                import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(self.whole)
         self.data, self.images = data, [Image.fromarray(each) for each in data.pixels]
-        lora = LoraConfig(r=LORA.rank, lora_alpha=LORA.alpha, target_modules=r".*text_model.*_proj")
+        lora = LoraConfig(
+            r=LORA.rank, lora_alpha=LORA.alpha, target_modules=r".*(text|language)_model.*_proj"
+        )
         self.model = get_peft_model(self.whole, lora)
         asked = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": DEFAULT_PROMPT}]}]
         text = self.processor.apply_chat_template(asked, add_generation_prompt=True)
@@ -45,7 +54,7 @@ class Theirs:
     def inputs(self, row: int) -> Any:
         return self.processor(
             text=[self.prompt], images=[[self.images[row]]], add_special_tokens=False, return_tensors="pt"
-        )
+        ).to(self.where, self.whole.dtype)
 
     @torch.no_grad()
     def cached(self) -> Tensor:
@@ -76,7 +85,7 @@ class Theirs:
         return losses
 
     def trl_options(self, settings: Training) -> dict[str, Any]:
-        """TRL's own defaults would recompute activations, and emulate bf16. Both are slower here."""
+        """TRL's own defaults would recompute activations, and emulate bf16 on a CPU. Both are slower."""
         return {
             "output_dir": str(self.data.folder / "trl"),
             "num_train_epochs": settings.epochs,
@@ -85,8 +94,8 @@ class Theirs:
             "max_grad_norm": settings.clip,
             "optim": "adamw_torch_fused",
             "gradient_checkpointing": False,
-            "bf16": False,
-            "use_cpu": True,
+            "bf16": self.whole.dtype == torch.bfloat16,
+            "use_cpu": self.where.type == "cpu",
             "save_strategy": "epoch",
             "logging_steps": 1,
             "report_to": "none",
@@ -107,12 +116,13 @@ class Sides:
 
     source: Source
     data: Course
+    name: str
 
     def ours(self) -> Parts:
         gc.collect()
-        captioner = load_captioner(self.source, Viewing(), self.data.pixels.shape[1], torch.float32)
+        captioner = load_captioner(self.source, Viewing(), self.data.pixels.shape[1], self.data.device.dtype)
         captioner.apply_recipe("lora", LORA)
-        tower: Any = CPU.serve(Tower.load(self.source, Viewing()))
+        tower: Any = self.data.device.serve(Tower.load(self.source, Viewing()))
         return Parts(None, tower, captioner)  # type: ignore[arg-type]
 
     def theirs(self) -> Theirs:
@@ -120,10 +130,24 @@ class Sides:
         return Theirs(self.source, self.data)
 
     def described(self) -> dict[str, Any]:
-        return {"images": self.data.trained, "inputs": SOURCE, "model": self.source.name, "precision": "fp32"}
+        about = {
+            "images": self.data.trained,
+            "inputs": SOURCE,
+            "model": self.name,
+            "precision": self.data.device.precision,
+        }
+        return about | {
+            "peers_have_liger": self.data.device.where.type == "cuda" and bool(find_spec("liger_kernel"))
+        }
 
 
 @contextmanager
-def sides_of(model: str, images: int, side: int) -> Iterator[Sides]:
-    with course(FULL, CPU, images, 1, side) as data:
-        yield Sides(resolve(model), data)
+def sides_of(device: Device | None, images: int, scale: Scale = FULL) -> Iterator[Sides]:
+    """SmolVLM on a CPU. With a `device`, it is MedGemma's shape."""
+    if device is None:
+        with course(FULL, Device.choose(gpu=False), images, 1, 512) as data:
+            yield Sides(resolve(MODEL), data, MODEL)
+        return
+    vlm = medgemma(scale, captions(1024))
+    with course(scale, device, images, 1, vlm.side) as data:
+        yield Sides(resolve(vlm.saved(device, data.folder / "model")), data, vlm.name)
