@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,13 +51,24 @@ def operating_points(
 
 
 def auroc_intervals(scores: Columns, gold: Sets, patients: np.ndarray) -> dict[str, list[float] | None]:
-    """By patient, for each label that has scores, and two images of each class."""
+    """By patient, for each label that has scores. None unless each class has two patients."""
     return {
-        label.name: bounded_interval(auroc(label.scores, label.true), label.patients)
+        label.name: _auroc_interval(label.scores, label.true, label.patients)
         for label in _labels([()] * len(gold), gold, scores, patients)
         if label.scores is not None and label.patients is not None
-        if 1 < label.true.sum() < len(label.true) - 1
     }
+
+
+def _auroc_interval(scores: np.ndarray, true: np.ndarray, patients: np.ndarray) -> list[float] | None:
+    count, rarer = min(((len(np.unique(patients[side])), side) for side in (true, ~true)), key=itemgetter(0))
+    if count < 2:
+        return None
+    shares = auroc(scores, true)
+    # A perfect ranking proves no more than the patients of the rarer class can.
+    is_perfect = np.isclose(shares.mean(), [0, 1], rtol=0, atol=1e-9).any()
+    return (
+        bounded_interval(shares[rarer], patients[rarer]) if is_perfect else bounded_interval(shares, patients)
+    )
 
 
 def roc_curve(scores: np.ndarray, true: np.ndarray) -> dict[str, list[float]] | None:

@@ -100,6 +100,14 @@ def test_ten_patients_that_are_all_right_prove_no_more_than_ten():
     assert wilson_interval(np.ones(30, bool), patients) == pytest.approx(lowest, abs=1e-6)
 
 
+def test_a_perfect_auroc_proves_no_more_than_the_patients_with_the_label():
+    patients = np.repeat(np.arange(100), 3)
+    true = np.stack([patients < 4, patients < 1], 1)
+    found = auroc_intervals({"0": true[:, 0] * 1.0, "1": true[:, 1] * 1.0}, sets(true), patients)
+    assert found["0"] == pytest.approx(stats.binomtest(4, 4).proportion_ci(method="wilson"), abs=1e-6)
+    assert found["1"] is None
+
+
 def cohort(rng, count):
     """Patients with one to several studies, whose findings and errors correlate by 0.6."""
     patients = np.repeat(np.arange(count), rng.geometric(1 / 3, count))
