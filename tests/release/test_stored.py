@@ -64,6 +64,12 @@ def test_predict_gives_the_same_rows(stored, direct):
     assert contents("now", SUBMISSIONS) == contents("predicted", SUBMISSIONS)
 
 
+@pytest.mark.slow
+def test_evaluating_it_on_its_own_test_split_gives_its_scores(stored, direct):
+    found = raycap.evaluate("run", data="corpus", split="test", out="now")["metrics"]
+    assert found["test"] == json.loads(Path("run/metrics.json").read_text())["test"]
+
+
 def test_a_corrected_mixer_still_predicts_and_only_it_is_trained_again(stored, direct, monkeypatch, capsys):
     monkeypatch.setattr(TrainMixer, "corrections", ALL_CORRECTIONS)
     raycap.predict("run", "new/images", out="now")
