@@ -94,10 +94,12 @@ class Split:
         """The ground truth's order where there is one. Its rows that have no known label come last."""
         if not (labels := self.labels(task) or self.concepts or self.captions):
             return Texts(self.ids)
-        if labels is not self.concepts or len(labels) == len(self.ids):
+        if not self.concepts or labels is not self.concepts or len(self.concepts) == len(self.ids):
             return Texts(labels)
         listed = {key for origin in self.origins if "concepts" in origin.roles for key in origin.ids}
-        return Texts([*labels, *(key for key in self.ids if key in listed and key not in labels)])
+        return Texts(
+            [*self.concepts, *(key for key in self.ids if key in listed and key not in self.concepts)]
+        )
 
 
 class ExtraColumns(Protocol):
