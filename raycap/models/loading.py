@@ -143,7 +143,7 @@ def require_whole_checkpoint(kind: Any, source: Source, config: Any, spare: str)
         weights = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         with torch.device("meta"):  # An Auto class takes no weights without a folder.
             built = kind.from_config(deepcopy(config))
-        options = {"state_dict": weights, "dtype": torch.float32, "device_map": "meta"}
+        options: dict[str, Any] = {"state_dict": weights, "dtype": torch.float32, "device_map": "meta"}
         load_model(type(built), source, spare, config=built.config, **options)
 
 
