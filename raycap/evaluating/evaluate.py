@@ -17,7 +17,7 @@ from raycap.files import address as address_of
 from raycap.job import cautions, outputs
 from raycap.job.evidence.other_corpus import TEST, other_corpus, relabelled
 from raycap.job.evidence.patients import SIZES, unit_of, write_patients
-from raycap.job.evidence.subgroups import Subgroups, subgroups_of
+from raycap.job.evidence.subgroups import Groups, Subgroups, subgroups_of
 from raycap.job.graph import Graph
 from raycap.job.label_cautions import of_labels
 from raycap.job.own_code import recorded_job
@@ -225,7 +225,7 @@ def _with_subgroups(
     record: Mapping[str, Any], corpus: Corpus, by: Sequence[str] | None, shown: Progress
 ) -> tuple[dict[str, Any], Subgroups | None]:
     """Without `by`, they are those of the run's job that this corpus has."""
-    columns = {}
+    columns: dict[str, Groups] = {}
     for name in record["job"].get("subgroups", ()) if by is None else by:
         try:
             found = subgroups_of(recorded_job(_with_job(record, subgroups=[name])), corpus)

@@ -30,7 +30,9 @@ def show_evidence(metrics: dict[str, Any]) -> None:
         units = "studies" if metrics["sizes"][metrics["subgroups_of"]]["unit"] == "study" else "images"
         names = [name for name in _HEADLINES if any(name in group for group in groups.values())]
         header = (column, units, "patients", *(title for name in names for title in (name, "95% interval")))
-        print_table(list(map(_printable, header)), (_row(*each, names) for each in groups.items()))
+        print_table(
+            list(map(_printable, header)), (_row(value, group, names) for value, group in groups.items())
+        )
 
 
 def _row(value: str, group: dict[str, Any], names: list[str]) -> list[object]:
