@@ -1,6 +1,7 @@
 """CheXbert (Smit et al., 2020), which labels a chest X-ray report with CheXpert's 14 observations."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,7 +27,8 @@ class Chexbert(nn.Module):
             self.config = AutoConfig.from_pretrained(encoder.name, revision=encoder.revision)
         with loading(checkpoint.name):
             path = file_of(checkpoint, CHECKPOINT)
-        if not isinstance(weights := read_weights(path).get("model_state_dict"), dict):
+        weights: Any = read_weights(path).get("model_state_dict")
+        if not isinstance(weights, dict):
             raise InputError(f"{path} is no CheXbert checkpoint: it has no model_state_dict.")
         self.bert = BertModel(self.config, add_pooling_layer=False)
         self.linear_heads = nn.ModuleList(nn.Linear(self.config.hidden_size, count) for count in _CLASSES)

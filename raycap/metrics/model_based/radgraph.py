@@ -125,7 +125,8 @@ def _perceptron(weights: Mapping[str, Tensor], hidden: str, last: str) -> nn.Seq
     """The layers under the first prefix, each with a ReLU, and then the one under the second."""
 
     def linear(prefix: str) -> nn.Linear:
-        layer = nn.Linear(*reversed(weights[f"{prefix}weight"].shape))
+        outputs, inputs = weights[f"{prefix}weight"].shape
+        layer = nn.Linear(inputs, outputs)
         layer.load_state_dict(under(prefix, weights))
         return layer
 

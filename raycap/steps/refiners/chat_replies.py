@@ -98,7 +98,8 @@ class Asking(Replying, Guided):
         def attempt(ids: list[str], *values: Any) -> list[Outcome]:
             rows = [dict(zip(fields, row, strict=True)) for row in zip(*values[: len(fields)], strict=True)]
             guiding = [*values[len(fields) :]]
-            for row, text in zip(rows, guiding.pop() if reads_text else [{}] * len(ids), strict=True):
+            texts: list[dict[str, str]] = guiding.pop() if reads_text else [{}] * len(ids)
+            for row, text in zip(rows, texts, strict=True):
                 row["text"] = as_values(text)
             requests = {place: request for place, row in enumerate(rows) if (request := question(row))}
             asked = list(requests)
