@@ -12,7 +12,7 @@ def table(run):
     return parquet.read_table(run / "sweep/results.parquet").to_pylist()
 
 
-def test_a_grid_finds_what_separate_runs_do_and_a_rerun_searches_nothing(direct, copy, small_job):
+def test_a_grid_finds_what_separate_runs_do_and_a_rerun_searches_nothing(copy, small_job):
     space = {"captions.max_tokens": [2, 30], "captions.min_tokens": [0, 3]}
     job = small_job | {"sweep": {"space": space, "maximize": "captions.rouge1"}}
     outcome = raycap.sweep(job, out=copy)
