@@ -116,7 +116,8 @@ class Pretending(Counting):
         """A backend for `torch.compile`, which counts the kernels that Inductor plans and builds none."""
         from torch._inductor.compile_fx import compile_fx
 
-        return compile_fx(graph, inputs, self._planned, config_patches={"fallback_random": True})
+        planned: Any = self._planned
+        return compile_fx(graph, inputs, planned, config_patches={"fallback_random": True})
 
     def _planned(self, graph: Any, inputs: list[Any], **unused: Any) -> Callable[[list[Any]], Any]:
         from torch._inductor.compile_fx import _recursive_record_original_output_strides, fake_tensor_prop
