@@ -25,6 +25,7 @@ from raycap.engine.cluster.lost_nodes import Shortage, beside_caller, callers_no
 from raycap.engine.crash_notes import few_tries
 from raycap.engine.dealing import HELD, Dealer
 from raycap.engine.failures import explain
+from raycap.engine.ray_internals import slower_data_polls
 from raycap.engine.resources import Placement
 from raycap.errors import RaycapError
 from raycap.plugins.loading import with_code
@@ -32,6 +33,8 @@ from raycap.plugins.loading import with_code
 _POLL_SECONDS = 1
 _END_SECONDS = 10
 _STALLED_TICKS = 3
+# Ray Data's own ten polls a second would be most of the driver's work, and long parcels do not need them.
+_POLLS_A_PARCEL = 8
 _EACH_PARCEL = {"batch_size": 1, "batch_format": "pyarrow"}
 
 OnNews = Callable[[Any], None]
@@ -117,16 +120,19 @@ class Pool:
             for row, _ in out.values() if stalled == _STALLED_TICKS else ():
                 self.post.put.remote(row)
 
-        while True:
-            while shards := dealer.next():
-                self.post.put.remote(row := _row(task, parcel(shards.start, shards.stop)))
-                out[row["key"]] = row, len(shards)
-            if not out:
-                return
-            if (outcome := self.outcomes.next(on_tick)).key in out:
-                dealer.finished(out.pop(outcome.key)[1], outcome.seconds)
-                on_news(outcome.news)
-                stalled = 0
+        with slower_data_polls() as poll_every:
+            while True:
+                while shards := dealer.next():
+                    self.post.put.remote(row := _row(task, parcel(shards.start, shards.stop)))
+                    out[row["key"]] = row, len(shards)
+                if not out:
+                    return
+                shortest = dealer.seconds_for(min(size for _, size in out.values()))
+                poll_every(min(shortest / _POLLS_A_PARCEL, _POLL_SECONDS))
+                if (outcome := self.outcomes.next(on_tick)).key in out:
+                    dealer.finished(out.pop(outcome.key)[1], outcome.seconds)
+                    on_news(outcome.news)
+                    stalled = 0
 
     def _are_stranded(self, keys: Iterable[str]) -> bool:
         """Ray keeps a lost node's parcels for its actor, which cannot start again while the others hold the

@@ -35,6 +35,10 @@ class Dealer:
         start, self.dealt, self.out = self.dealt, self.dealt + min(size, left), self.out + 1
         return range(start, self.dealt)
 
+    def seconds_for(self, shards: int) -> float:
+        """How long one worker should take. It is 0 before any parcel has been timed."""
+        return shards * self._seconds / self._timed if self._timed else 0.0
+
     def finished(self, shards: int, seconds: float | None) -> None:
         """`seconds` is None for a parcel that included loading the models."""
         self.out -= 1

@@ -7,6 +7,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ NAMES = {
     "cluster config": "ray._private.state:state.get_cluster_config",
     "kuberay types": f"{_KUBERAY}.autoscaling_config:_generate_available_node_types_from_ray_cr_spec",
     "kubernetes": f"{_KUBERAY}.node_provider:KubernetesHttpApiClient",
+    "data's poll": "ray.data._internal.execution.streaming_executor_state:WAIT_FOR_TASK_COMPLETION_TIMEOUT_S",
     "replica's port": "ray.serve._private.replica:add_port_to_grpc_server",
     "trainer": "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer",
     "callbacks": "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer._create_default_callbacks",
@@ -111,6 +113,21 @@ def without_api_server() -> Any:
     AWS which cloud this is.
     """
     return _replaced("node's api server", lambda *arguments, **options: None)
+
+
+@contextmanager
+def slower_data_polls() -> Iterator[Callable[[float], None]]:
+    """Gives a function that sets the seconds between Ray Data's polls, and never below Ray's own."""
+    own = _own_poll_seconds()
+    try:
+        yield lambda seconds: _replace("data's poll", max(own, seconds))
+    finally:
+        _replace("data's poll", own)
+
+
+@cache
+def _own_poll_seconds() -> float:
+    return float(find("data's poll"))
 
 
 def keep_replica_on_loopback() -> None:

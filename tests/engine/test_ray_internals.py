@@ -34,6 +34,16 @@ def test_the_api_server_is_not_silently_left_on_when_its_starter_is_renamed(monk
         pass
 
 
+def test_ray_data_polls_less_often_only_while_asked_to():
+    own = ray_internals.find("data's poll")
+    with ray_internals.slower_data_polls() as poll_every:
+        poll_every(0)
+        assert ray_internals.find("data's poll") == own
+        poll_every(5 * own)
+        assert ray_internals.find("data's poll") == 5 * own
+    assert ray_internals.find("data's poll") == own
+
+
 def test_no_other_file_reaches_into_ray_or_deepspeed():
     private = re.compile(r"\b(ray|deepspeed)(\.\w+)*\._|internal_kv|ray\.train\.v2|unittest|\._hp_")
     files = [file for file in Path(raycap.__file__).parent.rglob("*.py") if "_internals" not in file.name]
