@@ -1,4 +1,4 @@
-"""Puts a checksum inside each safetensors and Parquet file, and checks it when the file is read.
+"""Puts a checksum inside each safetensors file, Parquet file and record, and checks it on reading.
 
 A file and its checksum are then written in one piece.
 
@@ -91,19 +91,19 @@ def _streamed(file: IO[bytes]) -> tuple[int, bytes] | None:
 
 
 def sealed_table(content: bytes) -> bytes:
-    """`content` is Parquet with `BLANK` in its footer."""
+    """`content` is Parquet with `BLANK` in its footer, or JSON with it."""
     at = content.rindex(_MARK) + len(_MARK)
     return content[:at] + _checksum(content[:at], content[at + 8 :]) + content[at + 8 :]
 
 
 def is_intact(name: str, content: bytes) -> bool:
-    """A file that was stored without a checksum must at least be whole, and open."""
+    """A file that was stored without a checksum must at least open. JSON is left to its reader."""
     if name.endswith(".safetensors"):
         at = opening.end() if (opening := _OPENING.match(content, 8)) else None
     else:
         at = found + len(_MARK) if (found := content.rfind(_MARK)) >= 0 else None
     if at is None:
-        return _opens(name, content)
+        return name.endswith(".json") or _opens(name, content)
     view = memoryview(content)
     return content[at : at + 8] == _checksum(view[:at], view[at + 8 :])
 

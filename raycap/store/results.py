@@ -69,12 +69,15 @@ class Result(Folder):
         return _Part(f"{self.address}/{name}")
 
     def record(self) -> dict[str, Any] | None:
-        """As it is now. One that a crash has cut short, or that lacks a part, counts as not written."""
+        """As it is now. One that is cut short, changed or lacks a part counts as not written."""
         try:
             record = self.read_record(RECORD)
         except (FileNotFoundError, Garbled):
             return None
         return record if all(isinstance(record.get(key), kind) for key, kind in _PARTS.items()) else None
+
+    def write_record(self, name: str, record: dict[str, Any], indent: int | None = 1) -> None:
+        super().write_record(name, record | checksums.BLANK if name == RECORD else record, indent)
 
     @property
     def is_stored(self) -> bool:
@@ -110,6 +113,10 @@ class Result(Folder):
 
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
         """A whole file is checked."""
+        if name == RECORD:
+            if not checksums.is_intact(name, content := super().read(name, 0)):
+                raise Garbled(f"{self.address}/{name} is damaged.")
+            return content
         if start is not None or end is not None:
             return super().read(name, start, end)
         try:
@@ -131,7 +138,7 @@ class Result(Folder):
     def write(self, name: str, content: bytes) -> None:
         content = checksums.sealed_tensors(content) if name.endswith(".safetensors") else content
         self._require_lease()
-        super().write(name, content)
+        super().write(name, checksums.sealed_table(content) if name == RECORD else content)
 
     @contextmanager
     def writing(self, name: str, header: bytes) -> Iterator[IO[bytes]]:

@@ -55,6 +55,7 @@ def result_of(step, split="test"):
 
 def change_record(file, change):
     change(record := json.loads(Path(file).read_text()))
+    record.pop("checksum", None)
     Path(file).write_text(json.dumps(record))
 
 

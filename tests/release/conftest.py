@@ -32,7 +32,8 @@ def stored(release, tmp_path, monkeypatch):
     with tarfile.open(release / "stored.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     for file in (file for pattern in WITH_PLACES for file in tmp_path.glob(pattern)):
-        file.write_text(file.read_text().replace(RECORDED_AT, str(tmp_path)))
+        unsealed = file.read_text().replace("raycap-crc32:", "")
+        file.write_text(unsealed.replace(RECORDED_AT, str(tmp_path)))
     monkeypatch.chdir(tmp_path)
     # Two later corrections train these releases' Mixer again, and with it much of the job.
     monkeypatch.setattr(TrainMixer, "corrections", TrainMixer.corrections[:3])

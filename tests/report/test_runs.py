@@ -129,7 +129,7 @@ def test_results_that_do_not_say_what_was_timed_are_grouped_by_their_times(run):
     for split, seconds in (("train", 50.0), ("valid", 6.0), ("test", 6.01)):
         path = stored(run, "pixels", split) / "result.json"
         record = json.loads(path.read_text())
-        del record["facts"]["timed"]
+        del record["facts"]["timed"], record["checksum"]
         path.write_text(json.dumps(record | {"seconds": seconds}))
     pixels = [(each.work, each.rate) for each in content(run).timings if each.step == "pixels"]
     assert pixels == [("train", 101 / 50), ("valid, test", 48 / 6.01)]

@@ -136,11 +136,18 @@ def test_a_record_cut_short_counts_as_not_written(direct, job, unbroken, copy, s
     assert (run(job, copy)["computed"], seen, answers(copy)) == (["scores"], {}, answers(unbroken))
 
 
+def test_so_does_one_with_a_changed_digit(direct, job, copy, tmp_path):
+    record = stored(copy, "scores", "fit") / "result.json"
+    flip(record, at=record.read_bytes().index(b'"C0') + 2)
+    with pytest.raises(RaycapError, match="Run the job again"):
+        raycap.predict(copy, f"{job['data']}/test", out=tmp_path / "new", progress=False)
+    assert run(job, copy)["computed"] == ["scores"]
+    assert b'"C4' not in record.read_bytes()
+
+
 def test_a_result_from_before_records_named_their_files_is_mended_too(direct, job, unbroken, copy):
     record = (result := stored(copy, "concepts", "test")) / "result.json"
-    old = {
-        key: value for key, value in json.loads(record.read_text()).items() if key not in ("files", "crc32")
-    }
+    old = {key: json.loads(record.read_text())[key] for key in ("format", "identity", "seconds", "facts")}
     record.write_text(json.dumps(old))
     assert run(job, copy)["computed"] == []
     (result / "000001.parquet").unlink()
