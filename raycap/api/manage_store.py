@@ -9,6 +9,7 @@ from raycap.api.store_claims import RESULT, User, forget, note_new_place, users_
 from raycap.api.store_freeing import Freeing, if_idle
 from raycap.errors import InputError
 from raycap.files import Place, is_local
+from raycap.job.run_folder import forget_removed_images
 from raycap.job.run_record import RUN, read_run
 from raycap.job.workspace import STORE, store_of
 from raycap.steps.core.corrections import LOST_ROWS, VERDICTS, condemn, verdict_on
@@ -83,6 +84,8 @@ def manage_store(
         if unfinished or not orphaned:
             freeing.forget_images([result for result, _ in held if result.name not in freed])
         freeing.tidy(users)
+        if run or store.name == STORE:
+            forget_removed_images(run or store.parent)
     for result, row in held:
         row["freed"] = result.name in freed
         if verify and not row["freed"] and row["state"] != "in progress":

@@ -1,8 +1,10 @@
 """Keeps a run folder's submissions those of the one job that last finished there."""
 
+import csv
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BytesIO, StringIO
 from typing import Any
 from uuid import uuid4
 
@@ -75,3 +77,21 @@ def set_submissions_aside(out: Folder, tasks: tuple[str, ...] = TASKS) -> None:
         with suppress(FileNotFoundError):
             out.write(f"{PREVIOUS}/{name}", out.read(name, 0))
             out.unlink(name)
+
+
+def forget_removed_images(out: Folder) -> None:
+    """Removes what was set aside, where it tells of an image that the folder's predictions no longer have."""
+    for name in (PREDICTIONS, *(f"{task}/submission.csv" for task in TASKS)):
+        with suppress(FileNotFoundError, ValueError, csv.Error):
+            if _ids(out / PREVIOUS, name) - _ids(out, PREDICTIONS):
+                (out / PREVIOUS).unlink(name.replace(".csv", ".zip"))
+                (out / PREVIOUS).unlink(name)
+
+
+def _ids(folder: Folder, name: str) -> set[str]:
+    from pyarrow import parquet
+
+    content = folder.read(name, 0)
+    if name == PREDICTIONS:
+        return set(parquet.ParquetFile(BytesIO(content)).read(["ID"])["ID"].to_pylist())
+    return {row[0] for row in list(csv.reader(StringIO(content.decode(), newline="")))[1:] if row}

@@ -258,7 +258,7 @@ class Machine:
         files = [file for file in self.results.rglob("*") if file.is_file()]
         if self.store and len(raycap.manage_store(self.store)["runs"]) > 1:
             return  # It was moved while it was interrupted, and so counts as two runs.
-        stored = b"".join(map(_opened, files))
+        stored = b"".join(map(opened, files))
         for key, content, grey in self.ever:
             if (key, content) not in self.done:
                 digest = hashlib.sha256(content)
@@ -348,7 +348,7 @@ _MISHAPS = [
 ]
 
 
-def _opened(file):
+def opened(file):
     with suppress(Exception):
         if file.suffix == ".parquet":
             return str(parquet.read_table(file).to_pylist()).encode()

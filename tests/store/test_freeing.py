@@ -125,6 +125,19 @@ def test_nothing_is_left_of_a_removed_or_changed_image(knn_runs, tmp_path, train
     assert len(machine.computed) == 1
 
 
+@pytest.mark.parametrize("kind", ["a prediction", "a run", "a run on a shared store"])
+def test_nor_of_its_predictions_that_were_set_aside(knn_runs, tmp_path, kind):
+    user = Machine(tmp_path, 3 * ("shared" in kind), knn_runs[0] if kind == "a prediction" else None)
+    user.complete()
+    key = user.add(user.folders[-1])
+    for change, files in ((lambda: None, 5), (lambda: user.remove(key), 0)):
+        change()
+        user.complete()
+        raycap.manage_store(user.out, free=True)
+        assert len(list(user.out.glob("previous/**/*.*"))) - (kind == "a prediction") == files
+    assert not [file for file in user.out.rglob("*.*") if key.encode() in machine.opened(file)]
+
+
 def test_an_endpoints_replies_go_once_an_image_has(tmp_path):
     user = Machine(tmp_path)
     user.complete()
