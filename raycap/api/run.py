@@ -62,7 +62,7 @@ def complete(document: Mapping[str, Any], workspace: Workspace) -> dict[str, Any
     written = executor.reading(
         lambda: outputs.write_predictions(out, graph, workspace.corpus, "test", executor.each)
     )
-    of_scores = executor.reading(lambda: cautions.of_scores(plan.job, graph, workspace.corpus, metrics))
+    of_scores = executor.reading(lambda: cautions.of_scores(plan.job, graph, workspace.prints, metrics))
     warnings = [*of_scores, *written["warnings"]]
     told = {*doubts, *cautions.of_splits(workspace.corpus, plan.job)}
     workspace.progress.warn(each for each in warnings if each not in told)

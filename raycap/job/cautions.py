@@ -6,9 +6,12 @@ from typing import Any
 
 from raycap.corpus.checks.findings import of_shared_patients, shared_ids
 from raycap.corpus.corpus import Corpus
+from raycap.corpus.extra.study_text import PRIOR
+from raycap.corpus.extra.tables import plain
 from raycap.corpus.submissions import FALLBACK_CAPTION, is_formula
 from raycap.errors import sample
 from raycap.job.controls import SWEEP
+from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import Graph
 from raycap.job.label_cautions import of_labels
 from raycap.job.rejects import rejects_of
@@ -16,26 +19,42 @@ from raycap.job.spec.schema import Job
 from raycap.steps.core.training import TrainingStep, cut_warnings
 
 
-def of_scores(job: Job, graph: Graph, corpus: Corpus, metrics: Mapping[str, Any]) -> list[str]:
+def of_scores(job: Job, graph: Graph, prints: Fingerprints, metrics: Mapping[str, Any]) -> list[str]:
     """Every reason to doubt a finished run's scores. None quotes an ID, so they may be shown to anyone."""
     return [
-        *of_splits(corpus, job),
+        *of_splits(prints.corpus, job),
+        *_of_copies(job, graph, prints),
         *of_job(graph, job.train_on == "all"),
         *of_training(graph),
-        *of_labels(graph, corpus),
+        *of_labels(graph, prints.corpus),
         *of_rows(graph),
         *of_metrics(metrics),
     ]
 
 
+def _pairs(corpus: Corpus, job: Job) -> Iterator[tuple[str, str]]:
+    """Each scored split, after each one that it should share nothing with."""
+    for first, second in combinations(filter(corpus.splits.get, ("train", "valid", "dev", "test")), 2):
+        is_within_train, scored = job.train_on == "all" and first != "train", corpus.splits[second]
+        if second in job.score_on and (scored.concepts or scored.captions) and not is_within_train:
+            yield first, second
+
+
+def _of_copies(job: Job, graph: Graph, prints: Fingerprints) -> Iterator[str]:
+    rejects = rejects_of(graph.nodes.values())
+    for first, second in _pairs(prints.corpus, job):
+        if copies := sum((second, key) not in rejects for key in prints.copies(second, first)):
+            own = prints.corpus.splits[second]
+            yield (
+                f"{copies:,} of {len(own.ids):,} {second} {'images' if own.views is None else 'studies'} are "
+                f"copies of files in {first}, so the {second} scores may be too high. `raycap check` lists "
+                "them."
+            )
+
+
 def of_splits(corpus: Corpus, job: Job) -> Iterator[str]:
-    splits = [
-        (name, corpus.splits[name]) for name in ("train", "valid", "dev", "test") if name in corpus.splits
-    ]
-    for (first, one), (second, other) in combinations(splits, 2):
-        is_within_train = job.train_on == "all" and first != "train"
-        if second not in job.score_on or not (other.concepts or other.captions) or is_within_train:
-            continue
+    for first, second in _pairs(corpus, job):
+        one, other = corpus.splits[first], corpus.splits[second]
         if shared := of_shared_patients(one, other):
             unit = "images" if other.views is None else "studies"
             yield (
@@ -47,7 +66,7 @@ def of_splits(corpus: Corpus, job: Job) -> Iterator[str]:
                 f"{len(shared):,} IDs are in both {first} and {second}. If they name the same images, the "
                 f"{second} scores are too high."
             )
-    if corpus.is_made and not any(split.patients for _, split in splits):
+    if corpus.is_made and not any(split.patients for split in corpus.splits.values()):
         yield (
             "Nothing names the patients, so one may be in several splits, and the scores may be too high. "
             "If a column does, give it as `columns.group`."
@@ -61,6 +80,14 @@ def of_rows(graph: Graph) -> Iterator[str]:
     for node in graph.nodes.values():
         if failed := sum(rows.facts.get("failed", 0) for rows in node.rows.values()):
             yield f"{node.name} failed on {failed:,} rows, which hold only a stand-in."
+    for node in graph.submitted.values():
+        if fields := sorted({name for each in node.lineage() for name in each.step.text_fields(each)}):
+            yield (
+                f"{node.name} is given {', '.join(f'{{{name}}}' for name in fields)} beside each image, so "
+                "its scores and its image gain may owe little to the images."
+                + " A prior is a gold report, which may be that of another scored study."
+                * (PRIOR in map(plain, fields))
+            )
 
 
 def of_metrics(metrics: Mapping[str, Any]) -> Iterator[str]:

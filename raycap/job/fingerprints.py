@@ -151,6 +151,12 @@ class Fingerprints:
     def earlier_images(self, split: str) -> Iterator[tuple[str, np.ndarray]]:
         return self._image_digests.earlier(self.images(split))
 
+    def copies(self, split: str, other: str) -> list[str]:
+        """The IDs whose files the other split has too. Of a split that no step reads, nothing is known."""
+        tokens = (self._known.get(("images", name)) for name in (split, other))
+        own, theirs = (self._image_digests.manifest(token) if token else None for token in tokens)
+        return list(self.corpus.splits[split].file_table.ids.at(own.copies(theirs))) if own and theirs else []
+
     def standing_for(self, corpus: Corpus, tokens: Mapping[str, str]) -> "Fingerprints":
         """The same models and files, with these tokens for the splits' images."""
         known = self._known | {("images", split): token for split, token in tokens.items()}

@@ -96,6 +96,11 @@ class Manifest:
         is_same = (earlier.contents[rows] == self.contents).all(axis=1) & self.known & earlier.known[rows]
         return np.where(is_same, rows, -1)
 
+    def copies(self, other: "Manifest") -> np.ndarray:
+        """The rows whose content it has too, under any ID."""
+        own, theirs = (each.contents[:, :8].copy().view(np.uint64).ravel() for each in (self, other))
+        return np.flatnonzero(np.isin(own, theirs) & (own != 0))
+
     def is_among(self, others: Iterable["Manifest"]) -> bool:
         """Whether each of its images is in one of these. One that was never read goes by its listing."""
         found = np.zeros(len(self.names), bool)

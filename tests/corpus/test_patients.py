@@ -185,6 +185,24 @@ def test_given_splits_that_share_patients_are_told_everywhere_and_no_patient_is_
     assert not any(b"secret1" in content.lower() for content in [*written, checked.output.encode()])
 
 
+def test_copies_of_training_images_are_told_too(tmp_path, direct):
+    for split, seeds in (("train", range(20)), ("test", (3, 7, 40, 41))):
+        files = {f"{split}/{split}{n}.png": png(n) for n in seeds} | {f"{split}/{split}.png": b"broken"}
+        saved(tmp_path / "data", files | {f"{split}.csv": labels(files)})
+    outcome = raycap.run(JOB, data=tmp_path / "data", out=tmp_path / "run", progress=False)
+    assert outcome["warnings"][0].startswith("2 of 5 test images are copies of files in train")
+
+
+@pytest.mark.parametrize(
+    ("cell", "told"),
+    [(lambda n: patient(n) + (n == 5), ["labels: i5"]), (patient, []), (lambda n: patient(n) + 1, [])],
+)
+def test_a_row_that_names_another_patient_than_its_file_is_told(tmp_path, cell, told):
+    files = in_headers(lambda n: scan(n, PatientID=f"00{patient(n)}"), ("MRN", cell))
+    notes = open_corpus(saved(tmp_path, files)).notes
+    assert [note[-10:] for note in notes if "another patient" in note] == told
+
+
 def test_a_run_on_splits_by_image_still_opens_and_says_why_it_trains_again(tmp_path, direct, capsys):
     data, run = saved(tmp_path / "data", in_headers()), tmp_path / "run"
     with mock.patch("raycap.corpus.patients.sources.Finder.sources", return_value=[]):

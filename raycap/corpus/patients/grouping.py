@@ -15,6 +15,7 @@ from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.corpus import Split
 from raycap.corpus.patients.identifiers import KINDS, WEAK, Kind, digest, key_of, spelled
 from raycap.corpus.patients.sources import Source
+from raycap.errors import sample
 
 _PLACES: dict[Kind, str] = {
     "column": "a column",
@@ -83,6 +84,9 @@ def patients_of(splits: Mapping[str, Split], sources: Mapping[str, Sequence[Sour
                 f"{_PLACES[kind]} would make one patient of many of those."
             )
         rows, codes, keys = rows[kept], codes[kept], list(names)
+        if kind == "header":
+            alike = np.array([nodes.get(("column", key), -1) for key in keys], int)
+            notes += _at_odds(splits, rows, alike[codes], in_table[rows])
         own = np.full(len(keys), -1)
         for code in np.unique(codes).tolist():
             own[code] = node = nodes.setdefault((kind, keys[code]), len(nodes))
@@ -152,6 +156,19 @@ def _is_crowded(found: _Found, in_table: np.ndarray) -> np.ndarray:
     pairs = np.unique(np.stack([found.codes[is_listed], patients[is_listed]], 1), axis=0)
     most = max(_TOO_LARGE_A_SHARE * len(np.unique(in_table)), _MORE_THAN_A_FEW)
     return np.asarray(np.bincount(pairs[:, 0], minlength=len(found.names))[found.codes] > most)
+
+
+def _at_odds(
+    splits: Mapping[str, Split], rows: np.ndarray, in_header: np.ndarray, in_table: np.ndarray
+) -> Iterator[str]:
+    """Unless most agree, the table numbers the patients in a way of its own."""
+    odd = rows[(in_table >= 0) & (in_header != in_table)]
+    if 0 < len(odd) < np.count_nonzero(in_table >= 0) / 2:
+        ids = [key for split in splits.values() for key in split.ids]
+        yield (
+            f"For {len(odd):,} IDs, the table names another patient than the DICOM PatientID does, so they "
+            f"may have another patient's labels: {sample([ids[row] for row in odd])}"
+        )
 
 
 def _ignored(kind: Kind, images: int) -> str:

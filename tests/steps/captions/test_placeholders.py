@@ -141,8 +141,18 @@ def test_predict_reads_the_table_beside_the_images_and_sees_when_it_changes(lear
 
 
 def test_evaluate_reads_the_other_corpus_own_text(learnt, direct, tmp_path):
-    raycap.evaluate(learnt[0] / "run", data=learnt[0] / "data", split="test", out=tmp_path, progress=False)
+    outcome = raycap.evaluate(learnt[0] / "run", data=learnt[0] / "data", split="test", out=tmp_path)
     assert submission(tmp_path, "captions") == submission(learnt[0] / "run", "captions")
+    for each in (outcome, json.loads((learnt[0] / "run/run.json").read_text())):
+        assert "captions is given {Clinical indication} beside each image" in str(each["warnings"])
+
+
+def test_scores_that_rest_on_earlier_gold_reports_say_so(learnt, direct, tmp_path):
+    rows = [row | {"MRN": at // 4, "Date": f"2020-01-0{1 + at % 4}"} for at, row in enumerate(learnt[1])]
+    write_table(shutil.copytree(learnt[0], tmp_path / "copy") / "data/studies.csv", rows)
+    prompt = {"captions.prompt": "Before: {prior}"}
+    outcome = raycap.run(JOB, data=tmp_path / "copy/data", out=tmp_path / "copy/run", overrides=prompt)
+    assert "A prior is a gold report" in str(outcome["warnings"])
 
 
 def test_a_changed_cell_redoes_only_what_reads_it_and_stays_text(learnt, direct, monkeypatch, tmp_path):
