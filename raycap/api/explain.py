@@ -164,8 +164,7 @@ def _chosen(split: Split, ids: Sequence[str], limit: int | None) -> Split:
 
 def _require_apart(out: Folder, corpus: Corpus, images: Place | None) -> None:
     """ID.png would overwrite an image, or pass for one the next time that its folder is read."""
-    if out.is_file:
-        raise InputError(f"{out.address} is a file, and the results need a folder.")
+    out.require_no_file()
     if out.exists(RUN):
         raise InputError(f"{out.address} holds a run. Choose another --out, such as a folder inside it.")
     if type(out.fs) is not type(corpus.fs):

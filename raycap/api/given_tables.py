@@ -44,8 +44,7 @@ def as_place(
     if not is_table(given):
         yield given
         return
-    if (parent := Folder(out)).is_file:
-        raise InputError(f"{parent.address} is a file, and the results need a folder.")
+    (parent := Folder(out)).require_no_file()
     folder, is_new = parent / COPY, is_local(parent.fs) and not os.path.exists(parent.path)
     kept = folder.names()
     try:

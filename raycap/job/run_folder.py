@@ -50,8 +50,7 @@ def writing_to(place: Place, job: Any, read_only: bool = False) -> Iterator[None
 
 
 def _make(out: Folder) -> None:
-    if out.is_file:
-        raise InputError(f"{out.address} is a file, and the results need a folder.")
+    out.require_no_file()
     try:
         if is_local(out.fs):
             os.makedirs(out.path, exist_ok=True)

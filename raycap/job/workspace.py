@@ -158,9 +158,8 @@ def open_workspace(
     """`shared` is a store to use in place of the folder's own."""
     out = Folder(place)
     store = store_of(out, {"store": shared})
-    for folder in (out, store):
-        if folder.is_file:
-            raise InputError(f"{folder.address} is a file, and the results need a folder.")
+    out.require_no_file()
+    store.require_no_file()
     if shared and (store.address == out.address or store.exists("run.json")):
         raise InputError(f"{shared} is a run's folder, not a store. That run's store is {shared}/{STORE}.")
     prints = Fingerprints(corpus, Digests(store, remember=not read_only), progress)

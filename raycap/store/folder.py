@@ -59,6 +59,10 @@ class Folder:
         info = info_of(self.fs, self.path)
         return info is not None and info["type"] == "file"
 
+    def require_no_file(self) -> None:
+        if self.is_file:
+            raise InputError(f"{self.address} is a file, and the results need a folder.")
+
     @property
     def is_atomic(self) -> bool:
         """Elsewhere a rename may be a copy, which a crash can cut short."""
