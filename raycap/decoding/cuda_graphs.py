@@ -1,14 +1,19 @@
 """Records a function's GPU kernels once, so that they can be launched again without running its Python."""
 
+import gc
 import logging
 import math
 import os
-from collections.abc import Callable
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
+
+from raycap.models.fusing import require_close
 
 GRAPHS = "RAYCAP_CUDA_GRAPHS"
 """The variable that turns CUDA graphs off, with 0."""
@@ -23,8 +28,10 @@ _STRIDE = 16
 
 
 def release_buffers() -> None:
-    """Give back the memory that earlier searches left for later ones."""
+    """Give back the memory that earlier searches and recordings left for later ones."""
     kept_buffers.clear()
+    for recorder in _recorders.values():
+        recorder.last = None
 
 
 def rounded_up(count: int) -> int:
@@ -37,7 +44,7 @@ class _Recorder:
     def __init__(self) -> None:
         self.stream = torch.cuda.Stream()
         self.last: torch.cuda.CUDAGraph | None = None
-        """It keeps the pool alive."""
+        """It keeps the pool alive, whose memory serves nothing but graphs."""
         self.has_failed = False
 
     def record(self, step: Step) -> Step:
@@ -56,14 +63,15 @@ class _Recorder:
                 # PyTorch frees a stream's cuBLAS workspace when any of its graphs is dropped, though the
                 # others still write to it. One that is made while recording stays in the graphs' pool.
                 torch._C._cuda_clearCublasWorkspaces()
-                # Other threads pin the next batches meanwhile.
-                graph.capture_begin(
-                    pool=self.last.pool() if self.last else None, capture_error_mode="thread_local"
-                )
-                try:
-                    step()
-                finally:
-                    graph.capture_end()
+                with _without_collecting():
+                    # Other threads pin the next batches meanwhile.
+                    graph.capture_begin(
+                        pool=self.last.pool() if self.last else None, capture_error_mode="thread_local"
+                    )
+                    try:
+                        step()
+                    finally:
+                        graph.capture_end()
         finally:
             torch._C._cuda_clearCublasWorkspaces()
             computing.wait_stream(self.stream)
@@ -71,9 +79,19 @@ class _Recorder:
         return graph.replay
 
 
-@cache
-def _recorder(gpu: int) -> _Recorder:
-    return _Recorder()
+_recorders = defaultdict[int, _Recorder](_Recorder)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """The garbage may hold old graphs and compiled kernels, and destroying one spoils a recording."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def may_record(where: torch.device) -> bool:
@@ -81,8 +99,8 @@ def may_record(where: torch.device) -> bool:
 
 
 def cuda_graph(step: Step) -> Step | None:
-    """A replay of the step, on the same memory. None once a recording has failed on this GPU."""
-    if (recorder := _recorder(torch.cuda.current_device())).has_failed:
+    """Runs the step, and gives a replay of it on the same memory. None once a recording has failed here."""
+    if (recorder := _recorders[torch.cuda.current_device()]).has_failed:
         return None
     try:
         return recorder.record(step)
@@ -91,13 +109,18 @@ def cuda_graph(step: Step) -> Step | None:
         raise
 
 
-def recorded(record: Callable[[Step], Step | None], step: Step) -> Step | None:
-    """None, with a warning, if the step cannot be recorded."""
+def recorded(record: Callable[[Step], Step | None], step: Step, output: Tensor) -> Step | None:
+    """None, with a warning, if the step cannot be recorded, or its replay writes another `output`."""
     try:
-        return record(step)
+        if replay := record(step):
+            expected = output.nan_to_num(0, 0, 0)
+            output.zero_()
+            replay()
+            require_close([output.nan_to_num(0, 0, 0)], [expected], is_rounded=True)
+        return replay
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as error:
+    except (ArithmeticError, RuntimeError) as error:
         logging.getLogger(__name__).warning(
             f"Decoding without a CUDA graph, which could not be recorded: {error}"
         )

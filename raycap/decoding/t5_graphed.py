@@ -112,7 +112,7 @@ class GraphedT5Stepper(T5Stepper):
         held.tokens[self.live] = tokens
         step = partial(self._fixed_step, span)
         if (shape := (len(self.ancestry), span)) not in held.replays:
-            held.replays[shape] = recorded(self.record, step)
+            held.replays[shape] = recorded(self.record, step, held.logits[: len(self.ancestry)])
         (held.replays[shape] or step)()
         held.now += 1
         return held.logits[self.live]

@@ -115,16 +115,19 @@ def same_draws(like: Tensor) -> Iterator[None]:
         yield
 
 
-def require_close(found: list[Tensor], expected: list[Tensor]) -> None:
-    """Raises ArithmeticError unless they differ by rounding alone."""
-    exact = all(each.dtype == torch.float32 for each in expected)
+def require_close(found: list[Tensor], expected: list[Tensor], is_rounded: bool = False) -> None:
+    """Raises ArithmeticError unless they differ by rounding alone.
+
+    `is_rounded` says that results in fp32 may have been computed in bf16.
+    """
+    exact = not is_rounded and all(each.dtype == torch.float32 for each in expected)
     tolerance = 2e-3 if exact and not torch.is_autocast_enabled(expected[0].device.type) else 5e-2
     # A gradient that is zero but for rounding, as that of the keys' bias, has no relative error.
     floor = 1e-3 * max(float(each.float().norm()) for each in expected)
     for one, other in zip(found, expected, strict=True):
         error, size = (float(each.norm()) for each in (one.float() - other.float(), other.float()))
         if one.shape != other.shape or not error <= tolerance * max(size, floor):
-            raise ArithmeticError("its result differs from the plain layer's")
+            raise ArithmeticError("its result differs from the ordinary code's")
 
 
 def _kind(leaves: list[Any]) -> Hashable:

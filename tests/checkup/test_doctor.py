@@ -111,19 +111,25 @@ def test_a_tagger_that_cannot_be_compiled_runs_as_it_is_with_a_warning(monkeypat
 
 @pytest.mark.parametrize("kind", [T5, Llama])
 @torch.no_grad()
-def test_a_graph_that_is_not_recorded_warns_and_one_that_replays_wrongly_fails(kind):
+def test_a_graph_that_decoding_gives_up_warns_and_one_that_later_replays_wrongly_fails(kind):
     def refuse(step):
         raise RuntimeError("no capture here")
 
-    assert fast_paths.cuda_graphs(CPU, kind, lambda step: step).figures["error"] < 1e-4
+    sound = fast_paths.cuda_graphs(CPU, kind, lambda step: step() or step)
+    assert sound.figures["error"] < 1e-4 and "without" not in sound.detail
     refused = fast_paths.cuda_graphs(CPU, kind, refuse)
     assert (refused.status, "no capture here" in refused.detail) == ("warning", True)
 
     assert fast_paths.cuda_graphs(CPU, kind, lambda step: None).status == "warning"
 
+    idle = fast_paths.cuda_graphs(CPU, kind, lambda step: step() or list)
+    assert (idle.status, "differs" in idle.detail, idle.figures["error"] < 1e-4) == ("warning", True, True)
+
     def stale(step):
+        """It replays once, and so passes the decoder's own check."""
         step()
-        return lambda: None
+        replays = iter([step])
+        return lambda: next(replays, list)()
 
     wrong = fast_paths.cuda_graphs(CPU, kind, stale)
     assert (wrong.status, "RAYCAP_CUDA_GRAPHS=0" in wrong.detail) == ("failed", True)

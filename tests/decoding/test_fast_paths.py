@@ -1,11 +1,13 @@
 """Each quick way through T5, against the plain one."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from importlib.util import find_spec
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import T5Config, T5ForConditionalGeneration
 
 from raycap.captions.instructblip.t5_training_pass import decoder_states
-from raycap.decoding import checked_attention
+from raycap.decoding import checked_attention, cuda_graphs
 from raycap.decoding.generators import decode
 from raycap.decoding.search import search
 from raycap.decoding.settings import Decoding
@@ -187,6 +189,21 @@ def test_later_batches_replay_the_same_recordings_and_smaller_ones_as_rows_end(o
     check(slice(8))
     model.lm_head.weight.data = model.lm_head.weight.data.roll(2, 0)
     check(slice(8))
+
+
+def test_no_garbage_is_collected_in_a_recording_and_its_pool_can_be_given_back(monkeypatch):
+    class Graph:
+        capture_begin = capture_end = replay = pool = lambda self, **options: None
+
+    cuda, collecting = MagicMock(CUDAGraph=Graph, mem_get_info=lambda: (1, 1)), []
+    cuda.memory_reserved = cuda.memory_allocated = int
+    monkeypatch.setattr(cuda_graphs, "torch", MagicMock(cuda=cuda))
+    with patch.dict(cuda_graphs._recorders):
+        graph = weakref.ref(cuda_graphs.cuda_graph(lambda: collecting.append(gc.isenabled())).__self__)
+        assert (collecting, gc.isenabled()) == ([True, False], True)
+        assert graph()
+        cuda_graphs.release_buffers()
+        assert not graph()
 
 
 def test_a_step_that_cannot_be_recorded_is_run_as_it_is(caplog):

@@ -77,7 +77,7 @@ def test_only_a_long_job_decodes_fused_and_its_graphs_are_recorded_anew(rows, is
     )
     for _ in range(3):
         with timed.batch(5), engine_with(3):
-            stepper = graphed(model, inputs, lambda step: step)
+            stepper = graphed(model, inputs, lambda step: step() or step)
             assert tokens_of(search(stepper, decoding, range(5))) == expected
         held.append(stepper.slots)
     assert (held[0] is held[1], held[1] is held[2]) == (True, not is_fused)

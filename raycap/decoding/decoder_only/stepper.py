@@ -165,7 +165,7 @@ class SlotStepper(Refilling):
             return
         step = partial(self._step, self.size, slots.length)
         if self.size not in slots.replays:
-            slots.replays[self.size] = recorded(self.record, step)
+            slots.replays[self.size] = recorded(self.record, step, slots.states[: self.size])
         (slots.replays[self.size] or step)()
 
     def _step(self, rows: int, span: int) -> None:

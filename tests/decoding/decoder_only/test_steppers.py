@@ -175,7 +175,7 @@ def test_the_host_reads_no_tensor_between_two_steps(is_guided):
 
     model, seen = random_decoder("llama", 1), set()
     stepper = SlotStepper(
-        model.model, model.lm_head, ThroughModel(model, ragged(4)), [END, 5], lambda step: step
+        model.model, model.lm_head, ThroughModel(model, ragged(4)), [END, 5], lambda step: None
     )
     rows = stepper.begin_some(3, 12)
     stepper.begin_some = lambda beams, steps: rows
