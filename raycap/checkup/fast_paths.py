@@ -25,6 +25,7 @@ from raycap.concepts.taggers.multilabel import Scorer
 from raycap.corpus.images.decode import decode
 from raycap.corpus.phantoms import draw_phantom
 from raycap.decoding.cuda_graphs import GRAPHS, Step, cuda_graph, release_buffers
+from raycap.engine.local import train_here
 from raycap.models.devices import Device
 from raycap.models.packed_linear import Products
 from raycap.pipeline import gpu_decoder
@@ -74,6 +75,13 @@ def t5_training(device: Device) -> Finding:
     fast = partial(decoder_states, model, encoded, batch.mask, labels, real)
     tolerance = TOLERANCES[device.dtype]
     return compared(partial(with_gradient, fast), partial(with_gradient, plain), "transformers", tolerance)
+
+
+def lone_update(device: Device) -> Finding:
+    found: list[Finding] = []
+    with _warnings() as logged:
+        train_here(lambda post: post(training.lone_update(device)), found.append, device.where.type == "cuda")
+    return _unless_it_fell_back(found[0], logged)
 
 
 def _unless_it_fell_back(found: Finding, logged: list[logging.LogRecord]) -> Finding:
@@ -219,6 +227,7 @@ def check_fast_paths(gpu: bool) -> dict[str, Finding]:
         "fused decoder-only training": run(partial(training.fused_training, kind=Llama), True),
         "attention with no mask": run(training.unmasked_attention, True),
         "shared batch norm": run(training.shared_batch_norm, True),
+        "a lone GPU's update": run(lone_update, True),
         # Last, because a recording that fails can leave the GPU unusable to this process.
         "CUDA graphs": run(partial(cuda_graphs, kind=T5), True),
         "decoder-only CUDA graphs": run(partial(cuda_graphs, kind=Llama), True),

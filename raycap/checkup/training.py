@@ -1,6 +1,7 @@
 """Training's fast paths on random weights, by their results and their gradients."""
 
 from collections.abc import Callable
+from contextlib import closing
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ from raycap.models.padding import places_of
 from raycap.training.batch_norm import fused_batch_norm
 from raycap.training.objective import Objective
 from raycap.training.recorded import RecordedPass
+from raycap.training.settings import Training
 
 
 @torch.enable_grad()
@@ -95,6 +97,29 @@ def shared_batch_norm(device: Device) -> Finding:
     )
     found = compared(fast, plain, "PyTorch's batch norm", TOLERANCES[device.dtype])
     return Finding("ok", found.detail, found.figures) if found.status == "warning" else found
+
+
+def lone_update(device: Device) -> Finding:
+    """It needs a process group of one."""
+    from raycap.training.zero import Sharded
+
+    model = nn.Sequential(*(nn.Linear(width, width + 1) for width in range(100, 200)))
+    plain, fast = (Sharded(_Sum(deepcopy(model)), Training(clip=1), device) for _ in range(2))
+
+    def change(sharded: Sharded) -> Tensor:
+        return torch.cat([each.flatten() for each in sharded.trial_step()])
+
+    with closing(plain), closing(fast), torch.enable_grad():
+        for each in (plain, fast):
+            each.backward(each.loss({}))
+            each.end_pass()
+        fast.update_alone()
+        return compared(partial(change, fast), partial(change, plain), "DeepSpeed", TOLERANCES[device.dtype])
+
+
+class _Sum(Objective):
+    def forward(self) -> Tensor:
+        return torch.stack([each.sum() for each in self.parameters()]).sum()
 
 
 class _T5Pass(Objective):

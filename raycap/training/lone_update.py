@@ -24,6 +24,8 @@ class LoneUpdate:
     ) -> None:
         self.adam, self.clip, self.weights = adam, clip, list(weights.values())
         self.flats = [flat for group in adam.param_groups for flat in group["params"]]
+        self.skips = all(each.dtype == torch.float32 for each in self.weights)
+        """Whether a gradient that is not finite changes nothing, as under DeepSpeed."""
         self.newest = [torch.zeros_like(flat) for flat in self.flats]
         self.masters, self.parts = [], []
         for name, weight in weights.items():
@@ -40,6 +42,7 @@ class LoneUpdate:
                 return gradient[start : start + len(master)]
         raise ValueError("the optimizer does not work on flat weights")
 
+    @torch.no_grad()
     def backward(self, loss: Tensor) -> None:
         """Unlike `loss.backward`, this sets off none of DeepSpeed's hooks."""
         torch._foreach_copy_(self.parts, torch.autograd.grad(loss, self.weights, materialize_grads=True))
@@ -48,8 +51,10 @@ class LoneUpdate:
 
     @torch.no_grad()
     def step(self) -> None:
-        if self.clip:
-            torch.nn.utils.clip_grad_norm_(self.flats, self.clip)
+        norm = torch.nn.utils.clip_grad_norm_(self.flats, self.clip or torch.inf)
+        # As a gradient scaler tells a fused optimizer, so that the host need not wait for the norm.
+        vars(self.adam)["found_inf"] = (~norm.isfinite()).float() if self.skips else None
         self.adam.step()
+        del vars(self.adam)["found_inf"]
         self.adam.zero_grad()
         torch._foreach_copy_(self.weights, self.masters)

@@ -78,7 +78,8 @@ class RecordedPass:
                 raise RuntimeError("an earlier recording has failed on this GPU")
         if checked:
             for found, expected in zip(self._results(replay), self._results(launch), strict=True):
-                require_close([found], [expected])
+                # A GPU's backward pass adds in no fixed order, and a tagger's pass casts itself to bf16.
+                require_close([found], [expected], is_rounded=True)
         for buffer, before in buffers:
             buffer.copy_(before)
         self.graphs[self._key(batch)] = _Graph(inputs, replay)

@@ -30,6 +30,8 @@ _TIMED_STEPS = 2
 _FEWEST_TO_RECORD = 20
 # The graphs share one pool of memory. A warm-up, or a batch that no graph serves, needs as much beside it.
 _PEAKS_TO_RECORD = 2.5
+# For each trained weight: the lone update's two fp32 gradients, and all the copies that its check makes.
+_LONE_BYTES, _TRIAL_BYTES = 8, 48
 
 
 class Speedups:
@@ -47,10 +49,8 @@ class Speedups:
         return self.steps == 1 + _TIMED_STEPS and self.plan.zero_stage < 3 and not self.plan.recomputed
 
     def update_alone(self, sharded: Sharded) -> None:
-        """It keeps two fp32 gradients of the trained weights, where DeepSpeed makes them as it needs them."""
-        if self.card.room() >= self.card.peak() + 8 * sum(
-            each.numel() for each in sharded.trainable.values()
-        ):
+        count = sum(each.numel() for each in sharded.trainable.values())
+        if self.card.room() >= max(self.card.peak() + _LONE_BYTES * count, _TRIAL_BYTES * count):
             sharded.update_alone()
 
     def fuse(self, steps_left: int) -> None:

@@ -15,7 +15,9 @@ import deepspeed
 import torch
 from torch import Tensor, distributed, nn
 
+from raycap.decoding.cuda_graphs import release_buffers
 from raycap.models.devices import Device
+from raycap.models.fusing import require_close, same_draws
 from raycap.training import deepspeed_internals as internals
 from raycap.training.lone_update import LoneUpdate
 from raycap.training.objective import Objective
@@ -84,18 +86,52 @@ class Sharded:
             (self.lone or self.engine).step()
 
     def update_alone(self) -> None:
-        """From now on, if this worker holds all the weights. DeepSpeed's first step must have set Adam up."""
+        """From now on, if this worker holds all the weights, and a trial step gives what DeepSpeed's does.
+
+        DeepSpeed's first step must have set Adam up.
+        """
+        if not (self.is_whole_here and self.adam.state):
+            return
+        expected = self.trial_step()
         try:
-            if self.is_whole_here:
-                self.lone = LoneUpdate(self.adam, self.trainable, self.fragments(MASTER), self.clip)
-        except ValueError as error:
+            self.lone = LoneUpdate(self.adam, self.trainable, self.fragments(MASTER), self.clip)
+            for found, plain in zip(self.trial_step(), expected, strict=True):
+                require_close([found], [plain])
+        except (ArithmeticError, RuntimeError, ValueError) as error:
+            self.lone = None
             logging.getLogger(__name__).warning(f"DeepSpeed updates the weights, which is slower: {error}")
 
+    @torch.enable_grad()
+    def trial_step(self) -> list[Tensor]:
+        """How a step of two passes on made-up gradients changes each weight. It leaves no trace."""
+        weights, objective = list(self.trainable.values()), self.engine.module
+        adams = [each for flat, own in self.adam.state.items() for each in (flat, *own.values())]
+        state = [(each.detach(), each.detach().clone()) for each in (*weights, *adams)]
+
+        def made_up() -> Tensor:
+            """Whole numbers add up exactly in bf16 too."""
+            return torch.stack([(each * torch.randint_like(each, -8, 9)).sum() for each in weights]).sum()
+
+        own, objective.forward = objective.forward, made_up
+        try:
+            self.set_rate(1.0)
+            with same_draws(weights[0]):
+                for is_last in (False, True):
+                    self.engine.set_gradient_accumulation_boundary(is_last)
+                    self.backward(self.loss({}))
+                    self.end_pass()
+            return [now - before for now, before in state[: len(weights)]]
+        finally:
+            objective.forward = own
+            for now, before in state:
+                now.copy_(before)
+
     def close(self) -> None:
-        """DeepSpeed's hooks and its own tables would keep the model in memory for as long as the process.
+        """DeepSpeed would keep the model in memory for as long as the process, and CUDA graphs their pool.
 
         Workers of a larger group end with their training, and here they might wait for a lost peer.
         """
+        release_buffers()
         if distributed.get_world_size() == 1:
             with suppress(RuntimeError):  # A broken GPU's error must not hide the one that broke it.
                 self.engine.destroy()

@@ -1,6 +1,7 @@
 """Training's fast paths for GPUs, forced on a CPU with tiny weights, against transformers, PEFT and torch."""
 
 import json
+from contextlib import closing
 from copy import deepcopy
 from itertools import count
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from raycap.captions.captioner import Captioner
 from raycap.captions.objective import CaptionObjective
 from raycap.captions.protocol import IGNORED
 from raycap.captions.settings import Lora
+from raycap.checkup import fast_paths
 from raycap.checkup import training as checks
 from raycap.checkup.decoders import T5, Llama
 from raycap.decoding import cuda_graphs
@@ -32,8 +34,12 @@ from raycap.models.padding import pad
 from raycap.training import speedups
 from raycap.training.batch_norm import fused_batch_norm
 from raycap.training.lone_update import LoneUpdate
+from raycap.training.objective import Objective
 from raycap.training.recorded import RecordedPass
+from raycap.training.settings import Training
+from raycap.training.zero import Sharded
 from tests.captions.vlm.test_families import CAPTIONS, CHATTING, PIXELS, PROMPTS, Pair
+from tests.direct import join_alone
 from tests.tiny_vlms import tiny_vlm
 from tests.training.cards import PretendedCard
 from tests.training.test_passes import HUGE, TRAIN, assert_alike, prepared, trained  # noqa: F401
@@ -214,6 +220,21 @@ def test_a_recorded_tagger_trains_as_a_plain_one_and_a_bad_recording_is_given_up
     assert json.dumps(given_up[0]) == json.dumps(plain[0])
 
 
+def test_a_taggers_graph_in_bf16_may_differ_by_rounding_and_no_more():
+    objective = Objective(torch.nn.Linear(8, 8))
+    objective.forward = torch.autocast("cpu")(lambda inputs: objective.model(inputs).float().sum())
+
+    def recorded(error):
+        def record(step):
+            return lambda: step() or step.func.__self__.gradient.mul_(1 + error)
+
+        return RecordedPass(objective, {"inputs": torch.randn(4, 8)}, record)
+
+    assert recorded(2**-7).graphs
+    with pytest.raises(ArithmeticError):
+        recorded(0.1)
+
+
 @pytest.mark.parametrize("views", [(), (2,)])
 def test_a_traced_t5_pass_serves_other_batches_of_its_shape_with_transformers_gradients(tiny, views):
     """Like a CUDA graph, a trace keeps every size, and fails if the host reads a tensor."""
@@ -247,12 +268,20 @@ def test_a_recorded_captioner_trains_as_a_plain_one(trained, monkeypatch):  # no
     monkeypatch.setattr(speedups, "_FEWEST_TO_RECORD", 1)
     monkeypatch.setattr(cuda_graphs, "may_record", lambda where: where.type == "cpu")
     monkeypatch.setattr(cuda_graphs, "cuda_graph", lambda step: step() or (lambda: replays.append(step())))
+    monkeypatch.setitem(cuda_graphs._recorders, 0, recorder := SimpleNamespace(last="a graph"))
     assert_alike(trained(PretendedCard(HUGE), **changes), plain)
     assert len(replays) > 8
+    assert recorder.last is None, "The process's next trial would lack the pool's memory"
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2)])
-def test_a_lone_worker_updates_as_deepspeed_does(trained, monkeypatch, precision, tolerance):  # noqa: F811
+def test_a_lone_worker_updates_as_deepspeed_does_or_leaves_it_to_deepspeed(
+    trained,  # noqa: F811
+    monkeypatch,
+    caplog,
+    precision,
+    tolerance,
+):
     longer = {
         "epochs": 4,
         "patience": None,
@@ -262,11 +291,48 @@ def test_a_lone_worker_updates_as_deepspeed_does(trained, monkeypatch, precision
         "average": 0.5,
     }
     changes = {"trained.train": TRAIN | longer, "trained.qformer_rate": 0.3, "trained.precision": precision}
-    steps, step = [], LoneUpdate.step
+    steps, step, update_alone = [], LoneUpdate.step, speedups.Speedups.update_alone
     monkeypatch.setattr(LoneUpdate, "step", lambda self: steps.append(step(self)))
     alone = trained(PretendedCard(HUGE), **changes)
     monkeypatch.setattr(speedups.Speedups, "update_alone", lambda *_: None)
     plain = trained(PretendedCard(HUGE), **changes)
-    assert len(steps) == 4 * 2 - 3
+    assert len(steps) == 1 + 4 * 2 - 3  # The first is its check.
     for name in ("losses", "valid_losses"):
         assert alone[0][name] == pytest.approx(plain[0][name], rel=tolerance)
+
+    monkeypatch.setattr(speedups.Speedups, "update_alone", update_alone)
+    monkeypatch.setattr(LoneUpdate, "step", lambda self: self.adam.step())
+    given_up = trained(PretendedCard(HUGE), **changes)
+    assert "DeepSpeed updates the weights" in caplog.text + given_up[2]
+    torch.testing.assert_close(given_up[1], plain[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_step_in_fp32_whose_gradient_is_not_finite_changes_nothing(direct, alone):
+    join_alone()
+    objective = Objective(torch.nn.Linear(4, 4))
+    objective.forward = lambda at: (objective.model.weight.sum() * 0 + at).sqrt() + objective.model.bias.sum()
+    with closing(sharded := Sharded(objective, Training(), CPU)):
+
+        def step(at):
+            sharded.backward(sharded.loss({"at": at}))
+            sharded.end_pass()
+            return objective.model.bias.tolist()
+
+        first = step(1)
+        if alone:
+            sharded.update_alone()
+        assert bool(sharded.lone) == alone
+        assert first == step(0) != step(1)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@torch.no_grad()
+def test_the_doctor_checks_the_lone_update(direct, monkeypatch, precision):
+    join_alone()
+    monkeypatch.setattr(fast_paths, "train_here", lambda work, watch, gpu: work(watch))
+    found = fast_paths.lone_update(device := Device.choose(False, precision))
+    assert found.figures["error"] < 1e-3 and "speed of DeepSpeed" in found.detail
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *given: torch.ones(()))
+    unclipped = fast_paths.lone_update(device)
+    assert (unclipped.status, "DeepSpeed updates the weights" in unclipped.detail) == ("warning", True)
