@@ -139,8 +139,8 @@ class Loop:
                 on_step(history)
 
     def _speed_up(self, speedups: Speedups, typical: Sequence[int], steps_left: int) -> None:
+        speedups.fuse(steps_left)  # First, because it reads the clock.
         speedups.update_alone(self.sharded)
-        speedups.fuse(steps_left)
         (share,) = self._shares(self.train, [typical])
         speedups.record(self._on_device(share.passes[0][0]), steps_left)
 
