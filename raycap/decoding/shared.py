@@ -1,7 +1,13 @@
 """One search for a server's requests. A request's rows join it while those of others are being decoded."""
 
+import gc
+import logging
 from collections.abc import Sequence
+from copy import copy
 
+import torch
+
+from raycap.decoding.cuda_graphs import release_buffers
 from raycap.decoding.decoder_only.stepper import SlotStepper
 from raycap.decoding.search import engine_for, search
 from raycap.decoding.settings import Decoding
@@ -37,10 +43,26 @@ class SharedSearch:
     def __init__(self, settings: Decoding, turns: Turns) -> None:
         self.settings, self.turns, turns.may_overlap = settings, turns, True
         self.session: _Session | None = None
+        self.slots = turns.slots
 
     def __call__(self, decoder: Stepper, keys: Sequence[int]) -> list[list[Hypothesis]]:
+        """If the slots for other calls do not fit the GPU, it begins again with half as many."""
         if not (isinstance(decoder, SlotStepper) and decoder.reader.is_divisible):
             return search(decoder, self.settings, keys)
+        while True:
+            slots = self.slots
+            try:
+                return self._searched(copy(decoder), keys)
+            except torch.OutOfMemoryError:
+                if slots <= len(keys):
+                    raise
+            if self.slots == slots:
+                self.slots //= 2
+                logging.getLogger(__name__).warning(f"Out of GPU memory. Decoding {self.slots} at a time.")
+            release_buffers()
+            gc.collect()
+
+    def _searched(self, decoder: SlotStepper, keys: Sequence[int]) -> list[list[Hypothesis]]:
         session, rows = self._entered(decoder, keys)
         try:
             self._decode(session, rows)
@@ -57,7 +79,7 @@ class SharedSearch:
             if rows := session.joined(decoder, keys):
                 return session, rows
             self.turns.wait_for(lambda: self.session is not session)
-        decoder.keep_open(self.turns.slots, MOST_ROWS, owner=id(self))
+        decoder.keep_open(self.slots, MOST_ROWS, owner=id(self))
         self.session = _Session(decoder, self.settings, keys)
         return self.session, self.session.callers[0]
 

@@ -93,3 +93,23 @@ def test_a_step_that_fails_tells_every_call_in_it_and_the_next_call_starts_anew(
     futures, _ = called(model, calls, decoding, failing_at=3)
     assert [str(each.exception()) for each in futures[:2]] == ["The step failed."] * 2
     assert tokens_of(futures[2].result()) == generated(model, rows_of(inputs, [2]), decoding)
+
+
+@pytest.mark.parametrize("where", ["_read", "_compute"])
+def test_slots_that_do_not_fit_the_gpu_are_halved_and_every_call_is_answered(where, monkeypatch, caplog):
+    own = getattr(decoder_only.SlotStepper, where)
+
+    def tight(self, *given):
+        if self.slots.count > 2:
+            raise torch.OutOfMemoryError
+        return own(self, *given)
+
+    monkeypatch.setattr(decoder_only.SlotStepper, where, tight)
+    model, inputs, decoding = random_decoder("llama", 0), ragged(3), Decoding(min_tokens=6, max_tokens=6)
+    calls = [(at, rows_of(inputs, [row]), [row]) for row, at in enumerate((0, 1, 99))]
+    futures, _ = called(model.requires_grad_(False), calls, decoding, 8, lambda step: None)
+    assert tokens_of([row for each in futures for row in each.result()]) == generated(model, inputs, decoding)
+    assert caplog.text.count("Out of GPU memory") == 2
+
+    (too_many,), _ = called(model, [(0, inputs, range(3))], decoding)
+    assert isinstance(too_many.exception(), torch.OutOfMemoryError)
