@@ -31,24 +31,24 @@ def match_labels(
     test = corpus.splits[TEST]
     theirs = {label for labels in (test.concepts or {}).values() for label in labels} | {*corpus.named_labels}
     ours = {*predicted, *named_in(names)}
-    renamed = _by_name(theirs, corpus.names, ours | names.keys(), ours, names)
+    # A column of zeros says that nobody has the label, and a missing or unread column says nothing.
+    with_columns = [origin for origin in test.origins if "concepts" in origin.roles and origin.labels]
+    absent = {name for origin in with_columns for name in origin.absent}
+    renamed = _by_name(theirs | absent, corpus.names, ours | names.keys(), ours, names)
     for label, target in given.items():
-        renamed[_one_of(label, theirs, "--label", "The corpus")] = _one_of(target, ours, "--label", "The run")
+        own = _one_of(label, theirs | absent, "--label", "The corpus")
+        renamed[own] = _one_of(target, ours, "--label", "The run")
     renamed = {label: target for label, target in sorted(renamed.items()) if label != target}
     stated = {renamed.get(label, label) for label in theirs}
+    stated |= {renamed.get(label, label) for label in absent} & ours
     dropped = {_one_of(each, theirs | ours, "--ignore-label", "Neither side") for each in ignored}
     dropped = {renamed.get(label, label) for label in dropped}
-
-    # A column of zeros says that nobody has the label, and a missing column says nothing.
-    headers = [name for origin in test.origins if "concepts" in origin.roles for name in origin.header]
-    has_columns = not theirs.isdisjoint(spelled_as(theirs, headers))
-    stated |= ours.intersection(spelled_as(ours, headers)) if has_columns else set()
     only_theirs, only_ours = stated - ours - dropped, set(predicted or ours) - stated - dropped
     # CUIs are an open vocabulary. Where both sides have them, the challenge's rule holds: all count.
     is_open = all(any(map(CUI.fullmatch, side)) for side in (stated, ours or stated))
     left_out = {label for label in only_theirs if not (is_open and CUI.fullmatch(label))}
     unknown = {
-        label for label in only_ours if has_columns or (CUI.fullmatch(label) and stated and not is_open)
+        label for label in only_ours if with_columns or (CUI.fullmatch(label) and stated and not is_open)
     }
     if stated and stated <= left_out | dropped:
         raise InputError(

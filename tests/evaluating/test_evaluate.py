@@ -293,3 +293,19 @@ def test_the_report_calls_a_study_a_study(tmp_path, direct):
     text = check_in_browser(tmp_path / "out/report.html", ("beside", "scores"))
     assert "12 test studies of 6 patients" in text and "12 of 12 studies" in text
     assert "test image" not in text
+
+
+@pytest.mark.parametrize(
+    ("cells", "chosen", "is_scored"),
+    [("0", None, True), ("", None, False), ("YN", None, False), ("01", ["Effusion"], False)],
+    ids=["zeros", "blank", "letters", "not chosen"],
+)
+def test_a_column_that_was_not_read_is_absent_only_if_it_holds_zeros(
+    home, cells, chosen, is_scored, tmp_path, direct
+):
+    rows = write_site(tmp_path / "site", 4, 5)
+    for number, row in enumerate(rows):
+        row |= {"Effusion": number % 2, "Fracture": cells and cells[number % len(cells)]}
+    write_table(tmp_path / "site", rows)
+    found = evaluate(home, tmp_path / "site", tmp_path / "out", columns={"concepts": chosen})["metrics"]
+    assert ("Fracture" not in found["label_names"]["unknown"]) == is_scored

@@ -13,6 +13,7 @@ from raycap.corpus.columnar.column import Column, Lists
 from raycap.corpus.columnar.file_table import FileTable, ImageFile
 from raycap.corpus.columnar.natural_order import natural_order
 from raycap.corpus.columnar.texts import Texts
+from raycap.corpus.columnar.unknown import partly_known, unknown_in
 from raycap.corpus.corpus import Split
 from raycap.corpus.layouts.file_roles import ALIASES, NAME_TABLES, SPLITS, label_stem, table_stem
 from raycap.corpus.layouts.image_ids import Images, ends_of, own_names, rows_of
@@ -25,7 +26,7 @@ from raycap.corpus.tables.columns import Columns, Role
 from raycap.corpus.tables.labels import TASKS, Table, read_names, read_table
 from raycap.corpus.tables.other_columns import Look
 from raycap.corpus.tables.rows import NoHeader, RowFault, Source
-from raycap.errors import InputError
+from raycap.errors import InputError, sample
 from raycap.storage_retries import patiently
 from raycap.thoughts import ANY_MARK, answer_in
 
@@ -62,6 +63,8 @@ class Assembly:
     unread: dict[str, dict[str, Look | None]] = field(default_factory=dict)
     """The columns of each table that were not read, with what each looks like."""
     study_depth: int | None = None
+    labels: Sequence[str] = ()
+    """Those that any of the tables has a column for, once it is known that some lack one."""
 
     def stem(self, name: str) -> str | None:
         """None for a file that this reading takes for no table."""
@@ -104,6 +107,15 @@ class Assembly:
                     f"{source} has IDs, and other names in its column '{name}'. Say which column names the "
                     f"images' files, as with `columns: {{id: {name}}}` in the job, or --column id={name}."
                 )
+        if lacking := table.origin.lacks(self.labels):
+            rows = table.values["concepts"].items()
+            table.values["concepts"] = Column.of(
+                {key: partly_known(list(row), [*unknown_in(row), *lacking]) for key, row in rows}
+            )
+            table.notes.append(
+                f"{source} has no column of 1 and 0 for {sample(lacking)}, so its rows are left out of "
+                "training and of the scores for those labels."
+            )
         self.notes += table.notes
         earlier = self.unread.get(table.origin.file, table.unread)
         self.unread[table.origin.file] = {

@@ -210,6 +210,11 @@ def _read(assembly: Assembly, bear_repeats: bool) -> Corpus:
             * tars
         )
     origins = [origin for split in splits.values() for origin in split.origins]
+    labelled = [origin for origin in origins if "concepts" in origin.roles]
+    labels = list(dict.fromkeys(name for origin in labelled for name in origin.labels))
+    if not assembly.labels and not columns.all_known and any(origin.lacks(labels) for origin in labelled):
+        assembly.labels = labels
+        return _read(assembly, bear_repeats)
     columns.require((name for origin in origins for name in origin.header), tree.address)
     for origin in () if bear_repeats else origins:
         origin.require_distinct()

@@ -21,6 +21,7 @@ from raycap.corpus.tables.concept_cells import (
 
 _ABSENT, _PRESENT, _UNCERTAIN, _BLANK, _ODD = 0, 1, -1, 2, 3
 _NO_FINDING = ("no finding", "no findings", "no_finding")
+DOUBTED = " (uncertain)"
 
 
 class Read(NamedTuple):
@@ -59,7 +60,7 @@ def flagged_concepts(cells: Mapping[str, pa.Array], columns: Columns, file: str)
     if treated == "positive":
         present |= uncertain
     if treated == "separate":
-        names = [each for name in names for each in (name, f"{name} (uncertain)")]
+        names = [each for name in names for each in (name, name + DOUBTED)]
         present = np.stack([present, uncertain], axis=2).reshape(len(values), len(names))
         unknown = unknown.repeat(2, axis=1)
     vocabulary = Names(names)

@@ -6,22 +6,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raycap.corpus.columnar.arrays import in_numpy, matching, taken, texts
-from raycap.corpus.columnar.column import Column
+from raycap.corpus.columnar.column import Column, Names
 from raycap.corpus.columnar.file_table import ImageFile
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.image_tables.parsed import Parsed
 from raycap.corpus.layouts.parquet_images import Cell
 from raycap.corpus.tables import repeats
 from raycap.corpus.tables.columns import CUI_HEADERS, USUAL, Columns, Role, WideColumns, has
-from raycap.corpus.tables.concept_cells import BLANK, CellFault, are_flags, listed_concepts
-from raycap.corpus.tables.label_columns import flagged_concepts, with_empty_lists
+from raycap.corpus.tables.concept_cells import BLANK, CellFault, are_flags, label_name, listed_concepts
+from raycap.corpus.tables.label_columns import DOUBTED, flagged_concepts, with_empty_lists
 from raycap.corpus.tables.label_files import label_file_rows, reader_of
 from raycap.corpus.tables.other_columns import Look, gathered, unread_columns
 from raycap.corpus.tables.parquet import is_parquet, parquet_rows
@@ -61,6 +61,14 @@ class Origin:
     lines: "array[int]" = field(default_factory=lambda: array("I"))
     repeats: list[tuple[str, int, str]] = field(default_factory=list)
     """The unread rows that differ from their ID's first: the ID, the line, and the earlier place."""
+    labels: list[str] = field(default_factory=list)
+    """Of a table with a column for each label, those that were read."""
+    absent: list[str] = field(default_factory=list)
+    """Its other columns, in which no row has a mark. Of any further label it says nothing."""
+
+    def lacks(self, labels: Iterable[str]) -> list[str]:
+        own = {name.casefold() for name in (*self.labels, *self.absent)}
+        return [name for name in labels if name.casefold().removesuffix(DOUBTED) not in own and self.labels]
 
     @property
     def ids(self) -> list[str]:
@@ -184,7 +192,7 @@ def read_table(
     """
     wanted = Wanted(columns, "id", values, extras)
     with _opened(place, wanted) as (rows, cells):
-        lines, raw, flags, spoilt, _ = found = gathered(rows, wanted)
+        lines, raw, flags, spoilt, _, absent = found = gathered(rows, wanted)
         images = list(cells) if cells else None
     at = dict(rows.at)
     if flags and wanted.guesses_flags(at):
@@ -192,6 +200,7 @@ def read_table(
     if images is None and not at.keys() & set(values):
         raise wanted.refusal(place, rows.header)
     origin = Origin(str(place), rows.header, list(at), lines=lines)
+    origin.absent = [label_name(rows.names[position]) for position in absent]
     key: Role = "id" if "id" in at else "study"
     table = Table(origin, {}, images, [*rows.notes])
     table.read = {role: [rows.names[position] for position in each] for role, each in at.items()}
@@ -291,6 +300,7 @@ def _column(
         read = with_empty_lists(listed_concepts(first, only_cuis), first, columns, table.origin.file)
     else:
         read = flagged_concepts(named, columns, table.origin.file)
+        table.origin.labels = list(cast(Names, read.concepts.items))
     table.notes += read.notes + [
         f"{table.origin.at(table.origin.lines[row])}: the column '{header}' holds '{cell[:40]}', "
         "so that label is taken for unknown."

@@ -33,6 +33,8 @@ class Gathered(NamedTuple):
     """Those with too many odd cells: the name, and the line and content of the first."""
     splits: list[int]
     """Those that name splits."""
+    absent: list[int]
+    """Those that say that no row has their label: with zeros, or with blanks in a table that only ticks."""
 
 
 def gathered(rows: Rows, wanted: Wanted) -> Gathered:
@@ -67,7 +69,9 @@ def gathered(rows: Rows, wanted: Wanted) -> Gathered:
     spoilt = [first_odd[at] for at, each in marked.items() if not each.is_label and each.odd <= each.flags]
     flags = [at for at, tally in marked.items() if tally.is_label]
     raw = {at: builder.finish() for at, builder in builders.items() if at in flags or at not in others}
-    return Gathered(lines, raw, flags, spoilt * guesses, splits)
+    only_ticks = all(tallies[at].flags == tallies[at].marks for at in flags)
+    absent = [at for at, each in tallies.items() if not each.marks + each.odd and (each.flags or only_ticks)]
+    return Gathered(lines, raw, flags, spoilt * guesses, splits, absent * guesses)
 
 
 def unread_columns(

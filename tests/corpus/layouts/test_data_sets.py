@@ -221,3 +221,22 @@ def test_open_i_has_an_xml_file_for_each_study(tmp_path):
     assert "2.xml is not whole XML" in " ".join(
         opened(tmp_path, {"ecgen-radiology/2.xml": "<eCitation>"}).notes
     )
+
+
+@pytest.mark.parametrize("names", [("site1/labels.csv", "site2/labels.csv"), ("train.csv", "test.csv")])
+@pytest.mark.parametrize(
+    ("second", "unknown"),
+    [
+        ("ID,edema\nc,1\nd,0\n", {"Mass"}),
+        ("ID,Edema,Mass\nc,1,\nd,0,\n", {"Mass"}),
+        ("ID,Edema,Mass\nc,1,0\nd,0,0\n", set()),
+        ("ID,Edema,Mass\nc,1,\nd,,\n", set()),
+    ],
+    ids=["no column", "blank", "zeros", "ticks"],
+)
+def test_a_label_that_one_table_says_nothing_of_is_unknown_for_its_rows(tmp_path, names, second, unknown):
+    corpus = opened(tmp_path, images("abcd") | {names[0]: "ID,Edema,Mass\na,1,0\nb,0,1\n", names[1]: second})
+    labels = all_of(corpus, "concepts")
+    assert labels == {"a": ["Edema"], "b": ["Mass"], "c": ["Edema"], "d": []}
+    assert [unknown_in(labels[key]) for key in "abcd"] == [set(), set(), unknown, unknown]
+    assert ("no column of 1 and 0 for Mass" in " ".join(corpus.notes)) == bool(unknown)
