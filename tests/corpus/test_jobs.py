@@ -101,7 +101,7 @@ def test_faulty_ids_are_reported_before_any_step(tmp_path, capfd):
         raycap.run(job, out=tmp_path / "run")
     said = " ".join(capfd.readouterr().err.split())
     assert "no image file: gone" in said and f"left out: {job['data']}/train/spare.png" in said
-    saved(tmp_path / "data", {"train_concepts.csv": "ID,CUIs\na,C1\na.png,C1\n"})
+    saved(tmp_path / "data", {"train_concepts.csv": "ID,CUIs\na,C1\na.png,C2\n"})
     with pytest.raises(InputError, match="line 3: the ID a is on line 2"):
         raycap.run(job, out=tmp_path / "run")
     assert not list(tmp_path.glob("run/steps/decode*"))

@@ -10,6 +10,8 @@ ALIASES = {"train": "train", "training": "train", "valid": "valid", "validation"
 ALIASES |= {"test": "test", "testing": "test"}
 NAME_TABLES = ("cui_mapping", "cui_names")
 NAMED_FOR_LABELS = re.compile(r"label|caption|report|annotation|concept|finding|metadata|cuis")
+NO_LABELS = re.compile(r"sample_?submission")
+"""Kaggle's example of a submission has the columns of the labels, and made-up values."""
 
 _TABLE = re.compile(r"(.*?)\.(?:csv|tsv)(?:\.gz)?", re.IGNORECASE)
 _LABEL_FILE = re.compile(r"(.*?)\.(?:(?:csv|tsv|json|jsonl|ndjson)(?:\.gz)?|xls[xm])")

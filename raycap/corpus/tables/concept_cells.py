@@ -23,6 +23,7 @@ _NUMBERS: dict[float, int] = {1: 1, 0: 0, -1: -1}
 _AS_PYTHON = str.maketrans(",\N{MINUS SIGN}", ".-")
 _LISTED_CUI = re.compile(r"""[^;,|\s\[\]'"]+""")
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+_TUPLE_OR_SET = re.compile(r"""[({]['"].*['"],?[)}]""")
 _CLEAN_CUIS = r"^(C[0-9]+(;C[0-9]+)*)?$"
 _OTHER_NUMBER = re.compile(r"\s*-?(?:[2-9]|[01][-.,/:]?[0-9])")
 MISSING = "null"
@@ -160,6 +161,8 @@ def _cleaned(first_rows: Mapping[str, int], only_cuis: bool, cells: pa.Array) ->
         if wrong := next((name for name in names if not is_label(name)), None):
             fault = f"over {MAX_NAME} characters" if wrong.isprintable() else "an invisible character"
             raise CellFault(row, f"the label {wrong[:40]!r} has {fault}")
+        if len(set(names)) < len(names) and all(flag(name) is not None for name in names):
+            raise CellFault(row, f"'{cell[:40]}' does not name its labels. Give each label a column")
         lists.append(names)
     counts = Counter(name for names in lists for name in names if not CUI.fullmatch(name))
     # Among CUIs, a name is a slip.
@@ -172,7 +175,7 @@ def _cleaned(first_rows: Mapping[str, int], only_cuis: bool, cells: pa.Array) ->
 
 
 def _names_in(cell: str, separator: re.Pattern[str]) -> list[str]:
-    if cell.startswith("[") and cell.endswith("]"):
+    if cell[:1] + cell[-1:] == "[]" or _TUPLE_OR_SET.fullmatch(cell):
         names = [single or double for single, double in _QUOTED.findall(cell)] or cell[1:-1].split(",")
     else:
         names = separator.split(cell)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raycap.corpus.columnar.arrays import encoded, matching
 from raycap.corpus.columnar.column import Lists, Names
-from raycap.corpus.tables.columns import Columns
+from raycap.corpus.tables.columns import CUI_HEADERS, Columns
 from raycap.corpus.tables.concept_cells import (
     BLANK,
     MISSING,
@@ -17,10 +18,12 @@ from raycap.corpus.tables.concept_cells import (
     flag,
     is_blank,
     label_name,
+    listed_concepts,
 )
 
 _ABSENT, _PRESENT, _UNCERTAIN, _BLANK, _ODD = 0, 1, -1, 2, 3
 _NO_FINDING = ("no finding", "no findings", "no_finding")
+_NO_NAME = r"^\s*(?:\?+|#N/A|#[A-Z/0]+[!?])\s*$"
 DOUBTED = " (uncertain)"
 
 
@@ -74,22 +77,27 @@ def flagged_concepts(cells: Mapping[str, pa.Array], columns: Columns, file: str)
     return Read(lists, is_labelled, notes + _of_unlabelled(is_labelled, file), odd)
 
 
-def with_empty_lists(concepts: Lists[str], cells: pa.Array, columns: Columns, file: str) -> Read:
+def concepts_in_lists(header: str, cells: pa.Array, columns: Columns, file: str) -> Read:
     """An empty list says that nothing was found, unless the table has a label for that.
 
     A blank is no empty list where the other cells are in brackets. Nor is a record's null, nor N/A in a table
-    that leaves other cells empty.
+    that leaves other cells empty, nor a question mark or a spreadsheet's error.
     """
+    only_cuis = header.lower() in CUI_HEADERS
+    is_odd = matching(cells, _NO_NAME) & (not only_cuis and not columns.all_known)
+    odd = [(row, header, cells[row].as_py()) for row in np.flatnonzero(is_odd).tolist()]
+    cells = pc.replace_substring_regex(cells, _NO_NAME, MISSING) if odd else cells
+    concepts = listed_concepts(cells, only_cuis)
     assert isinstance(concepts.items, Names)
     has_word = any(name.lower() in _NO_FINDING for name in concepts.items) and not columns.all_known
     are_unknown = columns.blank == "unknown" if columns.blank else has_word
-    is_labelled = (np.diff(concepts.offsets) > 0) | (not are_unknown)
+    is_labelled = ((np.diff(concepts.offsets) > 0) | (not are_unknown)) & ~is_odd
     if not columns.blank and not columns.all_known:
         is_listed = matching(cells, r"^\s*\[.*\]\s*$")
         is_in_brackets = is_listed.any() and not np.diff(concepts.offsets)[~is_listed].any()
         missing = "|".join(filter(None, BLANK)) if matching(cells, "^$").any() else MISSING
         is_labelled &= is_listed if is_in_brackets else ~matching(cells, f"(?i)^(?:{missing})$")
-    return Read(concepts, is_labelled, _of_unlabelled(is_labelled, file))
+    return Read(concepts, is_labelled, _of_unlabelled(is_labelled, file), odd)
 
 
 def _values(header: str, cells: pa.Array) -> np.ndarray:

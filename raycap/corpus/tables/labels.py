@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from operator import itemgetter
 from typing import Any, Literal, cast
 
@@ -20,8 +20,8 @@ from raycap.corpus.image_tables.parsed import Parsed
 from raycap.corpus.layouts.parquet_images import Cell
 from raycap.corpus.tables import repeats
 from raycap.corpus.tables.columns import CUI_HEADERS, USUAL, Columns, Role, WideColumns, has
-from raycap.corpus.tables.concept_cells import BLANK, CellFault, are_flags, label_name, listed_concepts
-from raycap.corpus.tables.label_columns import DOUBTED, flagged_concepts, with_empty_lists
+from raycap.corpus.tables.concept_cells import BLANK, CellFault, are_flags, is_blank, label_name
+from raycap.corpus.tables.label_columns import DOUBTED, concepts_in_lists, flagged_concepts
 from raycap.corpus.tables.label_files import label_file_rows, reader_of
 from raycap.corpus.tables.other_columns import Look, gathered, unread_columns
 from raycap.corpus.tables.parquet import is_parquet, parquet_rows
@@ -294,10 +294,9 @@ def _column(
         return Column(ids, _captions(named, columns, table))
     if role != "concepts":
         return Column(ids, Texts(pc.utf8_trim_whitespace(first)))
-    only_cuis = name.lower() in CUI_HEADERS
     is_listed = not more and not isinstance(columns.concepts, list)
-    if is_listed and (only_cuis or not are_flags(first)):
-        read = with_empty_lists(listed_concepts(first, only_cuis), first, columns, table.origin.file)
+    if is_listed and (name.lower() in CUI_HEADERS or not are_flags(first)):
+        read = concepts_in_lists(name, first, columns, table.origin.file)
     else:
         read = flagged_concepts(named, columns, table.origin.file)
         table.origin.labels = list(cast(Names, read.concepts.items))
@@ -315,7 +314,8 @@ def _column(
 def _captions(named: Mapping[str, pa.Array], columns: Columns, table: Table) -> Texts:
     captions, *more = map(Texts, named.values())
     if more:
-        captions = Texts(" ".join(" ".join(parts).split()) for parts in zip(captions, *more, strict=True))
+        rows = (filterfalse(is_blank, parts) for parts in zip(captions, *more, strict=True))
+        captions = Texts(" ".join(" ".join(parts).split()) for parts in rows)
     if len(captions) and (lengths := in_numpy(pc.utf8_length(captions.array))).max() > MAX_FIELD:
         raise CellFault(int(lengths.argmax()), f"the caption has more than {MAX_FIELD:,} characters")
     if not columns.sections or columns.are_sections(list(named)):

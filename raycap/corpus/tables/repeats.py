@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from raycap.corpus.columnar.arrays import in_numpy, numbers, taken, texts
 from raycap.corpus.columnar.texts import Texts
-from raycap.corpus.tables.concept_cells import are_flags, flag, is_blank
+from raycap.corpus.tables.concept_cells import are_flags, flag, is_blank, label_name
 
 RowKind = Literal["box", "reader"]
 
@@ -58,20 +58,23 @@ def merged(
             columns[at] = pc.replace_with_mask(columns[at], numbers(np.isin(kept, list(groups))), joined)
         else:
             pairs = zip(differing.tolist(), own.at(differing), own.at(firsts[differing]), strict=True)
-            clashes.update(row for row, one, other in pairs if not _agree(one, other, is_flags))
+            clashes.update(row for row, one, other in pairs if not _agree(one, other, at in labels, is_flags))
     return Merged(columns, sorted(clashes))
 
 
-def _agree(one: str, other: str, is_flags: bool) -> bool:
+def _agree(one: str, other: str, is_labels: bool, is_flags: bool) -> bool:
     if is_flags:
         return (flag(one), is_blank(one)) == (flag(other), is_blank(other))
+    if is_labels:
+        return set(map(label_name, re.split("[;|]", one))) == set(map(label_name, re.split("[;|]", other)))
     return one.split() == other.split()
 
 
 def _joined(cells: Sequence[str], kind: RowKind, is_flags: bool) -> str:
     if not is_flags:
         return ";".join(dict.fromkeys(cells))
-    votes = Counter(flag(cell) for cell in cells if not is_blank(cell))
-    if kind == "box":
-        return next((str(value) for value in (1, -1, 0) if votes[value]), "")
-    return "" if not votes else "-1" if votes[1] == votes[0] else str(int(votes[1] > votes[0]))
+    said = {flag(cell): cell for cell in cells if not is_blank(cell)}
+    if kind == "box" or len(said) < 2:
+        return next((said[value] for value in (1, -1, None, 0) if value in said), "")
+    (value, most), (_, second) = Counter(flag(cell) for cell in cells if not is_blank(cell)).most_common(2)
+    return said[value] if most > second else "-1"

@@ -240,3 +240,51 @@ def test_a_label_that_one_table_says_nothing_of_is_unknown_for_its_rows(tmp_path
     assert labels == {"a": ["Edema"], "b": ["Mass"], "c": ["Edema"], "d": []}
     assert [unknown_in(labels[key]) for key in "abcd"] == [set(), set(), unknown, unknown]
     assert ("no column of 1 and 0 for Mass" in " ".join(corpus.notes)) == bool(unknown)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells", "expected"),
+    [
+        ("rad_id", "0 -1 -1", "unknown"),
+        ("rad_id", "1 -1 0 0", "absent"),
+        ("rad_id", "? 0", "unknown"),
+        ("rad_id", "1 1 ?", "present"),
+        ("x_min", "? 0", "unknown"),
+        ("x_min", "? 1", "present"),
+    ],
+)
+def test_merging_an_images_rows_keeps_their_doubts(tmp_path, kind, cells, expected):
+    rows = [("a", 5 + n, cell, 1) for n, cell in enumerate(cells.split())] + [
+        (key, 5, 1, 0) for key in "bcde"
+    ]
+    corpus = opened(tmp_path, images("abcde") | {"t.csv": table(["ID", kind, "Mass", "Edema"], rows)})
+    own = all_of(corpus, "concepts")["a"]
+    assert ("present" if "Mass" in own else "unknown" if unknown_in(own) else "absent") == expected
+
+
+def test_lists_of_labels_in_other_forms_and_cells_that_name_none(tmp_path):
+    cells = ["Mass|Edema", "('Mass', 'Edema')", "{'Mass'}", "?", "#N/A", "Edema | Mass"]
+    corpus = opened(
+        tmp_path, images("abcde") | {"t.csv": table(["ID", "Labels"], zip("abcdea", cells, strict=True))}
+    )
+    assert all_of(corpus, "concepts") == {"a": ["Mass", "Edema"], "b": ["Mass", "Edema"], "c": ["Mass"]}
+    assert "line 6: the column 'Labels' holds '#N/A'" in " ".join(corpus.notes)
+    with pytest.raises(InputError, match=r"line 2: '\[1, 0, 0\]' does not name its labels"):
+        opened(tmp_path, {"t.csv": table(["ID", "Labels"], [("a", [1, 0, 0])])})
+
+
+def test_a_missing_section_is_no_word_of_the_caption(tmp_path):
+    corpus = opened(tmp_path, images("ab") | {"t.csv": "ID,Findings,Impression\na,nan,None.\nb,NULL,N/A\n"})
+    assert all_of(corpus, "captions") == {"a": "None.", "b": ""}
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_kaggles_sample_submission_holds_no_labels(tmp_path, labelled):
+    files = {"train/a.png": IMAGE, "test/x.png": IMAGE, "sample_submission.csv": "id,label\nx,Mass\n"}
+    corpus = opened(tmp_path, files | ({"train_labels.csv": "id,label\na,Edema\n"} if labelled else {}))
+    assert all_of(corpus, "concepts") == ({"a": ["Edema"]} if labelled else {})
+
+
+def test_an_unread_table_of_any_name_is_named_if_the_corpus_lacks_a_task(tmp_path):
+    files = {"train/a.png": IMAGE, "train.csv": "ID,Caption\na,Clear.\n", "chexbert.csv": "ID,Edema\na,1\n"}
+    assert "may hold labels, and are not read: chexbert.csv" in " ".join(opened(tmp_path, files).notes)

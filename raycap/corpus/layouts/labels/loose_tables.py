@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from raycap.corpus.columnar.column import Column
 from raycap.corpus.layouts.assembly import Assembly
-from raycap.corpus.layouts.file_roles import NAME_TABLES, split_named_in, table_stem
+from raycap.corpus.layouts.file_roles import NAME_TABLES, NO_LABELS, split_named_in, table_stem
 from raycap.corpus.layouts.labels.table_set import Labels, stacked
 from raycap.corpus.layouts.listing import Files, last
 from raycap.corpus.tables.columns import Role, has
@@ -58,7 +58,9 @@ def candidates(assembly: Assembly, files: Files) -> Files:
     named = [
         name
         for name in files
-        if (assembly.stem(name) or is_parquet(name)) and assembly.stem(name) not in NAME_TABLES
+        if (assembly.stem(name) or is_parquet(name))
+        and assembly.stem(name) not in NAME_TABLES
+        and not NO_LABELS.search(last(name).lower())
     ]
     plain = set(map(table_stem, named))
     named = [

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from raycap.corpus.corpus import Split
 from raycap.corpus.layouts.assembly import UNDIVIDED, Assembly
-from raycap.corpus.layouts.file_roles import NAMED_FOR_LABELS, split_named_in
+from raycap.corpus.layouts.file_roles import NAMED_FOR_LABELS, label_stem, split_named_in
 from raycap.corpus.layouts.listing import last
 from raycap.corpus.tables.columns import study_column
 from raycap.corpus.tables.labels import TASKS
@@ -15,7 +15,7 @@ from raycap.errors import sample
 _MAY_HOLD_LABELS = re.compile(
     r"\.(?:csv|tsv|xls[xmb]?|ods|json|jsonl|ndjson|xml|txt|parquet|docx?|pdf)(?:\.gz)?$"
 )
-_PAPERWORK = re.compile(r"readme|licen[cs]e|sha256|md5|citation|changelog|dataset_info")
+_PAPERWORK = re.compile(r"readme|licen[cs]e|sha256|md5|citation|changelog|dataset_info|submission")
 _LOOKS = {"concepts": "labels", "captions": "reports", "split": "splits"}
 _MOST_CLASSES = 50
 _IMAGES_A_CLASS = 4
@@ -29,13 +29,19 @@ def unread(assembly: Assembly, splits: Mapping[str, Split]) -> Iterator[str]:
         name for name in _unused(assembly) if not _PAPERWORK.search(last(name).lower()) and name not in told
     ]
     if UNDIVIDED in splits and (lists := [name for name in names if split_named_in(last(name))]):
+        names = [name for name in names if name not in lists]
         yield (
             f"These files may list splits, and are not read: {sample(lists)}. To use their splits, give the "
             "table a column `split`."
         )
     is_one_for_each = 2 * len(names) >= sum(len(split.ids) for split in splits.values()) > 4
     if tasks and not is_one_for_each:
-        names = [name for name in names if NAMED_FOR_LABELS.search(name.lower())]
+        lacks_one = len(tasks) < len(TASKS)
+        names = [
+            name
+            for name in names
+            if NAMED_FOR_LABELS.search(name.lower()) or (lacks_one and label_stem(name))
+        ]
     if names:
         yield (
             f"These files may hold labels, and are not read: {sample(names)}. If they do, save them as CSV "
