@@ -8,6 +8,7 @@ import pytest
 from raycap.corpus.checks.describe import table_warnings
 from raycap.corpus.columnar.unknown import unknown_in
 from raycap.corpus.layouts.discover import open_corpus
+from raycap.corpus.phantoms import write_phantoms
 from raycap.corpus.tables.columns import Columns
 from raycap.errors import InputError
 from tests.corpus.images.test_volumes import nifti
@@ -288,3 +289,8 @@ def test_kaggles_sample_submission_holds_no_labels(tmp_path, labelled):
 def test_an_unread_table_of_any_name_is_named_if_the_corpus_lacks_a_task(tmp_path):
     files = {"train/a.png": IMAGE, "train.csv": "ID,Caption\na,Clear.\n", "chexbert.csv": "ID,Edema\na,1\n"}
     assert "may hold labels, and are not read: chexbert.csv" in " ".join(opened(tmp_path, files).notes)
+
+
+def test_a_table_for_each_split_of_a_tiny_corpus_is_no_file_for_each_image(tmp_path):
+    write_phantoms(tmp_path, dict.fromkeys(SIZES, 2))
+    assert not open_corpus(tmp_path).notes

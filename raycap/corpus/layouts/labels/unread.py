@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from raycap.corpus.corpus import Split
 from raycap.corpus.layouts.assembly import UNDIVIDED, Assembly
-from raycap.corpus.layouts.file_roles import NAMED_FOR_LABELS, label_stem, split_named_in
+from raycap.corpus.layouts.file_roles import NAMED_FOR_LABELS, SPLITS, label_stem, split_named_in
 from raycap.corpus.layouts.listing import last
 from raycap.corpus.tables.columns import study_column
 from raycap.corpus.tables.labels import TASKS
@@ -34,7 +34,9 @@ def unread(assembly: Assembly, splits: Mapping[str, Split]) -> Iterator[str]:
             f"These files may list splits, and are not read: {sample(lists)}. To use their splits, give the "
             "table a column `split`."
         )
-    is_one_for_each = 2 * len(names) >= sum(len(split.ids) for split in splits.values()) > 4
+    is_one_for_each = len(names) > max(
+        len(SPLITS), (sum(len(split.ids) for split in splits.values()) - 1) // 2
+    )
     if tasks and not is_one_for_each:
         lacks_one = len(tasks) < len(TASKS)
         names = [
