@@ -33,12 +33,15 @@ _FEW = 5
 _IN_SLICES = ("CT", "MR", "PT")
 # What the makers call them. A radiograph may well be called a scout film, and a CT a skeletal survey.
 _LOCALIZERS = {
-    "CT": re.compile(r"LOCALI[SZ]ER|SCOUT|TOPOGRAM|SCANOGRAM|SURVIEW|SMART ?PREP|MONITORING\b"),
-    "MR": re.compile(r"LOCALI[SZ]ER|SCOUT|\bSURVEY\b|\bLOC\b"),
+    "CT": re.compile(
+        r"LOCALI[SZ]ER|SCOUT|TOPOGRAM|SCANOGRAM|SURVIEW|SMART ?PREP|MONITORING\b|\b(?:TRACKER|LOCATOR)\b"
+    ),
+    "MR": re.compile(r"LOCALI[SZ]ER|SCOUT|\b(?:SURVEY|LOC|3-PL|CALIBRATION|REF ?SCAN)\b"),
 }
+_RENDERING = re.compile(r"\b(?:MIP|MINIP|VRT?)\b")
 _PAGE = re.compile(
     r"SCREEN ?(?:SAVE|SHOT|CAPTURE)|DOSE ?(?:REPORT|INFO|RECORD|SHEET|SUMMARY)|(?:PATIENT|EXAM) PROTOCOL"
-    r"|SOM\d+ PROT\b"
+    r"|EXAM SUMMARY|SOM\d+ PROT\b"
 )
 
 
@@ -63,7 +66,8 @@ def purpose_of(start: bytes) -> Purpose:
     is_unplaced = _CAPTURE_CLASS.fullmatch(sop_class) and not _POSITION.search(start)
     if is_unplaced and types[0] != "ORIGINAL" and (is_secondary or modality in (*_IN_SLICES, "OT", "SC")):
         return "screen captures"
-    return "reformats" if is_secondary and modality in _IN_SLICES else "pictures"
+    is_rendered = types[0] == "DERIVED" and _RENDERING.search(words)
+    return "reformats" if (is_secondary or is_rendered) and modality in _IN_SLICES else "pictures"
 
 
 def wanted(purposes: Sequence[Purpose]) -> list[int]:

@@ -57,6 +57,9 @@ DERIVED = {
         {**CT, "ImageType": [*ORIGINAL, "LOCALIZER"]},
         {"SOPClassUID": uid.MRImageStorage, "Modality": "MR", "SeriesDescription": "AAHead_Scout"},
         {"SOPClassUID": uid.MRImageStorage, "Modality": "MR", "SeriesDescription": "3-pl T2* FGRE loc"},
+        {"SOPClassUID": uid.MRImageStorage, "Modality": "MR", "SeriesDescription": "3-pl T2* FGRE"},
+        {"SOPClassUID": uid.MRImageStorage, "Modality": "MR", "SeriesDescription": "ASSET calibration"},
+        {**CT, "ImageType": [*ORIGINAL, "AXIAL"], "SeriesDescription": "tracker"},
     ],
     "screen captures": [
         {"Modality": "CT", "ImageType": [*SECONDARY, "SCREEN SAVE"]},
@@ -64,9 +67,13 @@ DERIVED = {
         {**DX, "SeriesDescription": "Dose Report"},
         {"Modality": "CR", "ConversionType": "SD"},
         {"Modality": "OT"},
+        {"Modality": "CT", "ImageType": ORIGINAL, "SeriesDescription": "Exam Summary"},
     ],
     "masks and maps": [{"SOPClassUID": uid.SegmentationStorage}, {"SOPClassUID": uid.RTDoseStorage}],
-    "reformats": [{**CT, "ImageType": [*SECONDARY, "MIP"]}],
+    "reformats": [
+        {**CT, "ImageType": [*SECONDARY, "MIP"]},
+        {**CT, "ImageType": ["DERIVED", "PRIMARY", "VRT"]},
+    ],
     "raw images": [{"SOPClassUID": uid.DigitalMammographyXRayImageStorageForProcessing}],
     "pictures": [
         {**DX, "ImageType": SECONDARY},
