@@ -18,7 +18,7 @@ _SYNONYMS = (
     ("comparison", "comparison study", "comparison exam", "reference exam", "prior study"),
     ("examination", "exam", "procedure", "study", "type of examination"),
     ("technique", "protocol"),
-    ("recommendation", "follow-up"),
+    ("recommendation", "follow-up", "plan"),
     ("notification", "communication"),
     ("addendum", "final addendum"),
     (OTHER, "wet read", "final report", "end of impression", "end of report", "comment", "narrative"),

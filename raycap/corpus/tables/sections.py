@@ -25,6 +25,7 @@ _OTHER_FORMS = re.compile(
     r"|^(?:[ \t]*[-_=]{4,}\s*+)?[ \t]*(?=[A-Z])((?i:(?:electronically )?signed by|dictated by))\b",
     re.MULTILINE,
 )
+_ITEM = re.compile(r"(?:\n|: )[ \t]*[0-9]{1,2}\.$")
 _LONGEST_ALONE = 40
 _PHRASE = re.compile(r"[^\W\d_][\w ()/,&'#-]{2,70}")
 _AS_A_TITLE = re.compile(r"[A-Z][a-z-]+(?: [a-z-]+|(?:,? (?:[A-Z][\w-]*|and|of|for)){0,4})")
@@ -66,19 +67,26 @@ class Sections:
     def split(self, report: str) -> list[tuple[Heading, str]]:
         """Each section's heading and its text."""
         report = _OTHER_FORMS.sub(lambda found: f"{found[1] or found[2]}: ", report)
-        headings, has_paragraphs = list[Heading](), False
+        headings, has_paragraphs, main = list[Heading](), False, None
         for heading in self._headings(report):
             above = headings[-1] if headings else None
             self.not_understood.update([heading.text] * (not heading.meanings))
+            is_lesser = above and above.text.isupper() and not heading.text.isupper()
+            if is_lesser and _ITEM.search(report[max(0, heading.start - 9) : heading.start]):
+                continue
             if above and not heading.names and not {*heading.meanings} - {PART}:
                 is_first = not report[above.end : heading.start].strip()
                 may_have_paragraphs = not {FINDINGS, IMPRESSION, PART}.isdisjoint(above.meanings)
-                is_lesser = above.text.isupper() and not heading.text.isupper()
                 has_paragraphs |= is_first and may_have_paragraphs
                 if is_lesser or has_paragraphs or (may_have_paragraphs and heading.meanings):
                     continue
-            headings.append(heading)
-            has_paragraphs = False
+            main = heading if {FINDINGS, IMPRESSION} & {*heading.meanings} else main
+            # The findings go on after a remark among their paragraphs.
+            resumes = main and PART in heading.meanings and IMPRESSION not in main.meanings
+            headings.append(
+                main._replace(start=heading.start, end=heading.start) if main and resumes else heading
+            )
+            has_paragraphs = bool(resumes)
         ends = [heading.start for heading in headings[1:]] + [len(report)]
         return [(heading, report[heading.end : end]) for heading, end in zip(headings, ends, strict=False)]
 
@@ -94,14 +102,19 @@ class Sections:
         )
 
     def _headings(self, report: str) -> Iterator[Heading]:
-        """A known name counts alone on its line too, and in capitals wherever a colon follows it."""
+        """A known name counts alone on its line too, and in capitals wherever a colon follows it.
+
+        Below one that is in capitals and has no colon, so may the others be.
+        """
+        are_bare = False
         for clause in _CLAUSE.finditer(report):
             start, end = clause.span()
             has_colon, begins_line = end > clause.end(1), not start or report[start - 1] == "\n"
             if not has_colon and not (begins_line and end - start <= _LONGEST_ALONE):
                 continue
-            text = " ".join(clause[1].strip(" \t\r*#").split())
+            text = " ".join(clause[1].strip(" \t\r*#-\N{BULLET}").split())
             if known := self._known(text, start, end):
+                are_bare = not has_colon and text.isupper()
                 yield known
             elif has_colon:
                 is_shaped = _looks_like_a_heading(text, report, start)
@@ -110,12 +123,23 @@ class Sections:
                     yield from filter(None, [self._known(last[0].strip(), clause.end(1) - len(last[0]), end)])
                 elif is_shaped:
                     yield Heading(text, start, end, (), [meaning] if meaning else [])
+            elif are_bare and _stands_alone(text, report, start):
+                meaning = meaning_by_words(text)
+                yield Heading(text, start, end, (), [meaning] if meaning else [])
 
     def _known(self, text: str, start: int, end: int) -> Heading | None:
         names = [singular(text)] if singular(text) in self._meanings else names_in(text)
         if all(name in self._meanings for name in names):
             return Heading(text, start, end, names, [self._meanings[name] for name in names])
         return None
+
+
+def _stands_alone(text: str, report: str, start: int) -> bool:
+    """In capitals, between a blank line and text in small letters."""
+    above, below = report[max(0, start - 200) : start], report[start : start + 200].split("\n")[1:]
+    is_apart = not above.removesuffix("\n").rpartition("\n")[2].strip()
+    has_text = not next(filter(str.strip, below), "A").isupper()
+    return is_apart and has_text and text.isupper() and bool(_PHRASE.fullmatch(text))
 
 
 def _looks_like_a_heading(text: str, report: str, start: int) -> bool:

@@ -31,6 +31,8 @@ TOP = "   WET READ: ___ Maybe a mass.\n      FINAL REPORT\n INDICATION:  ___ wit
         "[FINDINGS] A mass.\n[TECHNIQUE] Plain.\n[IMPRESSION] Cancer.",
         "1. FINDINGS: A mass.\n2. IMPRESSION: Cancer.",
         "REPORT: A mass.\nIMP: Cancer.",
+        "- Findings: A mass.\n- Impression/Plan: Cancer.",
+        "FINDINGS\nA mass.\n\nCLINICAL NOTE\nCough.\n\nFINAL IMPRESSION\nCancer.\n\nDISPOSITION\n\nHome.",
     ],
 )
 def test_synonyms_count_and_any_heading_ends_a_section(report):
@@ -45,6 +47,7 @@ def test_synonyms_count_and_any_heading_ends_a_section(report):
         "Normal.\nSella: Normal.\nComparison is made with the last: no change.",
         "THE LESIONS ARE AS\nFOLLOWS: ONE CYST.",
         "There are two\nfindings; one is a cyst, which was\nsigned by nobody.",
+        "\n1. A cyst.\n2. Comparison: it has grown.\n3. A stone.",
         "A tube was placed.\nAT 10:30 it had moved.",
     ],
 )
@@ -61,3 +64,10 @@ def test_a_note_counts_the_headings_that_are_not_understood_and_a_job_can_ask_fo
     assert "are not understood: VERDICT (2)" in " ".join(corpus.notes)
     corpus = open_corpus(tmp_path, Columns(sections=["Findings", "Verdict"]))
     assert corpus.labels("train", "captions")["a"] == "A mass. Cancer." and not corpus.notes
+
+
+@pytest.mark.parametrize("heading", ["FINDINGS", "OBSERVATIONS"])
+def test_the_findings_go_on_after_a_remark_among_their_paragraphs(heading):
+    report = f"{heading}:\nRIGHT BREAST: A mass.\nNOTE: Told.\nLEFT BREAST: A cyst.\nSKIN: Thin.\nIMPRESSION: Benign."
+    expected = "RIGHT BREAST: A mass. LEFT BREAST: A cyst. SKIN: Thin. Benign."
+    assert Sections(BOTH).of(report + "\nADDENDUM: None.\nCHEST: Another day's.") == expected
