@@ -11,7 +11,7 @@ import pyarrow as pa
 from raycap.corpus.extra.tables import plain
 from raycap.corpus.image_tables.parsed import text_column
 from raycap.corpus.tables.columns import Columns, has
-from raycap.corpus.tables.conversations import TURNS, answers_in
+from raycap.corpus.tables.conversations import first_answer, turns_column
 from raycap.errors import InputError
 
 # The columns that may hold images, the likeliest first: their content, and then their paths.
@@ -113,11 +113,10 @@ def image_in(cell: Any) -> tuple[Any, str]:
 
 
 def other_columns(batch: Batch, images: str, columns: Columns) -> pa.Table:
-    """As text. A column of chat turns gives the captions, unless another does."""
+    """As text."""
     found = {name: text_column(_listed(column)) for name, column in batch.items() if name != images}
-    turns = next((name for name in found if name.lower() in TURNS), None)
-    if turns and not columns.widened().located(list(found), ["captions"]):
-        found["caption"] = text_column([next(iter(answers_in(each)), "") for each in _listed(batch[turns])])
+    if turns := turns_column(list(found), columns):
+        found["caption"] = text_column(list(map(first_answer, _listed(batch[turns]))))
     return pa.table(found)
 
 

@@ -2,21 +2,23 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from raycap.corpus.tables.columns import Columns
 from raycap.errors import InputError
+from raycap.thoughts import answer_in
 
-TURNS = ("conversations", "conversation", "messages")
+# LLaVA-Med's files have the last spelling.
+TURNS = ("conversations", "conversation", "messages", "conversatons")
 _QUESTIONS, _ANSWERS = ("query", "instruction", "prompt"), ("response", "output", "completion", "chosen")
 _IMAGES = ("image", "images", "image_path", "image_paths")
 _OF_THE_CHAT = {*TURNS, *_QUESTIONS, *_ANSWERS, *_IMAGES, "input", "system", "history", "id", "kto_tag"}
 _ANSWERING = ("gpt", "assistant", "model", "bot")
 _ASKING = ("human", "user", "system", "observation", "function_call", "tool", "tool_call", "tool_response")
 _PATH_IN_TEXT = re.compile(r"<img>(.*?)</img>")
-_NO_CAPTION = re.compile(r"<image>|<img>.*?</img>|^\s*<think>.*?</think>", re.DOTALL)
+_NO_CAPTION = re.compile(r"<image>|<img>.*?</img>|</?answer>", re.DOTALL)
 _PEEK = 100
 _NOTES = {
     "no image": "{count:,} records of {place} have no image, and are left out.",
@@ -63,8 +65,27 @@ def without_chats(
 
 
 def answers_in(turns: Any) -> list[str]:
-    """What the model says, turn by turn, without the marks of images and without its reasoning."""
-    return [_caption(content) for speaker, content in _turns(turns) if speaker in _ANSWERING]
+    """What the model says once it has been shown an image, without images' marks and its reasoning."""
+    said = list(_turns(turns))
+    shown = (at for at, (speaker, content) in enumerate(said) if speaker in _ASKING and _has_image(content))
+    return [_caption(content) for speaker, content in said[next(shown, 0) :] if speaker in _ANSWERING]
+
+
+def first_answer(turns: Any) -> str:
+    return next(iter(answers_in(turns)), "")
+
+
+def turns_column(header: Sequence[str], columns: Columns) -> str | None:
+    """A column of chat turns gives a table's captions, unless another does."""
+    turns = next((name for name in header if name.strip().lower() in TURNS), None)
+    return None if not turns or columns.widened().located(header, ["captions"]) else turns
+
+
+def _has_image(content: Any) -> bool:
+    return any(
+        "image" in str(part.get("type")) if isinstance(part, dict) else re.search("<image>|<img>", str(part))
+        for part in _listed(content)
+    )
 
 
 def _plain(
@@ -136,14 +157,15 @@ def _turns(turns: Any) -> Iterator[tuple[str, Any]]:
             raise InputError(
                 f"the speaker '{said[0][0][:40]}' is unknown. Call the one who answers gpt or assistant."
             )
-        yield from said
+        # ms-swift marks so an answer that must not be learnt.
+        yield from (each for each in said if turn.get("loss") is not False or each[0] in _ASKING)
 
 
 def _caption(content: Any) -> str:
     parts = [part.get("text") if isinstance(part, dict) else part for part in _listed(content)]
     if any(isinstance(part, list | dict) for part in parts):
         raise InputError("an answer must be text.")
-    return _NO_CAPTION.sub("", " ".join(str(part) for part in parts if part is not None)).strip()
+    return answer_in(_NO_CAPTION.sub("", " ".join(str(part) for part in parts if part is not None)))
 
 
 def _first(record: Mapping[str, Any], keys: Iterable[str]) -> Any:

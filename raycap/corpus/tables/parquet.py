@@ -11,6 +11,7 @@ import pyarrow as pa
 from raycap.corpus.layouts.parquet_images import MAX_GROUP_BYTES, Cell, is_damage
 from raycap.corpus.tables.columns import Columns, Located, has
 from raycap.corpus.tables.concept_cells import MISSING
+from raycap.corpus.tables.conversations import TURNS, first_answer, turns_column
 from raycap.corpus.tables.rows import (
     MAX_CHARACTERS,
     MAX_LINES,
@@ -46,6 +47,9 @@ def parquet_rows(place: Source, wanted: Wanted) -> Iterator[tuple[Rows, Iterator
             leaves = [opened.schema.column(index) for index in range(len(opened.schema))]
             image = bytes_column(opened, wanted.columns)
             texts = [name for name in names if not image or image not in (name, f"{name}.bytes")]
+            turns = turns_column(texts, wanted.columns)
+            if turns and pa.types.is_nested(opened.schema_arrow.field(turns).type):
+                wanted = wanted._replace(columns=wanted.columns.model_copy(update={"captions": turns}))
             at, path = wanted.located(texts), f"{(image or '').removesuffix('.bytes')}.path"
             if not image and not wanted.match(place, 1, texts):
                 raise NoHeader(
@@ -102,6 +106,9 @@ def _rows(place: Source, opened: Any, names: list[str], at: Located, numbered: b
         if (total := total + batch.nbytes) > MAX_CHARACTERS:
             raise InputError(f"{place} is past a table's limit of {MAX_CHARACTERS:,} characters.")
         columns = [_values(batch, name) if name else [None] * batch.num_rows for name in names]
+        for position in at.get("captions", ()):
+            if names[position].strip().lower() in TURNS and pa.types.is_nested(batch[names[position]].type):
+                columns[position] = list(map(first_answer, columns[position]))
         for values, number in zip(zip(*columns, strict=True), numbers, strict=False):
             try:
                 row = list(map(cell_text, values))

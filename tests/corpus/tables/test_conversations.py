@@ -7,7 +7,7 @@ from raycap.api.given_tables import as_place
 from raycap.corpus.corpus import content_of
 from raycap.corpus.layouts.discover import open_corpus
 from raycap.errors import InputError
-from tests.corpus.saving import png, saved
+from tests.corpus.saving import parquet, png, saved
 
 ASK = "<image>\nWhat does this show?"
 CAPTIONS = {f"scan{n}.png": f"A lesion of {n} mm." for n in range(5)}
@@ -44,6 +44,15 @@ FORMS = {
             [{"type": "image_url", "image_url": {"url": path}}, {"type": "text", "text": ASK}],
             [{"type": "text", "text": caption}],
         )
+    },
+    "llava-med": lambda path, caption: {"image": path, "conversatons": turns(ASK, caption)},
+    "greeting": lambda path, caption: {"image": path, "conversations": turns("Hi", "Hello.", ASK, caption)},
+    "no loss": lambda path, caption: {
+        "messages": [
+            {"role": "assistant", "content": "Wrong.", "loss": False},
+            *messages("Again.", f"<unused94>thought\nHm.<unused95><answer>{caption}</answer>"),
+        ],
+        "images": [path],
     },
     "alpaca": lambda path, caption: {"instruction": ASK, "input": "", "output": caption, "images": [path]},
     "query": lambda path, caption: {"query": f"<img>{path}</img>What is it?", "response": caption},
@@ -138,3 +147,11 @@ def test_a_record_that_is_not_understood_is_named(change, message, tmp_path):
     with pytest.raises(InputError, match=f"data.json, record 2: {message}"):
         open_corpus(tmp_path / "data.json")
     assert message in " ".join(open_corpus(tmp_path).notes)
+
+
+@pytest.mark.parametrize("holds_images", [True, False])
+def test_a_column_of_turns_gives_the_captions_of_a_parquet_file(tmp_path, holds_images):
+    images = [image for (image,) in EXPECTED] if holds_images else list(CAPTIONS)
+    chats = parquet({"image": images, "conversations": [turns(ASK, text) for text in CAPTIONS.values()]})
+    pictures = {} if holds_images else {path: png(n) for n, path in enumerate(CAPTIONS)}
+    assert captions_by_image(open_corpus(saved(tmp_path, pictures | {"d.parquet": chats}))) == EXPECTED
