@@ -14,6 +14,7 @@ from sklearn import metrics as sklearn
 import raycap
 from raycap.corpus.phantoms import write_phantoms
 from raycap.errors import InputError
+from raycap.job.evidence.subgroups import groups_of
 from raycap.metrics.scoring import interval_of
 from tests.cli.test_commands import invoke
 from tests.direct import without_ray
@@ -309,3 +310,10 @@ def test_a_column_that_was_not_read_is_absent_only_if_it_holds_zeros(
     write_table(tmp_path / "site", rows)
     found = evaluate(home, tmp_path / "site", tmp_path / "out", columns={"concepts": chosen})["metrics"]
     assert ("Fracture" not in found["label_names"]["unknown"]) == is_scored
+
+
+@pytest.mark.parametrize("oldest", [">89", "90+"])
+def test_ages_go_by_quartile_though_an_anonymiser_has_capped_them(oldest):
+    ages = {f"i{age}": str(age) for age in range(21, 88)} | {"old": oldest}
+    groups = list(groups_of("Age", ages, list(ages)).values())
+    assert list(map(len, groups)) == [17] * 4 and "old" in groups[-1]

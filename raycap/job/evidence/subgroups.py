@@ -22,7 +22,7 @@ FEWEST_PATIENTS = 10
 MOST_GROUPS = 100
 
 _MOST_NUMBERS = 20
-_NUMBER = re.compile(r"(-?[0-9]{1,9}(?:\.[0-9]+)?)|([0-9]{1,3}) ?([DWMY])")
+_NUMBER = re.compile(r"(?:[<>]=? ?)?(-?[0-9]{1,9}(?:\.[0-9]+)?)\+?|([0-9]{1,3}) ?([DWMY])")
 _YEARS = {"D": 1 / 365.25, "W": 7 / 365.25, "M": 1 / 12, "Y": 1.0}
 
 Groups = dict[str, list[str]]
@@ -116,7 +116,7 @@ def _add(group: dict[str, Any], part: Scored) -> None:
 
 
 def _number(text: str) -> float | None:
-    """DICOM writes an age as 045Y or 006M."""
+    """DICOM writes an age as 045Y or 006M, and an anonymiser the oldest as >89 or 90+."""
     if not (found := _NUMBER.fullmatch(text)):
         return None
     return float(found[1]) if found[1] else round(int(found[2]) * _YEARS[found[3]], 2)
