@@ -47,7 +47,7 @@ def test_synonyms_count_and_any_heading_ends_a_section(report):
         "Normal.\nSella: Normal.\nComparison is made with the last: no change.",
         "THE LESIONS ARE AS\nFOLLOWS: ONE CYST.",
         "There are two\nfindings; one is a cyst, which was\nsigned by nobody.",
-        "\n1. A cyst.\n2. Comparison: it has grown.\n3. A stone.",
+        "\n1. A cyst.\n2. Recommendation: a CT.\n3. A stone.",
         "A tube was placed.\nAT 10:30 it had moved.",
     ],
 )
@@ -68,6 +68,7 @@ def test_a_note_counts_the_headings_that_are_not_understood_and_a_job_can_ask_fo
 
 @pytest.mark.parametrize("heading", ["FINDINGS", "OBSERVATIONS"])
 def test_the_findings_go_on_after_a_remark_among_their_paragraphs(heading):
-    report = f"{heading}:\nRIGHT BREAST: A mass.\nNOTE: Told.\nLEFT BREAST: A cyst.\nSKIN: Thin.\nIMPRESSION: Benign."
+    report = f"{heading}:\nRIGHT BREAST: A mass.\nNOTE: Told.\nLEFT BREAST: A cyst.\nSKIN: Thin."
+    report += "\nIMPRESSION: Benign."
     expected = "RIGHT BREAST: A mass. LEFT BREAST: A cyst. SKIN: Thin. Benign."
     assert Sections(BOTH).of(report + "\nADDENDUM: None.\nCHEST: Another day's.") == expected
