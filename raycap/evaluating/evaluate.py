@@ -16,7 +16,7 @@ from raycap.files import Place
 from raycap.files import address as address_of
 from raycap.job import cautions, outputs
 from raycap.job.evidence.other_corpus import TEST, other_corpus, relabelled
-from raycap.job.evidence.patients import SIZES, unit_of, write_patients
+from raycap.job.evidence.patients import SIZES, units_of, write_patients
 from raycap.job.evidence.subgroups import Groups, Subgroups, subgroups_of
 from raycap.job.graph import Graph
 from raycap.job.label_cautions import of_labels
@@ -118,9 +118,8 @@ def _evaluate(
         metrics["unfamiliar"] = {"images": outcome["unfamiliar"], "false_flags": graph.familiar.false_flags}
     write_patients(out, corpus)
     out.write_record(outputs.METRICS, metrics)
-    units = "studies" if unit_of(corpus) == "study" else "images"
     doubts = [
-        *overlap.warnings_of(seen, outcome["images"], units),
+        *overlap.warnings_of(seen, outcome["images"], units_of(corpus)),
         *_of_unit(recorded, corpus),
         *executor.reading(lambda: [*of_labels(graph, corpus), *cautions.of_rows(graph)]),
         *cautions.of_metrics(metrics),

@@ -11,6 +11,7 @@ from raycap.corpus.extra.tables import plain
 from raycap.corpus.submissions import FALLBACK_CAPTION, is_formula
 from raycap.errors import sample
 from raycap.job.controls import SWEEP
+from raycap.job.evidence.patients import units_of
 from raycap.job.fingerprints import Fingerprints
 from raycap.job.graph import Graph
 from raycap.job.label_cautions import of_labels
@@ -46,9 +47,8 @@ def _of_copies(job: Job, graph: Graph, prints: Fingerprints) -> Iterator[str]:
         if copies := sum((second, key) not in rejects for key in prints.copies(second, first)):
             own = prints.corpus.splits[second]
             yield (
-                f"{copies:,} of {len(own.ids):,} {second} {'images' if own.views is None else 'studies'} are "
-                f"copies of files in {first}, so the {second} scores may be too high. `raycap check` lists "
-                "them."
+                f"{copies:,} of {len(own.ids):,} {second} {units_of(prints.corpus)} are copies of files in "
+                f"{first}, so the {second} scores may be too high. `raycap check` lists them."
             )
 
 
@@ -56,7 +56,7 @@ def of_splits(corpus: Corpus, job: Job) -> Iterator[str]:
     for first, second in _pairs(corpus, job):
         one, other = corpus.splits[first], corpus.splits[second]
         if shared := of_shared_patients(one, other):
-            unit = "images" if other.views is None else "studies"
+            unit = units_of(corpus)
             yield (
                 f"{len(shared):,} of {len(other.ids):,} {second} {unit} are of a patient or article that is "
                 f"in {first} too, so the {second} scores may be too high. `raycap check` lists them."
@@ -157,13 +157,13 @@ def of_training(graph: Graph) -> Iterator[str]:
             yield from cut_warnings(node, node.fit.facts)
 
 
-def of_unfamiliar(flagged: Sequence[str], images: int, chance: float, is_own_corpus: bool) -> Iterator[str]:
-    """A run's own test split is expected to have a few, so only clearly more than that is told."""
+def of_unfamiliar(flagged: Sequence[str], images: int, chance: float, units: str) -> Iterator[str]:
+    """Ordinary images are expected to have a few, so only clearly more than that is a warning."""
     expected = chance * images
-    if len(flagged) > (expected + 3 * expected**0.5 + 1 if is_own_corpus else 0):
+    if len(flagged) > expected + 3 * expected**0.5:
         yield (
-            f"{len(flagged):,} of {images:,} images are unlike the training images, so their predictions may "
-            f"mean nothing: {sample(flagged)}. About {100 * chance:g}% of ordinary images are flagged too."
+            f"{len(flagged):,} of {images:,} {units} are unlike the training images, so their predictions "
+            f"may mean nothing: {sample(flagged)}. About {100 * chance:g}% of ordinary ones are flagged too."
         )
 
 

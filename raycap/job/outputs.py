@@ -10,7 +10,7 @@ from raycap.job import cautions, flagging
 from raycap.job.controls import Swept, controls_of, swept
 from raycap.job.embeddings_table import write_embeddings
 from raycap.job.evidence.figures import evidence_of, intervals_of
-from raycap.job.evidence.patients import write_patients
+from raycap.job.evidence.patients import units_of, write_patients
 from raycap.job.evidence.subgroups import Subgroups
 from raycap.job.gathering import Gathered
 from raycap.job.graph import TASKS, Graph
@@ -66,7 +66,7 @@ def write_predictions(
     outcome: dict[str, Any] = {"submissions": written, "predictions": f"{out.address}/{PREDICTIONS}"}
     if graph.familiar:
         outcome["unfamiliar"], chance = len(gathered.unfamiliar), graph.familiar.false_flags
-        warnings += cautions.of_unfamiliar(gathered.unfamiliar, len(ids), chance, "train" in corpus.splits)
+        warnings += cautions.of_unfamiliar(gathered.unfamiliar, len(ids), chance, units_of(corpus))
     return outcome | {"warnings": warnings}
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 import raycap
 from raycap.corpus.phantoms import draw_phantom
+from raycap.job.cautions import of_unfamiliar
 from raycap.job.predictions import UNFAMILIAR
 from raycap.pipeline.pictures import Packer
 from tests.api.test_results import table_of
@@ -79,3 +80,9 @@ def test_on_the_real_sample(shared, tmp_path, direct):
     }
     print(f"Flagged: {outcome['unfamiliar']} of 341 test images, and of 200 each, {caught}")
     assert outcome["unfamiliar"] <= 0.03 * 341 and min(caught.values()) >= 0.95 * 200
+
+
+@pytest.mark.parametrize(("flagged", "rows", "warns"), [(1, 1, 1), (1, 40, 0), (12, 1000, 0), (30, 1000, 1)])
+def test_a_share_that_ordinary_images_reach_is_no_warning(flagged, rows, warns):
+    warnings = list(of_unfamiliar(["a"] * flagged, rows, 0.01, "studies"))
+    assert len(warnings) == warns and all("studies are unlike" in each for each in warnings)

@@ -46,6 +46,8 @@ def show(outcome: dict[str, Any], as_json: bool) -> None:
             print(f"Predictions, as one table: {outcome['predictions']}")
         if outcome.get("embeddings"):
             print(f"Embeddings: {outcome['embeddings']}")
+        if outcome.get("unfamiliar"):
+            print(f"Unlike the training images: {outcome['unfamiliar']:,}, marked `unfamiliar` in that table")
         if outcome["rejects"]:
             print(f"Unreadable images: {outcome['rejects']:,}, listed in {outcome['out']}/rejects.csv")
         if "report" in outcome:

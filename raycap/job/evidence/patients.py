@@ -28,6 +28,10 @@ def unit_of(corpus: Corpus) -> str:
     return "study" if any(split.views is not None for split in corpus.splits.values()) else "image"
 
 
+def units_of(corpus: Corpus) -> str:
+    return "studies" if unit_of(corpus) == "study" else "images"
+
+
 def count_patients(split: Split, ids: Collection[str]) -> int | None:
     """An image whose patient is not known counts as one more, unless none is known."""
     if not split.patients:
