@@ -63,6 +63,7 @@ def test_no_study_has_its_own_report_or_one_of_unknown_order_for_a_prior(tmp_pat
         ("side", "1", "20200302", "000110", "", "Night"),
         ("untimed", "1", "20200301", "", "D", "Sometime"),
         ("undated", "1", "", "", "E", "Never"),
+        ("null", "1", "NULL", "N/A", "H", "Never"),
         ("begun", "2", "20200101", "", "F", "Delayed series"),
         ("ended", "2", "20200103", "", "F", "Delayed series"),
         ("unchanged", "2", "20200105", "", "G", "Delayed series"),

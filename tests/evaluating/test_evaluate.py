@@ -317,3 +317,13 @@ def test_ages_go_by_quartile_though_an_anonymiser_has_capped_them(oldest):
     ages = {f"i{age}": str(age) for age in range(21, 88)} | {"old": oldest}
     groups = list(groups_of("Age", ages, list(ages)).values())
     assert list(map(len, groups)) == [17] * 4 and "old" in groups[-1]
+
+
+def test_an_image_whose_only_known_label_is_not_scored_is_no_perfect_score(home, tmp_path, direct):
+    rows = write_site(tmp_path / "site", 4, 5, ("Effusion", "Hernia"))
+    for number, row in enumerate(rows):
+        row |= {"Effusion": (1, 0, -1)[number % 3], "Hernia": number % 2}
+    write_table(tmp_path / "site", rows)
+    evaluate(home, tmp_path / "site", tmp_path / "out")
+    scored = raycap.read_rows(tmp_path / "out", "concepts:score")["ID"].to_pylist()
+    assert set(scored) == {row["ID"] for row in rows if row["Effusion"] >= 0}

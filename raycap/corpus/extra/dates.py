@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from datetime import UTC, date, datetime, time, timedelta
 from typing import NamedTuple
 
+from raycap.corpus.tables.concept_cells import is_blank
 from raycap.errors import InputError
 
 _YEAR_FIRST = re.compile(r"([12]\d{3})(?:[-/.](\d\d?)[-/.](\d\d?)|(\d\d)(\d\d)(?:\.0)?)(?:[T ]?(.+))?")
@@ -67,7 +68,7 @@ class Dates:
 
 def _clock(text: str) -> time | None:
     """Midnight is what programs write for a date that has no time."""
-    if not text:
+    if is_blank(text):
         return None
     if match := _CLOCK.fullmatch(text):
         hour, minute, second = (int(part or 0) for part in match.groups()[:3])

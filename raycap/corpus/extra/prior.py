@@ -12,6 +12,7 @@ from raycap.corpus.extra.lookup import column_names, column_of, columns_of
 from raycap.corpus.extra.tables import plain
 from raycap.corpus.patients.identifiers import digests_of
 from raycap.corpus.tables.columns import Columns, study_column
+from raycap.corpus.tables.concept_cells import is_blank
 from raycap.corpus.tables.sections import Sections
 from raycap.errors import InputError
 
@@ -51,6 +52,7 @@ def priors_of(corpus: Corpus, split: str) -> dict[str, str]:
     own = list(_rows(corpus, split, names, columns))
     rows = own + [row for name in earlier for row in _rows(corpus, name, names, columns)]
     rows += _rows_of_tables(corpus, split, names, columns) if len(corpus.splits) == 1 else []
+    own, rows = ([row for row in each if not is_blank(row.date)] for each in (own, rows))
     dates = Dates(names.date, (row.date for row in rows))
     moments = {row: dates.moment(row.date, row.clock) for row in rows}
     of_patient = defaultdict(list)

@@ -61,9 +61,14 @@ def relabelled(corpus: Corpus, match: Mapping[str, Any], names: Mapping[str, str
         if not table or not (renamed or gone or unknown):
             return table
         rows = ((key, spelled(row), [*spelled(unknown_in(row)), *unknown]) for key, row in table.items())
-        return Column.of({key: partly_known(present, rest) for key, present, rest in rows})
+        # A row whose only known labels have gone would score 1, as two empty sets do.
+        return Column.of(
+            {key: partly_known(own, rest) for key, own, rest in rows if own or not scored or scored - {*rest}}
+        )
 
     test = corpus.splits[TEST]
+    stated = spelled([name for origin in test.origins for name in (*origin.labels, *origin.absent)])
+    scored = {name for name in stated if name in names}
     test = replace(test, concepts=changed(test.concepts), manual=changed(test.manual))
     kept = {label: name for label, name in corpus.names.items() if label not in renamed and label not in gone}
     return replace(corpus, splits={TEST: test}, names=kept | dict(names))

@@ -22,6 +22,7 @@ _RESPELLINGS = [
         (r"tumou?rs?", "neoplasm"),
         (r"stones?", "calculus"),
         (r"gall ?(?:stones?|calculus)", "cholelithiasis"),
+        (r"w/o", "without"),
         (r"calcinosis", "calcification"),
         (r"dilations?", "dilatation"),
         (r"infarcts?", "infarction"),
