@@ -46,6 +46,7 @@ def f1():
     ("text", "expected"),
     [
         ("No pleural effusion", "no pleural effusion"),
+        ("Edema w/o effusion", "edema; no pleural effusion"),
         ("NO EFFUSION OR PNEUMOTHORAX.", "no pleural effusion; no pneumothorax"),
         (
             "No consolidation, large effusion, or pneumothorax.",

@@ -14,6 +14,7 @@ def show_evidence(metrics: dict[str, Any]) -> None:
             name: each
             for step in metrics["intervals"].values()
             for name, each in step.get("test", {}).items()
+            if name != "f1_masked"
         }
         rows = (
             (
