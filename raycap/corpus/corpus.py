@@ -235,7 +235,8 @@ def read_listed(fs: Any, file: ImageFile, read: Callable[[], T]) -> T:
             "files, until the job ends. Finished work is kept for the next run."
         ) from None
     except PermissionError as error:
-        if is_local(fs) and os.path.exists(file.path):
+        # Only if nobody may read it is that a fault of the file, and mending it then changes its stamp.
+        if is_local(fs) and os.path.exists(file.path) and not os.stat(file.path).st_mode & 0o444:
             raise Unreadable("no permission to read the file") from None
         raise StorageError(
             f"Cannot read {name}: {reason(error)}. Finished work is kept for the next run."

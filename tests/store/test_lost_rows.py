@@ -1,6 +1,7 @@
 """Rows in = rows out + rejects, however a result was put together."""
 
 import json
+import os
 from contextlib import suppress
 
 import pytest
@@ -160,3 +161,21 @@ def test_predict_bears_the_rejects_that_it_is_told_to(mostly_unreadable):
     machine.computed.clear()
     outcome = raycap.predict(user.model, user.data / "a", out=user.out, overrides={"max_rejects": 0.75})
     assert (outcome["rejects"], machine.computed) == (9, {})
+
+
+@pytest.mark.parametrize(("opener", "name"), [("os.open", "b/"), ("builtins.open", ".png")])
+def test_what_this_user_may_not_read_is_neither_passed_over_nor_rejected(
+    knn_runs, tmp_path, monkeypatch, opener, name
+):
+    user, real = Machine(tmp_path, model=knn_runs[0]), os.open if opener == "os.open" else open
+
+    def refusing(path, *given, **options):
+        if str(path).endswith(name) and "/data/b/" in str(path):
+            raise PermissionError(13, "Permission denied")
+        return real(path, *given, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(RaycapError, match="ermission"):
+        patch.setattr(opener, refusing)
+        raycap.predict(user.model, user.data, out=user.out, overrides={"max_rejects": 1}, progress=False)
+    outcome = raycap.predict(user.model, user.data, out=user.out, progress=False)
+    assert (outcome["images"], outcome["rejects"]) == (14, 0)

@@ -14,6 +14,7 @@ from raycap.corpus.columnar.local_stamps import NO_STAT, packed_stat, stat_colum
 from raycap.corpus.columnar.texts import Texts
 from raycap.corpus.layouts.status import Status
 from raycap.corpus.stamps import stamped
+from raycap.errors import InputError
 from raycap.files import find, is_local, name_of
 from raycap.storage_retries import patiently
 
@@ -68,7 +69,7 @@ def _on_disk(prefix: str, name: str) -> Iterator[tuple[str, bytes]]:
     while due:
         folder, entered = due.pop()
         for entry in _entries(prefix + folder):
-            if (own := entry.name).startswith((".", "~$")) or own == "__MACOSX":
+            if (own := entry.name).startswith((".", "~$")) or own in ("__MACOSX", "lost+found"):
                 continue
             path = folder + own
             if entry.is_dir(follow_symlinks=False):
@@ -81,8 +82,10 @@ def _on_disk(prefix: str, name: str) -> Iterator[tuple[str, bytes]]:
             else:
                 try:
                     stat = entry.stat()
-                except (FileNotFoundError, PermissionError):
+                except FileNotFoundError:
                     continue
+                except PermissionError:
+                    raise _closed(prefix + folder) from None
                 yield path, packed_stat(stat)
 
 
@@ -90,10 +93,16 @@ def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
     """By the folder's descriptor, so that the kernel does not resolve the whole path for each file."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
-    except (FileNotFoundError, PermissionError):
+    except FileNotFoundError:
         return
+    except PermissionError:
+        raise _closed(folder) from None
     try:
         with os.scandir(descriptor) as entries:
             yield from entries
     finally:
         os.close(descriptor)
+
+
+def _closed(folder: str) -> InputError:
+    return InputError(f"No permission to open {folder}. Get it, or move that folder away from the images.")
