@@ -16,6 +16,7 @@ from raycap.captions.instructblip.text import Text
 from raycap.captions.protocol import IGNORED
 from raycap.captions.settings import Lora, Recipe
 from raycap.decoding.generators import stepper_for
+from raycap.decoding.settings import Decoding
 from raycap.decoding.stepper import Stepper
 from raycap.decoding.t5_layers import encode, padding_of
 from raycap.errors import InputError
@@ -97,10 +98,19 @@ class Captioner(protocol.Captioner):
             prompts[name] = widened(batch[name], _PROMPT_STEP)[:, : self.text.qformer_limit]
         return batch | prompts | {"labels": labels, "places": rounded_places(labels != IGNORED)}
 
-    def forward(self, images: Tensor, labels: Tensor, *, places: Tensor | None = None, **more: Any) -> Tensor:
+    def forward(
+        self,
+        images: Tensor,
+        labels: Tensor,
+        *,
+        drawn_by: Decoding | None = None,
+        places: Tensor | None = None,
+        **prompts: Tensor,
+    ) -> Tensor:
         if places is None:
-            return super().forward(images, labels, **more)
-        return self.losses_of(self.logits(self.read(images, **more), labels, places), labels, places=places)
+            return super().forward(images, labels, drawn_by=drawn_by, **prompts)
+        logits = self.logits(self.read(images, **prompts), labels, places)
+        return self.losses_of(logits, labels, drawn_by, places)
 
     def checkpoint_activations(self) -> None:
         super().checkpoint_activations()
