@@ -124,7 +124,8 @@ def narrowed(then, now, blocks, place):
                 yield f"{place}.{name}: gone"
             else:
                 yield from narrowed(setting, now["properties"][name], blocks, f"{place}.{name}")
-        if "enum" in now and not all(each in now["enum"] for each in old.get("enum", [object()])):
+        values = old.get("enum", [old.get("const", object())])
+        if "enum" in now and not all(each in now["enum"] for each in values):
             yield f"{place}: values"
         yield from (f"{place}: {key}" for key in LIMITS if key in now and now[key] != old.get(key))
 

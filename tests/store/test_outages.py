@@ -158,7 +158,7 @@ def test_a_full_disk_is_one_error_and_costs_only_the_shard_in_flight(
 
 def test_a_sweep_stops_at_an_outage_and_does_not_count_it_against_the_trial():
     with pytest.raises(StorageError):
-        TrialSearch([], iter([]), 1, None, None).tell([(0, {})], StorageError("down"))
+        TrialSearch([], iter([]), 1, None, None, None).tell([(0, {})], StorageError("down"))
 
 
 def test_the_patience_must_be_a_number(remote, monkeypatch):

@@ -226,7 +226,7 @@ def test_prompts_quote_neighbours_in_training_and_in_use(direct, small_job, copy
     seen, prompts = [], Text.prompts
     monkeypatch.setattr(Text, "prompts", lambda self, texts: seen.extend(texts) or prompts(self, texts))
     reader = {"use": "train_captioner", "model": "captioner", "features": "vision", "neighbours": "near"}
-    reader |= {"prompt": "Go {references}", "quoting": {"template": "{references}|{prompt}", "words": 3}}
+    reader |= {"prompt": "Go {{references}}", "quoting": {"template": "{references}|{prompt}", "words": 3}}
     rag = small_job["steps"]["captions"] | {"model": "reader", "neighbours": "near"}
     job = with_steps(small_job, **RETRIEVAL, reader=reader | {"train": {"epochs": 1}}, rag=rag)
     raycap.run(job, out=copy, overrides={"near.count": 1, "near.floor": 0.997})

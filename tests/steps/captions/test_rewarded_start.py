@@ -89,4 +89,4 @@ def test_a_stored_model_that_was_not_compared_with_its_start_is_trained_again_on
 def test_a_stored_mixer_is_trained_again_only_if_it_scored_tokens_that_it_could_not_draw(settings, wrong):
     given = {"use": "train_mixer", "features": "vision", "train": {"keep": "best_or_start"}} | settings
     stored = Stored(SimpleNamespace(step=TrainMixer.model_validate(given)), None)
-    assert any(each.affects(stored) for each in TrainMixer.corrections[2:]) == wrong
+    assert any(each.affects(stored) for each in TrainMixer.corrections[-2:]) == wrong

@@ -83,12 +83,8 @@ def history_of(run, step):
 def grpo(**more):
     step = {"use": "train_grpo", "features": "vision", "model": "captioner", "samples": 2, "updates": 2}
     return (
-        step | {"explore": {"max_tokens": 6}, "reward": {"tests.steps.captions.test_vlm_jobs:size": 1}} | more
+        step | {"explore": {"max_tokens": 6}, "reward": {"tests.steps.captions.length_reward:size": 1}} | more
     )
-
-
-def size(predictions, references):
-    return [len(each) / 10 for each in predictions]
 
 
 @pytest.mark.parametrize(
