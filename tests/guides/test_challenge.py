@@ -26,3 +26,4 @@ def test_the_guide_runs_as_written(tmp_path, monkeypatch, direct):
         rows = ZipFile(f"runs/final/{task}/submission.zip").read("submission.csv").decode().splitlines()
         assert [row.partition(",")[0] for row in rows[1:]] == [f"phantom_test_{at}" for at in range(4)]
     assert Path("better.html").exists()
+    assert "<strong>36</strong>" in Path("runs/final/report.html").read_text(), "each image counts once"

@@ -13,6 +13,7 @@ import pytest
 
 import raycap
 from tests.cli.test_commands import as_json, invoke
+from tests.evaluating.sites import JOB, write_site
 from tests.report.browser import ALWAYS, check_layout, shown, table, visiting
 from tests.report.planted import BROKEN, CHEST, CYST, WIDE
 
@@ -145,6 +146,23 @@ def test_the_page_s_command_trains_again_to_the_same_scores(blank, phantoms, tmp
     second = as_json(*arguments)
     assert (program, second["metrics"]) == ("raycap", first["metrics"])
     assert "tagger" in second["computed"]
+
+
+def test_an_evaluation_s_command_gives_the_same_scores(blank, tmp_path, monkeypatch, direct):
+    site, run, other = tmp_path / "site", tmp_path / "models/my run", tmp_path / "other site"
+    write_site(site, 20, 1)
+    write_site(other, 12, 2, ("Lung Nodule", "Pleural fluid"))
+    raycap.run(JOB, data=site, out=run, progress=False)
+    options = {"labels": {"Pleural fluid": "Effusion"}, "ignore_labels": ["Fracture"], "by": ["Age"]}
+    first = raycap.evaluate(run, data=other, out=tmp_path / "there", progress=False, **options)
+    assert 0 < first["metrics"]["test"]["f1"] < 1
+
+    monkeypatch.chdir(tmp_path)
+    with visiting(blank, first["report"]) as page:
+        assert "RUN with the path of my run, and CORPUS with that of other site" in page.inner_text("#job")
+        _, *words = shlex.split(page.inner_text("#command"))
+    second = as_json(*({"RUN": run, "CORPUS": other}.get(word, word) for word in words))
+    assert second["metrics"] == first["metrics"]
 
 
 def test_the_blind_baseline_the_metrics_and_the_navigation_are_in_reach(page, planted):

@@ -58,7 +58,7 @@ def page_of(
         warnings=record.get("warnings")
         or [*cautions.of_splits(run.corpus, recorded_job(record)), *cautions.of_metrics(metrics)],
         rerun=rerun_of(run.out, record),
-        statistics=statistics(run.corpus),
+        statistics=statistics(run.corpus, record["job"].get("train_on") == "all"),
         boards=shown,
         search=sweep,
         training=training,

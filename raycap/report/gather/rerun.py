@@ -77,7 +77,7 @@ def _command(out: Folder, record: Mapping[str, Any]) -> str:
     ending = ["--data", "CORPUS", "--out", f"runs/{out.name}"]
     if not (about := record.get(EVALUATED)):
         return shlex.join(["raycap", "run", "job.yaml", *ending])
-    return shlex.join(["raycap", "evaluate", f"runs/{Folder(about['run']).name}", *ending, *about["options"]])
+    return shlex.join(["raycap", "evaluate", "RUN", *ending, *about["options"]])
 
 
 def settings_of(record: Mapping[str, Any]) -> dict[str, tuple[str, list[Setting]]]:

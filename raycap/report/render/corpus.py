@@ -32,7 +32,7 @@ class Statistics(NamedTuple):
         return sum(split.images for split in self.splits)
 
 
-def statistics(corpus: Corpus) -> Statistics:
+def statistics(corpus: Corpus, is_final_fit: bool) -> Statistics:
     """The plots describe the first split that has such labels, which is train wherever there is one."""
     charts, commonest = [], []
     tagged = next(((name, each.concepts) for name, each in corpus.splits.items() if each.concepts), None)
@@ -45,9 +45,9 @@ def statistics(corpus: Corpus) -> Statistics:
     words = {name: _words(split) for name, split in corpus.splits.items()}
     if captioned := next((name for name, lengths in words.items() if len(lengths)), None):
         charts.append(_lengths(captioned, words[captioned]))
-    return Statistics(
-        [_row(name, split, words[name]) for name, split in corpus.splits.items()], charts, commonest
-    )
+    # A final fit's train split holds the validation images too.
+    apart = {name: split for name, split in corpus.splits.items() if not (is_final_fit and name == "valid")}
+    return Statistics([_row(name, split, words[name]) for name, split in apart.items()], charts, commonest)
 
 
 def _words(split: Split) -> np.ndarray:
