@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from fastapi.testclient import TestClient
+from pyarrow import parquet
 
 import raycap
 from raycap.corpus.phantoms import write_phantoms
@@ -41,7 +42,8 @@ def test_the_guide_runs_as_written(tmp_path, monkeypatch, direct):
     (answer,) = answers
     assert answer["id"] == "A00000" and answer["caption"]
     assert {each["cui"] for each in answer["concepts"]} <= {"Nodule", "Cyst", "No finding"}
-    assert Path("sheet.png").exists() and Path("predicted/predictions.parquet").exists()
+    assert Path("sheet.png").exists()
+    assert parquet.read_table("predicted/predictions.parquet")["ID"].to_pylist() == ["A00000"]
     metrics = json.loads(Path("runs/partner/metrics.json").read_text())
     assert metrics["label_names"]["renamed"] == {"Lung nodule": "Nodule"}
     assert metrics["subgroups"]["Manufacturer"]["Acme"]["patients"] == 6
