@@ -3,6 +3,7 @@
 import re
 import shlex
 from contextlib import suppress
+from inspect import signature
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -125,6 +126,15 @@ def test_nothing_is_left_out_of_the_manual():
     assert [
         page.name for page in PAGES[2:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()
     ] == []
+
+
+def test_the_python_page_gives_each_function_s_arguments():
+    rows = re.findall(r"^\| \[`raycap\.(\w+)`.*? \| `([^`]*)`", prose(ROOT / "docs/python.md"), re.MULTILINE)
+    assert rows
+    for name, listed in rows:
+        arguments = signature(getattr(raycap, name)).parameters.values()
+        named = [each.name for each in arguments if each.kind is not each.VAR_KEYWORD]
+        assert listed.replace("*, ", "").split(", ") == named, name
 
 
 def test_the_python_page_lists_every_public_name_and_each_exists():
