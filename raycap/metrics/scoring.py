@@ -72,8 +72,9 @@ def interval_of(name: str, scores: np.ndarray, patients: np.ndarray | None = Non
     counted = scores[is_counted := ~np.isnan(scores)]
     # A few patients that all score 1 leave nothing to resample, and yet prove little.
     is_perfect = name.startswith("f1") and (counted == 1).all()
-    if patients is not None and len(counted) and (is_perfect or of_labels_in([name])):
-        return bounded_interval(counted, patients[is_counted])
+    if len(counted) and (is_perfect or (patients is not None and of_labels_in([name]))):
+        each_own = np.arange(len(counted))
+        return bounded_interval(counted, each_own if patients is None else patients[is_counted])
     interval = bootstrap_interval(scores, patients)
     # Resampling the shares of a rare label may stray past 0 or 1.
     return np.clip(interval, 0, 1).tolist() if interval and of_labels_in([name]) else interval

@@ -97,6 +97,7 @@ def test_the_paired_test_swaps_whole_patients_as_scipy_does():
 def test_ten_patients_that_are_all_right_prove_no_more_than_ten():
     patients, lowest = np.repeat(np.arange(10), 3), stats.binomtest(10, 10).proportion_ci(method="wilson")
     assert interval_of("f1", np.ones(30), patients) == pytest.approx(lowest, abs=1e-6)
+    assert interval_of("f1", np.ones(10)) == pytest.approx(lowest, abs=1e-6)
     assert wilson_interval(np.ones(30, bool), patients) == pytest.approx(lowest, abs=1e-6)
 
 
