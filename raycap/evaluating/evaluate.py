@@ -72,6 +72,7 @@ def evaluate(
         record, subgroups = _with_subgroups(record, corpus, [by] if isinstance(by, str) else by, shown)
         job, whole = pinned_job(finished, record, device, overrides)
         graph = _scored_part(whole, record, corpus)
+        _check_metrics(graph, job.metrics if metrics else [])
         match, names = _matched(graph, corpus, record, labels or {}, ignore_labels), record.get("names", {})
         notes = [*label_names.notes_on(match, corpus.names | names), *_unscored(graph, corpus)]
         corpus = relabelled(corpus, match, names)
@@ -201,6 +202,12 @@ def _metrics(names: Sequence[str] | None) -> dict[str, list[str]]:
     for name in set(listed) - PROFILES.keys():
         metric_named(name)
     return {"metrics": listed}
+
+
+def _check_metrics(graph: Graph, asked: Sequence[str]) -> None:
+    for name in asked:
+        if (task := "captions" if name in PROFILES else metric_named(name).task) not in graph.submitted:
+            raise InputError(f"{name} scores {task}, and the run predicts none. Take it out of --metrics.")
 
 
 def _opened(

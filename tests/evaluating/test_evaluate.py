@@ -277,6 +277,8 @@ def test_a_run_on_cuis_finds_them_by_name_and_drops_the_columns_that_a_site_lack
     metrics = evaluate(tmp_path, tmp_path / "site", tmp_path / "out")["metrics"]
     assert metrics["label_names"]["renamed"] == {names[cui].upper(): cui}
     assert list(metrics["labels"]["test"]) == [cui]
+    with pytest.raises(InputError, match="bleu4 scores captions, and the run predicts none"):
+        evaluate(tmp_path, tmp_path / "site", tmp_path / "refused", metrics=["macro_f1", "bleu4"])
 
     # Its own CUIs keep the run's scores, and each gets an operating point too.
     metrics = evaluate(tmp_path, tmp_path / "first", tmp_path / "own", split="valid")["metrics"]
