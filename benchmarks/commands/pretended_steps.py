@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from raycap.steps.core import BatchSize, Input, Site, Stage, StagedStep
+from raycap.steps.core.contract import Context, Facts
 
 LOG = "PRETENDED_LOG"
 """The variable that names the file in which each batch is noted. While it is set, writes are slow too."""
@@ -65,7 +66,12 @@ class Tagger(_Pretended):
     """About three concepts an image pass 0.5."""
 
     yields = "scores"
+    learns = "concepts"
     images: Annotated[str, Input("pixels")]
+
+    def fit(self, context: Context) -> Facts:
+        """As with a real tagger, `predict` goes by the fit's vocabulary to choose which scores it stores."""
+        return {"vocabulary": CONCEPTS}
 
     def rows(self, count: int) -> np.ndarray:
         return _SCORES[:count]
