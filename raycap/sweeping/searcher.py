@@ -152,9 +152,9 @@ class Searcher:
         run_trials(search, Board.score_block, board, at_once, cpus=1)
 
     def _announce(self, search: TrialSearch, count: int, at_once: int) -> None:
-        self.workspace.progress.say(
-            f"sweep: {count:,} configurations, {search.block_size:,} in a trial, {at_once} trials at once"
-        )
+        pace = f"{at_once} trials at once" if at_once > 1 else "one trial at a time"
+        size = f"{count:,} configuration{'s' * (count != 1)}, {search.block_size:,} in a trial"
+        self.workspace.progress.say(f"sweep: {size}, {pace}")
 
 
 def _block_size(search: TrialSearch, count: int, workers: int) -> int:

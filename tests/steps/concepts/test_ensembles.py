@@ -78,7 +78,7 @@ def test_a_sweep_of_thresholds_levels_members_and_weights_equals_a_plain_loop(
     job["sweep"] = {"space": space, "maximize": f"final.{metric.__name__}", "trials": 200}
     outcome = raycap.sweep(job, out=tmp_path)
     assert outcome["sweep"]["in_memory"]
-    assert ("trials at once" in capfd.readouterr().err) == on_ray
+    assert (" in a trial, " in capfd.readouterr().err) == on_ray
     gold = read_concepts(phantoms / ("valid_concepts.csv" if metric is f1 else "valid_concepts_manual.csv"))
     rows = [row | {"final.of": json.loads(row["final.of"])} for row in table(tmp_path)]
     assert len(rows) == 200

@@ -88,7 +88,8 @@ def _by_tables(assembly: Assembly, images: Images, others: Files) -> Members:
 def count_of_studies(splits: Collection[Split]) -> str:
     sizes = [len(views) for split in splits for views in (split.views or {}).values()]
     studies, large = sum(len(split.ids) for split in splits), sum(size > STUDY_VIEWS for size in sizes)
-    said = f"The study is the unit: {studies:,} studies have {sum(sizes):,} images."
+    subject = "1 study has" if studies == 1 else f"{studies:,} studies have"
+    said = f"The study is the unit: {subject} {sum(sizes):,} image{'s' * (sum(sizes) != 1)}."
     if large:
         said += (
             f" {large:,} have more than {STUDY_VIEWS}, up to {max(sizes):,}. Models see {STUDY_VIEWS} of "
