@@ -170,7 +170,8 @@ def _is_replaced(result: Result) -> bool:
 def _verify(result: Result, is_used: bool, watch: Watch, dry_run: bool) -> list[str]:
     if not is_used and _is_replaced(result):
         return []
-    damaged, short = result.damaged(), short_shards(result)
+    # An interrupted join may point to results that were freed since. Resuming it replaces those pointers.
+    damaged, short = result.damaged(borrowed=result.record() is not None), short_shards(result)
     if (damaged or short) and not dry_run:
         with if_idle(result.name, watch) as idle:
             if idle and short:

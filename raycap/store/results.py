@@ -214,8 +214,8 @@ class Result(Folder):
                 return sorted({*found, *(shard.name for shard in shards_among(self, sizes))})
         return found
 
-    def damaged(self, names: Collection[str] | None = None) -> list[str]:
-        """Reads these files, or all, and returns those that fail their check."""
+    def damaged(self, names: Collection[str] | None = None, borrowed: bool = True) -> list[str]:
+        """Reads these files, or all, and returns those that fail their check, or whose `borrowed` rows do."""
         record = self.record() or {}
         if names is None:
             names = {*record.get("files", ()), *self.own_files()}
@@ -229,7 +229,7 @@ class Result(Folder):
                 return expected is not None and not (self.exists(name) and self._crc32(name) == expected)
             try:
                 content = self.read(name)
-                if re.fullmatch(r"[0-9]+\.safetensors", name) and is_lent(content):
+                if borrowed and re.fullmatch(r"[0-9]+\.safetensors", name) and is_lent(content):
                     Shard(self, int(name.partition(".")[0]), False).read()
             except Damaged:
                 return True

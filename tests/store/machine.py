@@ -217,8 +217,18 @@ class Machine:
         self.command(self.out, self.store)
         self._check()
 
+    def _has_scores_without_vectors(self):
+        """Beside a running job, --free keeps lenders without their inputs.
+
+        New images are then embedded once to add to those scores, and once more with all the others.
+        """
+        records = (json.loads(file.read_text()) for file in self.results.glob("knn-rows-*/result.json"))
+        inputs = (name for each in records for name in each["identity"]["rows"]["embeddings"])
+        return not all((self.results / name).exists() for name in inputs)
+
     def _check(self):
-        assert self.is_hurt or max(computed.values(), default=1) == 1, "an image was computed twice"
+        is_once = max(computed.values(), default=1) == 1
+        assert is_once or self.is_hurt or self._has_scores_without_vectors(), "an image was computed twice"
         if (state := self._state()) not in self.expected:
             with mock.patch.dict(computed):
                 self.command(fresh := self.root / "fresh")

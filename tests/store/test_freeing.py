@@ -2,6 +2,7 @@
 
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -168,6 +169,21 @@ def test_after_50_increments_a_freed_store_is_about_as_large_as_a_fresh_one(knn_
     raycap.manage_store(user.out, free=True)
     user.command(tmp_path / "fresh")
     assert size(user.results) < 1.2 * size(tmp_path / "fresh/steps")
+
+
+def test_an_interrupted_join_whose_lenders_were_freed_is_not_damaged(knn_runs, tmp_path):
+    (user := Machine(tmp_path, model=knn_runs[1])).complete("a")
+    user.complete("ab")
+    commit = Result.commit
+
+    def until_a_join(result, identity, facts, seconds):
+        return machine.kill() if "lenders" in facts else commit(result, identity, facts, seconds)
+
+    with mock.patch.object(Result, "commit", until_a_join):
+        user.interrupt("abc", number=-1)
+    user.free()
+    user.verify()
+    user.complete()
 
 
 def test_borrowed_rows_are_not_copied_onto_a_full_disk(knn_runs, tmp_path, monkeypatch):
