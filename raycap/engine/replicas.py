@@ -93,7 +93,10 @@ def replicated(
         try:
             handle = serve.run(deployment.bind(load, placement), name=name, route_prefix=None)
         except RuntimeError as error:
-            raise RaycapError(f"The model did not load: {str(error).strip().splitlines()[-1]}") from error
+            # The error names only the deployment, whose status ends with the replica's own traceback.
+            told = [each.message for each in serve.status().applications[name].deployments.values()]
+            cause = "\n".join([str(error), *told]).strip().splitlines()[-1]
+            raise RaycapError(f"The model did not load: {cause}") from error
         yield Replicas(name, handle)
 
 

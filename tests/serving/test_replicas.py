@@ -2,9 +2,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
+import pytest
 import requests
 
 import raycap
+from raycap.engine.replicas import replicated
+from raycap.errors import RaycapError
 from raycap.serving.limits import Limits
 from raycap.serving.serve import served
 from tests.direct import without_ray
@@ -42,3 +45,14 @@ def test_32_clients_get_their_own_rows_although_the_replica_is_killed(cluster, p
         assert replicas() not in ([], [replica])
         assert requests.post(f"{url}/predict", data=b"text").status_code == 422
         assert requests.get(f"{url}/health").json()["replicas"] == 1
+
+
+def test_a_replica_that_cannot_load_says_why(cluster, tmp_path):
+    def load(placement):
+        raise OSError("The disk has gone")
+
+    with (
+        pytest.raises(RaycapError, match=r"did not load: .*The disk has gone"),
+        replicated(load, 1, "cpu", None, tmp_path / "ray.log"),
+    ):
+        pass
