@@ -73,7 +73,7 @@ def _small_run(inputs: Inputs, out: Path) -> EmbeddedRun:
     model = inputs.folder / "encoder"
     transformers.ViTModel(transformers.ViTConfig(image_size=16, **sizes)).save_pretrained(model)
     transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(model)
-    raycap.embed(inputs.examples[0].file, model=model, out=out, progress=False)
+    raycap.embed(inputs.examples[0].file, model=model, out=out, overrides={"device": "cpu"}, progress=False)
     return EmbeddedRun(out)
 
 

@@ -67,7 +67,8 @@ def test_predict_gives_the_same_rows(stored, direct):
 @pytest.mark.slow
 def test_evaluating_it_on_its_own_test_split_gives_its_scores(stored, direct):
     found = raycap.evaluate("run", data="corpus", split="test", out="now")["metrics"]
-    assert found["test"] == json.loads(Path("run/metrics.json").read_text())["test"]
+    # Another CPU computed the stored BERTScore, in fp32.
+    assert found["test"] == pytest.approx(json.loads(Path("run/metrics.json").read_text())["test"], abs=1e-6)
 
 
 def test_a_corrected_mixer_still_predicts_and_only_it_is_trained_again(stored, direct, monkeypatch, capsys):

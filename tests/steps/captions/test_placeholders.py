@@ -98,7 +98,7 @@ def test_the_captioner_learns_the_word_and_the_server_gives_the_submission(learn
 
 @pytest.mark.slow
 def test_a_server_on_ray_gives_the_submission(learnt):
-    with served(learnt[0] / "run", LIMITS) as url:
+    with served(learnt[0] / "run", LIMITS, device="cpu") as url:
         assert answers(url, learnt) == submission(learnt[0] / "run", "captions")
 
 
