@@ -58,14 +58,14 @@ def reference(job, tmp_path_factory):
 class Training:
     """One training step of the job, which is struck as it stores a drawn checkpoint."""
 
-    def __init__(self, case, job, reference, step):
+    def __init__(self, case, job, reference, step, intervals_left=1):
         self.case, self.job, self.step = case, job, step
         case.begin(
             job | {"steps": {name: job["steps"][name] for name in (*UPSTREAM[step], step)}},
             reference,
             UPSTREAM[step],
         )
-        self.saved = EVERY * case.rng.randrange(1, STEPS // EVERY - 1)
+        self.saved = EVERY * case.rng.randrange(1, STEPS // EVERY - intervals_left)
         case.notes.append(f"at step {self.saved + EVERY} of {STEPS}")
 
     def held(self, *assignments, arrives=0.5, **options):
@@ -148,7 +148,8 @@ def test_a_node_is_killed_and_training_goes_on_with_fewer_workers(case, training
 
 
 def test_the_reward_actors_node_is_killed_and_replaced(case, training):
-    run = training("mixer")
+    # Training runs an interval ahead of the held checkpoint, and must still need rewards after that.
+    run = training("mixer", intervals_left=2)
     with run.held("mixer.resources.workers=1", "mixer.reward_resources={workers: 1}", arrives=1.0) as (
         command,
         _,
