@@ -22,13 +22,14 @@ def few_tries(work: str) -> Iterator[bool]:
     Ray Data repeats work whose process dies without end, and so would never report a lack of memory.
     """
     deaths = int(_notes.get(work) or 0)
+    if deaths >= TRIES:
+        # The count stays, since other work may kill this worker before it has reported the error.
+        raise RaycapError(
+            f"{TRIES} workers in turn died on the same shards, as they do when memory runs out. Lower "
+            "the step's batch_size or its number of workers. Finished work is kept for the next run."
+        )
     _notes.put(work, str(deaths + 1))
     try:
-        if deaths >= TRIES:
-            raise RaycapError(
-                f"{TRIES} workers in turn died on the same shards, as they do when memory runs out. Lower "
-                "the step's batch_size or its number of workers. Finished work is kept for the next run."
-            )
         yield deaths > 0
     finally:
         _notes.delete(work)

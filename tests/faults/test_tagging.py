@@ -1,8 +1,10 @@
 """Faults in inference, commits and sweeps. The steps under test are k-NN actors and thresholds: no torch."""
 
 import signal
+from contextlib import suppress
 from functools import partial
 
+import psutil
 import pytest
 
 import raycap
@@ -179,7 +181,9 @@ def test_a_shard_that_kills_every_worker_fails_the_job(case, inference):
             until(lambda: trap.ports[number:] or command.process.poll() is not None, "another try")  # noqa: B023
             if command.process.poll() is not None:
                 break
-            case.sender(trap, number)[1].kill()
+            # Once one parcel has used up its tries, the command ends the actor while another is held.
+            with suppress(*(AssertionError, psutil.NoSuchProcess) if number >= TRIES else ()):
+                case.sender(trap, number)[1].kill()
     assert f"{TRIES} workers in turn died" in command.end(1)["error"]
 
 
