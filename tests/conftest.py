@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -40,6 +41,16 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: places.get(group_of(item), len(places)))
         for item in items:
             item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """What a test and its fixtures draw must not depend on the tests that ran before in their process."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
+pytest_runtest_call = pytest_runtest_setup
 
 
 @pytest.fixture(scope="session", autouse=True)
